@@ -1,0 +1,1 @@
+"""Comparisons with peers, too long and too noisy for the test suite."""

@@ -1,0 +1,1 @@
+"""Text: reading, caching and cutting into rows."""

@@ -1,0 +1,1 @@
+"""Fast paths: tensors in, tensors out."""

@@ -1,0 +1,1 @@
+"""Subclasses of the Hugging Face Trainer."""

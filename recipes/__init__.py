@@ -1,0 +1,1 @@
+"""One training script per system. Copy one and change it."""

@@ -1,0 +1,31 @@
+import os
+from pathlib import Path
+
+# Set before the libraries read them: tests never use the network, and parallel workers do not fight for cores.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+from transformers.utils import logging as transformers_logging
+
+from hf_pretrain.errors import notify_once
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of reference checkpoints and real data, which is not part of the repository."""
+    folder = Path(os.environ.get("HF_PRETRAIN_SHARED", Path(__file__).parents[2] / "shared"))
+    if not folder.is_dir():
+        pytest.skip("no reference data: set HF_PRETRAIN_SHARED")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def fresh_notices():
+    notify_once.cache_clear()
+    transformers_logging.warning_once.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("HF_PRETRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
