@@ -1,3 +1,40 @@
-"""Fast, resumable pretraining on the Hugging Face Trainer."""
+"""Fast, resumable pretraining on the Hugging Face Trainer. Importing it registers its models with the Auto classes."""
+
+import importlib
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+from hf_pretrain.errors import InputError
+from hf_pretrain.models.configuration_rwkv4 import Rwkv4Config
+from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM, Rwkv4Model
+from hf_pretrain.models.tokenization_char import CharTokenizer
 
 __version__ = "0.1.0"
+__all__ = ["CausalLMTrainer", "CharTokenizer", "InputError", "Rwkv4Config", "Rwkv4ForCausalLM", "Rwkv4Model"]
+
+AutoConfig.register(Rwkv4Config.model_type, Rwkv4Config)
+AutoModel.register(Rwkv4Config, Rwkv4Model)
+AutoModelForCausalLM.register(Rwkv4Config, Rwkv4ForCausalLM)
+AutoTokenizer.register(Rwkv4Config, CharTokenizer)
+
+# In a checkout, recipes/ and ds_configs/ lie beside the package. Once installed, they are inside it.
+_checkout = Path(__file__).parents[1]
+if (_checkout / "setup.cfg").is_file():
+    __path__.append(str(_checkout))
+
+# Loaded on first use, because Trainer brings in much that using a model does not need.
+_LAZY_EXPORTS = {"CausalLMTrainer": "hf_pretrain.trainers.causal_lm"}
+
+if TYPE_CHECKING:
+    from hf_pretrain.trainers.causal_lm import CausalLMTrainer
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY_EXPORTS:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_LAZY_EXPORTS[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY_EXPORTS})

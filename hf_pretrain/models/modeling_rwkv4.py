@@ -1,0 +1,204 @@
+"""RWKV-4: a recurrent language model that trains in parallel, in time and memory linear in the length."""
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import GenerationMixin, PreTrainedModel
+from transformers import initialization as init
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.utils import can_return_tuple
+from transformers.utils.output_capturing import capture_outputs
+
+from .configuration_rwkv4 import Rwkv4Config
+from .rwkv4_cache import Rwkv4Cache
+from .rwkv4_head_qk import copy_logits
+from .rwkv4_layers import ChannelMix, Rwkv4Block, StreamNorm, TimeMix, linear
+from .token_layout import IGNORE_INDEX, TokenLayout
+
+# These files travel with saved models, and may meet a transformers that still has the older name.
+CACHE_FIELD = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+HEAD_INIT_SCALE = 0.5
+L2_WRAP_WEIGHT = 0.5e-4
+
+
+class Rwkv4PreTrainedModel(PreTrainedModel):
+    config: Rwkv4Config
+    base_model_prefix = "rwkv"
+    supports_gradient_checkpointing = True
+    _input_embed_layer = "embeddings"
+    _no_split_modules: ClassVar = ["Rwkv4Block"]
+    _can_record_outputs: ClassVar = {"hidden_states": Rwkv4Block}
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        """The original initialisation: tiny embeddings, and blocks that start as the identity."""
+        if isinstance(module, TimeMix | ChannelMix):
+            module.reset_parameters()
+        elif isinstance(module, nn.Embedding):
+            init.orthogonal_(module.weight, 1e-4 * math.sqrt(max(module.num_embeddings, module.embedding_dim)))
+        elif isinstance(module, nn.Linear):
+            scale = getattr(module, "init_scale", HEAD_INIT_SCALE)  # A resized head is made by transformers.
+            if scale == 0:
+                init.zeros_(module.weight)
+            else:
+                init.orthogonal_(module.weight, scale * math.sqrt(max(1, module.out_features / module.in_features)))
+        elif isinstance(module, nn.LayerNorm):
+            init.ones_(module.weight)
+            init.zeros_(module.bias)
+
+
+class Rwkv4Model(Rwkv4PreTrainedModel):
+    """The network without its output layer."""
+
+    def __init__(self, config: Rwkv4Config) -> None:
+        super().__init__(config)
+        self.embeddings = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.blocks = nn.ModuleList(Rwkv4Block(config, index) for index in range(config.num_hidden_layers))
+        self.ln_out = StreamNorm(config)
+        self.post_init()
+
+    @capture_outputs
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Rwkv4Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPast:
+        """
+        Args:
+            attention_mask: 0 at padding, which is skipped wherever it stands.
+            position_ids: 0 at a real token starts a new document. Other values are not read.
+            cache: The state that an earlier call returned. It is not changed: go on from the one in the output.
+            use_cache: Return the state. By default it is returned in eval mode, or if one was given.
+        """
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("Give exactly one of input_ids and inputs_embeds.")
+        cache = kwargs.get("past_key_values", cache)
+        if cache is not None and not isinstance(cache, Rwkv4Cache):
+            raise TypeError(f"RWKV cannot use a {type(cache).__name__}. Start with no cache, and pass on the output's.")
+        if use_cache is None:
+            use_cache = cache is not None or (self.config.use_cache and not self.training)
+
+        stream = self.embeddings(input_ids) if inputs_embeds is None else inputs_embeds
+        stream = stream.to(torch.promote_types(stream.dtype, torch.float32))  # It outgrows fp16 in deep models.
+        layout = TokenLayout.of(stream, attention_mask, position_ids)
+        states = []
+        for index, block in enumerate(self.blocks):
+            stream, *state = block(stream, *(() if cache is None else cache.blocks[index]), layout=layout)
+            states.append(tuple(state))
+
+        length = stream.shape[1] + (0 if cache is None else cache.length)
+        cache = Rwkv4Cache(states, length) if use_cache else None
+        return BaseModelOutputWithPast(last_hidden_state=self.ln_out(stream), **{CACHE_FIELD: cache})
+
+
+class Rwkv4ForCausalLM(Rwkv4PreTrainedModel, GenerationMixin):
+    """RWKV-4 with its output layer, and headQK if the config asks for it."""
+
+    _tied_weights_keys: ClassVar = {"head.weight": "rwkv.embeddings.weight"}
+
+    def __init__(self, config: Rwkv4Config) -> None:
+        super().__init__(config)
+        self.rwkv = Rwkv4Model(config)
+        self.head = linear(config.hidden_size, config.vocab_size, init_scale=HEAD_INIT_SCALE)
+        if config.head_qk_dim:
+            self.head_q = linear(config.hidden_size, config.head_qk_dim, init_scale=0)
+            self.head_k = linear(config.hidden_size, config.head_qk_dim, init_scale=0.1)
+        self.post_init()
+
+    def get_output_embeddings(self) -> nn.Linear:
+        return self.head
+
+    def set_output_embeddings(self, head: nn.Linear) -> None:
+        self.head = head
+
+    @classmethod
+    def _supports_default_dynamic_cache(cls) -> bool:
+        return False
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Rwkv4Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        """The arguments of `Rwkv4Model.forward`, and:
+
+        Args:
+            labels: Each token predicts the label of the next real token in its document. -100 is ignored.
+            logits_to_keep: How many final positions get logits (0 for all), or a tensor that selects them.
+            shift_labels: Targets that are already shifted, used in place of `labels`. It is not in the signature,
+                because Trainer evaluates the loss only of batches that have every argument named like a label.
+            num_items_in_batch: What the summed loss is divided by. Defaults to the number of targets.
+        """
+        targets, num_items = kwargs.pop("shift_labels", None), kwargs.pop("num_items_in_batch", None)
+        cache = kwargs.pop("past_key_values", cache)
+        outputs = self.rwkv(
+            input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, return_dict=True, **kwargs
+        )
+        hidden, new_cache = outputs.last_hidden_state, outputs.get(CACHE_FIELD)
+        logits = self.head(select_positions(hidden, logits_to_keep))
+
+        if self.config.head_qk_dim:
+            if input_ids is None:
+                raise ValueError("headQK copies tokens, so it needs input_ids and not inputs_embeds.")
+            asking = select_positions(hidden, logits_to_keep) if isinstance(logits_to_keep, int) else hidden
+            copied, window = copy_logits(
+                self.head_q(asking),
+                self.head_k(hidden),
+                input_ids.long(),
+                TokenLayout.of(hidden, attention_mask, position_ids),
+                None if cache is None else cache.copy_window,
+                span=self.config.context_length,
+                vocab_size=logits.shape[-1],
+            )
+            logits = logits + select_positions(copied, logits_to_keep).to(logits.dtype)
+            if new_cache is not None:
+                new_cache.copy_window = window
+
+        if targets is None and labels is not None:
+            targets = TokenLayout.of(hidden, attention_mask, position_ids).next_labels(labels)
+        loss = None
+        if targets is not None:
+            if targets.shape == hidden.shape[:2]:
+                targets = select_positions(targets, logits_to_keep)
+            loss = self._loss(logits, targets, num_items)
+        return CausalLMOutputWithPast(
+            loss=loss, logits=logits, hidden_states=outputs.hidden_states, **{CACHE_FIELD: new_cache}
+        )
+
+    def _loss(self, logits: Tensor, targets: Tensor, num_items: Tensor | int | None) -> Tensor:
+        logits = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
+        targets = targets.flatten().to(logits.device)
+        labelled = targets != IGNORE_INDEX
+        total = F.cross_entropy(logits, targets, ignore_index=IGNORE_INDEX, reduction="sum")
+        if self.config.l2_wrap:
+            penalty = L2_WRAP_WEIGHT * (logits.max(-1).values * labelled).square().sum()
+            total = total + (penalty - penalty.detach())
+        count = labelled.sum() if num_items is None else torch.as_tensor(num_items, device=total.device)
+        return total / count.masked_fill(count == 0, 1)
+
+
+def select_positions(tensor: Tensor, keep: int | Tensor) -> Tensor:
+    """Index a (batch, time, ...) tensor by any form of `logits_to_keep`."""
+    if isinstance(keep, int):
+        return tensor[:, -keep:] if keep else tensor
+    if keep.ndim == 1:
+        return tensor[:, keep]
+    if keep.dtype == torch.bool:
+        return tensor[keep]
+    return tensor[torch.arange(len(keep), device=keep.device)[:, None], keep]

@@ -1,0 +1,143 @@
+"""The layers of RWKV-4, with their original initial values. Parameters are named as in transformers' `rwkv`."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import initialization as init
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from .configuration_rwkv4 import Rwkv4Config
+from .token_layout import TokenLayout
+
+try:
+    from hf_pretrain.ops import wkv
+except ImportError:
+    from .plain_wkv import plain_wkv as wkv  # type: ignore[assignment]
+
+
+def linear(in_features: int, out_features: int, *, init_scale: float) -> nn.Linear:
+    """A plain `nn.Linear`, as adapters and quantisers expect, that notes the scale of its orthogonal initialisation."""
+    layer = nn.Linear(in_features, out_features, bias=False)
+    layer.init_scale = init_scale  # type: ignore[assignment]
+    return layer
+
+
+def channel_ramp(width: int, device: torch.device) -> Tensor:
+    return torch.arange(width, dtype=torch.float32, device=device) / width
+
+
+class StreamNorm(nn.LayerNorm):
+    """Reads the residual stream in its own precision, which is at least fp32, and answers in that of the weights."""
+
+    def __init__(self, config: Rwkv4Config) -> None:
+        super().__init__(config.hidden_size, eps=config.layer_norm_epsilon)
+
+    def forward(self, stream: Tensor) -> Tensor:
+        weight, bias = self.weight.to(stream.dtype), self.bias.to(stream.dtype)
+        return F.layer_norm(stream, self.normalized_shape, weight, bias, self.eps).to(self.weight.dtype)
+
+
+class TimeMix(nn.Module):
+    """A gated average of past values, weighted by their keys and decaying at a learned rate in each channel."""
+
+    def __init__(self, config: Rwkv4Config, layer_idx: int) -> None:
+        super().__init__()
+        self.config, self.layer_idx = config, layer_idx
+        width, inner = config.hidden_size, config.attention_hidden_size
+        assert inner is not None
+        self.time_decay = nn.Parameter(torch.empty(inner))
+        self.time_first = nn.Parameter(torch.empty(inner))
+        self.time_mix_key = nn.Parameter(torch.empty(1, 1, width))
+        self.time_mix_value = nn.Parameter(torch.empty(1, 1, width))
+        self.time_mix_receptance = nn.Parameter(torch.empty(1, 1, width))
+        self.key = linear(width, inner, init_scale=0)
+        self.value = linear(width, inner, init_scale=1)
+        self.receptance = linear(width, inner, init_scale=0)
+        self.output = linear(inner, width, init_scale=0)
+
+    def reset_parameters(self) -> None:
+        """Deeper layers remember for longer, and take less from the previous token."""
+        layers, inner = self.config.num_hidden_layers, self.key.out_features
+        depth, remaining = self.layer_idx / max(layers - 1, 1), 1 - self.layer_idx / layers
+        channel = torch.arange(inner, dtype=torch.float32, device=self.time_decay.device)
+        ramp = channel_ramp(self.config.hidden_size, channel.device)
+        init.copy_(self.time_decay, -5 + 8 * (channel / max(inner - 1, 1)) ** (0.7 + 1.3 * depth))
+        init.copy_(self.time_first, math.log(0.3) + 0.5 * ((channel + 1) % 3 - 1))
+        init.copy_(self.time_mix_key, ramp**remaining)
+        init.copy_(self.time_mix_value, ramp**remaining + 0.3 * depth)
+        init.copy_(self.time_mix_receptance, ramp ** (remaining / 2))
+
+    def forward(
+        self, hidden: Tensor, previous: Tensor, state: Tensor | None, layout: TokenLayout
+    ) -> tuple[Tensor, Tensor]:
+        key = self.key(previous.lerp(hidden, self.time_mix_key))
+        value = self.value(previous.lerp(hidden, self.time_mix_value))
+        gate = self.receptance(previous.lerp(hidden, self.time_mix_receptance)).sigmoid()
+        average, state = wkv(self.time_decay, self.time_first, key, value, state, mask=layout.mask, reset=layout.reset)
+        return self.output(gate * average), state
+
+
+class ChannelMix(nn.Module):
+    """A gated feed-forward layer with a squared ReLU, which sees the current and the previous token."""
+
+    def __init__(self, config: Rwkv4Config, layer_idx: int) -> None:
+        super().__init__()
+        self.config, self.layer_idx = config, layer_idx
+        width, inner = config.hidden_size, config.intermediate_size
+        assert inner is not None
+        self.time_mix_key = nn.Parameter(torch.empty(1, 1, width))
+        self.time_mix_receptance = nn.Parameter(torch.empty(1, 1, width))
+        self.key = linear(width, inner, init_scale=1)
+        self.receptance = linear(width, width, init_scale=0)
+        self.value = linear(inner, width, init_scale=0)
+
+    def reset_parameters(self) -> None:
+        remaining = 1 - self.layer_idx / self.config.num_hidden_layers
+        mix = channel_ramp(self.config.hidden_size, self.time_mix_key.device) ** remaining
+        init.copy_(self.time_mix_key, mix)
+        init.copy_(self.time_mix_receptance, mix)
+
+    def forward(self, hidden: Tensor, previous: Tensor) -> Tensor:
+        key = self.key(previous.lerp(hidden, self.time_mix_key)).relu()
+        gate = self.receptance(previous.lerp(hidden, self.time_mix_receptance)).sigmoid()
+        return gate * self.value(key * key)  # CUDA autocast would run `square` in fp32.
+
+
+class Rwkv4Block(GradientCheckpointingLayer):
+    def __init__(self, config: Rwkv4Config, layer_idx: int) -> None:
+        super().__init__()
+        first = layer_idx == 0
+        self.pre_ln = StreamNorm(config) if first else None
+        self.ln1 = StreamNorm(config)
+        self.ln2 = StreamNorm(config)
+        self.ffn_pre = ChannelMix(config, layer_idx) if first and config.ffn_pre else None
+        if self.ffn_pre is None:
+            self.attention = TimeMix(config, layer_idx)
+        self.feed_forward = ChannelMix(config, layer_idx)
+
+    def forward(
+        self,
+        stream: Tensor,
+        last_ln1: Tensor | None = None,
+        last_ln2: Tensor | None = None,
+        wkv_state: Tensor | None = None,
+        *,
+        layout: TokenLayout,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """The stream and the state go in and out flat, because reentrant checkpointing sees no nested tensors."""
+        if self.pre_ln is not None:
+            stream = self.pre_ln(stream).to(stream.dtype)
+
+        hidden = self.ln1(stream)
+        previous, last_ln1 = layout.shift(hidden, last_ln1)
+        if self.ffn_pre is not None:
+            update = self.ffn_pre(hidden, previous)
+        else:
+            update, wkv_state = self.attention(hidden, previous, wkv_state, layout)
+        stream = stream + update
+
+        hidden = self.ln2(stream)
+        previous, last_ln2 = layout.shift(hidden, last_ln2)
+        return stream + self.feed_forward(hidden, previous), last_ln1, last_ln2, wkv_state

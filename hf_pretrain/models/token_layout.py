@@ -1,0 +1,56 @@
+"""Where the padding and the document boundaries of a batch are, and which tokens are therefore neighbours."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+IGNORE_INDEX = -100
+
+
+class TokenLayout(NamedTuple):
+    """Worked out once for a forward pass. A field that is None costs the layers nothing."""
+
+    mask: Tensor | None  # (batch, time): true at real tokens
+    reset: Tensor | None  # (batch, time): true at real tokens that start a document
+    last_real: Tensor | None  # (batch, time + 1): one more than the index of the last real token before t, or 0
+
+    @classmethod
+    def of(cls, inputs: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> "TokenLayout":
+        batch, time = inputs.shape[:2]
+        mask = reset = last_real = None
+        if attention_mask is not None:
+            if attention_mask.ndim != 2 or attention_mask.shape[1] < time:
+                raise ValueError(
+                    f"attention_mask must have shape ({batch}, {time} or more), not {tuple(attention_mask.shape)}. "
+                    "Mark packed documents with position_ids."
+                )
+            mask = attention_mask[:, -time:].bool()  # With a cache, the mask also covers earlier tokens.
+            last_real = F.pad(mask * torch.arange(1, time + 1, device=mask.device), (1, 0)).cummax(1).values
+        if position_ids is not None:
+            reset = (position_ids == 0).expand(batch, time)
+            if mask is not None:
+                reset = reset & mask  # `generate` gives position 0 to padding too.
+        return cls(mask, reset, last_real)
+
+    def shift(self, hidden: Tensor, carried: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Each token's predecessor in its document (zeros for the first), and the last token, to carry forward."""
+        first = torch.zeros_like(hidden[:, :1]) if carried is None else carried.to(hidden.dtype)
+        shifted = torch.cat([first, hidden], dim=1)
+        if self.last_real is not None:
+            shifted = shifted.gather(1, self.last_real.to(hidden.device)[..., None].expand_as(shifted))
+        previous, last = shifted[:, :-1], shifted[:, -1:]
+        if self.reset is not None:
+            previous = previous.masked_fill(self.reset.to(hidden.device)[..., None], 0)
+        return previous, last.clone()  # A view would keep the whole sequence alive in the cache.
+
+    def next_labels(self, labels: Tensor) -> Tensor:
+        """What each token predicts: the label of the next real token, if that is in the same document."""
+        if self.reset is not None:
+            labels = labels.masked_fill(self.reset, IGNORE_INDEX)
+        if self.mask is None or self.last_real is None:
+            return F.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
+        # Real tokens hand their labels to their predecessors. Column 0 takes those that nobody predicts.
+        predecessor = self.last_real[:, :-1] * self.mask
+        return torch.full_like(self.last_real, IGNORE_INDEX).scatter(1, predecessor, labels)[:, 1:]
