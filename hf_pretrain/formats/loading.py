@@ -1,0 +1,130 @@
+"""One way in for every saved causal language model."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    RwkvConfig,
+)
+from transformers.utils import has_file
+
+from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.formats.rwkv_pth import read_pth
+from hf_pretrain.formats.rwkv_stock import config_from_stock, tokenizer_from_stock
+from hf_pretrain.formats.weight_checks import name_some, require_fit
+from hf_pretrain.models.configuration_rwkv4 import Rwkv4Config
+
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "merges.txt")
+WHAT_TO_GIVE = "Give a saved model's folder, a Hub name or an RWKV .pth file."
+
+
+def load_pretrained(
+    path: str | os.PathLike[str], *, dtype: torch.dtype | None = torch.float32
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase | None]:
+    """Load a causal language model, in eval mode, and its tokenizer if it has one.
+
+    Args:
+        path: A saved model's folder, a Hub name, or an original RWKV-4 `.pth` with `vocab.json` beside it.
+            transformers' `rwkv` models come back as `Rwkv4ForCausalLM`. No code from the files is run.
+        dtype: The dtype of the weights. None keeps the stored one.
+
+    Raises:
+        InputError: The files are missing or damaged, or do not belong together.
+    """
+    name, local = os.fspath(path), Path(path).expanduser()
+    if local.is_file():
+        if local.with_name("config.json").is_file() and local.suffix in (".json", ".safetensors", ".bin"):
+            raise InputError(f"{local}: is one file of a saved model. Give its folder, {local.parent}.")
+        return read_pth(local, dtype)
+    if (local / "config.json").is_file():
+        return read_transformers(str(local), dtype)
+    if local.is_dir():
+        return read_pth(only_pth_in(local), dtype)
+    if is_hub_name(name):
+        return read_transformers(name, dtype)
+    siblings = [str(sibling) for sibling in local.parent.glob("*") if sibling.is_dir() or sibling.suffix == ".pth"]
+    raise InputError(f"{local}: no such file or folder. {WHAT_TO_GIVE}{did_you_mean(str(local), siblings)}")
+
+
+def is_hub_name(name: str) -> bool:
+    """A mistyped path should fail at once, not after a trip to the Hub."""
+    owner, slash, _ = name.partition("/")
+    looks_local = name.startswith(("/", ".", "~")) or name.endswith(".pth") or (slash and Path(owner).is_dir())
+    return name.count("/") <= 1 and not looks_local
+
+
+def only_pth_in(folder: Path) -> Path:
+    files = sorted(folder.glob("*.pth"))
+    if len(files) == 1:
+        return files[0]
+    inside = files or sorted(config.parent for config in folder.glob("*/config.json"))
+    cure = f"Give one of the models inside, such as {inside[-1]}." if inside else WHAT_TO_GIVE
+    raise InputError(f"{folder}: has no config.json, so it is not a saved model. {cure}")
+
+
+def read_transformers(name: str, dtype: torch.dtype | None) -> tuple[PreTrainedModel, PreTrainedTokenizerBase | None]:
+    local = Path(name).is_dir()
+    with explained(
+        f"{name}: cannot read config.json" if local else f"{name}: no such folder, and the Hub gave no model"
+    ):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if is_stock_rwkv := isinstance(config, RwkvConfig):
+            config = config_from_stock(config)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"{name}: holds a {config.model_type} model. Give a causal language model.")
+
+    with explained(f"{name}: cannot read the weights"):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name,
+            config=config,
+            dtype=dtype or "auto",
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,  # Reported below, with the other faults.
+            output_loading_info=True,
+        )
+    unexpected = report["unexpected_keys"]
+    require_fit(
+        name,
+        missing=report["missing_keys"],
+        unexpected=unexpected if isinstance(config, Rwkv4Config) else (),
+        misshapen=report["mismatched_keys"],
+        cure="Use the config.json that was saved with these weights, from a model with its output layer.",
+    )
+    if unexpected:  # Published models often carry old buffers and extra heads.
+        notify_once(f"{name}: ignoring {name_some(unexpected)}, which {type(model).__name__} does not use.")
+
+    with explained(f"{name}: cannot read the tokenizer"):
+        if not any(has_file(name, file) for file in TOKENIZER_FILES):
+            return model, None
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    return model, tokenizer_from_stock(tokenizer) if is_stock_rwkv else tokenizer
+
+
+@contextlib.contextmanager
+def explained(failure: str) -> Iterator[None]:
+    """Replace transformers' tracebacks and its table of loading faults with one `InputError`."""
+    report = logging.getLogger("transformers.modeling_utils")
+
+    def not_the_table(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    report.addFilter(not_the_table)
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # json, safetensors, tokenizers and the Hub client share no narrower base class.
+        cause = " ".join(str(error).split("\n\n")[0].split()).rstrip(".") or type(error).__name__
+        raise InputError(f"{failure} ({cause}). Check the name, or save or download the model again.") from error
+    finally:
+        report.removeFilter(not_the_table)

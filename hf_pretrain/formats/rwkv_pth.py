@@ -1,0 +1,174 @@
+"""The original RWKV-4 checkpoint: a `.pth` of named tensors with no config, and `vocab.json` beside it.
+
+That vocabulary has only characters. Reading appends a row for each of our special tokens to the embedding and the
+head, and writing removes them, so the file always has the size that the original code works out from its corpus.
+"""
+
+import functools
+import re
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.formats.rwkv_vocab import VOCAB_NAME, read_vocab, write_vocab
+from hf_pretrain.formats.weight_checks import require_fit
+from hf_pretrain.models.configuration_rwkv4 import Rwkv4Config
+from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM
+from hf_pretrain.models.tokenization_char import SPECIAL_TOKENS, CharTokenizer
+
+ORIGINAL_NAMES = {
+    "embeddings": "emb",
+    "pre_ln": "ln0",
+    "attention": "att",
+    "feed_forward": "ffn",
+    "ffn_pre": "ffnPre",
+    "time_mix_key": "time_mix_k",
+    "time_mix_value": "time_mix_v",
+    "time_mix_receptance": "time_mix_r",
+}
+ORIGINAL_EPSILON = 1e-5
+CURE = "Give a trained-N.pth from RWKV-4; other versions of RWKV are not supported."
+
+
+def original_key(key: str) -> str:
+    return ".".join(ORIGINAL_NAMES.get(part, part) for part in key.removeprefix("rwkv.").split("."))
+
+
+def read_pth(path: Path, dtype: torch.dtype | None) -> tuple[Rwkv4ForCausalLM, CharTokenizer | None]:
+    """With no `dtype`, the model gets the narrowest one that holds every stored weight exactly."""
+    tensors = load_tensors(path)
+    copy_mask = tensors.pop("copy_mask", None)
+    config = config_from_shapes(path, tensors)
+    check_shapes(path, tensors, config)
+    config.dtype = dtype or functools.reduce(torch.promote_types, {tensor.dtype for tensor in tensors.values()})
+
+    tokenizer = read_vocab_beside(path, config.vocab_size)
+    if tokenizer is not None:
+        append_special_rows(tensors, tokenizer)
+        config.vocab_size = len(tokenizer)
+        config.pad_token_id, config.eos_token_id = tokenizer.pad_token_id, tokenizer.eos_token_id
+    if copy_mask is not None and copy_mask.ndim == 2:
+        config.context_length = len(copy_mask)
+    else:
+        notify_once(f"{path} does not record its context length. Taking it to be {config.context_length}.")
+
+    model = empty_model(config)
+    # Copies, because DeepSpeed saves its weights as views of one buffer, which safetensors cannot store.
+    weights = {key: tensors.pop(original_key(key)).to(config.dtype, copy=True) for key in model.state_dict()}
+    model.load_state_dict(weights, assign=True)
+    return model.eval(), tokenizer
+
+
+def write_pth(model: Rwkv4ForCausalLM, tokenizer: PreTrainedTokenizerBase | None, path: Path) -> None:
+    config = model.config
+    tensors = {original_key(key): tensor for key, tensor in model.state_dict().items()}
+    if config.head_qk_dim:  # The original loads strictly, and this constant is part of its state.
+        tensors["copy_mask"] = torch.ones(config.context_length, config.context_length, dtype=model.dtype).tril()
+    if isinstance(tokenizer, CharTokenizer):
+        for key in ("emb.weight", "head.weight"):
+            tensors[key] = tensors[key][: len(tokenizer.characters)].clone()
+        write_vocab(tokenizer, path.with_name(VOCAB_NAME))
+        notify_once(f"{VOCAB_NAME} holds only characters, so the pad, EOS and unknown tokens are left out.")
+    elif tokenizer is not None:
+        notify_once(f"{VOCAB_NAME} holds only characters, so this tokenizer is not written. Keep its files.")
+    try:
+        torch.save(tensors, path)
+    except RuntimeError as error:  # How torch reports a full disk.
+        raise OSError(str(error)) from error
+
+
+def why_not_pth(config: Rwkv4Config, tokenizer: PreTrainedTokenizerBase | None) -> str | None:
+    fixed = {
+        "attention_hidden_size": config.hidden_size,
+        "intermediate_size": 4 * config.hidden_size,
+        "layer_norm_epsilon": ORIGINAL_EPSILON,
+    }
+    for name, value in fixed.items():
+        if getattr(config, name) != value:
+            return f"the original code fixes {name} at {value}, and this model has {getattr(config, name)}"
+    if isinstance(tokenizer, CharTokenizer) and len(tokenizer) > tokenizer.vocab_size:
+        return f"{VOCAB_NAME} cannot hold the tokens that were added to this tokenizer"
+    return None
+
+
+def load_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            contents = torch.load(file, map_location="cpu", weights_only=True)
+    except PermissionError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Check its permissions.") from error
+    except MemoryError:
+        raise
+    except Exception as error:  # Unpickling a damaged file can raise nearly anything.
+        raise InputError(
+            f"{path}: is cut short, or is not a PyTorch file of plain tensors. "
+            "Copy it again, or give the folder of a saved model."
+        ) from error
+    if not isinstance(contents, dict) or not all(
+        isinstance(key, str) and isinstance(value, Tensor) for key, value in contents.items()
+    ):
+        raise InputError(f"{path}: holds something other than named tensors. {CURE}")
+    return contents
+
+
+def config_from_shapes(path: Path, tensors: dict[str, Tensor]) -> Rwkv4Config:
+    def rows(pattern: str) -> int | None:
+        return next((len(value) for key, value in tensors.items() if re.fullmatch(pattern, key) and value.ndim), None)
+
+    blocks = {key.split(".")[1] for key in tensors if key.startswith("blocks.")}
+    embedding = tensors.get("emb.weight", torch.empty(0))
+    if embedding.ndim != 2 or not embedding.numel() or not blocks:
+        raise InputError(f"{path}: lacks the emb.weight matrix or the blocks of an RWKV model. {CURE}")
+    return Rwkv4Config(
+        vocab_size=embedding.shape[0],
+        hidden_size=embedding.shape[1],
+        num_hidden_layers=len(blocks),
+        attention_hidden_size=rows(r"blocks\.\d+\.att\.key\.weight") or None,
+        intermediate_size=rows(r"blocks\.\d+\.ffn\.key\.weight") or None,
+        head_qk_dim=rows(r"head_[qk]\.weight") or 0,
+        ffn_pre=any(".ffnPre." in key for key in tensors),
+    )
+
+
+def empty_model(config: Rwkv4Config) -> Rwkv4ForCausalLM:
+    with torch.device("meta"):
+        return Rwkv4ForCausalLM(config)
+
+
+def check_shapes(path: Path, tensors: dict[str, Tensor], config: Rwkv4Config) -> None:
+    needed = {original_key(key): tensor.shape for key, tensor in empty_model(config).state_dict().items()}
+    found = {key: tensor.shape for key, tensor in tensors.items()}
+    require_fit(
+        path,
+        missing=needed.keys() - found.keys(),
+        unexpected=found.keys() - needed.keys(),
+        misshapen=[(key, found[key], needed[key]) for key in needed.keys() & found.keys() if found[key] != needed[key]],
+        cure=CURE,
+    )
+
+
+def read_vocab_beside(path: Path, size: int) -> CharTokenizer | None:
+    vocab_path = path.with_name(VOCAB_NAME)
+    if not vocab_path.exists():
+        notify_once(f"{path} has no {VOCAB_NAME} beside it, so the model comes without a tokenizer.")
+        return None
+    tokenizer = read_vocab(vocab_path)
+    if len(tokenizer.characters) != size:
+        raise InputError(
+            f"{vocab_path}: has {len(tokenizer.characters)} characters, but {path.name} was trained on {size}. "
+            f"Each run of the original overwrites {VOCAB_NAME}: use the one from this model's corpus."
+        )
+    return tokenizer
+
+
+def append_special_rows(tensors: dict[str, Tensor], tokenizer: CharTokenizer) -> None:
+    """As an input, EOS acts as a newline and the others as a space. As outputs, all get the average logit."""
+    embedding, head, characters = tensors["emb.weight"], tensors["head.weight"], tokenizer.characters
+    stand_ins = ["\n" if name == "eos_token" else " " for name in SPECIAL_TOKENS]
+    rows = [embedding[characters.index(char)] if char in characters else embedding.mean(0) for char in stand_ins]
+    tensors["emb.weight"] = torch.cat([embedding, torch.stack(rows)])
+    tensors["head.weight"] = torch.cat([head, head.mean(0).expand(len(rows), -1)])
