@@ -1,0 +1,50 @@
+"""The `hf-pretrain` command. Each subcommand is a module with a docstring, `add_arguments` and `run`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from transformers.utils import logging
+
+from hf_pretrain import __version__
+from hf_pretrain.cli import convert, doctor, generate
+from hf_pretrain.errors import InputError, did_you_mean, exit_on_input_error
+
+COMMANDS = {"convert": convert, "generate": generate, "doctor": doctor}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See {self.prog} --help.")
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = Parser(prog="hf-pretrain", description="Tools around pretrained models.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        )
+
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        hint = did_you_mean(unknown[0].partition("=")[0], [f"--{name}" for name in vars(args)])
+        raise InputError(f"unknown argument {unknown[0]}.{hint} See hf-pretrain {args.command} --help.")
+    return args
+
+
+@exit_on_input_error()
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse(argv)
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    try:
+        COMMANDS[args.command].run(args)
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    except BrokenPipeError:  # A reader such as `head` has had enough. Python would complain again on its last flush.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(141) from None

@@ -1,0 +1,3 @@
+from hf_pretrain.cli import main
+
+main()

@@ -1,0 +1,24 @@
+"""Rewrite a saved model in another format."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SRC", help="a model folder, a Hub name, or a .pth with vocab.json beside it")
+    parser.add_argument("destination", metavar="DST", type=Path, help="the folder or .pth file to write")
+    parser.add_argument(
+        "--to",
+        choices=["native", "transformers", "pth"],
+        help="native keeps every option, transformers loads without this package, and pth is for the original RWKV "
+        "code (default: pth if DST ends in .pth, otherwise native)",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace a model that is already at DST")
+
+
+def run(args: argparse.Namespace) -> None:
+    from hf_pretrain.formats.conversion import convert
+
+    to = args.to or ("pth" if args.destination.suffix == ".pth" else "native")
+    written = convert(args.source, args.destination.expanduser(), to, overwrite=args.overwrite)
+    print(f"Wrote {written} ({to}).")

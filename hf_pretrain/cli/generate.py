@@ -1,0 +1,37 @@
+"""Stream text from a saved model."""
+
+import argparse
+
+from hf_pretrain.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a model folder, a Hub name, or a .pth with vocab.json beside it"
+    )
+    parser.add_argument("--prompt", default="", help="the text to continue (default: none)")
+    parser.add_argument("--max_new_tokens", type=int, default=500, help="default: %(default)s")
+    parser.add_argument("--temperature", type=float, default=1.0, help="0 is greedy (default: %(default)s)")
+    parser.add_argument("--top_p", type=float, default=0.9, help="1 samples from every token (default: %(default)s)")
+    parser.add_argument("--seed", type=int, help="makes the text repeatable")
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: the accelerator, if there is one)")
+
+
+def run(args: argparse.Namespace) -> None:
+    import torch
+
+    from hf_pretrain.formats import load_pretrained
+    from hf_pretrain.generation import check_sampling, generate_text
+
+    sampling = {"max_new_tokens": args.max_new_tokens, "temperature": args.temperature, "top_p": args.top_p}
+    check_sampling(**sampling)
+    try:
+        device = torch.empty(0, device=args.device or torch.accelerator.current_accelerator(True) or "cpu").device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(f"--device {args.device}: no such device here. hf-pretrain doctor lists them.") from error
+
+    # Many CPUs only emulate half precision.
+    model, tokenizer = load_pretrained(args.model, dtype=torch.float32 if device.type == "cpu" else None)
+    if tokenizer is None:
+        raise InputError(f"{args.model}: has no tokenizer. Save one in the folder, or put vocab.json beside the .pth.")
+    generate_text(model.to(device), tokenizer, args.prompt, seed=args.seed, stream=True, **sampling)

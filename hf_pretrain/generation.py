@@ -1,0 +1,106 @@
+"""Sampling text from a causal language model."""
+
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
+
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.models.tokenization_char import CharTokenizer
+
+__all__ = ["generate_text"]
+
+DECODING = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+
+
+def generate_text(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    prompt: str = "",
+    *,
+    max_new_tokens: int = 500,
+    temperature: float = 1.0,
+    top_p: float = 0.9,
+    seed: int | None = None,
+    stream: bool = False,
+) -> str:
+    """The prompt and its continuation, up to an EOS token.
+
+    Args:
+        max_new_tokens: Lowered, with a notice, to what a model with a fixed number of positions has room for.
+        temperature: 0 always takes the likeliest token.
+        top_p: Sample from the likeliest tokens that together have this much probability.
+        seed: Makes the text repeatable. With None, it is drawn from torch's global generator.
+        stream: Also print the text as it is made.
+    """
+    check_sampling(max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p)
+    ids = encode_prompt(tokenizer, prompt)
+    max_new_tokens = fit_positions(model, len(ids), max_new_tokens)
+    options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "do_sample": temperature > 0}
+    if temperature > 0:
+        options |= {"temperature": float(temperature), "top_p": top_p, "top_k": 0}
+    if isinstance(tokenizer, CharTokenizer):
+        options["suppress_tokens"] = [tokenizer.pad_token_id, tokenizer.unk_token_id]
+    if stream:
+        options["streamer"] = ContinuationStreamer(tokenizer, prompt, ids)
+
+    inputs, was_training = torch.tensor([ids], device=model.device), model.training
+    devices = [] if inputs.is_cpu else [inputs.device]
+    try:
+        with torch.random.fork_rng(devices, enabled=seed is not None, device_type=inputs.device.type):
+            if seed is not None:
+                torch.manual_seed(seed)
+            # Trainer turns the cache off in the config.
+            output = model.eval().generate(inputs, attention_mask=torch.ones_like(inputs), use_cache=True, **options)
+    finally:
+        model.train(was_training)
+    # Decoded in context, because some tokenizers drop a leading space.
+    return prompt + tokenizer.decode(output[0], **DECODING)[len(tokenizer.decode(ids, **DECODING)) :]
+
+
+def check_sampling(*, max_new_tokens: int, temperature: float, top_p: float) -> None:
+    if max_new_tokens < 1:
+        raise InputError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
+    if not 0 <= temperature < float("inf"):
+        raise InputError(f"temperature must be 0 (always the likeliest token) or a positive number, not {temperature}.")
+    if not 0 < top_p <= 1:
+        raise InputError(f"top_p must be above 0 and at most 1, not {top_p}.")
+
+
+def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
+    if any("\ud800" <= character <= "\udfff" for character in prompt):
+        raise InputError("The prompt has bytes that are not valid text. Set your terminal to UTF-8.")
+    if isinstance(tokenizer, CharTokenizer):
+        known = tokenizer.characters
+        if unknown := sorted(set(prompt) - set(known)):
+            notify_once(f"The model does not know {', '.join(map(repr, unknown))} in the prompt, and skips them.")
+        # The unknown token never occurs in the text that made the vocabulary, and neither may EOS.
+        usable = prompt.translate(dict.fromkeys(map(ord, unknown)))
+        return tokenizer.encode(usable or ("\n" if "\n" in known else known[0]))
+
+    ids = tokenizer.encode(prompt)
+    if ids and ids[-1] == tokenizer.eos_token_id:  # A tokenizer set up for training closes every text.
+        ids.pop()
+    starts = [token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None]
+    if not ids and not starts:
+        raise InputError("This tokenizer has no token to start a text with. Give a prompt.")
+    return ids or starts[:1]
+
+
+def fit_positions(model: PreTrainedModel, prompt_length: int, wanted: int) -> int:
+    limit = getattr(model.config, "max_position_embeddings", None)
+    if limit is None or prompt_length + wanted <= limit:
+        return wanted
+    if prompt_length >= limit:
+        raise InputError(f"The prompt has {prompt_length} tokens, and the model reads at most {limit}. Shorten it.")
+    notify_once(f"The model reads at most {limit} tokens, so it will write at most {limit - prompt_length}.")
+    return limit - prompt_length
+
+
+class ContinuationStreamer(TextStreamer):
+    """Prints the prompt as it was typed, then the new text, decoded in the prompt's context."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, prompt: str, ids: list[int]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, **DECODING)
+        self.token_cache, self.print_len = list(ids), len(tokenizer.decode(ids, **DECODING))
+        self.on_finalized_text(prompt)
