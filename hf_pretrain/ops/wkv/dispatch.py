@@ -1,14 +1,18 @@
-"""The public `wkv`."""
+"""The public `wkv`: check the arguments, then pick a back end."""
+
+import importlib.util
 
 import torch
 from torch import Tensor
 
-from hf_pretrain.models.plain_wkv import plain_wkv
+from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.models.plain_wkv import decay_per_token, empty_state, plain_wkv
+from hf_pretrain.ops.wkv.custom_op import fused_wkv
 
-
-def choose_backend(device: torch.device) -> str:
-    """The back end that "auto" uses on `device`."""
-    return "reference"
+BACKENDS = ("auto", "reference", "cpu", "triton")
+_KERNEL_FOR_DEVICE = {"cpu": "cpu", "cuda": "triton"}
+_REQUIREMENTS = {"cpu": ("numba", "pip install numba"), "triton": ("triton", "pip install 'hf_pretrain[triton]'")}
+_INSTALLED = {backend for backend, (package, _) in _REQUIREMENTS.items() if importlib.util.find_spec(package)}
 
 
 def wkv(
@@ -22,5 +26,100 @@ def wkv(
     reset: Tensor | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """Return the output and the new state. See `plain_wkv`."""
-    return plain_wkv(time_decay, time_first, key, value, state, mask=mask, reset=reset)
+    """RWKV-4's attention: at each token, a mean of the values so far, weighted by their keys and their distance.
+
+    Args:
+        time_decay: (channels,), as stored. Earlier weights shrink by `exp(-exp(time_decay))` a token.
+        time_first: (channels,), the bonus that a token's key gets in its own output.
+        key, value: (batch, time, channels).
+        state: what an earlier call returned, to continue its sequences. It is not modified.
+        mask: (batch, time) booleans, false for padding, which outputs 0 and does not age the state.
+        reset: (batch, time) booleans, true to empty the state before a token, even a padded one.
+        backend: "auto", "reference", "cpu" or "triton".
+
+    Returns:
+        The output, shaped and typed like `value`, and the new state, whose first dimension is the batch.
+    """
+    _check_tensors(time_decay, time_first, key, value, state, mask, reset)
+    backend = _resolve_backend(backend, key.device, torch.float64 in (key.dtype, value.dtype))
+    if backend == "reference":
+        return plain_wkv(time_decay, time_first, key, value, state, mask=mask, reset=reset)
+    state = empty_state(key.shape[0], key.shape[2], key.device) if state is None else state.float()
+    decay, bonus = decay_per_token(time_decay.float()), time_first.float()
+    output, state, _ = fused_wkv(decay, bonus, key, value, state, mask, reset, backend)
+    return output, state
+
+
+def choose_backend(device: torch.device) -> str:
+    """The back end that "auto" uses for fp32, bf16 and fp16 tensors on `device`."""
+    kernel = _KERNEL_FOR_DEVICE.get(device.type, "reference")
+    return kernel if kernel in _INSTALLED else "reference"
+
+
+# torch.compile runs this while tracing instead of tracing it, so the notice does not break the graph.
+@torch.compiler.assume_constant_result
+def _resolve_backend(backend: str, device: torch.device, fp64: bool) -> str:
+    if backend not in BACKENDS:
+        choices = ", ".join(BACKENDS)
+        raise InputError(f"wkv: unknown backend {backend!r}; choose from {choices}.{did_you_mean(backend, BACKENDS)}")
+    if backend == "reference":
+        return backend
+
+    kernel = _KERNEL_FOR_DEVICE.get(device.type) if backend == "auto" else backend
+    if kernel is None:
+        obstacle = f"there is no kernel for {device.type} tensors"
+    elif fp64:
+        obstacle = "the kernels do not compute in fp64"
+    elif kernel not in _INSTALLED:
+        package, command = _REQUIREMENTS[kernel]
+        obstacle = f"{package} is not installed ({command})"
+    elif kernel != _KERNEL_FOR_DEVICE.get(device.type) and not (kernel == "triton" and _triton_is_interpreted()):
+        obstacle = f"the tensors are on {device}"
+    else:
+        return kernel
+
+    if backend != "auto":
+        raise InputError(f"wkv: cannot use backend={backend!r}: {obstacle}.")
+    notify_once(f"WKV is using its slow PyTorch loop: {obstacle}.")
+    return "reference"
+
+
+def _triton_is_interpreted() -> bool:
+    import triton
+
+    return triton.knobs.runtime.interpret
+
+
+def _check_tensors(
+    time_decay: Tensor,
+    time_first: Tensor,
+    key: Tensor,
+    value: Tensor,
+    state: Tensor | None,
+    mask: Tensor | None,
+    reset: Tensor | None,
+) -> None:
+    """The kernels check no bounds, so nothing of a wrong shape may reach them."""
+    if key.dim() != 3:
+        raise InputError(f"wkv: key must be (batch, time, channels), but its shape is {tuple(key.shape)}.")
+    batch, time, channels = key.shape
+    for name, tensor, shape in (
+        ("key", key, key.shape),
+        ("value", value, key.shape),
+        ("time_decay", time_decay, (channels,)),
+        ("time_first", time_first, (channels,)),
+        ("state", state, (batch, 3, channels)),
+        ("mask", mask, (batch, time)),
+        ("reset", reset, (batch, time)),
+    ):
+        if tensor is None:
+            continue
+        if tensor.shape != shape:
+            raise InputError(f"wkv: {name} must have shape {tuple(shape)} to match key, not {tuple(tensor.shape)}.")
+        if tensor.device != key.device:
+            raise InputError(f"wkv: {name} is on {tensor.device}, but key is on {key.device}.")
+        if name in ("mask", "reset"):
+            if tensor.dtype != torch.bool:
+                raise InputError(f"wkv: {name} must be boolean, not {tensor.dtype}; pass {name}.bool().")
+        elif not tensor.is_floating_point():
+            raise InputError(f"wkv: {name} must be floating-point, not {tensor.dtype}.")
