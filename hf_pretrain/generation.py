@@ -41,6 +41,8 @@ def generate_text(
         options |= {"temperature": float(temperature), "top_p": top_p, "top_k": 0}
     if isinstance(tokenizer, CharTokenizer):
         options["suppress_tokens"] = [tokenizer.pad_token_id, tokenizer.unk_token_id]
+        if model.generation_config.eos_token_id is None:
+            options["suppress_tokens"].append(tokenizer.eos_token_id)
     if stream:
         options["streamer"] = ContinuationStreamer(tokenizer, prompt, ids)
 

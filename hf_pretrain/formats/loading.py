@@ -73,10 +73,11 @@ def only_pth_in(folder: Path) -> Path:
 
 
 def read_transformers(name: str, dtype: torch.dtype | None) -> tuple[PreTrainedModel, PreTrainedTokenizerBase | None]:
-    local = Path(name).is_dir()
-    with explained(
-        f"{name}: cannot read config.json" if local else f"{name}: no such folder, and the Hub gave no model"
-    ):
+    if Path(name).is_dir():
+        failure = f"{name}: cannot read config.json"
+    else:
+        failure = f"{name}: no such folder, and the Hub gave no model"
+    with explained(failure):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         if is_stock_rwkv := isinstance(config, RwkvConfig):
             config = config_from_stock(config)
@@ -124,6 +125,11 @@ def explained(failure: str) -> Iterator[None]:
     except MemoryError:
         raise
     except Exception as error:  # json, safetensors, tokenizers and the Hub client share no narrower base class.
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{failure}: it needs code of its own, which is never run here. Convert it to a model type that "
+                "transformers knows."
+            ) from error
         cause = " ".join(str(error).split("\n\n")[0].split()).rstrip(".") or type(error).__name__
         raise InputError(f"{failure} ({cause}). Check the name, or save or download the model again.") from error
     finally:

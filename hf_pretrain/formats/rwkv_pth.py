@@ -50,7 +50,7 @@ def read_pth(path: Path, dtype: torch.dtype | None) -> tuple[Rwkv4ForCausalLM, C
     if tokenizer is not None:
         append_special_rows(tensors, tokenizer)
         config.vocab_size = len(tokenizer)
-        config.pad_token_id, config.eos_token_id = tokenizer.pad_token_id, tokenizer.eos_token_id
+        config.pad_token_id = tokenizer.pad_token_id  # No EOS id: this model never learnt when to stop.
     if copy_mask is not None and copy_mask.ndim == 2:
         config.context_length = len(copy_mask)
     else:

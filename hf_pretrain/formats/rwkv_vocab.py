@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import unicodedata
 from pathlib import Path
 
 from hf_pretrain.errors import InputError
@@ -28,13 +29,18 @@ def read_vocab(path: Path) -> CharTokenizer:
 
     if not isinstance(entries, tuple) or not all(key.isdecimal() and isinstance(value, str) for key, value in entries):
         raise InputError(f'{path}: does not map ids to characters, as in {{"0": "a", "1": "b"}}. {CURE}')
-    characters = {int(key): character for key, character in entries}
+    characters = {int(key): recompose(character) for key, character in entries}
     if gaps := [index for index in range(len(entries)) if index not in characters]:
         raise InputError(f"{path}: has {len(entries)} entries, but none with id {gaps[0]}. {CURE}")
     try:
         return CharTokenizer.from_characters([characters[index] for index in range(len(entries))])
     except ValueError as error:
         raise InputError(f"{path}: {error} {CURE}") from error
+
+
+def recompose(character: str) -> str:
+    """Undo an editor's splitting of an accent from its letter. NFC would also change some whole characters."""
+    return unicodedata.normalize("NFC", character) if len(character) > 1 else character
 
 
 def write_vocab(tokenizer: CharTokenizer, path: Path) -> None:

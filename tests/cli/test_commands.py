@@ -48,6 +48,11 @@ def test_the_streamed_text_is_the_returned_text_and_follows_the_seed(run, prompt
     assert texts[0] != texts[1]
 
 
+def test_an_original_checkpoint_writes_characters_only_and_never_stops_early(run):
+    run("convert", "model", "trained-1.pth")
+    assert len(run("generate", "trained-1.pth", "--max_new_tokens", "200", "--top_p", "1", "--seed", "0")) == 201
+
+
 def test_unknown_characters_are_named_once(run, caplog):
     assert run("generate", "model", "--prompt", "aZéZ", "--max_new_tokens", "2").startswith("aZéZ")
     assert caplog.text.count("'Z', 'é'") == 1

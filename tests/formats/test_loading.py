@@ -73,6 +73,7 @@ def test_truncated_files(save_native, file, part):
         ({"format_version": 2}, "Upgrade hf_pretrain"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"model_type": "unheard-of"}, "unheard-of"),
+        ({"model_type": "unheard-of", "auto_map": {"AutoConfig": "code.Config"}}, "code of its own"),
     ],
 )
 def test_a_config_that_does_not_fit(save_native, changes, message, caplog, monkeypatch):

@@ -155,6 +155,11 @@ def test_foreign_tensors(pth, changes, message):
         load_pretrained(pth)
 
 
+def test_split_accents_are_joined_and_whole_characters_are_kept(pth):
+    pth.with_name("vocab.json").write_text(json.dumps(VOCAB | {0: "e\u0301", 1: "\u212b"}))
+    assert load_pretrained(pth)[1].characters[:2] == "\xe9\u212b"
+
+
 def test_damaged_and_foreign_files(pth):
     whole = pth.read_bytes()
     for contents in whole[: len(whole) // 2], b"", b"some text", pickle.dumps(json.JSONDecoder):
