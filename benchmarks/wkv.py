@@ -7,6 +7,7 @@ as a PyTorch loop, and beside a copy of as many bytes as any implementation must
 import argparse
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,9 +68,8 @@ def check(name: str, function: Implementation, exact: Implementation, inputs: Se
 def check_options(backend: str, device: torch.device) -> None:
     """Masks, resets and a state carried between two calls, in every dtype."""
 
-    def twice(*inputs: Tensor, backend: str, mask: Tensor, reset: Tensor) -> tuple[Tensor, Tensor]:
-        _, state = wkv(*inputs, mask=mask, backend=backend)
-        return wkv(*inputs, state, mask=mask, reset=reset, backend=backend)
+    def twice(w: Tensor, u: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+        return wkv(w, u, k, v, wkv(w, u, k, v, **options)[1], **options)
 
     for shape in AWKWARD_SHAPES:
         draw = torch.rand(shape[:2], device=device)

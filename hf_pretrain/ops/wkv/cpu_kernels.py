@@ -127,7 +127,7 @@ def _step_back(
     """Give one token its gradients, and move the adjoint to before it."""
     for c in span:
         numerator, denominator, lead, v = history[0, step, c], history[1, step, c], history[2, step, c], value[c]
-        grad_numerator, grad_denominator = adjoint[NUMERATOR, c], adjoint[DENOMINATOR, c]
+        grad_numerator, grad_denominator, grad_score = adjoint[NUMERATOR, c], adjoint[DENOMINATOR, c], adjoint[SCORE, c]
 
         past, present = _weights(lead + bonus[c])
         inverse = ONE / (past * denominator + present)
@@ -138,12 +138,12 @@ def _step_back(
 
         kept, added = _weights(lead - decay[c])
         anchors = lead - decay[c] > ZERO
-        if anchors:
-            to_state_lead = -kept * (grad_numerator * numerator + grad_denominator * denominator)
-        else:
-            to_state_lead = added * (grad_numerator * v + grad_denominator)
+        to_kept = kept * (grad_numerator * numerator + grad_denominator * denominator)
+        to_added = added * (grad_numerator * v + grad_denominator)
+        to_state_lead = -to_kept if anchors else to_added  # only the smaller weight moves, since the larger is 1
         # The next score is either this key, or this score plus the decay.
-        to_anchor, to_older = (adjoint[SCORE, c], ZERO) if anchors else (ZERO, adjoint[SCORE, c])
+        to_anchor = grad_score if anchors else ZERO
+        to_older = ZERO if anchors else grad_score
 
         grad_decay[c] += to_older - to_state_lead
         grad_bonus[c] += to_bonus

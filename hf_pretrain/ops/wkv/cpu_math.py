@@ -47,5 +47,5 @@ def exp_of_negative(x: float32) -> float32:
     """exp(x) for x <= 0, as 2**n * 2**r. `math.exp` is a scalar call, which would keep its loop scalar too."""
     rounded = x * _LOG2_E + _ROUNDER
     r = x * _LOG2_E - (rounded - _ROUNDER)
-    polynomial = ONE + r * (_C1 + r * (_C2 + r * (_C3 + r * (_C4 + r * _C5))))
+    polynomial = (ONE + r * _C1) + r * r * ((_C2 + r * _C3) + r * r * (_C4 + r * _C5))
     return ZERO if x < _NEGLIGIBLE else polynomial * _low_bits_as_exponent(rounded)

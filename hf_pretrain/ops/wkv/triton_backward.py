@@ -120,7 +120,9 @@ def replay(
     bonus = tl.load(bonuses + channel)
     state = load_fields(checkpoints, row * (chunks + 1) + chunk, channel, channels, live, 4)
     # Registers cannot be indexed, so the stack rotates. Unrolling the loops instead takes far longer to compile.
-    stack = ((tl.zeros((LANES,), tl.float32),) * 3,) * CHUNK.value
+    stack: tl.tuple = ()
+    for _ in tl.static_range(CHUNK):
+        stack += (state[:3],)
     for step in range(CHUNK):
         t = chunk * CHUNK + step
         inside = live & (t < time)

@@ -35,7 +35,7 @@ def load_fields(
     array: tl.tensor, record: tl.tensor, channel: tl.tensor, channels: tl.tensor, live: tl.tensor, FIELDS: tl.constexpr
 ) -> tl.tuple:
     """`array[record, :, channel]` of an fp32 array shaped (records, FIELDS, channels)."""
-    fields = ()
+    fields: tl.tuple = ()
     for field in tl.static_range(FIELDS):
         fields += (tl.load(array + (record * FIELDS + field) * channels + channel, live, other=0.0),)
     return fields

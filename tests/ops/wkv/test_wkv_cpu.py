@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 from hf_pretrain.ops import wkv
-from hf_pretrain.ops.wkv import cpu_math, cpu_threads
+from hf_pretrain.ops.wkv import cpu_kernels, cpu_math, cpu_threads
 from tests.ops.wkv.definition import assert_matches_definition, random_inputs, results_and_gradients
 
 
@@ -94,3 +95,13 @@ def test_no_writable_cache_folder(monkeypatch, caplog):
     monkeypatch.setattr(os, "makedirs", refuse)
     assert cpu_math.kernel(lambda x: x + 1)(1) == 2
     assert "NUMBA_CACHE_DIR" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["forward", "backward"])
+def test_the_inner_loop_is_vectorised(name):
+    """An innocent `if` is enough to lose this, and most of the speed with it. Each main loop has the only division."""
+    results_and_gradients(wkv, random_inputs(1, 2, 3))
+    cached = getattr(cpu_kernels, name)
+    fresh = cpu_math.inline(cached.py_func)  # cached code cannot be inspected
+    fresh.compile(cached.signatures[0])
+    assert re.search(r"fdiv \w* <[\w ]+ x float>", fresh.inspect_llvm(cached.signatures[0]))
