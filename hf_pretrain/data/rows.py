@@ -1,0 +1,55 @@
+"""What a trainer asks of its data: the batch at any place of any epoch, without reading what comes before it."""
+
+import abc
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import Dataset
+
+IGNORED_LABEL = -100
+
+
+class Batch(dict[str, Any]):
+    """A model's inputs, with the lengths of the real sequences in them. All other positions are padding."""
+
+    lengths: Sequence[int] = ()
+
+
+class Rows(Dataset, abc.ABC):
+    """The same number of rows in every epoch, each decided by the seed, the epoch and its position alone."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def batch(self, epoch: int, positions: Sequence[int]) -> Batch:
+        """The rows at these positions. A position past the end gives a row without labels."""
+
+    def __getitems__(self, keys: Sequence[tuple[int, int]]) -> Batch:
+        return self.batch(keys[0][0], [position for _, position in keys])
+
+
+@dataclass
+class RowSampler:
+    """Deals consecutive positions to the processes, so that a global batch is the same however it is split."""
+
+    num_rows: int
+    batch_size: int
+    num_processes: int = 1
+    process_index: int = 0
+    drop_last: bool = False
+    first_batch: int = 0
+    epoch: int = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        whole, rest = divmod(self.num_rows, self.batch_size * self.num_processes)
+        return whole + (rest > 0 and not self.drop_last) - self.first_batch
+
+    def __iter__(self) -> Iterator[list[tuple[int, int]]]:
+        for batch in range(self.first_batch, self.first_batch + len(self)):
+            start = (batch * self.num_processes + self.process_index) * self.batch_size
+            yield [(self.epoch, position) for position in range(start, start + self.batch_size)]

@@ -1,0 +1,106 @@
+"""The token cache: a corpus is tokenised once, into an Arrow file that later runs map into memory."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from hf_pretrain.data.text.documents import Documents
+from hf_pretrain.errors import InputError
+
+FORMAT_VERSION = 1
+_SUMMARY = "summary.json"
+_TOKENS = "tokens.arrow"
+
+Summary = dict[str, Any]
+
+
+def cached(key: Any, build: Callable[[Path], Summary]) -> tuple[Path, Summary]:
+    """The folder that `build` filled for this key, and the summary it returned. An entry is whole or absent."""
+    from filelock import FileLock
+
+    name = hashlib.sha256(json.dumps([FORMAT_VERSION, key], default=str).encode()).hexdigest()[:32]
+    entry = _cache_root() / name
+    if not (entry / _SUMMARY).is_file():
+        try:
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(entry.with_suffix(".lock")):
+                if not (entry / _SUMMARY).is_file():
+                    _build_entry(entry, build)
+        except OSError as error:
+            raise InputError(
+                f"{entry.parent}: cannot write the token cache: {error.strerror or error}. "
+                "Set HF_PRETRAIN_CACHE to a folder with room."
+            ) from None
+    return entry, json.loads((entry / _SUMMARY).read_text(encoding="utf-8"))
+
+
+def _build_entry(entry: Path, build: Callable[[Path], Summary]) -> None:
+    shutil.rmtree(entry, ignore_errors=True)
+    entry.mkdir()
+    try:
+        summary = {"format_version": FORMAT_VERSION, **build(entry)}
+    except BaseException:
+        shutil.rmtree(entry, ignore_errors=True)
+        raise
+    draft = entry / f"{_SUMMARY}.partial"
+    draft.write_text(json.dumps(summary), encoding="utf-8")
+    draft.replace(entry / _SUMMARY)
+
+
+def _cache_root() -> Path:
+    from huggingface_hub.constants import HF_HOME
+
+    return Path(os.environ.get("HF_PRETRAIN_CACHE") or Path(HF_HOME) / "hf_pretrain").expanduser()
+
+
+def write_tokens(entry: Path, batches: Iterable[Sequence[np.ndarray]]) -> str:
+    """Store batches of documents, and return a digest of their contents."""
+    import pyarrow as pa
+
+    schema = pa.schema({"input_ids": pa.list_(pa.int32())})
+    # Two digests, so that the result does not depend on where batches end.
+    of_tokens, of_lengths = hashlib.sha256(), hashlib.sha256()
+    with (entry / _TOKENS).open("wb") as file:
+        with pa.ipc.new_stream(file, schema) as writer:
+            for documents in filter(len, batches):
+                tokens = np.concatenate(documents).astype(np.int32)
+                lengths = np.array([len(document) for document in documents], dtype=np.int32)
+                offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+                writer.write_batch(pa.record_batch([pa.ListArray.from_arrays(offsets, tokens)], schema=schema))
+                of_tokens.update(tokens.data)
+                of_lengths.update(lengths.data)
+        file.flush()
+        os.fsync(file.fileno())
+    return hashlib.sha256(of_tokens.digest() + of_lengths.digest()).hexdigest()[:16]
+
+
+def open_tokens(entry: Path, digest: str) -> Documents:
+    from datasets import Dataset
+
+    try:
+        return Documents(Dataset.from_file(str(entry / _TOKENS)), digest)
+    except (OSError, ValueError):
+        raise InputError(f"{entry}: this entry of the token cache is damaged. Delete the folder.") from None
+
+
+def file_stamps(files: Iterable[Path]) -> list[tuple[Path, int, int, int]]:
+    """A cache key that changes when any of the files does."""
+    return [(path.resolve(), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in files]
+
+
+def tokenizer_stamp(tokenizer: PreTrainedTokenizerBase) -> str:
+    """A cache key for everything that the tokenizer would save."""
+    digest = hashlib.sha256()
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        for path in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

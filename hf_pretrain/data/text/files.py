@@ -1,0 +1,58 @@
+"""Finds the files that a user means by a list of paths, folders and globs."""
+
+import glob
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from hf_pretrain.errors import InputError, did_you_mean
+
+PathLike = str | os.PathLike[str]
+
+# What operating systems and editors leave in folders, besides hidden files.
+_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "icon\r"}
+
+
+def find_files(patterns: PathLike | Iterable[PathLike]) -> list[Path]:
+    """Each file once, in the order given. Folders are searched at every depth, in order of name."""
+    if isinstance(patterns, str | os.PathLike):
+        patterns = [patterns]
+    found: dict[Path, Path] = {}
+    for pattern in patterns:
+        for path in _expand(Path(pattern).expanduser()):
+            found.setdefault(path.resolve(), path)
+    if not found:
+        raise InputError("No data was given. Name at least one file or folder.")
+    return list(found.values())
+
+
+def _expand(pattern: Path) -> list[Path]:
+    if pattern.is_file():
+        return [pattern]
+    if pattern.is_dir():
+        files = _files_below(pattern)
+    elif pattern.exists():
+        raise InputError(f"{pattern}: a pipe or device cannot be read twice. Save its contents to a file.")
+    else:
+        matches = [Path(name) for name in sorted(glob.glob(str(pattern), recursive=True))]  # noqa: PTH207
+        if not matches:
+            siblings = map(str, pattern.parent.glob("*"))
+            raise InputError(f"{pattern}: no such file or folder.{did_you_mean(str(pattern), siblings)}")
+        files = [file for match in matches for file in _files_in(match)]
+    if not files:
+        raise InputError(f"{pattern}: holds no files. Name a file, or a folder with data in it.")
+    return files
+
+
+def _files_below(folder: Path) -> list[Path]:
+    return [file for entry in sorted(folder.iterdir()) for file in _files_in(entry)]
+
+
+def _files_in(entry: Path) -> list[Path]:
+    if entry.name.startswith((".", "~$")) or entry.name.endswith("~") or entry.name.lower() in _CLUTTER:
+        return []
+    if entry.is_dir():
+        return _files_below(entry)
+    if not entry.is_file():
+        raise InputError(f"{entry}: a broken link, pipe or device cannot be read. Remove it from the folder.")
+    return [entry]

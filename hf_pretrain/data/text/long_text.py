@@ -1,0 +1,102 @@
+"""Files read as one long text, and tokenised in constant memory to the ids that a single call would give."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from tqdm.auto import tqdm
+from transformers import PreTrainedTokenizerBase
+
+from hf_pretrain.data.text import cache
+from hf_pretrain.data.text.files import PathLike, find_files
+from hf_pretrain.data.text.windows import TokenSequence
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.textfile import read_chunks
+
+_CONTEXT = 512  # Characters on each side of a cut that may influence the tokens next to it.
+_CUTS_TO_TRY = 256
+
+
+class LongText:
+    """Text files, folders or globs, joined in order with nothing between them."""
+
+    def __init__(self, paths: PathLike | Iterable[PathLike], encoding: str | None = None) -> None:
+        self.files = find_files(paths)
+        self.encoding = encoding
+        self._key = [cache.file_stamps(self.files), encoding]
+
+    def __str__(self) -> str:
+        others = len(self.files) - 1
+        return f"{self.files[0]} and {others} more" if others else str(self.files[0])
+
+    def characters(self) -> str:
+        """Every distinct character, for `CharTokenizer.from_text`."""
+
+        def scan(_: Path) -> cache.Summary:
+            found: set[str] = set()
+            for chunk in self._chunks("Reading"):
+                found.update(chunk)
+            return {"characters": "".join(sorted(found))}
+
+        return cache.cached(["characters", self._key], scan)[1]["characters"]
+
+    def tokenize(self, tokenizer: PreTrainedTokenizerBase) -> TokenSequence:
+        """The text's ids, without special tokens, from the token cache."""
+        key = ["long text", self._key, cache.tokenizer_stamp(tokenizer)]
+        entry, summary = cache.cached(key, functools.partial(self._write, tokenizer))
+        if summary["unknown"]:
+            notify_once(f"{self}: {summary['unknown']:,} tokens are the tokenizer's unknown token.")
+        return TokenSequence(cache.open_tokens(entry, summary["digest"]), name=str(self))
+
+    def _write(self, tokenizer: PreTrainedTokenizerBase, entry: Path) -> cache.Summary:
+        encode = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+        unknown = 0
+
+        def batches() -> Iterator[list[np.ndarray]]:
+            nonlocal unknown
+            for ids in encode_in_pieces(self._chunks("Tokenising"), encode):
+                piece = np.array(ids, dtype=np.int32)
+                unknown += int(np.count_nonzero(piece == tokenizer.unk_token_id))
+                yield [piece]
+
+        return {"digest": cache.write_tokens(entry, batches()), "unknown": unknown}
+
+    def _chunks(self, activity: str) -> Iterator[str]:
+        empty = True
+        with tqdm(desc=activity, unit=" characters", unit_scale=True, delay=2) as progress:
+            for path in self.files:
+                for chunk in read_chunks(path, self.encoding):
+                    empty = empty and chunk.isspace()
+                    progress.update(len(chunk))
+                    yield chunk
+        if empty:
+            raise InputError(f"{self}: holds no text. Name a file with text in it.")
+
+
+def encode_in_pieces(chunks: Iterable[str], encode: Callable[[str], list[int]]) -> Iterator[list[int]]:
+    """Cut only between tokens, and encode each piece behind the text before it, whose tokens are then removed.
+
+    Without that context a tokenizer would treat every piece as the start of a text, and add its prefix space there.
+    """
+    context = pending = ""
+    for chunk in chunks:
+        pending += chunk
+        if len(pending) > 4 * _CONTEXT:
+            cut = _find_cut(pending, encode)
+            yield encode(context + pending[:cut])[len(encode(context)) :]
+            context, pending = pending[cut - _CONTEXT : cut], pending[cut:]
+    yield encode(context + pending)[len(encode(context)) :]
+
+
+def _find_cut(text: str, encode: Callable[[str], list[int]]) -> int:
+    """A place near the end where what follows does not change the tokens before it."""
+    last = len(text) - _CONTEXT
+    places = range(last, last - 2 * _CONTEXT, -1)
+    # A word's end is the likeliest boundary, and the one that depends least on distant text.
+    ranked = sorted(places, key=lambda cut: not (text[cut].isspace() and not text[cut - 1].isspace()))
+    for cut in ranked[:_CUTS_TO_TRY]:
+        before = encode(text[cut - _CONTEXT : cut])
+        if encode(text[cut - _CONTEXT : cut + _CONTEXT])[: len(before)] == before:
+            return cut
+    raise InputError(f"The tokenizer finds no token boundary in {text[last - 40 : last]!r}. Break up that text.")

@@ -1,0 +1,97 @@
+"""Opens users' text files as people really save them: compressed, with a BOM, in UTF-16, with any line ending."""
+
+import codecs
+import contextlib
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, TextIO
+
+from hf_pretrain.errors import InputError, notify_once
+
+# A lone surrogate, which no decoder produces, stands for undecodable bytes so that their line can be named.
+_UNDECODABLE = "\udcff"
+codecs.register_error("hf_pretrain.mark", lambda error: (_UNDECODABLE, error.end))
+
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_HEAD_BYTES = 4096
+_CHUNK_CHARACTERS = 1 << 18
+
+
+def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """The file's text in pieces of bounded size, with every line ending as a newline."""
+    line = 1
+    with open_text(path, encoding) as file:
+        while chunk := file.read(_CHUNK_CHARACTERS):
+            if fault := find_fault(chunk):
+                offset, cause = fault
+                line += chunk.count("\n", 0, offset)
+                raise InputError(f"{path}, line {line}: {cause}")
+            line += chunk.count("\n")
+            yield chunk
+
+
+def find_fault(text: str) -> tuple[int, str] | None:
+    """Where text from `open_text` stops being text, and why."""
+    if (offset := text.find("\0")) >= 0:
+        return offset, "a zero byte, so this is binary data. Give a text file, or name its encoding with --encoding."
+    if (offset := text.find(_UNDECODABLE)) >= 0:
+        return offset, "undecodable bytes. Save the file as UTF-8, or name its encoding, as in --encoding cp1252."
+    return None
+
+
+@contextlib.contextmanager
+def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
+    """Open a file whose contents the caller checks with `find_fault`. A byte-order mark outranks `encoding`."""
+    try:
+        with _open_bytes(path) as file:
+            encoding = _choose_encoding(path, file.read(_HEAD_BYTES), encoding)
+        with io.TextIOWrapper(_open_bytes(path), encoding, errors="hf_pretrain.mark") as text:
+            yield text
+    except OSError as error:
+        if error.strerror:
+            raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+        raise InputError(f"{path}: the archive is cut short or damaged ({error}). Copy it again.") from None
+
+
+def _open_bytes(path: Path) -> BinaryIO:
+    with path.open("rb") as file:
+        magic = file.read(4)
+    for prefix, compression in _COMPRESSIONS.items():
+        if magic.startswith(prefix):
+            import pyarrow  # Unlike zstandard's reader, Arrow's notices a truncated archive.
+
+            return pyarrow.input_stream(str(path), compression=compression)
+    return path.open("rb")
+
+
+def _choose_encoding(path: Path, head: bytes, requested: str | None) -> str:
+    if requested is not None:
+        try:
+            b"a".decode(requested, errors="ignore")
+        except LookupError:
+            raise InputError(f"--encoding {requested}: no such encoding. Try utf-8, cp1252 or gb18030.") from None
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    if requested is not None:
+        # Without a mark these two would refuse to choose a byte order.
+        return {"utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(codecs.lookup(requested).name, requested)
+    for encoding, high_bytes in [("utf-16-le", head[1::2]), ("utf-16-be", head[::2])]:
+        if high_bytes.count(0) > 0.6 * len(high_bytes) and _is_prose(head.decode(encoding, errors="ignore")):
+            notify_once(f"{path} has no byte-order mark and is read as {encoding}.")
+            return encoding
+    return "utf-8"
+
+
+def _is_prose(text: str) -> bool:
+    """Tells UTF-16 from an array of small 16-bit numbers, such as a file of token ids."""
+    return all(character >= " " or character in "\t\n\r\f" for character in text)
