@@ -12,7 +12,15 @@ from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM, Rwkv4Model
 from hf_pretrain.models.tokenization_char import CharTokenizer
 
 __version__ = "0.1.0"
-__all__ = ["CausalLMTrainer", "CharTokenizer", "InputError", "Rwkv4Config", "Rwkv4ForCausalLM", "Rwkv4Model"]
+__all__ = [
+    "CausalLMTrainer",
+    "CharTokenizer",
+    "InputError",
+    "PackingCollator",
+    "Rwkv4Config",
+    "Rwkv4ForCausalLM",
+    "Rwkv4Model",
+]
 
 AutoConfig.register(Rwkv4Config.model_type, Rwkv4Config)
 AutoModel.register(Rwkv4Config, Rwkv4Model)
@@ -25,9 +33,13 @@ if (_checkout / "setup.cfg").is_file():
     __path__.append(str(_checkout))
 
 # Loaded on first use, because Trainer brings in much that using a model does not need.
-_LAZY_EXPORTS = {"CausalLMTrainer": "hf_pretrain.trainers.causal_lm"}
+_LAZY_EXPORTS = {
+    "CausalLMTrainer": "hf_pretrain.trainers.causal_lm",
+    "PackingCollator": "hf_pretrain.data.text.collator",
+}
 
 if TYPE_CHECKING:
+    from hf_pretrain.data.text.collator import PackingCollator
     from hf_pretrain.trainers.causal_lm import CausalLMTrainer
 else:
 

@@ -1,0 +1,205 @@
+"""A recipe's command line: its default preset, then `--config`, then flags, each overriding the one before."""
+
+import argparse
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn, TypeVar
+
+import torch
+from transformers import HfArgumentParser, TrainingArguments, set_seed
+from transformers.hf_argparser import HfArg, string_to_bool
+from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
+from transformers.utils import is_torch_tf32_available, is_torch_xla_available
+
+from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.formats.settings import Setting, read_settings
+
+Layer = dict[str, Any]
+
+# Ways of saying one thing. Setting either side withdraws what earlier layers said on the other.
+_RIVALS = [
+    ("max_steps", "num_train_epochs"),
+    ("fp16", "bf16"),
+    ("final_learning_rate", "lr_scheduler_type"),
+    ("save_every_epochs", "save_steps"),
+    ("save_every_epochs", "save_strategy"),
+]
+_POSITIVE = (
+    "per_device_train_batch_size",
+    "per_device_eval_batch_size",
+    "gradient_accumulation_steps",
+    "num_train_epochs",
+)
+_LOGGER_PACKAGES = ("tensorboard", "wandb", "mlflow", "trackio")
+_NOT_NEGATIVE = ("learning_rate", "weight_decay", "seed", "data_seed", "dataloader_num_workers")
+
+
+@dataclass
+class RecipeOptions:
+    """The options of every recipe. A recipe adds its own in a subclass, whose docstring heads `--help`."""
+
+    model_name_or_path: str | None = HfArg(default=None, help="Start from this saved model, not from random weights.")
+    overwrite_output_dir: bool = HfArg(default=False, help="Delete the run in --output_dir and start afresh.")
+    chosen: frozenset[str] = field(default=frozenset(), init=False)
+    """The names that `--config` or a flag set, as opposed to defaults."""
+
+    positive: ClassVar[tuple[str, ...]] = ()
+    """Options that must be above zero."""
+    not_negative: ClassVar[tuple[str, ...]] = ()
+    incidental: ClassVar[tuple[str, ...]] = ()
+    """Options that may change when a run resumes. Paths to data belong here, since the contents are compared."""
+
+
+Options = TypeVar("Options", bound=RecipeOptions)
+
+
+def parse_arguments(
+    options_class: type[Options], *, recipe: str, default_config: str, argv: Sequence[str] | None = None
+) -> tuple[Options, TrainingArguments]:
+    """The recipe's own options, and stock `TrainingArguments` whose `output_dir` defaults to `runs/<recipe>`.
+
+    Also seeds the global generators, so that the model which the recipe builds next is the same every time.
+    """
+    parser = _Parser([options_class, TrainingArguments], description=options_class.__doc__, allow_abbrev=False)
+    parser.add_argument("--config", help=f"A YAML file, or a preset: {', '.join(_presets())}.")
+    defaults = [{"output_dir": f"runs/{recipe}"}, *parser.read_config(default_config, on_gpu=torch.cuda.is_available())]
+    parser.set_defaults(**_merge(defaults))  # Only for --help to show.
+    flags = parser.read_flags(argv)
+    config = flags.pop("config", None)
+    on_gpu = torch.cuda.is_available() and not flags.get("use_cpu")
+    chosen = [*(parser.read_config(config, on_gpu) if config else []), flags]
+    settings = _merge([*defaults, *chosen])
+    _check_ranges(settings, options_class)
+
+    own = {option.name for option in dataclasses.fields(options_class)}
+    options = options_class(**{name: value for name, value in settings.items() if name in own})
+    options.chosen = frozenset(_merge(chosen))
+    args = _training_arguments({name: value for name, value in settings.items() if name not in own})
+    set_seed(args.seed)
+    return options, args
+
+
+class _Parser(HfArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+    def read_flags(self, argv: Sequence[str] | None) -> Layer:
+        unset = object()
+        found, unknown = self.parse_known_args(argv, argparse.Namespace(**{a.dest: unset for a in self._actions}))
+        if unknown:
+            flag = unknown[0].partition("=")[0]
+            raise InputError(f"{flag} is not an option.{did_you_mean(flag, self._option_string_actions)}")
+        return {name: value for name, value in vars(found).items() if value is not unset}
+
+    def read_config(self, name: str, on_gpu: bool, heirs: tuple[Path, ...] = ()) -> Iterator[Layer]:
+        """The layers of one file: what it `extends`, its own settings, and its `on_gpu` section where that applies."""
+        path = _find_config(name, heirs[-1].parent if heirs else Path())
+        settings = read_settings(path)
+        if parent := settings.pop("extends", None):
+            if path.resolve() in map(Path.resolve, heirs):
+                raise InputError(f"{parent.place}: the file extends itself.")
+            yield from self.read_config(str(parent.value), on_gpu, (*heirs, path))
+        section = settings.pop("on_gpu", Setting({}, ""))
+        if not isinstance(section.value, dict):
+            raise InputError(f"{section.place}: on_gpu takes indented settings.")
+        own = {name: self._convert(name, *setting) for name, setting in settings.items()}
+        gpu_only = {name: self._convert(name, value, section.place) for name, value in section.value.items()}
+        yield own
+        if on_gpu and not own.get("use_cpu"):
+            if gpu_only.get("tf32") and not is_torch_tf32_available():
+                notify_once(f"This GPU has no TF32, so {path.stem} runs without it.")
+                del gpu_only["tf32"]
+            yield gpu_only
+        elif gpu_only:
+            notify_once(f"Not on a GPU, so {path.stem} runs without its settings for one: {', '.join(gpu_only)}.")
+
+    def _convert(self, name: str, value: Any, place: str) -> Any:
+        """Give a file's value the checks and the type of the flag with the same name."""
+        actions = {action.dest: action for action in reversed(self._actions) if action.dest not in ("help", "config")}
+        if name not in actions:
+            raise InputError(f"{place}: {name} is not an option.{did_you_mean(str(name), actions)}")
+        action = actions[name]
+        try:
+            if action.nargs == "+" and value is not None:
+                return [_convert_one(action, item) for item in (value if isinstance(value, list) else [value])]
+            return _convert_one(action, value)
+        except (ValueError, TypeError, OverflowError, argparse.ArgumentTypeError):
+            kinds = {int: "a whole number", float: "a number", string_to_bool: "true or false"}
+            wanted = f"one of {', '.join(map(str, action.choices))}" if action.choices else kinds.get(action.type)
+            raise InputError(f"{place}: {name} is {value!r}, but must be {wanted or 'a mapping'}.") from None
+
+
+def _convert_one(action: Any, value: Any) -> Any:
+    if value is None or (isinstance(value, dict | list) and action.type not in (int, float, string_to_bool)):
+        return value
+    if action.type is int and not isinstance(value, int) and float(value).is_integer():
+        return int(float(value))  # YAML reads 1e3 as text.
+    if value is False and action.type is not string_to_bool:
+        value = "no"  # And `eval_strategy: no` as a boolean.
+    converted = action.type(str(value))
+    if action.choices and converted not in action.choices:
+        raise ValueError(value)
+    return converted
+
+
+def _merge(layers: Sequence[Layer]) -> Layer:
+    merged: Layer = {}
+    for layer in layers:
+        for first, second in _RIVALS:
+            for name, rival in (first, second), (second, first):
+                if layer.get(name):
+                    merged.pop(rival, None)
+        merged.update(layer)
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def _check_ranges(settings: Layer, options_class: type[RecipeOptions]) -> None:
+    for name in (*_POSITIVE, *options_class.positive):
+        if not settings.get(name, 1) > 0:
+            raise InputError(f"{name} is {settings[name]}, but must be above 0.")
+    for name in (*_NOT_NEGATIVE, *options_class.not_negative):
+        if not settings.get(name, 0) >= 0:
+            raise InputError(f"{name} is {settings[name]}, but must be 0 or more.")
+    if settings.get("seed", 0) >= 2**32:
+        raise InputError(f"seed is {settings['seed']}, but must be below 2**32.")
+    if settings.get("max_steps") == 0:
+        raise InputError("max_steps is 0, but must be above 0, or -1 to count epochs.")
+
+
+def _training_arguments(settings: Layer) -> TrainingArguments:
+    # Without this, Trainer refuses bf16 on a CPU, and several processes each train alone.
+    settings.setdefault("use_cpu", not (torch.accelerator.is_available() or is_torch_xla_available()))
+    try:
+        args = TrainingArguments(**settings)
+    except (ValueError, ImportError) as error:
+        raise InputError(str(error)) from None
+    for name in args.report_to:
+        if name not in INTEGRATION_TO_CALLBACK:
+            raise InputError(f"report_to: {name} is not a known logger.{did_you_mean(name, INTEGRATION_TO_CALLBACK)}")
+        if name in _LOGGER_PACKAGES and name not in get_available_reporting_integrations():
+            raise InputError(f"report_to: {name} is not installed. Run `pip install {name}`.")
+    if args.device.type == "cpu" and args.world_size == 1 and torch.get_num_threads() == 1 < (os.cpu_count() or 1):
+        notify_once(
+            f"Training on 1 of {os.cpu_count()} CPU cores. For more, set OMP_NUM_THREADS, or give "
+            "`accelerate launch` the option --num_cpu_threads_per_process."
+        )
+    return args
+
+
+def _presets() -> dict[str, Path]:
+    folder = Path(str(files("hf_pretrain.recipes"))) / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def _find_config(name: str, folder: Path) -> Path:
+    path = folder / Path(name).expanduser()
+    if path.is_file():
+        return path
+    if name in _presets():
+        return _presets()[name]
+    hint = did_you_mean(name, _presets()) or f" The presets are {', '.join(_presets())}."
+    raise InputError(f"{name}: neither a file nor a preset.{hint}")

@@ -1,0 +1,243 @@
+"""What every trainer shares: data addressed by position, loss by label count, throughput, and the schedule.
+
+Trainer's loop runs unchanged. This module alone touches Trainer's private names.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from accelerate.data_loader import DataLoaderShard
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
+from transformers import PreTrainedModel, ProgressCallback, SchedulerType, Trainer
+from transformers.trainer_utils import EvalLoopOutput
+
+from hf_pretrain.data.rows import Batch, Rows, RowSampler
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.trainers.curves import TrainingCurves
+from hf_pretrain.trainers.progress import ProgressBar
+from hf_pretrain.trainers.schedule import exponential_decay
+from hf_pretrain.trainers.throughput import FlopCounter, Throughput, peak_flops
+
+
+class BaseTrainer(Trainer):
+    """A subclass says how a dataset becomes rows, what a batch's labels are, and what evaluation reports."""
+
+    loss_is_scaled_for_ga = True
+    _attention_is_causal = True
+
+    def __init__(self, *args: Any, final_learning_rate: float | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.final_learning_rate = final_learning_rate
+        self._check_arguments()
+        self._rows_by_dataset: dict[tuple[int, bool], tuple[Any, Rows]] = {}
+        self._evaluation_sums: dict[str, float] = {}
+        self._flop_counter = FlopCounter(self.model, self._attention_is_causal)
+
+        peak = peak_flops(self.args.device)
+        self._throughput = Throughput(peak and peak * self.args.world_size)
+        self.add_callback(self._throughput)
+        self.add_callback(TrainingCurves())
+        if any(type(callback) is ProgressCallback for callback in self.callback_handler.callbacks):
+            self.remove_callback(ProgressCallback)
+            self.add_callback(ProgressBar())
+
+    def _build_rows(self, dataset: Any, seed: int | None) -> Rows:
+        """`seed` is None where the dataset's own order is wanted."""
+        raise NotImplementedError
+
+    def _count_labels(self, batch: Batch) -> int:
+        raise NotImplementedError
+
+    def _summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
+        """Metrics from what `prediction_step` gave to `_add_to_evaluation`, over all batches and processes."""
+        raise NotImplementedError
+
+    def _check_arguments(self) -> None:
+        args = self.args
+        if self.final_learning_rate is not None:
+            if not (self.final_learning_rate > 0 and args.learning_rate > 0):
+                raise InputError(
+                    "Exponential decay never reaches 0: set final_learning_rate and learning_rate above it."
+                )
+            if self.final_learning_rate > args.learning_rate:
+                notify_once("final_learning_rate is above learning_rate, so the rate will rise.")
+            if self.lr_scheduler is not None:
+                notify_once("final_learning_rate is ignored, because a scheduler was passed in.")
+            elif args.lr_scheduler_type != SchedulerType.LINEAR or args.lr_scheduler_kwargs:
+                notify_once("lr_scheduler_type is ignored, because final_learning_rate selects exponential decay.")
+        ignored = {
+            f"train_sampling_strategy={args.train_sampling_strategy}": args.train_sampling_strategy
+            not in ("random", "sequential"),
+            "dataloader_in_order=False": not args.dataloader_in_order,
+            "average_tokens_across_devices=False": not args.average_tokens_across_devices and args.world_size > 1,
+            "split_batches": args.accelerator_config.split_batches,
+            "dispatch_batches": args.accelerator_config.dispatch_batches,
+        }
+        for option in filter(ignored.get, ignored):
+            notify_once(f"{option} is ignored: this trainer orders, shares and weighs its rows itself.")
+        if args.n_gpu > 1:
+            notify_once(f"One process uses one of the {args.n_gpu} GPUs. Start with `accelerate launch` to use all.")
+            args._n_gpu = 1
+            self._train_batch_size = args.train_batch_size
+
+    # Data
+
+    @property
+    def _replica(self) -> tuple[int, int]:
+        """This process's place among the groups that see different data, and their number."""
+        sharing = self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
+        return self.args.process_index // sharing, self.args.world_size // sharing
+
+    @property
+    def _data_seed(self) -> int | None:
+        if self.args.train_sampling_strategy == "sequential":
+            return None
+        return self.args.seed if self.args.data_seed is None else self.args.data_seed
+
+    def get_train_dataloader(self) -> DataLoader:
+        if self.train_dataset is None:
+            raise InputError("Training needs a train_dataset.")
+        rows = self._rows(self.train_dataset, training=True)
+        sampler = self._sampler(rows, self._train_batch_size, drop_last=self.args.dataloader_drop_last)
+        if len(sampler) == 0:
+            raise InputError(f"The {len(rows)} training rows do not fill one batch. Turn dataloader_drop_last off.")
+        if (dropped := len(rows) - len(sampler) * sampler.batch_size * sampler.num_processes) > 0:
+            notify_once(f"dataloader_drop_last leaves out {dropped} of the {len(rows):,} rows in each epoch.")
+        return self._loader(rows, sampler)
+
+    def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
+        sampler: Any = dataloader.batch_sampler
+        return self._loader(dataloader.dataset, dataclasses.replace(sampler, first_batch=num_batches))
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
+        if isinstance(eval_dataset, str):
+            eval_dataset = self.eval_dataset[eval_dataset]
+        elif eval_dataset is None:
+            eval_dataset = self.eval_dataset
+        if eval_dataset is None:
+            raise InputError("Evaluation needs an eval_dataset.")
+        return self.get_test_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
+        rows = self._rows(test_dataset, training=False)
+        return self._loader(rows, self._sampler(rows, self.args.eval_batch_size))
+
+    def _rows(self, dataset: Any, training: bool) -> Rows:
+        key = id(dataset), training
+        if key not in self._rows_by_dataset:
+            seed = self._data_seed if training else None
+            rows = dataset if isinstance(dataset, Rows) else self._build_rows(dataset, seed)
+            if len(rows) == 0:
+                raise InputError(f"The {'training' if training else 'evaluation'} dataset holds no tokens.")
+            self._rows_by_dataset[key] = dataset, rows  # Holding the dataset keeps its id from being reused.
+        return self._rows_by_dataset[key][1]
+
+    def _sampler(self, rows: Rows, batch_size: int, drop_last: bool = False) -> RowSampler:
+        index, count = self._replica
+        return RowSampler(len(rows), batch_size, num_processes=count, process_index=index, drop_last=drop_last)
+
+    def _loader(self, rows: Any, sampler: RowSampler) -> DataLoader:
+        return DataLoaderShard(
+            rows,
+            batch_sampler=sampler,
+            collate_fn=_as_it_is,
+            num_workers=self.args.dataloader_num_workers,
+            prefetch_factor=self.args.dataloader_prefetch_factor,
+            multiprocessing_context=self.args.dataloader_multiprocessing_context,
+            persistent_workers=self.args.dataloader_persistent_workers,
+            pin_memory=self.args.dataloader_pin_memory and self.args.device.type == "cuda",
+            # A loader would otherwise draw from the global generator, and shift dropout's masks after a resume.
+            generator=torch.Generator().manual_seed(self.args.seed),
+        )
+
+    def _on_device(self, batch: Batch) -> dict[str, Any]:
+        return self._prepare_inputs(batch)
+
+    # Steps
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
+    ) -> tuple[list[Batch], float]:
+        """One step's batches, and the number of labels in them over all processes."""
+        if self.state.global_step >= self.state.max_steps:  # Trainer would take one more step on a finished run.
+            self.control.should_training_stop = True
+            return [], 0
+        self._throughput.start_step()
+        batches = [next(epoch_iterator) for _ in range(num_batches)]
+        sums = self._sum_over_replicas(
+            labels=sum(map(self._count_labels, batches)),
+            tokens=sum(sum(batch.lengths) for batch in batches),
+            slots=sum(batch["input_ids"].numel() for batch in batches),
+            flops=sum(map(self.floating_point_ops, batches)),
+        )
+        self._throughput.add(int(sums["tokens"]), int(sums["slots"]), sums["flops"])
+        if self.args.include_num_input_tokens_seen == "no":  # Otherwise Trainer counts them, as it was asked to.
+            self.state.num_input_tokens_seen += int(sums["tokens"])
+        return batches, sums["labels"]
+
+    def _share_of_step(self, num_labels: int, num_items_in_batch: float | None) -> float:
+        """The factor on a batch's mean loss that makes the step's gradient a mean over all of its labels."""
+        if num_items_in_batch is None:
+            return float(num_labels > 0)
+        return num_labels / max(num_items_in_batch, 1) * self._replica[1]  # Replicas' gradients are averaged.
+
+    def _sum_over_replicas(self, **values: float) -> dict[str, float]:
+        if self.args.world_size == 1:
+            return values
+        local = torch.tensor(list(values.values()), dtype=torch.float64, device=self.args.device)
+        total = self.accelerator.reduce(local, "sum") * self._replica[1] / self.args.world_size
+        return dict(zip(values, total.tolist(), strict=True))
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        return self._flop_counter(getattr(inputs, "lengths", ()))
+
+    def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> LRScheduler:
+        if self.lr_scheduler is None and self.final_learning_rate is not None:
+            self.lr_scheduler: LRScheduler = exponential_decay(
+                optimizer or self.optimizer,
+                final_ratio=self.final_learning_rate / self.args.learning_rate,
+                warmup_steps=self.args.get_warmup_steps(num_training_steps),
+                total_steps=num_training_steps,
+            )
+            self._created_lr_scheduler = True  # So that a second `train()` starts a new one.
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    # Reports
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            logs.update(self._throughput.report())
+        logs["num_input_tokens_seen"] = self.state.num_input_tokens_seen
+        super().log(logs, start_time)
+
+    def evaluation_loop(
+        self,
+        dataloader: DataLoader,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        """Trainer averages the batches' means, which overweighs a batch with few labels. This divides sums."""
+        self._evaluation_sums.clear()
+        output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        metrics = self._summarize_evaluation(self._sum_over_replicas(**self._evaluation_sums))
+        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
+        return output
+
+    def _add_to_evaluation(self, **values: float) -> None:
+        for name, value in values.items():
+            self._evaluation_sums[name] = self._evaluation_sums.get(name, 0) + value
+
+    @property
+    def _bare_model(self) -> PreTrainedModel:
+        """The transformers model inside any distributed, compiled or adapter wrapper."""
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def _as_it_is(batch: Batch) -> Batch:
+    return batch

@@ -1,0 +1,181 @@
+"""Next-token pretraining for any decoder."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers import PreTrainedTokenizerBase, TrainingArguments
+
+from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
+from hf_pretrain.data.text.collator import PackingCollator
+from hf_pretrain.data.text.document_rows import CollatedRows, PackedRows
+from hf_pretrain.data.text.token_bytes import TokenBytes
+from hf_pretrain.data.text.tokenizing import as_documents
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.trainers.base import BaseTrainer
+
+_LONGEST_DEFAULT_ROW = 4096
+
+
+class CausalLMTrainer(BaseTrainer):
+    """Takes Trainer's arguments, and packs documents into rows by itself.
+
+    A dataset holds documents: `input_ids`, taken as they are and with optional `labels`, or `text` when
+    `processing_class` is a tokenizer. Batch sizes count rows.
+
+    Args:
+        max_length: Tokens in a row. By default the model's context, up to 4,096.
+        isolate_documents: Whether documents that share a row are kept from seeing each other.
+        final_learning_rate: Decay exponentially to this rate, in place of `lr_scheduler_type`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        args: TrainingArguments | None = None,
+        data_collator: Any = None,
+        *trainer_args: Any,
+        max_length: int | None = None,
+        isolate_documents: bool = True,
+        final_learning_rate: float | None = None,
+        **trainer_kwargs: Any,
+    ) -> None:
+        super().__init__(
+            model, args, data_collator, *trainer_args, final_learning_rate=final_learning_rate, **trainer_kwargs
+        )
+        self.max_length = max_length
+        self.isolate_documents = isolate_documents
+        self._given_collator = data_collator
+        is_tokenizer = isinstance(self.processing_class, PreTrainedTokenizerBase)
+        self._tokenizer = self.processing_class if is_tokenizer else None
+        self._token_bytes = TokenBytes(self._tokenizer) if is_tokenizer else None
+
+    # Data
+
+    def _build_rows(self, dataset: Any, seed: int | None) -> Rows:
+        if self._given_collator is not None and not isinstance(self._given_collator, PackingCollator):
+            notify_once("A data_collator was given, so documents are not packed and batch sizes count documents.")
+            return CollatedRows(dataset, self._given_collator, seed)
+        documents = as_documents(dataset, self._tokenizer)
+        if empty := int((documents.lengths == 0).sum()):
+            notify_once(f"{empty:,} of the {len(documents):,} documents are empty.")
+        return PackedRows(documents, self._collator(), seed)
+
+    def _collator(self) -> PackingCollator:
+        if isinstance(self._given_collator, PackingCollator):
+            return self._given_collator
+        pad_token_id = getattr(self._tokenizer, "pad_token_id", None)
+        if pad_token_id is not None and pad_token_id >= self._vocab_size:
+            pad_token_id = None  # Nothing reads the padding, so any id will do.
+        return PackingCollator(self._row_length(), pad_token_id, self.isolate_documents)
+
+    def _row_length(self) -> int:
+        config = self._bare_model.config
+        context = getattr(config, "max_position_embeddings", None) or getattr(config, "context_length", None)
+        if self.max_length is None:
+            length = min(context or _LONGEST_DEFAULT_ROW, _LONGEST_DEFAULT_ROW)
+            notify_once(f"No max_length was given, so rows hold {length:,} tokens.")
+            return length
+        if context and self.max_length > context:
+            words = self._bare_model.get_input_embeddings()
+            if any(isinstance(module, nn.Embedding) and module is not words for module in self._bare_model.modules()):
+                raise InputError(
+                    f"max_length is {self.max_length}, but the model learns {context} positions. Lower it."
+                )
+            notify_once(f"max_length is {self.max_length:,}, above the {context:,} positions in the model's config.")
+        return self.max_length
+
+    @property
+    def _vocab_size(self) -> int:
+        return self._bare_model.config.get_text_config().vocab_size
+
+    def _count_labels(self, batch: Batch) -> int:
+        if self.compute_loss_func is not None:
+            batch.pop("shift_labels", None)  # The user's function shifts `labels` itself.
+        targets = _targets(batch)
+        self._check_ids(batch["input_ids"], targets[targets != IGNORED_LABEL])
+        return int((targets != IGNORED_LABEL).sum())
+
+    def _check_ids(self, input_ids: torch.Tensor, targets: torch.Tensor) -> None:
+        """An id outside the embedding would end a GPU run with an assertion that names nothing."""
+        lowest, highest = map(int, torch.cat([input_ids.flatten(), targets]).aminmax())
+        if lowest < 0 or highest >= self._vocab_size:
+            raise InputError(
+                f"The data holds the token id {lowest if lowest < 0 else highest}, but the model has "
+                f"{self._vocab_size} embeddings. Use the model's tokenizer, or call resize_token_embeddings."
+            )
+
+    # Loss
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: float | None = None,
+    ) -> Any:
+        """The model's mean loss, weighted by this batch's share of the step's labels.
+
+        Weighing outside the model keeps accumulation exact for one that ignores `num_items_in_batch`.
+        """
+        if self.compute_loss_func is not None:
+            outputs = model(**_without_labels(inputs))
+            loss = self.compute_loss_func(outputs, inputs["labels"], num_items_in_batch=num_items_in_batch)
+            loss = loss * self._replica[1]
+            return (loss, outputs) if return_outputs else loss
+
+        num_labels = int((_targets(inputs) != IGNORED_LABEL).sum())
+        if num_labels == 0:  # A mean of nothing is NaN. These stand-ins get no weight.
+            inputs = {**_without_labels(inputs), "labels": inputs["input_ids"]}
+        if smoothing := self.args.label_smoothing_factor:
+            outputs = model(**_without_labels(inputs))
+            loss = _cross_entropy(outputs.logits, _targets(inputs), label_smoothing=smoothing)
+        else:
+            outputs = model(**{**inputs, "use_cache": False})
+            loss = outputs.loss
+        loss = loss * self._share_of_step(num_labels, num_items_in_batch)
+        return (loss, outputs) if return_outputs else loss
+
+    # Evaluation
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+        """Cross-entropy alone, without the penalties that a model adds in training."""
+        targets = _targets(inputs)
+        predicted = targets[targets != IGNORED_LABEL]
+        self._check_ids(inputs["input_ids"], predicted)
+        batch = self._on_device(inputs)
+        with torch.no_grad(), self.compute_loss_context_manager():
+            logits = model(**_without_labels(batch)).logits
+            nats = _cross_entropy(logits, _targets(batch), reduction="sum")
+        num_bytes = self._token_bytes.total(predicted.tolist()) if self._token_bytes else 0
+        self._add_to_evaluation(nats=nats.item(), labels=len(predicted), bytes=num_bytes)
+        loss = nats / max(len(predicted), 1)
+        return (loss, None, None) if prediction_loss_only else (loss, logits, batch["labels"])
+
+    def _summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
+        if not sums["labels"]:
+            raise InputError("The evaluation dataset has no labels. A document needs two tokens to predict one.")
+        loss = sums["nats"] / sums["labels"]
+        metrics = {"loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}
+        if sums["bytes"]:
+            metrics["bits_per_byte"] = sums["nats"] / math.log(2) / sums["bytes"]
+        return metrics
+
+
+def _targets(batch: dict[str, Any]) -> torch.Tensor:
+    """What each position should predict."""
+    if "shift_labels" in batch:
+        return batch["shift_labels"]
+    return F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED_LABEL)
+
+
+def _without_labels(batch: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in batch.items() if not name.endswith("labels")} | {"use_cache": False}
+
+
+def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor, **options: Any) -> torch.Tensor:
+    return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED_LABEL, **options)

@@ -1,0 +1,71 @@
+"""Draws a run's log into `training_curves.png`."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+CURVES_NAME = "training_curves.png"
+_SECONDS_BETWEEN_DRAWINGS = 60
+_SMALL_PANELS = {
+    "learning_rate": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "tokens_per_second": "Tokens per second",
+}
+
+History = Sequence[Mapping[str, Any]]
+
+
+class TrainingCurves(TrainerCallback):
+    """Draws at the end, and about once a minute before it, so that a long run can be watched."""
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._drawn_at = time.monotonic()
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if "loss" in kwargs["logs"] and time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_DRAWINGS:
+            self.on_train_end(args, state, control)
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if args.should_save:
+            draw_curves(state.log_history, Path(args.output_dir) / CURVES_NAME)
+        self._drawn_at = time.monotonic()
+
+
+def draw_curves(history: History, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 6.5), layout="constrained")
+    panels = figure.subplot_mosaic([["loss"] * len(_SMALL_PANELS), list(_SMALL_PANELS)], height_ratios=[2, 1])
+
+    # A run shorter than `logging_steps` has only its mean loss.
+    training = "loss" if any("loss" in entry for entry in history) else "train_loss"
+    steps, losses = _series(history, training)
+    marker = "." if len(steps) < 30 else None
+    panels["loss"].plot(steps, losses, label="training", marker=marker)
+    for name in sorted({name for entry in history for name in entry}):
+        if name.startswith("eval_") and name.endswith("_loss"):
+            label = name.removesuffix("_loss").replace("eval", "held-out", 1)
+            panels["loss"].plot(*_series(history, name), label=label, marker="o")
+    panels["loss"].set_title("Loss")
+    panels["loss"].legend(frameon=False)
+
+    for name, title in _SMALL_PANELS.items():
+        steps, values = _series(history, name)
+        panels[name].plot(steps, values, marker=marker)
+        panels[name].set(title=title, ylim=(0, 1.05 * max(values, default=0) or 1))
+    for panel in panels.values():
+        panel.set_xlabel("step")
+        panel.grid(alpha=0.3)
+        panel.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+def _series(history: History, name: str) -> tuple[list[int], list[float]]:
+    entries = [entry for entry in history if isinstance(entry.get(name), int | float) and math.isfinite(entry[name])]
+    return [entry["step"] for entry in entries], [entry[name] for entry in entries]

@@ -1,0 +1,40 @@
+"""A progress bar that carries the loss and the speed, in place of a dictionary printed at every log."""
+
+from typing import Any
+
+from tqdm.auto import tqdm
+from transformers import ProgressCallback, TrainerControl, TrainerState, TrainingArguments
+
+_ON_THE_BAR = {"loss": "loss {:.3f}", "tokens_per_second": "{:,.0f} tokens/s", "mfu": "MFU {:.0%}"}
+_TIMINGS = ("_runtime", "_per_second", "_preparation_time")
+_BOOKKEEPING = {"epoch", "num_input_tokens_seen", "total_flos"}
+
+
+class ProgressBar(ProgressCallback):
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self.current_step = state.global_step
+        if state.is_world_process_zero:
+            self.training_bar = tqdm(total=state.max_steps, initial=state.global_step, unit="step", dynamic_ncols=True)
+
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: dict[str, Any],
+        **kwargs: Any,
+    ) -> None:
+        if not state.is_world_process_zero or self.training_bar is None or "train_runtime" in logs:
+            return
+        if "loss" in logs:
+            figures = [form.format(logs[name]) for name, form in _ON_THE_BAR.items() if name in logs]
+            self.training_bar.set_postfix_str(", ".join(figures))
+            return
+        results = [
+            f"{name} {value:.4g}"
+            for name, value in logs.items()
+            if isinstance(value, int | float) and name not in _BOOKKEEPING and not name.endswith(_TIMINGS)
+        ]
+        self.training_bar.write(f"step {state.global_step}: {', '.join(results)}")

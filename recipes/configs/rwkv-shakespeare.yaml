@@ -1,0 +1,9 @@
+# Under a million parameters, and 2,000 steps of 12 x 64 characters.
+num_hidden_layers: 4
+hidden_size: 128
+max_length: 64
+
+per_device_train_batch_size: 12
+max_steps: 2000
+learning_rate: 2.0e-3
+final_learning_rate: 1.0e-4

@@ -1,0 +1,17 @@
+# The defaults of pretrain_rwkv.py, beneath every other file: a minute or two on a laptop.
+num_hidden_layers: 2
+hidden_size: 128
+max_length: 64
+
+per_device_train_batch_size: 16
+per_device_eval_batch_size: 16
+max_steps: 1000
+learning_rate: 3.0e-3
+final_learning_rate: 3.0e-4
+adam_beta2: 0.99
+
+logging_steps: 10
+eval_strategy: steps
+eval_steps: 0.1
+save_steps: 250
+save_total_limit: 2

@@ -1,0 +1,83 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hf_pretrain.recipes.pretrain_rwkv import Options
+
+from hf_pretrain import InputError
+from hf_pretrain.trainers import arguments, parse_arguments
+
+
+@pytest.fixture
+def parse(tmp_path):
+    def run(*flags, yaml=None, encoding="utf-8"):
+        if yaml is not None:
+            (tmp_path / "my run.yaml").write_bytes(yaml.encode(encoding))
+            flags = ["--config", str(tmp_path / "my run.yaml"), *flags]
+        return parse_arguments(Options, recipe="pretrain_rwkv", default_config="rwkv-tiny", argv=flags)
+
+    return run
+
+
+def test_flags_override_the_file_which_overrides_the_defaults(parse):
+    options, args = parse("--hidden_size", "48", yaml="hidden_size: 32\nmax_steps: 7\n")
+    assert (options.hidden_size, args.max_steps, args.adam_beta2) == (48, 7, 0.99)
+    assert options.chosen == {"hidden_size", "max_steps"}
+    assert args.output_dir == "runs/pretrain_rwkv"
+
+
+def test_a_choice_withdraws_its_inherited_rival(parse):
+    options, args = parse("--num_train_epochs", "2", "--lr_scheduler_type", "cosine")
+    assert (args.max_steps, options.final_learning_rate) == (-1, None)
+    assert parse("--config", "rwkv-enwik8", "--save_steps", "5")[0].save_every_epochs is None
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml_as_people_write_it(encoding, parse):
+    yaml = "learning_rate: 1e-3\r\n\r\nmax_steps: 10_000\r\nsave_steps: 1e3\r\nmax_length: 1e2\r\neval_strategy: no\r\n"
+    options, args = parse(yaml=yaml + "data: café.txt\r\nffn_pre: yes\r\nreport_to: []", encoding=encoding)
+    assert (args.learning_rate, args.max_steps, args.save_steps, args.eval_strategy) == (1e-3, 10_000, 1000, "no")
+    assert (options.max_length, options.data, options.ffn_pre) == (100, ["café.txt"], True)
+
+
+def test_gpu_settings_apply_only_on_a_gpu(parse, monkeypatch, caplog):
+    def settings(*flags):
+        return vars(parse("--config", "rwkv-enwik8", *flags)[1])
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(arguments, "is_torch_tf32_available", lambda: True)
+    monkeypatch.setattr(arguments, "_training_arguments", lambda given: SimpleNamespace(seed=0, **given))
+    assert settings().items() >= {"fp16": True, "tf32": True}.items()
+    assert "fp16" not in settings("--bf16")
+    assert not {"fp16", "tf32"} & settings("--use_cpu").keys()
+    assert "runs without its settings for one: fp16, tf32" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "yaml", "message"),
+    [
+        (["--learning_rat", "1"], None, "--learning_rat is not an option. Did you mean --learning_rate"),
+        (["--max_steps", "many"], None, "invalid int value"),
+        (["--max_length", "0"], None, "max_length is 0, but must be above 0"),
+        (["--fp16", "--bf16"], None, "At most one of fp16 and bf16"),
+        (["--config", "rwkv-shakespear"], None, "Did you mean rwkv-shakespeare"),
+        ([], "\nhiden_size: 3", "line 2: hiden_size is not an option. Did you mean hidden_size"),
+        ([], "max_steps: 2.5", "line 1: max_steps is 2.5, but must be a whole number"),
+        ([], "learning_rate: 0,001", "must be a number"),
+        ([], "seed: 1\nseed: 2", "line 2: seed is set twice"),
+        ([], "seed: [1\n", "not valid YAML"),
+        ([], "seed: !!python/object:os.getcwd {}", "not valid YAML"),
+        ([], "seed=1", "not a mapping"),
+        ([], "extends: my run.yaml", "extends itself"),
+    ],
+)
+def test_mistakes_are_named(flags, yaml, message, parse):
+    with pytest.raises(InputError, match=message):
+        parse(*flags, yaml=yaml)
+
+
+def test_help_lists_presets_and_options(parse, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "2000")
+    with pytest.raises(SystemExit):
+        parse("--help")
+    assert {"rwkv-enwik8,", "--encoding", "--learning_rate"} <= set(capsys.readouterr().out.split())
