@@ -1,7 +1,7 @@
 """The original RWKV-4 checkpoint: a `.pth` of named tensors with no config, and `vocab.json` beside it.
 
-That vocabulary has only characters. Reading appends a row for each of our special tokens to the embedding and the
-head, and writing removes them, so the file always has the size that the original code works out from its corpus.
+That vocabulary has only characters. Reading keeps the model's size, and gives our special tokens stand-ins. Writing
+removes their rows, so the file always has the size that the original code works out from its corpus.
 """
 
 import functools
@@ -18,7 +18,7 @@ from hf_pretrain.formats.rwkv_vocab import VOCAB_NAME, read_vocab, write_vocab
 from hf_pretrain.formats.weight_checks import require_fit
 from hf_pretrain.models.configuration_rwkv4 import Rwkv4Config
 from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM
-from hf_pretrain.models.tokenization_char import SPECIAL_TOKENS, CharTokenizer
+from hf_pretrain.models.tokenization_char import CharTokenizer
 
 ORIGINAL_NAMES = {
     "embeddings": "emb",
@@ -48,9 +48,7 @@ def read_pth(path: Path, dtype: torch.dtype | None) -> tuple[Rwkv4ForCausalLM, C
 
     tokenizer = read_vocab_beside(path, config.vocab_size)
     if tokenizer is not None:
-        append_special_rows(tensors, tokenizer)
-        config.vocab_size = len(tokenizer)
-        config.pad_token_id = tokenizer.pad_token_id  # No EOS id: this model never learnt when to stop.
+        config.stand_ins = stand_ins_for(tokenizer)
     if copy_mask is not None and copy_mask.ndim == 2:
         config.context_length = len(copy_mask)
     else:
@@ -72,7 +70,8 @@ def write_pth(model: Rwkv4ForCausalLM, tokenizer: PreTrainedTokenizerBase | None
         for key in ("emb.weight", "head.weight"):
             tensors[key] = tensors[key][: len(tokenizer.characters)].clone()
         write_vocab(tokenizer, path.with_name(VOCAB_NAME))
-        notify_once(f"{VOCAB_NAME} holds only characters, so the pad, EOS and unknown tokens are left out.")
+        if config.vocab_size > len(tokenizer.characters):
+            notify_once(f"{VOCAB_NAME} holds only characters, so the pad, EOS and unknown tokens are left out.")
     elif tokenizer is not None:
         notify_once(f"{VOCAB_NAME} holds only characters, so this tokenizer is not written. Keep its files.")
     try:
@@ -165,10 +164,7 @@ def read_vocab_beside(path: Path, size: int) -> CharTokenizer | None:
     return tokenizer
 
 
-def append_special_rows(tensors: dict[str, Tensor], tokenizer: CharTokenizer) -> None:
-    """As an input, EOS acts as a newline and the others as a space. As outputs, all get the average logit."""
-    embedding, head, characters = tensors["emb.weight"], tensors["head.weight"], tokenizer.characters
-    stand_ins = ["\n" if name == "eos_token" else " " for name in SPECIAL_TOKENS]
-    rows = [embedding[characters.index(char)] if char in characters else embedding.mean(0) for char in stand_ins]
-    tensors["emb.weight"] = torch.cat([embedding, torch.stack(rows)])
-    tensors["head.weight"] = torch.cat([head, head.mean(0).expand(len(rows), -1)])
+def stand_ins_for(tokenizer: CharTokenizer) -> list[list[int]]:
+    """The original reads an unknown character as a space. The nearest thing to an EOS is a newline."""
+    space, newline = (max(tokenizer.characters.find(character), 0) for character in " \n")
+    return [[tokenizer.pad_token_id, space], [tokenizer.eos_token_id, newline], [tokenizer.unk_token_id, space]]

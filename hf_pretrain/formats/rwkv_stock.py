@@ -50,6 +50,8 @@ def write_stock(model: Rwkv4ForCausalLM, tokenizer: PreTrainedTokenizerBase | No
 
     if model.config.l2_wrap:
         notify_once("transformers' rwkv has no L2Wrap. Predictions are the same, but further training goes without it.")
+    if tokenizer is not None and len(tokenizer) > model.config.vocab_size:
+        notify_once("This model has no rows for its tokenizer's last tokens, so transformers' rwkv cannot read those.")
     # Rescaling would shift the logits of deep models, and corrupt their weights if saved after an evaluation.
     config = RwkvConfig(rescale_every=0, **{name: getattr(model.config, name) for name in SHARED_FIELDS})
     with torch.device("meta"):

@@ -19,6 +19,8 @@ class Rwkv4Config(PreTrainedConfig):
         head_qk_dim: Width of headQK, which raises the logits of recently seen tokens. 0 turns it off.
         ffn_pre: Give the first block a second channel-mix in place of its time-mix.
         l2_wrap: Pull each position's largest logit towards zero. Changes gradients, not the reported loss.
+        stand_ins: Pairs of a token id past the vocabulary and the id to read in its place. An imported model has no
+            rows for its tokenizer's special tokens, and adding some would change its probabilities.
     """
 
     model_type = "rwkv4"
@@ -33,6 +35,7 @@ class Rwkv4Config(PreTrainedConfig):
     head_qk_dim: int = 0
     ffn_pre: bool = False
     l2_wrap: bool = False
+    stand_ins: list[list[int]] | None = None
     pad_token_id: int | None = None
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None

@@ -86,7 +86,7 @@ class Rwkv4Model(Rwkv4PreTrainedModel):
         if use_cache is None:
             use_cache = cache is not None or (self.config.use_cache and not self.training)
 
-        stream = self.embeddings(input_ids) if inputs_embeds is None else inputs_embeds
+        stream = inputs_embeds if input_ids is None else self.embeddings(with_stand_ins(input_ids, self.config))
         stream = stream.to(torch.promote_types(stream.dtype, torch.float32))  # It outgrows fp16 in deep models.
         layout = TokenLayout.of(stream, attention_mask, position_ids)
         states = []
@@ -160,7 +160,7 @@ class Rwkv4ForCausalLM(Rwkv4PreTrainedModel, GenerationMixin):
             copied, window = copy_logits(
                 self.head_q(asking),
                 self.head_k(hidden),
-                input_ids.long(),
+                with_stand_ins(input_ids, self.config).long(),
                 TokenLayout.of(hidden, attention_mask, position_ids),
                 None if cache is None else cache.copy_window,
                 span=self.config.context_length,
@@ -191,6 +191,13 @@ class Rwkv4ForCausalLM(Rwkv4PreTrainedModel, GenerationMixin):
             total = total + (penalty - penalty.detach())
         count = labelled.sum() if num_items is None else torch.as_tensor(num_items, device=total.device)
         return total / count.masked_fill(count == 0, 1)
+
+
+def with_stand_ins(input_ids: Tensor, config: Rwkv4Config) -> Tensor:
+    for token_id, stand_in in config.stand_ins or ():
+        if token_id >= config.vocab_size:  # After a resize it has a row of its own.
+            input_ids = input_ids.masked_fill(input_ids == token_id, stand_in)
+    return input_ids
 
 
 def select_positions(tensor: Tensor, keep: int | Tensor) -> Tensor:

@@ -55,7 +55,7 @@ def test_reference_checkpoints(shared, case, tmp_path):
     expected = load_file(folder / "expected.safetensors")
     native = assert_round_trip(folder / "trained-1.pth", tmp_path)
     for model in load_pretrained(folder / "trained-1.pth")[0], AutoModelForCausalLM.from_pretrained(native):
-        assert_close(model(expected["input_ids"]).logits[..., :-3], expected["logits"], atol=1e-4, rtol=0)
+        assert_close(model(expected["input_ids"]).logits, expected["logits"], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -85,14 +85,18 @@ def test_sizes_come_from_shapes_and_a_guess_is_said_once(pth, caplog):
     assert not caplog.text
 
 
-def test_special_tokens_are_usable_after_import(pth):
+@pytest.mark.parametrize("head_qk", [0, 4])
+def test_special_tokens_are_usable_after_import(pth, head_qk):
+    torch.save(original_tensors(head_qk=head_qk), pth)
     model, tokenizer = load_pretrained(pth)
     batch = tokenizer(["a", "b?a中"], padding=True, padding_side="left", return_tensors="pt")
     assert model.generate(**batch, max_new_tokens=4)[:, 4:].max() < len(CHARACTERS)
     assert_close(*model(tokenizer(["a?b", "a b"], return_tensors="pt").input_ids).logits)
+    model.resize_token_embeddings(len(tokenizer))
     ids = torch.tensor([[3, tokenizer.unk_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id]])
     model.train()(ids, labels=ids).loss.backward()
     assert all(weight.grad.isfinite().all() for weight in model.parameters())
+    assert model.get_input_embeddings().weight.grad[tokenizer.unk_token_id].any()
 
 
 def test_a_native_model_keeps_its_characters_logits(save_native, tmp_path):
@@ -101,7 +105,7 @@ def test_a_native_model_keeps_its_characters_logits(save_native, tmp_path):
     again, same = load_pretrained(convert(str(native), tmp_path / "original", "pth"))
     ids = torch.arange(len(tokenizer.characters))[None]
     assert same.characters == tokenizer.characters
-    assert_close(again(ids).logits[..., :-3], model(ids).logits[..., :-3])
+    assert_close(again(ids).logits, model(ids).logits[..., :-3])
 
 
 def test_without_vocab_json_there_is_no_tokenizer(pth, caplog):
