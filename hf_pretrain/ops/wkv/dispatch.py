@@ -4,6 +4,7 @@ import importlib.util
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.models.plain_wkv import decay_per_token, empty_state, plain_wkv
@@ -41,7 +42,9 @@ def wkv(
         The output, shaped and typed like `value`, and the new state, whose first dimension is the batch.
     """
     _check_tensors(time_decay, time_first, key, value, state, mask, reset)
-    backend = _resolve_backend(backend, key.device, torch.float64 in (key.dtype, value.dtype))
+    floats = time_decay, time_first, key, value, state
+    has_tangent = any(x is not None and unpack_dual(x).tangent is not None for x in floats)
+    backend = _resolve_backend(backend, key.device, torch.float64 in (key.dtype, value.dtype), has_tangent)
     if backend == "reference":
         return plain_wkv(time_decay, time_first, key, value, state, mask=mask, reset=reset)
     state = empty_state(key.shape[0], key.shape[2], key.device) if state is None else state.float()
@@ -58,7 +61,7 @@ def choose_backend(device: torch.device) -> str:
 
 # torch.compile runs this while tracing instead of tracing it, so the notice does not break the graph.
 @torch.compiler.assume_constant_result
-def _resolve_backend(backend: str, device: torch.device, fp64: bool) -> str:
+def _resolve_backend(backend: str, device: torch.device, fp64: bool, has_tangent: bool) -> str:
     if backend not in BACKENDS:
         choices = ", ".join(BACKENDS)
         raise InputError(f"wkv: unknown backend {backend!r}; choose from {choices}.{did_you_mean(backend, BACKENDS)}")
@@ -70,6 +73,8 @@ def _resolve_backend(backend: str, device: torch.device, fp64: bool) -> str:
         obstacle = f"there is no kernel for {device.type} tensors"
     elif fp64:
         obstacle = "the kernels do not compute in fp64"
+    elif has_tangent:  # a custom operator would silently drop it
+        obstacle = "the kernels have no forward-mode derivative"
     elif kernel not in _INSTALLED:
         package, command = _REQUIREMENTS[kernel]
         obstacle = f"{package} is not installed ({command})"

@@ -1,7 +1,7 @@
 """Compile the Triton kernels for one GPU without having it, and print each kernel's register use as JSON.
 
-Run as `python compile_triton.py TARGET`. The kernels are reached through the back end's own launches, so Triton sees
-the argument types, constants and options of a real run.
+Run as `python -m tests.ops.wkv.compile_triton TARGET`. The kernels are reached through the back end's own launches, so
+Triton sees the argument types, constants and options of a real run.
 """
 
 import json

@@ -30,6 +30,15 @@ def test_fp64_uses_the_reference_and_says_so_once(caplog):
     assert caplog.text.count("do not compute in fp64") == 1
 
 
+def test_forward_mode_derivatives_use_the_reference(caplog):
+    inputs = everything(time=5)
+    value = inputs.pop("value")
+    del inputs["state"]  # the output is then linear in the value
+    output, tangent = torch.func.jvp(lambda value: wkv(**inputs, value=value)[0], (value,), (value,))
+    torch.testing.assert_close(tangent, output)
+    assert "forward-mode" in caplog.text
+
+
 def test_a_device_without_a_kernel_uses_the_reference(caplog):
     assert wkv(**everything(time=2, device="meta"))[0].shape == (2, 2, 3)
     assert "no kernel for meta" in caplog.text

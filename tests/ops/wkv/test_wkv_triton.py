@@ -18,7 +18,8 @@ HERE = Path(__file__).parent
 
 
 def python(*arguments, **environment):
-    done = subprocess.run([sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True)
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, cwd=HERE.parents[2], env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -30,7 +31,7 @@ def test_interpreted_kernels_pass_the_back_end_tests():
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
 def test_kernels_compile_without_spills(target, tmp_path):
-    report = python(HERE / "compile_triton.py", target, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
+    report = python("-m", "tests.ops.wkv.compile_triton", target, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
     launches = json.loads(report)
     assert len({launch["kernel"] for launch in launches}) == 6
     assert [launch for launch in launches if launch["spilled"] or launch["uses_fp64"]] == []
