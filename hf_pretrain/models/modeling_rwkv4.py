@@ -86,7 +86,7 @@ class Rwkv4Model(Rwkv4PreTrainedModel):
         if use_cache is None:
             use_cache = cache is not None or (self.config.use_cache and not self.training)
 
-        stream = inputs_embeds if input_ids is None else self.embeddings(with_stand_ins(input_ids, self.config))
+        stream: Any = inputs_embeds if input_ids is None else self.embeddings(with_stand_ins(input_ids, self.config))
         stream = stream.to(torch.promote_types(stream.dtype, torch.float32))  # It outgrows fp16 in deep models.
         layout = TokenLayout.of(stream, attention_mask, position_ids)
         states = []

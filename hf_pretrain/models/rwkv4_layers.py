@@ -16,6 +16,10 @@ try:
 except ImportError:
     from .plain_wkv import plain_wkv as wkv  # type: ignore[assignment]
 
+# On a CPU a block takes a long batch in segments, whose widest tensor has about this many elements. The allocator
+# reuses memory of that size, but asks the system anew for anything larger, which doubles the time of a step.
+SEGMENT_ELEMENTS = 2**22
+
 
 def linear(in_features: int, out_features: int, *, init_scale: float) -> nn.Linear:
     """A plain `nn.Linear`, as adapters and quantisers expect, that notes the scale of its orthogonal initialisation."""
@@ -127,6 +131,25 @@ class Rwkv4Block(GradientCheckpointingLayer):
         layout: TokenLayout,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """The stream and the state go in and out flat, because reentrant checkpointing sees no nested tensors."""
+        state = last_ln1, last_ln2, wkv_state
+        length = max(SEGMENT_ELEMENTS // (max(len(stream), 1) * self.feed_forward.key.out_features), 64)
+        if not stream.is_cpu or torch.compiler.is_compiling() or stream.shape[1] <= length:
+            return self.advance(stream, *state, layout)
+        segments = []
+        for index, segment in enumerate(stream.split(length, dim=1)):
+            result = self.advance(segment, *state, layout.segment(index * length, length))
+            segments.append(result[0])
+            state = result[1:]
+        return torch.cat(segments, dim=1), *result[1:]
+
+    def advance(
+        self,
+        stream: Tensor,
+        last_ln1: Tensor | None,
+        last_ln2: Tensor | None,
+        wkv_state: Tensor | None,
+        layout: TokenLayout,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         if self.pre_ln is not None:
             stream = self.pre_ln(stream).to(stream.dtype)
 

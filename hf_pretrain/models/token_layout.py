@@ -34,6 +34,15 @@ class TokenLayout(NamedTuple):
                 reset = reset & mask  # `generate` gives position 0 to padding too.
         return cls(mask, reset, last_real)
 
+    def segment(self, start: int, length: int) -> "TokenLayout":
+        """The layout of these tokens alone. What came before them arrives as a carried state."""
+        stop = start + length
+        return TokenLayout(
+            None if self.mask is None else self.mask[:, start:stop],
+            None if self.reset is None else self.reset[:, start:stop],
+            None if self.last_real is None else (self.last_real[:, start : stop + 1] - start).clamp(min=0),
+        )
+
     def shift(self, hidden: Tensor, carried: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each token's predecessor in its document (zeros for the first), and the last token, to carry forward."""
         first = torch.zeros_like(hidden[:, :1]) if carried is None else carried.to(hidden.dtype)

@@ -136,3 +136,19 @@ def test_the_stock_trainer_trains_and_evaluates(make_model, ids, tmp_path):
     trainer.train()
     assert trainer.evaluate()["eval_loss"] < before
     assert trainer.predict(rows).predictions.shape == (3, 13, 19)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_long_batch_in_segments_equals_one_pass(model, padded, gradients, monkeypatch):
+    ids = torch.randint(1, 19, (2, 150))
+    positions = torch.cat([torch.arange(64), torch.arange(30), torch.arange(56)])[None]
+    mask = torch.ones_like(ids)
+    mask[0, 60:130] = mask[1, 63] = 0  # A whole segment of padding, and padding at a segment's edge.
+    batch = {"input_ids": ids, "labels": ids, "position_ids": positions, "attention_mask": mask if padded else None}
+    whole = gradients(model, model(**batch).loss)
+
+    monkeypatch.setattr("hf_pretrain.models.rwkv4_layers.SEGMENT_ELEMENTS", 1)
+    lengths = []
+    model.rwkv.blocks[1].ln1.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
+    torch.testing.assert_close(gradients(model, model(**batch).loss), whole)
+    assert lengths == [64, 64, 22]
