@@ -44,7 +44,7 @@ class BaseTrainer(Trainer):
             self.remove_callback(ProgressCallback)
             self.add_callback(ProgressBar())
 
-    def _build_rows(self, dataset: Any, seed: int | None) -> Rows:
+    def _build_rows(self, dataset: Any, seed: int | None, training: bool) -> Rows:
         """`seed` is None where the dataset's own order is wanted."""
         raise NotImplementedError
 
@@ -129,7 +129,7 @@ class BaseTrainer(Trainer):
         key = id(dataset), training
         if key not in self._rows_by_dataset:
             seed = self._data_seed if training else None
-            rows = dataset if isinstance(dataset, Rows) else self._build_rows(dataset, seed)
+            rows = dataset if isinstance(dataset, Rows) else self._build_rows(dataset, seed, training)
             if len(rows) == 0:
                 raise InputError(f"The {'training' if training else 'evaluation'} dataset holds no tokens.")
             self._rows_by_dataset[key] = dataset, rows  # Holding the dataset keeps its id from being reused.

@@ -8,11 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 
-from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
+from hf_pretrain.data.rows import IGNORED_LABEL, Batch
 from hf_pretrain.data.text.collator import PackingCollator
-from hf_pretrain.data.text.document_rows import CollatedRows, PackedRows
+from hf_pretrain.data.text.document_rows import rows_for
 from hf_pretrain.data.text.token_bytes import TokenBytes
-from hf_pretrain.data.text.tokenizing import as_documents
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.trainers.base import BaseTrainer
 
@@ -54,17 +53,11 @@ class CausalLMTrainer(BaseTrainer):
 
     # Data
 
-    def _build_rows(self, dataset: Any, seed: int | None) -> Rows:
-        if self._given_collator is not None and not isinstance(self._given_collator, PackingCollator):
-            notify_once("A data_collator was given, so documents are not packed and batch sizes count documents.")
-            return CollatedRows(dataset, self._given_collator, seed)
-        documents = as_documents(dataset, self._tokenizer)
-        if empty := int((documents.lengths == 0).sum()):
-            notify_once(f"{empty:,} of the {len(documents):,} documents are empty.")
-        return PackedRows(documents, self._collator(), seed)
+    def _build_rows(self, dataset: Any, seed: int | None, training: bool) -> Any:
+        return rows_for(dataset, self._tokenizer, self._collator(), seed, training)
 
-    def _collator(self) -> PackingCollator:
-        if isinstance(self._given_collator, PackingCollator):
+    def _collator(self) -> Any:
+        if self._given_collator is not None:
             return self._given_collator
         pad_token_id = getattr(self._tokenizer, "pad_token_id", None)
         if pad_token_id is not None and pad_token_id >= self._vocab_size:

@@ -4,12 +4,26 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
 from hf_pretrain.data.text.collator import PackingCollator
 from hf_pretrain.data.text.documents import Documents
 from hf_pretrain.data.text.packing import PackingPlan
-from hf_pretrain.errors import InputError
+from hf_pretrain.data.text.tokenizing import as_documents
+from hf_pretrain.errors import InputError, notify_once
+
+
+def rows_for(
+    dataset: Any, tokenizer: PreTrainedTokenizerBase | None, collator: Any, seed: int | None, training: bool
+) -> Rows:
+    if not isinstance(collator, PackingCollator):
+        notify_once("A data_collator was given, so documents are not packed and batch sizes count documents.")
+        return CollatedRows(dataset, collator, seed)
+    documents = as_documents(dataset, tokenizer)
+    if empty := int((documents.lengths == 0).sum()):
+        notify_once(f"{empty:,} of the {len(documents):,} documents are empty.")
+    return PackedRows(documents, collator, seed)
 
 
 class PackedRows(Rows):
