@@ -7,25 +7,51 @@ from typing import TYPE_CHECKING
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from hf_pretrain.errors import InputError
+from hf_pretrain.models.configuration_baichuan import BaichuanConfig
+from hf_pretrain.models.configuration_open_llama import OpenLlamaConfig
 from hf_pretrain.models.configuration_rwkv4 import Rwkv4Config
+from hf_pretrain.models.modeling_baichuan import BaichuanForCausalLM, BaichuanModel
+from hf_pretrain.models.modeling_open_llama import OpenLlamaForCausalLM, OpenLlamaModel
 from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM, Rwkv4Model
 from hf_pretrain.models.tokenization_char import CharTokenizer
+from hf_pretrain.models.tokenization_sentencepiece import SentencePieceTokenizer
 
 __version__ = "0.1.0"
 __all__ = [
+    "BaichuanConfig",
+    "BaichuanForCausalLM",
+    "BaichuanModel",
     "CausalLMTrainer",
     "CharTokenizer",
     "InputError",
+    "OpenLlamaConfig",
+    "OpenLlamaForCausalLM",
+    "OpenLlamaModel",
     "PackingCollator",
     "Rwkv4Config",
     "Rwkv4ForCausalLM",
     "Rwkv4Model",
+    "SentencePieceTokenizer",
 ]
 
-AutoConfig.register(Rwkv4Config.model_type, Rwkv4Config)
-AutoModel.register(Rwkv4Config, Rwkv4Model)
-AutoModelForCausalLM.register(Rwkv4Config, Rwkv4ForCausalLM)
-AutoTokenizer.register(Rwkv4Config, CharTokenizer)
+for _config, _model, _causal_lm, _tokenizer in [
+    (Rwkv4Config, Rwkv4Model, Rwkv4ForCausalLM, CharTokenizer),
+    (BaichuanConfig, BaichuanModel, BaichuanForCausalLM, SentencePieceTokenizer),
+    (OpenLlamaConfig, OpenLlamaModel, OpenLlamaForCausalLM, SentencePieceTokenizer),
+]:
+    AutoConfig.register(_config.model_type, _config)
+    AutoModel.register(_config, _model)
+    AutoModelForCausalLM.register(_config, _causal_lm)
+    AutoTokenizer.register(_config, _tokenizer)
+
+# Original Baichuan folders name one of these classes. AutoTokenizer takes a "slow" class's name as an alias.
+for _name in ("BaichuanTokenizer", "BaiChuanTokenizer"):
+    AutoTokenizer.register(
+        BaichuanConfig,
+        slow_tokenizer_class=type(_name, (), {}),
+        fast_tokenizer_class=SentencePieceTokenizer,
+        exist_ok=True,
+    )
 
 # In a checkout, recipes/ and ds_configs/ lie beside the package. Once installed, they are inside it.
 _checkout = Path(__file__).parents[1]

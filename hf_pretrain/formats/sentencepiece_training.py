@@ -1,0 +1,106 @@
+"""Training a sentencepiece BPE that gives back the text it was given, from a bounded sample of a corpus."""
+
+import heapq
+import io
+import random
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.models.tokenization_sentencepiece import SentencePieceTokenizer
+
+__all__ = ["train_sentencepiece"]
+
+RESERVED_PIECES = 4 + 256  # Unknown, BOS, EOS, pad and the bytes.
+SAMPLE_CHARACTERS = 50_000_000
+PASSAGE_CHARACTERS = 1024
+PASSAGE_OVERHEAD = 64  # Counted against the sample, so that very short passages cannot take much more memory.
+
+TRAINER_OPTIONS = {
+    "model_type": "bpe",
+    "byte_fallback": True,
+    "split_digits": True,
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+    "allow_whitespace_only_pieces": True,
+    "pad_id": 3,
+    "max_sentence_length": 4 * PASSAGE_CHARACTERS,  # In bytes. Longer sentences would be skipped.
+    "hard_vocab_limit": False,
+    "num_threads": 1,  # The count is stored in the file, which should not depend on the machine.
+    "minloglevel": 2,
+}
+
+
+def train_sentencepiece(texts: Iterable[str], vocab_size: int, *, seed: int = 0) -> SentencePieceTokenizer:
+    """A BPE with byte fallback and single digits, whose first pieces are `<unk>`, `<s>`, `</s>` and `<pad>`.
+
+    Args:
+        texts: Documents of any length, read once.
+        vocab_size: The number of pieces. Text that cannot fill it gives fewer, with a notice.
+        seed: Chooses the sample, if there are more than about 50 million characters.
+    """
+    from sentencepiece import SentencePieceTrainer
+
+    if not RESERVED_PIECES < vocab_size < 2**31:
+        raise InputError(
+            f"vocab_size must be above {RESERVED_PIECES}, which the bytes and special tokens take, and below 2**31, "
+            f"not {vocab_size}."
+        )
+    sample = sample_passages(texts, seed)
+    if not any(passage.strip() for passage in sample):
+        raise InputError("There is no text to train a tokenizer on. Check the input files.")
+
+    model = io.BytesIO()
+    try:
+        SentencePieceTrainer.train(
+            sentence_iterator=iter(sample), model_writer=model, vocab_size=vocab_size, **TRAINER_OPTIONS
+        )
+    except (RuntimeError, ValueError) as error:
+        if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
+            raise InputError(
+                f"vocab_size {vocab_size} is too small for this text's characters. Give at least {needed[1]}."
+            ) from error
+        raise InputError(f"sentencepiece cannot train on this text ({error}). Check the input files.") from error
+
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "tokenizer.model")
+        path.write_bytes(model.getvalue())
+        tokenizer = SentencePieceTokenizer(path)
+    if len(tokenizer) < vocab_size:
+        notify_once(f"The text fills only {len(tokenizer)} of the {vocab_size} pieces, so the vocabulary is smaller.")
+    return tokenizer
+
+
+def sample_passages(texts: Iterable[str], seed: int) -> list[str]:
+    """Every passage draws a lot, and the highest lots that fit the budget stay."""
+    lots = random.Random(seed)
+    kept: list[tuple[float, str]] = []
+    size, seen, highest_dropped = 0, 0, -1.0
+    for text in texts:
+        seen += len(text)
+        for passage in passages_of(text):
+            if (lot := lots.random()) < highest_dropped:
+                continue
+            heapq.heappush(kept, (lot, passage))
+            size += len(passage) + PASSAGE_OVERHEAD
+            while size > SAMPLE_CHARACTERS:
+                highest_dropped, dropped = heapq.heappop(kept)
+                size -= len(dropped) + PASSAGE_OVERHEAD
+    sample = [passage for _, passage in kept]
+    if highest_dropped >= 0:
+        notify_once(f"Training the tokenizer on a random {sum(map(len, sample)):,} of the {seen:,} characters.")
+    return sample
+
+
+def passages_of(text: str) -> Iterator[str]:
+    """Cut at a space where there is one. It is dropped, because sentencepiece starts each passage with its own."""
+    start = 0
+    while len(text) - start > PASSAGE_CHARACTERS:
+        space = text.rfind(" ", start + 1, start + PASSAGE_CHARACTERS)
+        end = space if space >= 0 else start + PASSAGE_CHARACTERS
+        yield text[start:end]
+        start = end + (space >= 0)
+    if start < len(text):
+        yield text[start:]

@@ -1,0 +1,75 @@
+"""Attention masks that keep packed documents apart, and ALiBi's bias on top of them."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+from transformers import Cache, PreTrainedConfig
+from transformers.masking_utils import create_causal_mask
+
+
+def document_mask(
+    config: PreTrainedConfig,
+    inputs_embeds: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    position_ids: torch.Tensor | None,
+    cache: Cache | None,
+    **options: Any,
+) -> Any:
+    """Llama's mask, except that a cache or a padding mask does not make it overlook packed documents."""
+    documents = overlooked_documents(position_ids, attention_mask, cache)
+    # Flash attention reads the boundaries from the positions, unless there is padding.
+    finds_them_itself = documents is not None and (
+        "flash" in config._attn_implementation and (attention_mask is None or attention_mask.all())
+    )
+    if documents is not None and not finds_them_itself:
+        documents, last = documents.expand(len(inputs_embeds), -1), documents.shape[1] - 1
+        # A static cache has keys past the input, which causality hides anyway.
+        options["and_mask_function"] = lambda row, _head, query, key: (
+            documents[row, query] == documents[row, key.clamp(max=last)]
+        )
+    return create_causal_mask(config, inputs_embeds, attention_mask, cache, position_ids=position_ids, **options)
+
+
+def overlooked_documents(
+    position_ids: torch.Tensor | None, attention_mask: torch.Tensor | None, cache: Cache | None
+) -> torch.Tensor | None:
+    """Each token's document number, if the rows are packed and transformers would not look."""
+    if position_ids is None or position_ids.shape[1] == 1 or (attention_mask is None and cache is None):
+        return None
+    if (attention_mask is not None and len(attention_mask.shape) != 2) or (
+        cache is not None and cache.get_seq_length() > 0
+    ):
+        return None
+    real = torch.ones_like(position_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
+    real = real[:, : position_ids.shape[1]]
+    # The position given to padding is arbitrary, so after padding only a 0 starts a document.
+    jumps = F.pad((position_ids.diff() != 1) & real[:, :-1], (1, 0))
+    starts = (jumps | (position_ids == 0)) & real & (real.cumsum(-1) > 1)
+    return starts.cumsum(-1) if torch.compiler.is_compiling() or starts.any() else None
+
+
+def alibi_slopes(heads: int, device: torch.device | None = None) -> torch.Tensor:
+    """A geometric series for the largest power of two of heads, then the rest from between its terms."""
+    whole = 1 << (heads.bit_length() - 1)
+    steps = torch.arange(1, whole + 1, dtype=torch.float32, device=device)
+    return torch.exp2(torch.cat([steps, steps[: heads - whole] - 0.5]) * (-8 / whole))
+
+
+def with_alibi(
+    mask: torch.Tensor, slopes: torch.Tensor, padding_mask: torch.Tensor | None, past: int, dtype: torch.dtype
+) -> torch.Tensor:
+    """A boolean or additive `mask` of (batch, 1, queries, keys) as an additive one with each head's bias.
+
+    The bias is minus the slope times the distance. Slope times the key's position has the same softmax, but in half
+    precision it blurs the nearest keys of a long row, which matter most.
+    """
+    queries, keys = mask.shape[-2:]
+    if padding_mask is not None and padding_mask.ndim == 2:
+        key_places = F.pad(padding_mask.long(), (0, keys - padding_mask.shape[1])).cumsum(-1)
+    else:
+        key_places = torch.arange(keys, device=mask.device)[None]
+    query_places = key_places[:, torch.arange(queries, device=mask.device) + past]
+    distance = (query_places[:, None, :, None] - key_places[:, None, None, :]).abs()
+    bias, lowest = (distance * -slopes[:, None, None]).to(dtype), torch.finfo(dtype).min
+    return torch.where(mask, bias, lowest) if mask.dtype == torch.bool else (bias + mask).clamp(min=lowest)
