@@ -111,6 +111,7 @@ class Rwkv4ForCausalLM(Rwkv4PreTrainedModel, GenerationMixin):
         if config.head_qk_dim:
             self.head_q = linear(config.hidden_size, config.head_qk_dim, init_scale=0)
             self.head_k = linear(config.hidden_size, config.head_qk_dim, init_scale=0.1)
+        self.loss_function = rwkv_loss
         self.post_init()
 
     def get_output_embeddings(self) -> nn.Linear:
@@ -176,21 +177,39 @@ class Rwkv4ForCausalLM(Rwkv4PreTrainedModel, GenerationMixin):
         if targets is not None:
             if targets.shape == hidden.shape[:2]:
                 targets = select_positions(targets, logits_to_keep)
-            loss = self._loss(logits, targets, num_items)
+            loss = self.loss_function(
+                logits=logits,
+                labels=labels,
+                vocab_size=self.config.vocab_size,
+                shift_labels=targets,
+                num_items_in_batch=num_items,
+                z_loss_weight=L2_WRAP_WEIGHT if self.config.l2_wrap else 0.0,
+                report_z_loss=False,
+            )
         return CausalLMOutputWithPast(
             loss=loss, logits=logits, hidden_states=outputs.hidden_states, **{CACHE_FIELD: new_cache}
         )
 
-    def _loss(self, logits: Tensor, targets: Tensor, num_items: Tensor | int | None) -> Tensor:
-        logits = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
-        targets = targets.flatten().to(logits.device)
-        labelled = targets != IGNORE_INDEX
-        total = F.cross_entropy(logits, targets, ignore_index=IGNORE_INDEX, reduction="sum")
-        if self.config.l2_wrap:
-            penalty = L2_WRAP_WEIGHT * (logits.max(-1).values * labelled).square().sum()
-            total = total + (penalty - penalty.detach())
-        count = labelled.sum() if num_items is None else torch.as_tensor(num_items, device=total.device)
-        return total / count.masked_fill(count == 0, 1)
+
+def rwkv_loss(
+    logits: Tensor,
+    *,
+    shift_labels: Tensor,
+    num_items_in_batch: Tensor | int | None = None,
+    z_loss_weight: float = 0.0,
+    report_z_loss: bool = True,
+    **_: Any,
+) -> Tensor:
+    """Cross-entropy and a penalty on the largest logit. L2Wrap is that penalty's gradient without its value."""
+    logits = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
+    targets = shift_labels.flatten().to(logits.device)
+    labelled = targets != IGNORE_INDEX
+    total = F.cross_entropy(logits, targets, ignore_index=IGNORE_INDEX, reduction="sum")
+    if z_loss_weight:
+        penalty = z_loss_weight * (logits.max(-1).values * labelled).square().sum()
+        total = total + (penalty if report_z_loss else penalty - penalty.detach())
+    count = labelled.sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch, device=total.device)
+    return total / count.masked_fill(count == 0, 1)
 
 
 def with_stand_ins(input_ids: Tensor, config: Rwkv4Config) -> Tensor:

@@ -1,5 +1,7 @@
 """Fast paths: tensors in, tensors out."""
 
+from hf_pretrain.ops.document_attention import DocumentLayout, document_attention
+from hf_pretrain.ops.linear_cross_entropy import linear_cross_entropy
 from hf_pretrain.ops.wkv import wkv
 
-__all__ = ["wkv"]
+__all__ = ["DocumentLayout", "document_attention", "linear_cross_entropy", "wkv"]

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 
@@ -14,8 +13,11 @@ from hf_pretrain.data.text.document_rows import rows_for
 from hf_pretrain.data.text.token_bytes import TokenBytes
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.trainers.base import BaseTrainer
+from hf_pretrain.trainers.decoder import Decoder, Objective, count_labels, targets_of
+from hf_pretrain.trainers.probe import Probe
 
 _LONGEST_DEFAULT_ROW = 4096
+_MIXED_PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 
 
 class CausalLMTrainer(BaseTrainer):
@@ -50,6 +52,7 @@ class CausalLMTrainer(BaseTrainer):
         is_tokenizer = isinstance(self.processing_class, PreTrainedTokenizerBase)
         self._tokenizer = self.processing_class if is_tokenizer else None
         self._token_bytes = TokenBytes(self._tokenizer) if is_tokenizer else None
+        self._probed: Decoder | None = None
 
     # Data
 
@@ -87,7 +90,7 @@ class CausalLMTrainer(BaseTrainer):
     def _count_labels(self, batch: Batch) -> int:
         if self.compute_loss_func is not None:
             batch.pop("shift_labels", None)  # The user's function shifts `labels` itself.
-        targets = _targets(batch)
+        targets = targets_of(batch)
         self._check_ids(batch["input_ids"], targets[targets != IGNORED_LABEL])
         return int((targets != IGNORED_LABEL).sum())
 
@@ -102,6 +105,23 @@ class CausalLMTrainer(BaseTrainer):
 
     # Loss
 
+    def _decoder(self) -> Decoder:
+        """Made on first use, when the model is on its device and ready to run, and again for a new model."""
+        if self._probed is None or self._probed.bare is not self._bare_model:
+            model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+            dtype = _MIXED_PRECISIONS.get(self.accelerator.mixed_precision, torch.float32)
+            with torch.inference_mode(False):
+                probe = Probe(model, self._bare_model, self.args.device, dtype)
+                self._probed = Decoder(probe, self._most_of_any_process)
+        return self._probed
+
+    def _most_of_any_process(self, number: int) -> int:
+        return int(self.accelerator.gather(torch.tensor([number], device=self.args.device)).max())
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
+        with self._decoder().through_backward():
+            return super().training_step(model, inputs, num_items_in_batch)
+
     def compute_loss(
         self,
         model: nn.Module,
@@ -114,21 +134,15 @@ class CausalLMTrainer(BaseTrainer):
         Weighing outside the model keeps accumulation exact for one that ignores `num_items_in_batch`.
         """
         if self.compute_loss_func is not None:
-            outputs = model(**_without_labels(inputs))
+            _, outputs = self._decoder().run(model, inputs, objective=None)
             loss = self.compute_loss_func(outputs, inputs["labels"], num_items_in_batch=num_items_in_batch)
             loss = loss * self._replica[1]
-            return (loss, outputs) if return_outputs else loss
-
-        num_labels = int((_targets(inputs) != IGNORED_LABEL).sum())
-        if num_labels == 0:  # A mean of nothing is NaN. These stand-ins get no weight.
-            inputs = {**_without_labels(inputs), "labels": inputs["input_ids"]}
-        if smoothing := self.args.label_smoothing_factor:
-            outputs = model(**_without_labels(inputs))
-            loss = _cross_entropy(outputs.logits, _targets(inputs), label_smoothing=smoothing)
         else:
-            outputs = model(**{**inputs, "use_cache": False})
-            loss = outputs.loss
-        loss = loss * self._share_of_step(num_labels, num_items_in_batch)
+            smoothing = self.args.label_smoothing_factor
+            objective = Objective(penalties=True, logits=return_outputs, label_smoothing=smoothing)
+            total, outputs = self._decoder().run(model, inputs, objective)
+            num_labels = count_labels(inputs)
+            loss = total / max(num_labels, 1) * self._share_of_step(num_labels, num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
 
     # Evaluation
@@ -137,17 +151,18 @@ class CausalLMTrainer(BaseTrainer):
         self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
         """Cross-entropy alone, without the penalties that a model adds in training."""
-        targets = _targets(inputs)
+        targets = targets_of(inputs)
         predicted = targets[targets != IGNORED_LABEL]
         self._check_ids(inputs["input_ids"], predicted)
         batch = self._on_device(inputs)
         with torch.no_grad(), self.compute_loss_context_manager():
-            logits = model(**_without_labels(batch)).logits
-            nats = _cross_entropy(logits, _targets(batch), reduction="sum")
+            nats, outputs = self._decoder().run(
+                model, batch, Objective(penalties=False, logits=not prediction_loss_only)
+            )
         num_bytes = self._token_bytes.total(predicted.tolist()) if self._token_bytes else 0
         self._add_to_evaluation(nats=nats.item(), labels=len(predicted), bytes=num_bytes)
         loss = nats / max(len(predicted), 1)
-        return (loss, None, None) if prediction_loss_only else (loss, logits, batch["labels"])
+        return (loss, None, None) if prediction_loss_only else (loss, outputs.logits, batch["labels"])
 
     def _summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
         if not sums["labels"]:
@@ -157,18 +172,3 @@ class CausalLMTrainer(BaseTrainer):
         if sums["bytes"]:
             metrics["bits_per_byte"] = sums["nats"] / math.log(2) / sums["bytes"]
         return metrics
-
-
-def _targets(batch: dict[str, Any]) -> torch.Tensor:
-    """What each position should predict."""
-    if "shift_labels" in batch:
-        return batch["shift_labels"]
-    return F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED_LABEL)
-
-
-def _without_labels(batch: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in batch.items() if not name.endswith("labels")} | {"use_cache": False}
-
-
-def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor, **options: Any) -> torch.Tensor:
-    return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED_LABEL, **options)

@@ -1,0 +1,165 @@
+"""Causal attention inside each of the documents that lie end to end, at a cost of the sum of their squared lengths."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hf_pretrain.errors import notify_once
+from hf_pretrain.ops.precision import product_dtype
+
+
+class DocumentLayout:
+    """The lengths of consecutive documents. Make one for a batch, so that all layers share what follows from it."""
+
+    def __init__(self, lengths: Iterable[int], device: torch.device | str = "cpu") -> None:
+        self.lengths = [length for length in lengths if length]
+        self.longest = max(self.lengths)
+        self.device = device
+
+    @classmethod
+    def from_position_ids(cls, position_ids: Tensor) -> Self:
+        """A document starts with each row, and wherever a position is not one more than the last."""
+        starts = F.pad(position_ids.diff() != 1, (1, 0), value=True).flatten()
+        bounds = F.pad(starts, (0, 1), value=True).nonzero().squeeze(1)
+        return cls(bounds.diff().tolist(), position_ids.device)
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        """Where each document starts, and where the last one ends."""
+        return torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32, device=self.device)
+
+    @cached_property
+    def _batches(self) -> tuple[list[tuple[int, int]], tuple[Tensor, Tensor] | None]:
+        """The (count, length) of each batch of equally long documents, and the token order to them and back."""
+        neighbours = [(len(list(run)), length) for length, run in itertools.groupby(self.lengths)]
+        by_length = [(count, length) for length, count in sorted(Counter(self.lengths).items())]
+        if len(neighbours) <= 2 * len(by_length):  # Too few calls saved to pay for moving the tokens.
+            return neighbours, None
+        lengths = torch.tensor(self.lengths)
+        order = lengths.repeat_interleave(lengths).argsort(stable=True).to(self.device)
+        return by_length, (order, order.argsort())
+
+
+@torch.compiler.disable
+def document_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: DocumentLayout,
+    *,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+) -> Tensor:
+    """Each token attends to itself and to the earlier tokens of its document.
+
+    Args:
+        query: (tokens, heads, head size).
+        key, value: The same, or with fewer heads, each of which serves consecutive heads of the query.
+        scale: The factor on the scores. By default one over the root of the head size.
+        alibi_slopes: (heads,), constants. A score loses its head's slope times the distance between the two tokens.
+
+    Returns:
+        (tokens, heads, the value's head size).
+    """
+    if not len(query) == len(key) == len(value) == sum(layout.lengths):
+        raise ValueError(f"The layout has {sum(layout.lengths)} tokens, the query {len(query)} and the key {len(key)}.")
+    query, key, value = (tensor.to(product_dtype(value)) for tensor in (query, key, value))
+    if query.is_cuda:
+        if (obstacle := _varlen_obstacle(query, value, dropout, alibi_slopes)) is None:
+            return _varlen_attention(query, key, value, layout, scale)
+        notify_once(f"Attention takes one call for each document length: the variable-length kernel {obstacle}.")
+        # Given grouped heads, a GPU would fall back to the kernel that stores every score.
+        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+    return _batched_attention(query, key, value, layout, scale, dropout, alibi_slopes)
+
+
+def plain_document_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: DocumentLayout,
+    *,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+) -> Tensor:
+    """The reference, with a score for every pair of tokens."""
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+    document = torch.repeat_interleave(layout.offsets.diff())
+    position = torch.arange(len(query), device=query.device)
+    distance = position[:, None] - position
+    scores = torch.einsum("qhd,khd->hqk", query, key) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes[:, None, None] * distance
+    scores = scores.masked_fill((distance < 0) | (document[:, None] != document), -math.inf)
+    return torch.einsum("hqk,khd->qhd", F.dropout(scores.softmax(-1), dropout), value)
+
+
+def _batched_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: DocumentLayout,
+    scale: float | None,
+    dropout: float,
+    alibi_slopes: Tensor | None,
+) -> Tensor:
+    shapes, orders = layout._batches
+    if orders is not None:
+        query, key, value = (tensor.index_select(0, orders[0]) for tensor in (query, key, value))
+    # `split` has one backward step for all its pieces. Each slice would fill a whole tensor with zeros.
+    pieces = (tensor.split([count * length for count, length in shapes]) for tensor in (query, key, value))
+    outputs = []
+    for shape, *batch in zip(shapes, *pieces, strict=True):
+        q, k, v = (tensor.unflatten(0, shape).transpose(1, 2) for tensor in batch)
+        grouped = q.shape[1] != k.shape[1]
+        if alibi_slopes is None:
+            output = F.scaled_dot_product_attention(q, k, v, None, dropout, True, scale=scale, enable_gqa=grouped)
+        else:
+            bias = _alibi_for_reversed_queries(alibi_slopes, shape[1], q.dtype)
+            output = F.scaled_dot_product_attention(q.flip(2), k, v, bias, dropout, scale=scale, enable_gqa=grouped)
+            output = output.flip(2)
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    output = torch.cat(outputs)
+    return output if orders is None else output.index_select(0, orders[1])
+
+
+def _alibi_for_reversed_queries(slopes: Tensor, length: int, dtype: torch.dtype) -> Tensor:
+    """With the queries reversed, the causal bias depends on row + column alone, and is a view of one line a head."""
+    distance = torch.arange(length - 1, -length, -1, device=slopes.device)
+    line = (-slopes[:, None] * distance).masked_fill(distance < 0, -math.inf).to(dtype)
+    return line.unfold(1, length, 1)[None]
+
+
+def _varlen_obstacle(query: Tensor, value: Tensor, dropout: float, alibi_slopes: Tensor | None) -> str | None:
+    size = query.shape[-1]
+    if query.dtype not in (torch.float16, torch.bfloat16):
+        return "needs bf16 or fp16"
+    if dropout:
+        return "has no dropout"
+    if alibi_slopes is not None:
+        return "has no ALiBi"
+    if size % 8 or size > 256 or size != value.shape[-1]:
+        return "needs one head size, a multiple of 8 up to 256"
+    if not torch.backends.cuda.is_flash_attention_available() or torch.cuda.get_device_capability(query.device)[0] < 8:
+        return "needs FlashAttention, and an Ampere GPU or later"
+    return None
+
+
+def _varlen_attention(query: Tensor, key: Tensor, value: Tensor, layout: DocumentLayout, scale: float | None) -> Tensor:
+    from torch.nn.attention import varlen
+
+    offsets, longest, grouped = layout.offsets.to(query.device), layout.longest, query.shape[1] != key.shape[1]
+    output = varlen.varlen_attn(
+        query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=(-1, 0), enable_gqa=grouped
+    )
+    assert isinstance(output, Tensor)
+    return output

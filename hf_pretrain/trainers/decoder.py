@@ -1,0 +1,189 @@
+"""Runs any decoder on a batch with its documents kept apart, by the fastest path that is proved exact for it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import CausalLMOutput
+
+from hf_pretrain.data.rows import IGNORED_LABEL
+from hf_pretrain.errors import notify_once
+from hf_pretrain.ops import DocumentLayout
+from hf_pretrain.ops.linear_cross_entropy import summed_cross_entropy
+from hf_pretrain.trainers.attention_switch import examine_attention, per_document_attention
+from hf_pretrain.trainers.fused_loss import FusedLoss, examine_loss, next_labels, reads_shift_labels
+from hf_pretrain.trainers.probe import Probe
+from hf_pretrain.trainers.separate_documents import PACKING_COLUMNS, buckets_of, repacked
+
+Inputs = dict[str, Any]
+_KNOWN_COLUMNS = {"input_ids", "attention_mask", "labels", "shift_labels", "use_cache", *PACKING_COLUMNS}
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What is wanted of a forward pass."""
+
+    penalties: bool
+    """Whether the loss has what the model adds to the cross-entropy, such as a z-loss or a router loss."""
+    logits: bool
+    label_smoothing: float = 0.0
+
+
+class Decoder:
+    """Probes a model once, and then chooses the path for each batch.
+
+    Args:
+        most_of_any_process: The largest of the numbers that the processes give it.
+    """
+
+    def __init__(self, probe: Probe, most_of_any_process: Callable[[int], int]) -> None:
+        self.bare = probe.bare
+        self._name = type(self.bare).__name__
+        self._most_of_any_process = most_of_any_process
+        self._step: ExitStack | None = None
+        with probe.conditions():
+            self._attention = examine_attention(probe)
+            self._loss_obstacle = examine_loss(probe)
+            self._reads_shift_labels = reads_shift_labels(probe)
+
+    @contextmanager
+    def through_backward(self) -> Iterator[None]:
+        """Keeps the attention switched until the end, since checkpointed layers run again in the backward pass."""
+        try:
+            with ExitStack() as self._step:
+                yield
+        finally:
+            self._step = None
+
+    def run(self, model: nn.Module, batch: Inputs, objective: Objective | None) -> tuple[Any, Any]:
+        """The loss summed over the labels (0 without an objective), and the model's outputs.
+
+        `model` is the probed one in all its wrappers. The outputs have logits unless the objective declines them.
+        """
+        batch = {**batch, "use_cache": False}
+        layout = _layout_of(batch)
+        obstacle = self._attention_obstacle(batch, layout)
+        # Every process must choose alike here, so a window counts whatever this batch's documents are.
+        always_switched = obstacle is None and self._attention.window >= batch["input_ids"].shape[1]
+        if "position_ids" in batch and not (self._attention.isolates or always_switched or _has_own_pattern(batch)):
+            return self._run_separately(model, batch, layout, objective)
+
+        if obstacle is None:
+            with ExitStack() as forward:
+                (self._step or forward).enter_context(per_document_attention(self.bare))
+                return self._run(model, batch | {"document_layout": layout}, objective)
+        if self._attention.attends:
+            notify_once(f"Attention takes the model's own path, not the per-document one: {obstacle}.")
+        if len(layout.lengths) > len(batch["input_ids"]) and _mask_only_pads(batch):
+            batch.pop("attention_mask", None)  # With any mask, transformers does not look for documents.
+        return self._run(model, batch, objective)
+
+    def _attention_obstacle(self, batch: Inputs, layout: DocumentLayout) -> str | None:
+        findings = self._attention
+        if findings.obstacle:
+            return f"{self._name} {findings.obstacle}"
+        if layout.longest > findings.window:
+            return f"{self._name} has a window of {findings.window} tokens, and a document or its padding is longer"
+        if unknown := batch.keys() - _KNOWN_COLUMNS:
+            return f"the batch has {', '.join(sorted(unknown))}"
+        if not _mask_only_pads(batch):
+            return "the batch's attention_mask hides more than unlabelled padding on the right"
+        if self._step is None and torch.is_grad_enabled() and self.bare.is_gradient_checkpointing:
+            return "checkpointed layers would run again outside training_step"
+        return None
+
+    def _run_separately(
+        self, model: nn.Module, batch: Inputs, layout: DocumentLayout, objective: Objective | None
+    ) -> tuple[Any, Any]:
+        if len(layout.lengths) > len(batch["input_ids"]):
+            notify_once(
+                f"{self._name} does not keep packed documents apart, so they run as separate padded batches, "
+                "which is slower."
+            )
+        targets = targets_of(batch)
+        wants_logits = objective is None or objective.logits
+        buckets = buckets_of(layout, (targets != IGNORED_LABEL) | wants_logits)
+        batch = batch | {"shift_labels": targets}
+        results = [self._run(model, bucket.take(batch), objective) for bucket in buckets]
+        total = sum(loss for loss, _ in results)
+        # A wrapped model's passes are collective, so a process with fewer buckets makes up the number.
+        for _ in range(self._most_of_any_process(len(buckets)) - len(buckets)):
+            total = total + 0 * self._run(model, buckets[0].take(batch), objective or Objective(False, True))[0]
+        logits = repacked(buckets, [outputs.logits for _, outputs in results], targets.shape) if wants_logits else None
+        return total, CausalLMOutput(logits=logits)
+
+    def _run(self, model: nn.Module, batch: Inputs, objective: Objective | None) -> tuple[Any, Any]:
+        if objective is None:
+            return 0, model(**_without_labels(batch))
+        num_labels = count_labels(batch)
+        if num_labels == 0:  # A mean of nothing is NaN. These stand-ins get no weight.
+            batch = _without_labels(batch) | {"labels": batch["input_ids"]}
+
+        if not objective.logits and self._loss_obstacle is None:
+            fused = FusedLoss(self.bare, batch.get("shift_labels"), objective.label_smoothing, objective.penalties)
+            with fused.installed():
+                outputs = model(**_without_labels(batch), labels=batch["labels"])
+            return (outputs.loss * num_labels if objective.penalties else fused.total * bool(num_labels)), outputs
+
+        if not objective.logits:
+            notify_once(f"The loss is computed from full logits, not fused: {self._name} {self._loss_obstacle}.")
+        if objective.penalties:
+            mean, outputs = self._own_loss(model, batch, objective.label_smoothing)
+            return mean * num_labels, outputs
+        outputs = model(**_without_labels(batch))
+        total = summed_cross_entropy(outputs.logits, targets_of(batch), label_smoothing=objective.label_smoothing)
+        return total * bool(num_labels), outputs
+
+    def _own_loss(self, model: nn.Module, batch: Inputs, label_smoothing: float) -> tuple[Tensor, Any]:
+        """The model's mean loss. Where its cross-entropy is not the one wanted, that part of it is exchanged."""
+        wanted = targets_of(batch)
+        if not self._reads_shift_labels:
+            labels = batch["labels"] if count_labels({"labels": batch["labels"]}) else batch["input_ids"]
+            batch = _without_labels(batch) | {"labels": labels}
+        outputs, used = model(**batch), targets_of(batch)
+        if not label_smoothing and torch.equal(used, wanted):
+            return outputs.loss, outputs
+        penalties = outputs.loss - _mean_cross_entropy(outputs.logits, used)
+        return _mean_cross_entropy(outputs.logits, wanted, label_smoothing) + penalties, outputs
+
+
+def targets_of(batch: Inputs) -> Tensor:
+    """What each position should predict."""
+    return batch["shift_labels"] if "shift_labels" in batch else next_labels(batch["labels"])
+
+
+def count_labels(batch: Inputs) -> int:
+    return int((targets_of(batch) != IGNORED_LABEL).sum())
+
+
+def _without_labels(batch: Inputs) -> Inputs:
+    return {name: value for name, value in batch.items() if not name.endswith("labels")}
+
+
+def _mean_cross_entropy(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    return summed_cross_entropy(logits, targets, label_smoothing=label_smoothing) / (targets != IGNORED_LABEL).sum()
+
+
+def _layout_of(batch: Inputs) -> DocumentLayout:
+    rows = batch["input_ids"]
+    if "position_ids" in batch and batch["position_ids"].ndim == 2:
+        return DocumentLayout.from_position_ids(batch["position_ids"].expand_as(rows))
+    return DocumentLayout([rows.shape[1]] * len(rows), rows.device)
+
+
+def _has_own_pattern(batch: Inputs) -> bool:
+    """Whether the collator has said for every pair of tokens which sees which."""
+    return (mask := batch.get("attention_mask")) is not None and mask.ndim != 2
+
+
+def _mask_only_pads(batch: Inputs) -> bool:
+    """Whether causal attention alone gives every labelled position what it would have with the mask."""
+    if (mask := batch.get("attention_mask")) is None:
+        return True
+    if _has_own_pattern(batch):
+        return False
+    padding = mask == 0
+    return not ((padding[:, :-1] & ~padding[:, 1:]).any() or (targets_of(batch)[padding] != IGNORED_LABEL).any())

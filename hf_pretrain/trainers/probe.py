@@ -1,0 +1,88 @@
+"""Tries a model on a few tokens to learn what it computes, and leaves no trace in it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+PROBE_LENGTHS = (3, 5)
+
+
+class Obstacle(Exception):
+    """Why a fast path cannot be proved exact. The message goes on from the model's name."""
+
+
+class Probe:
+    """Two documents in one row.
+
+    Args:
+        model: What is called: the transformers model, or an adapter's wrapper around it.
+        bare: The transformers model.
+        dtype: The precision of matrix products, where it is lower than the weights'.
+    """
+
+    def __init__(self, model: nn.Module, bare: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> None:
+        self.model, self.bare, self.device = model, bare, device
+        if device.type == "cuda" and dtype == torch.float32:
+            dtype = torch.float16  # TF32 may be on, and is as coarse.
+        self._epsilon = max(torch.finfo(dtype).eps, torch.finfo(bare.dtype).eps)
+        self._generator = torch.Generator().manual_seed(0)
+        vocab_size = bare.config.get_text_config().vocab_size
+        self.input_ids = torch.randint(vocab_size, (1, sum(PROBE_LENGTHS)), generator=self._generator).to(device)
+        self.position_ids = torch.cat([torch.arange(length) for length in PROBE_LENGTHS])[None].to(device)
+
+    def __call__(self, **inputs: Any) -> Any:
+        try:
+            return self.model(**{"input_ids": self.input_ids, "use_cache": False} | inputs)
+        except (Obstacle, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise Obstacle(f"fails in a trial with {type(error).__name__}: {error}") from error
+
+    def agree(self, actual: Tensor, expected: Tensor) -> bool:
+        """Whether two of the model's results differ by no more than rounding."""
+        error = (actual.float() - expected.float()).norm()
+        return bool(error <= max(8 * self._epsilon, 1e-4) * expected.float().norm())
+
+    def noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self.device)
+
+    @contextmanager
+    def conditions(self) -> Iterator[None]:
+        """Dropout off, autograd on, and noise in place of zero weights, which would hide what training will bring."""
+        with ExitStack() as stack:
+            devices = [] if self.device.type == "cpu" else [self.device]
+            stack.enter_context(torch.random.fork_rng(devices, device_type=self.device.type))
+            stack.enter_context(torch.enable_grad())
+            for module in self.model.modules():
+                stack.callback(setattr, module, "training", module.training)
+                module.training = False
+            for parameter in self.model.parameters():
+                if _has_many_zeros(weights := parameter.data):
+                    stack.callback(setattr, parameter, "data", weights)
+                    parameter.data = torch.where(weights == 0, 0.02 * self.noise(*weights.shape).to(weights), weights)
+            yield
+
+
+def _has_many_zeros(weights: Tensor) -> bool:
+    ordinary = type(weights) is Tensor and weights.is_floating_point() and weights.element_size() > 1
+    return ordinary and not weights.is_meta and bool(weights.count_nonzero() < 0.9 * weights.numel())
+
+
+@contextmanager
+def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute of one object for a while. Its `__dict__` is put back, whatever a property made of the name."""
+    before, absent = dict(vars(owner)), object()
+    setattr(owner, name, value)
+    changed = [key for key, now in vars(owner).items() if before.get(key, absent) is not now]
+    try:
+        yield
+    finally:
+        for key in changed:
+            if key in before:
+                vars(owner)[key] = before[key]
+            else:
+                del vars(owner)[key]

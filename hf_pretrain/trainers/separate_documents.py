@@ -1,0 +1,60 @@
+"""Unpacks rows, for a model that cannot keep packed documents apart: each document gets a right-padded row."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_pretrain.data.rows import IGNORED_LABEL
+from hf_pretrain.ops import DocumentLayout
+
+# The ways in which a collator marks packed documents.
+PACKING_COLUMNS = {"position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
+
+
+@dataclass
+class Bucket:
+    """Documents of similar length. Both fields are (documents, the longest one's length)."""
+
+    index: Tensor
+    """Each token's place in the flattened rows."""
+    real: Tensor
+
+    def take(self, batch: dict[str, Any]) -> dict[str, Any]:
+        rows = batch["input_ids"]
+        taken = {}
+        for name, column in ({"attention_mask": torch.ones_like(rows)} | batch).items():
+            if name in PACKING_COLUMNS:
+                continue
+            if isinstance(column, Tensor) and column.shape == rows.shape:
+                padding = IGNORED_LABEL if name.endswith("labels") else 0
+                column = column.flatten()[self.index].masked_fill(~self.real, padding)
+            taken[name] = column
+        return taken
+
+
+def buckets_of(layout: DocumentLayout, wanted: Tensor) -> list[Bucket]:
+    """The documents that have a `wanted` token, shortest first. Padding at most doubles a document."""
+    offsets = layout.offsets.long()
+    starts, lengths = offsets[:-1], offsets.diff()
+    owners = torch.repeat_interleave(lengths)[wanted.flatten()].unique().tolist()
+    by_size = defaultdict(list)
+    for document in owners or [int(lengths.argmin())]:  # A backward pass needs something to go through.
+        by_size[(layout.lengths[document] - 1).bit_length()].append(document)
+
+    buckets = []
+    for _, documents in sorted(by_size.items()):
+        steps = torch.arange(max(int(lengths[documents].max()), 2), device=offsets.device)  # A loss takes two tokens.
+        real = steps < lengths[documents, None]
+        buckets.append(Bucket(starts[documents, None] + steps * real, real))
+    return buckets
+
+
+def repacked(buckets: list[Bucket], logits: list[Tensor], shape: torch.Size) -> Tensor:
+    """The buckets' logits, at the places of their tokens in rows of `shape`."""
+    rows = logits[0].new_zeros(shape.numel(), logits[0].shape[-1])
+    for bucket, values in zip(buckets, logits, strict=True):
+        rows[bucket.index[bucket.real]] = values[bucket.real]
+    return rows.unflatten(0, shape)
