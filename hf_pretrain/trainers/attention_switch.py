@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import sdpa_mask
 
 from hf_pretrain.ops import DocumentLayout, document_attention
-from hf_pretrain.trainers.probe import PROBE_LENGTHS, Obstacle, Probe, swapped
+from hf_pretrain.trainers.probe import PROBE_LENGTHS, Obstacle, Probe, obstacle_to, swapped
 
 IMPLEMENTATION = "per_document"
 # Models hand their own keywords down to the attention function. These ask nothing of it.
@@ -48,26 +48,22 @@ class AttentionFindings:
 
 
 def examine_attention(probe: Probe) -> AttentionFindings:
-    requests, obstacle = _Requests(), None
+    requests = _Requests()
     token = _requests.set(requests)
     try:
-        layout = DocumentLayout(PROBE_LENGTHS, probe.device)
-        _check_isolation(probe, per_document_attention(probe.bare), document_layout=layout)
-    except Obstacle as error:
-        obstacle = str(error)
+        layout = {"document_layout": DocumentLayout(PROBE_LENGTHS, probe.device)}
+        obstacle = obstacle_to(_check_isolation, probe, per_document_attention(probe.bare), layout)
     finally:
         _requests.reset(token)
-    if not requests.attention_calls and (requests.masks or obstacle is None):
-        obstacle = "does not use transformers' attention interface"
-    try:
-        _check_isolation(probe, ExitStack())
-        isolates = True
-    except Obstacle:
-        isolates = False
-    return AttentionFindings(isolates, bool(requests.masks or requests.attention_calls), obstacle, requests.window)
+    return AttentionFindings(
+        isolates=obstacle_to(_check_isolation, probe, nullcontext(), {}) is None,
+        attends=requests.masked or requests.attended,
+        obstacle=requests.obstacle or obstacle,
+        window=requests.window,
+    )
 
 
-def _check_isolation(probe: Probe, setting: Any, **inputs: Any) -> None:
+def _check_isolation(probe: Probe, setting: AbstractContextManager[None], inputs: dict[str, Any]) -> None:
     """Packed under `setting`, the second document must have its own logits, and no gradient for the first.
 
     The gradient is exactly zero or it is not, so it shows a leak that is smaller than rounding.
@@ -81,12 +77,7 @@ def _check_isolation(probe: Probe, setting: Any, **inputs: Any) -> None:
 
     with setting, probe.bare.get_input_embeddings().register_forward_hook(start_graph):
         packed = probe(position_ids=probe.position_ids, **inputs).logits[:, first:]
-    if not embedded or not packed.requires_grad:
-        raise Obstacle("does not use its input embeddings")
-    try:
-        (gradient,) = torch.autograd.grad((packed * probe.noise(*packed.shape)).mean(-1).sum(), embedded[0])
-    except RuntimeError as error:
-        raise Obstacle(f"has no backward pass in eval mode: {error}") from error
+    (gradient,) = torch.autograd.grad((packed * probe.noise(*packed.shape)).mean(-1).sum(), embedded[0])
     if gradient[:, :first].any():
         raise Obstacle("mixes tokens outside its attention function")
     with torch.no_grad():
@@ -98,26 +89,35 @@ def _check_isolation(probe: Probe, setting: Any, **inputs: Any) -> None:
 class _Requests:
     """What a model asks of the two functions during the probe."""
 
-    masks: int = 0
-    attention_calls: int = 0
-    windows: list[int] = field(default_factory=list)
+    masked: bool = False
+    odd_mask: bool = False
+    attended: bool = False
+    window: float = math.inf
 
     @property
-    def window(self) -> float:
-        return min(self.windows, default=math.inf)
+    def obstacle(self) -> str | None:
+        if not self.attended:
+            return "does not use transformers' attention interface"
+        if self.window < max(PROBE_LENGTHS):
+            return f"has a window of {self.window} tokens"
+        return "asks for a mask that is not plainly causal" if self.odd_mask else None
 
     def check_mask(self, request: dict[str, Any]) -> None:
-        self.masks += 1
-        self._add_window(request.get("local_size"))
+        self.masked = True
+        if request.get("local_size") == 0:  # Built by a model whose window is off, and never used.
+            return
+        self.window = min(self.window, request.get("local_size") or math.inf)
         last = PROBE_LENGTHS[-1]
         mask = sdpa_mask(**request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
         mask = mask[..., -last:, -last:]
-        if request.get("use_vmap") or not torch.equal(mask, torch.ones_like(mask).tril()):
-            raise Obstacle("asks for a mask that is not plainly causal")
+        has_overlay = request.get("use_vmap", False)  # The model's own rule, which may act only at greater lengths.
+        self.odd_mask |= has_overlay or not torch.equal(mask, torch.ones_like(mask).tril())
 
-    def check_attention(self, module: nn.Module, mask: Any, options: dict[str, Any]) -> None:
-        self.attention_calls += 1
-        self._add_window(options.pop("sliding_window", None))
+    def check_attention(self, module: nn.Module, mask: Any, layout: Any, options: dict[str, Any]) -> None:
+        self.attended = True
+        self.window = min(self.window, options.pop("sliding_window", None) or math.inf)
+        if layout is None:
+            raise Obstacle("does not hand its keywords down to its attention")
         if mask is not None:
             raise Obstacle("makes its own attention mask or bias")
         is_causal = options.pop("is_causal", None)
@@ -126,12 +126,6 @@ class _Requests:
         asked = {name for name, value in options.items() if value is not None and value is not False} - _BYSTANDERS
         if asked:
             raise Obstacle(f"passes {', '.join(sorted(asked))} to its attention")
-
-    def _add_window(self, size: int | None) -> None:
-        if size is not None:
-            self.windows.append(size)
-            if size < max(PROBE_LENGTHS):
-                raise Obstacle(f"has an attention window of {size} tokens")
 
 
 _requests: ContextVar[_Requests | None] = ContextVar("requests", default=None)
@@ -156,9 +150,9 @@ def _attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     if requests := _requests.get():
-        requests.check_attention(module, attention_mask, options)
+        requests.check_attention(module, attention_mask, document_layout, options)
     if document_layout is None:
-        raise Obstacle(f"was called with {IMPLEMENTATION} attention, but no document_layout reached that attention")
+        raise RuntimeError("Inside a training step the model attends per document, so it needs `document_layout=`.")
     batch, _, time, _ = query.shape
     query, key, value = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     output = document_attention(

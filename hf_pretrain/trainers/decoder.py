@@ -14,8 +14,8 @@ from hf_pretrain.errors import notify_once
 from hf_pretrain.ops import DocumentLayout
 from hf_pretrain.ops.linear_cross_entropy import summed_cross_entropy
 from hf_pretrain.trainers.attention_switch import examine_attention, per_document_attention
-from hf_pretrain.trainers.fused_loss import FusedLoss, examine_loss, next_labels, reads_shift_labels
-from hf_pretrain.trainers.probe import Probe
+from hf_pretrain.trainers.fused_loss import FusedLoss, check_fused_loss, check_shift_labels, next_labels
+from hf_pretrain.trainers.probe import Probe, obstacle_to
 from hf_pretrain.trainers.separate_documents import PACKING_COLUMNS, buckets_of, repacked
 
 Inputs = dict[str, Any]
@@ -46,8 +46,8 @@ class Decoder:
         self._step: ExitStack | None = None
         with probe.conditions():
             self._attention = examine_attention(probe)
-            self._loss_obstacle = examine_loss(probe)
-            self._reads_shift_labels = reads_shift_labels(probe)
+            self._loss_obstacle = obstacle_to(check_fused_loss, probe)
+            self._reads_shift_labels = obstacle_to(check_shift_labels, probe) is None
 
     @contextmanager
     def through_backward(self) -> Iterator[None]:

@@ -74,34 +74,26 @@ def _read_loss_call(
     return logits, next_labels(labels) if shift_labels is None else shift_labels, z_loss
 
 
-def examine_loss(probe: Probe) -> str | None:
-    """What keeps the model from the fused loss, if anything."""
-    try:
-        head = probe.bare.get_output_embeddings()
-        _check_head(head)
-        # The model's own forward may treat logits differently in training. Its layers stay free of dropout.
-        with swapped(probe.bare, "training", True):
-            _check_path_of_logits(probe, head)
-            with torch.no_grad():
-                plain = probe(labels=probe.input_ids).loss
-                with FusedLoss(probe.bare).installed():
-                    fused = probe(labels=probe.input_ids).loss
-        if not probe.agree(fused, plain):
-            raise Obstacle("gives another loss when fused")
-    except Obstacle as error:
-        return str(error)
-    return None
-
-
-def reads_shift_labels(probe: Probe) -> bool:
-    """With no target at all, a model that reads them has a loss of NaN or its penalties alone."""
-    try:
+def check_fused_loss(probe: Probe) -> None:
+    head = probe.bare.get_output_embeddings()
+    _check_head(head)
+    # The model's own forward may treat logits differently in training. Its layers stay free of dropout.
+    with swapped(probe.bare, "training", True):
+        _check_path_of_logits(probe, head)
         with torch.no_grad():
-            usual = probe(labels=probe.input_ids).loss
-            empty = probe(labels=probe.input_ids, shift_labels=torch.full_like(probe.input_ids, IGNORED_LABEL)).loss
-    except Obstacle:
-        return False
-    return not probe.agree(empty, usual)
+            plain = probe(labels=probe.input_ids).loss
+            with FusedLoss(probe.bare).installed():
+                fused = probe(labels=probe.input_ids).loss
+    if not probe.agree(fused, plain):
+        raise Obstacle("gives another loss when fused")
+
+
+@torch.no_grad()
+def check_shift_labels(probe: Probe) -> None:
+    """With no target at all, a model that reads them has a loss of NaN, or of its penalties alone."""
+    empty = torch.full_like(probe.input_ids, IGNORED_LABEL)
+    if probe.agree(probe(labels=probe.input_ids, shift_labels=empty).loss, probe(labels=probe.input_ids).loss):
+        raise Obstacle("ignores shift_labels")
 
 
 def _check_head(head: Any) -> None:

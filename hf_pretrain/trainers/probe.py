@@ -1,6 +1,6 @@
 """Tries a model on a few tokens to learn what it computes, and leaves no trace in it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,6 +13,19 @@ PROBE_LENGTHS = (3, 5)
 
 class Obstacle(Exception):
     """Why a fast path cannot be proved exact. The message goes on from the model's name."""
+
+
+def obstacle_to(check: Callable[..., None], *args: Any) -> str | None:
+    """Why `check` fails, if it does. A model may raise anything when it is run in a way that it does not expect."""
+    try:
+        check(*args)
+    except Obstacle as obstacle:
+        return str(obstacle)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return f"fails in a trial with {type(error).__name__}: {error}"
+    return None
 
 
 class Probe:
@@ -35,12 +48,7 @@ class Probe:
         self.position_ids = torch.cat([torch.arange(length) for length in PROBE_LENGTHS])[None].to(device)
 
     def __call__(self, **inputs: Any) -> Any:
-        try:
-            return self.model(**{"input_ids": self.input_ids, "use_cache": False} | inputs)
-        except (Obstacle, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            raise Obstacle(f"fails in a trial with {type(error).__name__}: {error}") from error
+        return self.model(**{"input_ids": self.input_ids, "use_cache": False} | inputs)
 
     def agree(self, actual: Tensor, expected: Tensor) -> bool:
         """Whether two of the model's results differ by no more than rounding."""

@@ -29,10 +29,48 @@ DECODERS = {
         },
     ),
 }
+GROUPED = LLAMA | {"num_key_value_heads": 2}
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_dropout_prob": 0.0}
+BAICHUAN2 = {"norm_head": True, "z_loss_weight": 0.01}
+# These differ from the ones above only in how a batch goes through them.
+MORE_DECODERS = {
+    "rwkv-l2-wrap": ("rwkv4", {"hidden_size": 16, "num_hidden_layers": 2, "l2_wrap": True}),
+    "qwen2": ("qwen2", GROUPED | {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", GROUPED | {"head_dim": 8}),
+    "phi": ("phi", LLAMA),
+    "baichuan-7b": ("baichuan", LLAMA | {"position_embedding": "rope"}),
+    "baichuan-13b": ("baichuan", LLAMA | {"position_embedding": "alibi"}),
+    "baichuan2-7b": ("baichuan", LLAMA | BAICHUAN2 | {"position_embedding": "rope"}),
+    "baichuan2-13b": ("baichuan", LLAMA | BAICHUAN2 | {"position_embedding": "alibi"}),
+    "open-llama": (
+        "open-llama",
+        LLAMA | NO_DROPOUT | {"use_stable_embedding": True, "shared_input_output_embedding": True},
+    ),
+    "mistral": ("mistral", GROUPED | {"sliding_window": 6}),
+    "mixtral": ("mixtral", GROUPED | {"num_local_experts": 4}),
+    "qwen2-moe": (
+        "qwen2_moe",
+        GROUPED | {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8},
+    ),
+    "stablelm": ("stablelm", GROUPED | {"partial_rotary_factor": 0.5}),
+    "gemma2": ("gemma2", GROUPED | {"head_dim": 4}),
+    "granite": ("granite", GROUPED | {"logits_scaling": 2.0, "attention_multiplier": 0.3}),
+    "cohere": ("cohere", GROUPED),
+    "gpt-oss": ("gpt_oss", GROUPED | {"head_dim": 4, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    "bloom": ("bloom", {"hidden_size": 16, "n_layer": 2, "n_head": 2}),
+    "mamba": ("mamba", {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4}),
+    "hybrid": ("lfm2", GROUPED | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
+    "stock-rwkv": ("rwkv", {"hidden_size": 16, "num_hidden_layers": 2, "rescale_every": 0}),
+    "roberta": (
+        "roberta",
+        LLAMA
+        | {"is_decoder": True, "pad_token_id": 0, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+    ),
+}
 
 
-def decoder(name, **changes):
-    model_type, settings = DECODERS[name]
+def decoder(name, noise=0.2, **changes):
+    model_type, settings = (DECODERS | MORE_DECODERS)[name]
     specials = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(
@@ -40,7 +78,7 @@ def decoder(name, **changes):
     )
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter.add_(0.2 * torch.randn_like(parameter))
+            parameter.add_(noise * torch.randn_like(parameter))
     return model
 
 

@@ -1,0 +1,101 @@
+import importlib
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import varlen
+
+from hf_pretrain.ops import DocumentLayout, document_attention
+from hf_pretrain.ops.document_attention import plain_document_attention
+
+module = importlib.import_module("hf_pretrain.ops.document_attention")
+SLOPES = torch.tensor([0.5, 0.25, 0.06, 0.004])
+LAYOUTS = {"one": [13], "uneven": [5, 1, 9, 9, 2], "many": [3, 1, 4, 2] * 40, "long": [600, 7]}
+
+
+def problem(lengths, key_heads=4, dtype=torch.float64):
+    torch.manual_seed(0)
+    return [torch.randn(sum(lengths), heads, 8, dtype=dtype, requires_grad=True) for heads in (4, key_heads, key_heads)]
+
+
+def results(function, inputs, lengths, **options):
+    output = function(*inputs, DocumentLayout(lengths), **options)
+    weights = torch.arange(output.numel()).view_as(output).sin()
+    return output, *torch.autograd.grad((output * weights).sum(), inputs)
+
+
+@pytest.mark.parametrize("lengths", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("key_heads", [4, 2])
+@pytest.mark.parametrize("options", [{}, {"scale": 0.7}, {"alibi_slopes": SLOPES}])
+def test_equals_the_reference(lengths, key_heads, options):
+    inputs = problem(lengths, key_heads)
+    torch.testing.assert_close(
+        results(document_attention, inputs, lengths, **options),
+        results(plain_document_attention, inputs, lengths, **options),
+    )
+
+
+@pytest.mark.parametrize("slopes", [None, SLOPES])
+def test_bf16_stays_accurate_far_into_a_document(slopes):
+    inputs = problem([600, 7], dtype=torch.float32)
+    exact = results(plain_document_attention, inputs, [600, 7], alibi_slopes=slopes)
+    with torch.autocast("cpu", torch.bfloat16):
+        fast = results(document_attention, inputs, [600, 7], alibi_slopes=slopes)
+    assert fast[0].dtype == torch.bfloat16
+    for actual, expected in zip(fast, exact, strict=True):
+        assert (actual - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("slopes", [None, SLOPES])
+def test_dropout_drops_weights_and_keeps_their_mean(slopes):
+    query, key, value = problem(LAYOUTS["many"])
+    layout = DocumentLayout(LAYOUTS["many"])
+    sums = document_attention(query, key, torch.ones_like(value), layout, dropout=0.5, alibi_slopes=slopes)
+    assert sums.std() > 0.3
+    assert sums.mean().item() == pytest.approx(1, abs=0.06)
+
+
+def test_many_short_documents_take_one_call_for_each_length(monkeypatch):
+    calls, attend = [], F.scaled_dot_product_attention
+    monkeypatch.setattr(
+        F, "scaled_dot_product_attention", lambda q, *a, **k: calls.append(len(q)) or attend(q, *a, **k)
+    )
+    document_attention(*problem(LAYOUTS["many"]), DocumentLayout(LAYOUTS["many"]))
+    assert calls == [40] * 4
+
+
+def test_a_document_starts_with_a_row_or_a_break_in_the_positions():
+    layout = DocumentLayout.from_position_ids(torch.tensor([[0, 1, 0, 0, 1], [2, 3, 4, 0, 1]]))
+    assert layout.lengths == [2, 1, 2, 3, 2]
+    assert layout.offsets.tolist() == [0, 2, 3, 5, 8, 10]
+
+
+def test_a_layout_of_other_tokens_is_refused():
+    with pytest.raises(ValueError, match="layout has 4 tokens"):
+        document_attention(*problem([5]), DocumentLayout([4]))
+
+
+def test_the_gpu_call_fits_the_installed_signature(monkeypatch):
+    signature, layout = inspect.signature(varlen.varlen_attn), DocumentLayout([5, 2])
+    inputs, seen = problem([5, 2], key_heads=2), {}
+    monkeypatch.setattr(varlen, "varlen_attn", lambda *a, **k: seen.update(signature.bind(*a, **k).arguments) or a[0])
+    module._varlen_attention(*inputs, layout, 0.5)
+    assert seen["cu_seq_q"].tolist() == seen["cu_seq_k"].tolist() == [0, 5, 7]
+    assert seen["cu_seq_q"].dtype == torch.int32
+    assert [seen[name] for name in ("max_q", "max_k", "scale", "window_size", "enable_gqa")] == [
+        5,
+        5,
+        0.5,
+        (-1, 0),
+        True,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dropout", "slopes", "reason"),
+    [(torch.float32, 0, None, "bf16"), (torch.bfloat16, 0.1, None, "dropout"), (torch.bfloat16, 0, SLOPES, "ALiBi")],
+)
+def test_what_the_gpu_kernel_lacks_is_named(dtype, dropout, slopes, reason):
+    query, _, value = problem([5], dtype=dtype)
+    assert reason in module._varlen_obstacle(query, value, dropout, slopes)

@@ -1,0 +1,102 @@
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from hf_pretrain.ops import linear_cross_entropy
+from hf_pretrain.ops.linear_cross_entropy import plain_linear_cross_entropy
+
+
+def problem(vocab=37, dtype=torch.float64, size=1.0):
+    torch.manual_seed(0)
+    hidden, weight, bias = (size * torch.randn(shape, dtype=dtype) for shape in [(3, 11, 8), (vocab, 8), (vocab,)])
+    targets = torch.randint(vocab, (3, 11)).masked_fill(torch.rand(3, 11) < 0.3, -100)
+    return hidden.requires_grad_(), weight.requires_grad_(), targets, bias.requires_grad_()
+
+
+def results(function, inputs, scale=0.7, **options):
+    loss = function(*inputs, **options)
+    return loss, *torch.autograd.grad(scale * loss, [x for x in inputs if x is not None and x.requires_grad])
+
+
+def relative_error(actual, expected):
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.parametrize("chunk_size", [1, 7, None])
+@pytest.mark.parametrize("with_bias", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"label_smoothing": 0.1},
+        {"z_loss_weight": 0.05},
+        {"z_loss_weight": 0.05, "report_z_loss": False, "label_smoothing": 0.3},
+    ],
+)
+def test_equals_the_reference(chunk_size, with_bias, options):
+    inputs = problem()[: 3 + with_bias]
+    torch.testing.assert_close(
+        results(linear_cross_entropy, inputs, chunk_size=chunk_size, **options),
+        results(plain_linear_cross_entropy, inputs, **options),
+    )
+
+
+@pytest.mark.parametrize("frozen", [0, 1, 3])
+def test_any_input_may_be_frozen(frozen):
+    inputs = problem()
+    inputs[frozen].requires_grad_(False)
+    torch.testing.assert_close(results(linear_cross_entropy, inputs), results(plain_linear_cross_entropy, inputs))
+
+
+def test_a_target_too_unlikely_for_fp32_has_its_finite_loss():
+    inputs = problem(dtype=torch.float32, size=30)
+    torch.testing.assert_close(linear_cross_entropy(*inputs), plain_linear_cross_entropy(*inputs))
+
+
+def test_no_labels_give_zeros():
+    hidden, weight, targets, bias = problem()
+    assert not any(x.any() for x in results(linear_cross_entropy, (hidden, weight, targets.fill_(-100), bias)))
+
+
+def test_backward_may_run_twice():
+    hidden, *rest = problem()
+    loss = 3 * linear_cross_entropy(hidden, *rest)
+    (first,) = torch.autograd.grad(loss, hidden, retain_graph=True)
+    assert torch.equal(first, torch.autograd.grad(loss, hidden)[0])
+
+
+@pytest.mark.parametrize("autocast", [True, False])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_is_as_close_to_exact_as_the_reference(dtype, autocast):
+    inputs = problem(dtype=torch.float32 if autocast else dtype)
+    exact = results(plain_linear_cross_entropy, [x.double() if x.is_floating_point() else x for x in inputs])
+    with torch.autocast("cpu", dtype, enabled=autocast):
+        fast, plain = results(linear_cross_entropy, inputs, chunk_size=5), results(plain_linear_cross_entropy, inputs)
+    for ours, theirs, truth in zip(fast, plain, exact, strict=True):
+        assert ours.dtype == theirs.dtype
+        assert relative_error(ours, truth) <= 1.5 * relative_error(theirs, truth) + 1e-6
+
+
+def test_the_loss_scale_saves_small_probabilities_in_fp16():
+    inputs = hidden, weight, targets, bias = problem(dtype=torch.float32, size=0.1)
+    targets.masked_fill_(targets == 0, 1)
+    bias.data[0] = -15  # A probability near 1e-8, which is 0 in fp16.
+    exact = results(plain_linear_cross_entropy, inputs, scale=2**12)[2][0]
+    with torch.autocast("cpu", torch.float16):
+        loss = linear_cross_entropy(hidden, weight, targets, bias)
+    (2**12 * loss).backward()
+    assert relative_error(weight.grad[0], exact) < 0.01
+
+
+@pytest.mark.parametrize(("training", "products"), [(False, 1), (True, 2)])
+def test_only_the_needed_products_are_taken_and_only_at_labels(training, products):
+    hidden, weight, targets, _ = problem()
+    with torch.set_grad_enabled(training), FlopCounterMode(display=False) as counter:
+        linear_cross_entropy(hidden, weight.detach(), targets)
+    assert counter.get_total_flops() == products * 2 * (targets != -100).sum() * weight.numel()
+
+
+def test_targets_of_another_shape_are_refused():
+    hidden, weight, targets, _ = problem()
+    with pytest.raises(ValueError, match=r"shape \(3, 11\)"):
+        linear_cross_entropy(hidden, weight, targets[:, 1:])

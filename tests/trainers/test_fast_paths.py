@@ -1,0 +1,251 @@
+"""Whichever path a decoder takes, it trains as it would on separate documents."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+from hf_pretrain import CausalLMTrainer, PackingCollator
+from hf_pretrain.data.text import ConsecutiveWindows, TokenSequence
+from hf_pretrain.data.text.documents import Documents
+from tests.trainers.decoders import (
+    VOCAB,
+    assert_same_weights,
+    decoder,
+    documents,
+    logged,
+    separate_loss,
+    separate_nats,
+    stepped,
+)
+
+ROW, LENGTHS = 23, [9, 2, 13, 5, 1, 7, 3]
+ATTENTION, LOSS, SEPARATE = (
+    "Attention takes the model's own path",
+    "computed from full logits",
+    "separate padded batches",
+)
+FAST = ["llama", "gpt2", "qwen2", "qwen3", "phi", "mixtral", "qwen2-moe", "open-llama", "rwkv", "rwkv-l2-wrap"]
+FAST += ["baichuan-7b", "baichuan-13b", "baichuan2-7b", "baichuan2-13b"]
+FALLBACKS = {
+    "rwkv-options": {LOSS: "changes its logits"},
+    "mistral": {ATTENTION: "window of 6 tokens"},
+    "gemma2": {ATTENTION: "passes softcap", LOSS: "changes its logits"},
+    "stablelm": {ATTENTION: "does not hand its keywords down"},
+    "gpt-oss": {ATTENTION: "passes s_aux"},
+    "granite": {LOSS: "changes its logits"},
+    "cohere": {LOSS: "changes its logits"},
+    "bloom": {SEPARATE: "Bloom"},
+    "mamba": {SEPARATE: "Mamba"},
+    "hybrid": {SEPARATE: "Lfm2"},
+    "stock-rwkv": {SEPARATE: "Rwkv"},
+    "roberta": {SEPARATE: "Roberta"},
+}
+
+
+class Shapes(TorchDispatchMode):
+    """The shapes of all tensors that are made."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if not function.is_view:
+            self.seen.update(tuple(leaf.shape) for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
+        return result
+
+    @property
+    def has_dense_mask(self):
+        return any(shape[-2:] == (ROW, ROW) for shape in self.seen)
+
+    @property
+    def has_full_logits(self):
+        return any(shape[-2:] == (ROW, VOCAB) for shape in self.seen)
+
+
+def train(model, args, dataset, **options):
+    trainer = CausalLMTrainer(model=model, args=args, train_dataset=dataset, max_length=ROW, **options)
+    trainer.train()
+    return trainer
+
+
+def assert_stepped_on(trainer, expected, loss):
+    assert logged(trainer, "loss") == pytest.approx([loss.item()], rel=1e-5)
+    assert_same_weights(trainer.model, stepped(expected, loss))
+
+
+def notices(caplog):
+    return [message for message in caplog.messages if any(kind in message for kind in (ATTENTION, LOSS, SEPARATE))]
+
+
+@pytest.mark.parametrize("name", [*FAST, *FALLBACKS])
+def test_packed_equals_separate_on_the_expected_path(name, arguments, caplog):
+    examples, expected, fallbacks = documents(LENGTHS), decoder(name), FALLBACKS.get(name, {})
+    args = arguments(max_steps=1, per_device_train_batch_size=2, use_cache=True)
+    trainer = CausalLMTrainer(model=decoder(name), args=args, train_dataset=examples, max_length=ROW)
+    with Shapes() as shapes:
+        evaluated = trainer.evaluate(examples)["eval_loss"]
+        trainer.train()
+
+    assert evaluated == pytest.approx(separate_nats(expected, examples) / (sum(LENGTHS) - len(LENGTHS)), rel=1e-5)
+    assert_stepped_on(trainer, expected, separate_loss(expected, examples))
+    assert len(notices(caplog)) == len(fallbacks)
+    for kind, reason in fallbacks.items():
+        assert any(kind in notice and reason in notice for notice in notices(caplog))
+    assert shapes.has_full_logits == (LOSS in fallbacks)
+    assert shapes.has_dense_mask == (ATTENTION in fallbacks or name == "rwkv-options")
+
+
+def test_a_window_that_every_document_fits_is_no_obstacle(arguments, caplog):
+    examples, expected = documents([6, 6, 6, 5]), decoder("mistral")
+    trainer = train(decoder("mistral"), arguments(max_steps=1, per_device_train_batch_size=1), examples)
+    assert_stepped_on(trainer, expected, separate_loss(expected, examples))
+    assert not notices(caplog)
+
+
+def test_a_window_shorter_than_the_probe_is_named(arguments, caplog):
+    examples, expected = documents(LENGTHS), decoder("mistral", sliding_window=2)
+    trainer = train(decoder("mistral", sliding_window=2), arguments(max_steps=1), examples)
+    assert_stepped_on(trainer, expected, separate_loss(expected, examples))
+    assert "window of 2 tokens" in caplog.text
+
+
+def test_a_router_loss_is_kept_in_training_and_left_out_of_evaluation(arguments, caplog):
+    examples = documents([9, 14])
+    model, expected = (decoder("mixtral", output_router_logits=True, router_aux_loss_coef=0.5) for _ in range(2))
+    args = arguments(max_steps=1, per_device_train_batch_size=1, eval_on_start=True)
+    trainer = train(model, args, examples, eval_dataset=examples)
+    assert logged(trainer, "eval_loss") == pytest.approx([separate_nats(expected, examples) / 21], rel=1e-5)
+
+    rows = [torch.tensor([example["input_ids"]]) for example in examples]
+    outputs = [expected(ids) for ids in rows]
+    nats = sum(
+        F.cross_entropy(o.logits[0, :-1], ids[0, 1:], reduction="sum") for o, ids in zip(outputs, rows, strict=True)
+    )
+    routed = tuple(map(torch.cat, zip(*(output.router_logits for output in outputs), strict=True)))
+    assert_stepped_on(trainer, expected, nats / 21 + 0.5 * load_balancing_loss_func(routed, 4))
+    assert not notices(caplog)
+
+
+@pytest.mark.parametrize("name", ["baichuan2-7b", "gemma2", "mamba"])
+def test_label_smoothing_keeps_the_models_penalty(name, arguments):
+    examples, expected = documents([9, 12]), decoder(name)
+    trainer = train(decoder(name), arguments(max_steps=1, label_smoothing_factor=0.2), examples)
+    loss = separate_loss(expected, examples)
+    for ids in (torch.tensor(example["input_ids"]) for example in examples):
+        pair = expected(ids[None]).logits[0, :-1], ids[1:]
+        loss = (
+            loss
+            + (F.cross_entropy(*pair, reduction="sum", label_smoothing=0.2) - F.cross_entropy(*pair, reduction="sum"))
+            / 19
+        )
+    assert_stepped_on(trainer, expected, loss)
+
+
+@pytest.mark.parametrize("name", ["llama", "granite", "bloom"])
+def test_a_model_that_ignores_shift_labels_predicts_every_position(name, arguments):
+    model, expected, (example,) = decoder(name), decoder(name), documents([ROW + 2])
+    forward = model.forward
+    model.forward = lambda shift_labels=None, **inputs: forward(**inputs)
+    windows = ConsecutiveWindows(TokenSequence(Documents([example])), ROW)
+    trainer = train(
+        model, arguments(max_steps=1, per_device_train_batch_size=1, gradient_accumulation_steps=2), windows
+    )
+    pieces = [{"input_ids": example["input_ids"][: ROW + 1]}, {"input_ids": example["input_ids"][ROW:]}]
+    assert_stepped_on(trainer, expected, separate_loss(expected, pieces))
+
+
+@pytest.mark.parametrize("name", ["llama", "baichuan2-13b", "mamba"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_layers_recompute_the_same_attention(name, reentrant, arguments):
+    examples, model, expected = documents(LENGTHS), decoder(name), decoder(name)
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    assert_stepped_on(train(model, arguments(max_steps=1), examples), expected, separate_loss(expected, examples))
+
+
+def test_a_backward_pass_outside_the_trainer_is_right_with_checkpointing(arguments):
+    examples, model, expected = documents(LENGTHS), decoder("llama"), decoder("llama")
+    model.activation_checkpointing_enable()
+    loss = CausalLMTrainer(model=model, args=arguments()).compute_loss(model, PackingCollator(ROW)(examples))
+    assert_same_weights(stepped(model, loss), stepped(expected, separate_loss(expected, examples)))
+
+
+@pytest.mark.parametrize(("targets", "count"), [(["q_proj", "v_proj"], 0), (["v_proj", "lm_head"], 1)])
+def test_lora_is_fused_unless_it_adapts_the_head(targets, count, arguments, caplog):
+    config = LoraConfig(target_modules=targets, r=2, init_lora_weights=False)
+    examples, (model, expected) = documents(LENGTHS), (get_peft_model(decoder("llama"), config) for _ in range(2))
+    assert_stepped_on(train(model, arguments(max_steps=1), examples), expected, separate_loss(expected, examples))
+    assert len(notices(caplog)) == caplog.text.count("not a plain linear") == count
+
+
+@pytest.mark.parametrize("name", ["llama", "baichuan2-13b", "rwkv"])
+def test_bf16_takes_the_fast_paths_and_stays_close(name, arguments, caplog):
+    examples, expected = documents(LENGTHS), decoder(name)
+    trainer = train(decoder(name), arguments(max_steps=1, bf16=True), examples)
+    start, actual = (torch.nn.utils.parameters_to_vector(model.parameters()) for model in (expected, trainer.model))
+    exact = torch.nn.utils.parameters_to_vector(stepped(expected, separate_loss(expected, examples)).parameters())
+    assert 0 < (actual - exact).norm() < 0.03 * (exact - start).norm()
+    assert not notices(caplog)
+
+
+def test_compiled_equals_eager_and_new_layouts_compile_nothing(arguments, caplog):
+    class CountGraphs(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+    on_entry, graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"], []
+    examples, settings = documents(LENGTHS * 3), {"max_steps": 5, "per_device_train_batch_size": 1}
+    args = arguments(torch_compile=True, torch_compile_backend="aot_eager", **settings)
+    compiled = train(decoder("llama"), args, examples, callbacks=[CountGraphs()])
+    assert on_entry < graphs[0] == graphs[-1]
+    assert_same_weights(compiled.model, train(decoder("llama"), arguments(**settings), examples).model)
+    assert not notices(caplog)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "bloom"])
+def test_real_logits_are_given_where_they_are_asked_for(name, arguments):
+    examples, model = documents([12, 7, 1]), decoder(name)
+    trainer = CausalLMTrainer(model=model, args=arguments(), max_length=ROW)
+    expected = torch.cat([model(torch.tensor([example["input_ids"]])).logits[0] for example in examples])
+    torch.testing.assert_close(torch.tensor(trainer.predict(examples).predictions[0, :20]), expected)
+    loss, outputs = trainer.compute_loss(model, PackingCollator(ROW)(examples), return_outputs=True)
+    torch.testing.assert_close((loss, outputs.logits[0, :20]), (separate_loss(model, examples), expected))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "bloom"])
+@pytest.mark.parametrize("with_mask", [False, True])
+def test_a_users_packing_collator_is_isolated_even_with_a_mask(name, with_mask, arguments):
+    def collate(examples):
+        batch = DataCollatorWithFlattening(return_flash_attn_kwargs=True)(examples)
+        return batch | ({"attention_mask": torch.ones_like(batch["input_ids"])} if with_mask else {})
+
+    examples, expected = documents(LENGTHS), decoder(name)
+    trainer = train(decoder(name), arguments(max_steps=1), examples, data_collator=collate)
+    assert_stepped_on(trainer, expected, separate_loss(expected, examples))
+
+
+@pytest.mark.parametrize("name", ["llama", "rwkv"])
+def test_left_padding_is_honoured(name, arguments, caplog):
+    def collate(examples):
+        ids = torch.tensor([[0] * (ROW - len(example["input_ids"])) + example["input_ids"] for example in examples])
+        return {"input_ids": ids, "attention_mask": ids != 0, "labels": ids.masked_fill((ids != 0).cumsum(1) < 2, -100)}
+
+    examples, expected = documents([9, 4]), decoder(name)
+    trainer = train(decoder(name), arguments(max_steps=1), examples, data_collator=collate)
+    assert_stepped_on(trainer, expected, separate_loss(expected, examples))
+    assert ("attention_mask hides" in caplog.text) == (name == "llama")
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "qwen2", "baichuan-13b", "open-llama", "rwkv"])
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_the_collator_isolates_under_the_stock_trainer(name, use_cache, arguments):
+    examples, expected = documents(LENGTHS), decoder(name)
+    trainer = Trainer(decoder(name), arguments(max_steps=1, use_cache=use_cache), PackingCollator(ROW), examples)
+    trainer.train()
+    assert_stepped_on(trainer, expected, separate_loss(expected, examples))

@@ -1,0 +1,55 @@
+"""Two real processes under DDP. Each runs this file as a script."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from transformers import TrainingArguments
+
+from hf_pretrain import CausalLMTrainer
+from tests.trainers.decoders import decoder, documents, separate_loss, stepped
+
+NAMES = ["qwen2", "baichuan2-13b", "bloom"]
+# One row of one document, and one of four sizes: unpacked, they take unequal numbers of passes.
+EXAMPLES = documents([18, 9, 4, 3, 2])
+
+
+def test_two_processes_equal_separate_documents(tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    root = str(Path(__file__).parents[2])
+    shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "PYTHONPATH": root}
+    processes = [
+        subprocess.Popen([sys.executable, __file__, tmp_path], env=shared | {"RANK": rank, "LOCAL_RANK": rank})
+        for rank in "01"
+    ]
+    try:
+        assert [process.wait(timeout=240) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    for name in NAMES:
+        expected = decoder(name)
+        stepped(expected, separate_loss(expected, EXAMPLES))
+        torch.testing.assert_close(torch.load(tmp_path / name), expected.state_dict(), atol=2e-6, rtol=0)
+
+
+def train(name, folder):
+    sgd = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0, "max_steps": 1, "per_device_train_batch_size": 1}
+    args = TrainingArguments(folder, use_cpu=True, ddp_backend="gloo", save_strategy="no", disable_tqdm=True, **sgd)
+    trainer = CausalLMTrainer(model=decoder(name), args=args, train_dataset=EXAMPLES, max_length=18)
+    trainer.train()
+    assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    trainer.evaluate(EXAMPLES)
+    if trainer.is_world_process_zero():
+        torch.save(trainer.model.state_dict(), folder / name)
+
+
+if __name__ == "__main__":
+    for name in NAMES:
+        train(name, Path(sys.argv[1]))
+    torch.distributed.destroy_process_group()
