@@ -22,6 +22,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+DAMAGED_ARCHIVE = "the archive is cut short or damaged. Copy it again."
 _HEAD_BYTES = 4096
 _CHUNK_CHARACTERS = 1 << 18
 
@@ -52,14 +53,19 @@ def find_fault(text: str) -> tuple[int, str] | None:
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     """Open a file whose contents the caller checks with `find_fault`. A byte-order mark outranks `encoding`."""
     try:
-        with _open_bytes(path) as file:
-            encoding = _choose_encoding(path, file.read(_HEAD_BYTES), encoding)
+        encoding = _choose_encoding(path, _head(path), encoding)
         with io.TextIOWrapper(_open_bytes(path), encoding, errors="hf_pretrain.mark") as text:
             yield text
     except OSError as error:
         if error.strerror:
             raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
-        raise InputError(f"{path}: the archive is cut short or damaged ({error}). Copy it again.") from None
+        raise InputError(f"{path}: {DAMAGED_ARCHIVE}") from None
+
+
+def _head(path: Path) -> bytes:
+    with _open_bytes(path) as file, contextlib.suppress(OSError):  # The reader meets the fault again, at its line.
+        return file.read(_HEAD_BYTES)
+    return b""
 
 
 def _open_bytes(path: Path) -> BinaryIO:

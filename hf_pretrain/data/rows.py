@@ -1,8 +1,9 @@
 """What a trainer asks of its data: the batch at any place of any epoch, without reading what comes before it."""
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -14,6 +15,11 @@ class Batch(dict[str, Any]):
     """A model's inputs, with the lengths of the real sequences in them. All other positions are padding."""
 
     lengths: Sequence[int] = ()
+
+
+def as_it_is(item: Any) -> Any:
+    """The `collate_fn` for a dataset that makes its own batches."""
+    return item
 
 
 class Rows(Dataset, abc.ABC):
@@ -53,3 +59,34 @@ class RowSampler:
         for batch in range(self.first_batch, self.first_batch + len(self)):
             start = (batch * self.num_processes + self.process_index) * self.batch_size
             yield [(self.epoch, position) for position in range(start, start + self.batch_size)]
+
+
+@dataclass(frozen=True)
+class StreamSettings:
+    batch_size: int
+    batches_per_step: int
+    process: int
+    processes: int
+    on_any_process: Callable[[bool], bool]
+    loader_options: dict[str, Any]
+
+
+class RowStream(abc.ABC):
+    """Data that cannot be addressed: it is its own endless loader, and saves its position in each checkpoint."""
+
+    @abc.abstractmethod
+    def start(self, settings: StreamSettings) -> None:
+        """Go to the beginning."""
+
+    @abc.abstractmethod
+    def __iter__(self) -> Iterator[Batch]: ...
+
+    @abc.abstractmethod
+    def dropped(self) -> dict[str, float]:
+        """What has been left out so far, under the same names in every process."""
+
+    @abc.abstractmethod
+    def save(self, checkpoint: Path) -> None: ...
+
+    @abc.abstractmethod
+    def load(self, checkpoint: Path) -> None: ...

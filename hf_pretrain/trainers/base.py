@@ -5,6 +5,7 @@ Trainer's loop runs unchanged. This module alone touches Trainer's private names
 
 import dataclasses
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from accelerate.data_loader import DataLoaderShard
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, ProgressCallback, SchedulerType, Trainer
-from transformers.trainer_utils import EvalLoopOutput
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput, get_last_checkpoint
 
-from hf_pretrain.data.rows import Batch, Rows, RowSampler
+from hf_pretrain.data.rows import Batch, Rows, RowSampler, RowStream, StreamSettings, as_it_is
+from hf_pretrain.data.text.dropped import describe_dropped
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.trainers.curves import TrainingCurves
 from hf_pretrain.trainers.progress import ProgressBar
@@ -32,7 +34,9 @@ class BaseTrainer(Trainer):
         super().__init__(*args, **kwargs)
         self.final_learning_rate = final_learning_rate
         self._check_arguments()
-        self._rows_by_dataset: dict[tuple[int, bool], tuple[Any, Rows]] = {}
+        self._rows_by_dataset: dict[tuple[int, bool], tuple[Any, Any]] = {}
+        self._stream: RowStream | None = None
+        self._checkpoint: str | None = None
         self._evaluation_sums: dict[str, float] = {}
         self._flop_counter = FlopCounter(self.model, self._attention_is_causal)
 
@@ -44,8 +48,8 @@ class BaseTrainer(Trainer):
             self.remove_callback(ProgressCallback)
             self.add_callback(ProgressBar())
 
-    def _build_rows(self, dataset: Any, seed: int | None, training: bool) -> Rows:
-        """`seed` is None where the dataset's own order is wanted."""
+    def _build_rows(self, dataset: Any, seed: int | None, training: bool) -> Rows | RowStream:
+        """`seed` is None where the dataset's own order is wanted. Only training data may be a stream."""
         raise NotImplementedError
 
     def _count_labels(self, batch: Batch) -> int:
@@ -97,10 +101,25 @@ class BaseTrainer(Trainer):
             return None
         return self.args.seed if self.args.data_seed is None else self.args.data_seed
 
-    def get_train_dataloader(self) -> DataLoader:
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        latest = resume_from_checkpoint is True
+        self._checkpoint = get_last_checkpoint(self.args.output_dir) if latest else resume_from_checkpoint
+        if self.args.world_size > 1 and self.model_wrapped is self.model and not self.is_fsdp_enabled:
+            # An earlier `evaluate` marks the model as prepared, and the processes would then never share gradients.
+            self.model._is_accelerate_prepared = False
+        output = super().train(resume_from_checkpoint or None, *args, **kwargs)
+        if left_out := describe_dropped(self._dropped()):
+            notify_once(f"The stream has left out {left_out}.")
+        return output
+
+    def get_train_dataloader(self) -> Any:
         if self.train_dataset is None:
             raise InputError("Training needs a train_dataset.")
         rows = self._rows(self.train_dataset, training=True)
+        self._stream = rows if isinstance(rows, RowStream) else None
+        if self._stream is not None:
+            self._stream.start(self._stream_settings())
+            return self._stream
         sampler = self._sampler(rows, self._train_batch_size, drop_last=self.args.dataloader_drop_last)
         if len(sampler) == 0:
             raise InputError(f"The {len(rows)} training rows do not fill one batch. Turn dataloader_drop_last off.")
@@ -108,7 +127,10 @@ class BaseTrainer(Trainer):
             notify_once(f"dataloader_drop_last leaves out {dropped} of the {len(rows):,} rows in each epoch.")
         return self._loader(rows, sampler)
 
-    def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
+    def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> Any:
+        if self._stream is not None:
+            self._stream.load(Path(str(self._checkpoint)))
+            return self._stream
         sampler: Any = dataloader.batch_sampler
         return self._loader(dataloader.dataset, dataclasses.replace(sampler, first_batch=num_batches))
 
@@ -125,12 +147,12 @@ class BaseTrainer(Trainer):
         rows = self._rows(test_dataset, training=False)
         return self._loader(rows, self._sampler(rows, self.args.eval_batch_size))
 
-    def _rows(self, dataset: Any, training: bool) -> Rows:
+    def _rows(self, dataset: Any, training: bool) -> Any:
         key = id(dataset), training
         if key not in self._rows_by_dataset:
             seed = self._data_seed if training else None
             rows = dataset if isinstance(dataset, Rows) else self._build_rows(dataset, seed, training)
-            if len(rows) == 0:
+            if isinstance(rows, Rows) and len(rows) == 0:
                 raise InputError(f"The {'training' if training else 'evaluation'} dataset holds no tokens.")
             self._rows_by_dataset[key] = dataset, rows  # Holding the dataset keeps its id from being reused.
         return self._rows_by_dataset[key][1]
@@ -143,15 +165,39 @@ class BaseTrainer(Trainer):
         return DataLoaderShard(
             rows,
             batch_sampler=sampler,
-            collate_fn=_as_it_is,
-            num_workers=self.args.dataloader_num_workers,
-            prefetch_factor=self.args.dataloader_prefetch_factor,
-            multiprocessing_context=self.args.dataloader_multiprocessing_context,
+            collate_fn=as_it_is,
             persistent_workers=self.args.dataloader_persistent_workers,
             pin_memory=self.args.dataloader_pin_memory and self.args.device.type == "cuda",
-            # A loader would otherwise draw from the global generator, and shift dropout's masks after a resume.
-            generator=torch.Generator().manual_seed(self.args.seed),
+            **self._loader_options(),
         )
+
+    def _loader_options(self) -> dict[str, Any]:
+        return {
+            "num_workers": self.args.dataloader_num_workers,
+            "prefetch_factor": self.args.dataloader_prefetch_factor,
+            "multiprocessing_context": self.args.dataloader_multiprocessing_context,
+            # A loader would otherwise draw from the global generator, and shift dropout's masks after a resume.
+            "generator": torch.Generator().manual_seed(self.args.seed),
+        }
+
+    def _stream_settings(self) -> StreamSettings:
+        return StreamSettings(
+            self._train_batch_size,
+            self.args.gradient_accumulation_steps,
+            *self._replica,
+            on_any_process=lambda flag: self._sum_over_replicas(flag=flag)["flag"] > 0,
+            loader_options=self._loader_options(),
+        )
+
+    def _dropped(self) -> dict[str, float]:
+        return {} if self._stream is None else self._sum_over_replicas(**self._stream.dropped())
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """The one hook that every process runs before the trainer's state, which marks a checkpoint as whole."""
+        super()._save_rng_state(output_dir)
+        if self._stream is not None:
+            self._stream.save(Path(output_dir))
+            self.accelerator.wait_for_everyone()
 
     def _on_device(self, batch: Batch) -> dict[str, Any]:
         return self._prepare_inputs(batch)
@@ -210,6 +256,7 @@ class BaseTrainer(Trainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             logs.update(self._throughput.report())
+            logs.update({f"dropped_{reason}": count for reason, count in self._dropped().items() if count})
         logs["num_input_tokens_seen"] = self.state.num_input_tokens_seen
         super().log(logs, start_time)
 
@@ -237,7 +284,3 @@ class BaseTrainer(Trainer):
         """The transformers model inside any distributed, compiled or adapter wrapper."""
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
-def _as_it_is(batch: Batch) -> Batch:
-    return batch

@@ -22,6 +22,8 @@ def train(args, **options):
 def test_trainers_private_names_still_mean_what_the_base_relies_on(arguments):
     trainer = Trainer(model=decoder("rwkv"), args=arguments(per_device_train_batch_size=3))
     assert list(inspect.signature(trainer._prepare_inputs).parameters) == ["inputs"]
+    saving = inspect.getsource(Trainer._save_checkpoint)
+    assert saving.index("self._save_rng_state(output_dir)") < saving.index("self.state.save_to_json")
     assert trainer._train_batch_size == 3
     trainer.args._n_gpu = 2
     assert trainer.args.train_batch_size == 6

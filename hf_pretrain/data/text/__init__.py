@@ -1,7 +1,9 @@
 """Text: reading, caching and cutting into rows. The names here are public, and the modules are not."""
 
+from hf_pretrain.data.text.corpus import Corpus
 from hf_pretrain.data.text.demo import demo_text
+from hf_pretrain.data.text.encoder import LengthFilter
 from hf_pretrain.data.text.long_text import LongText
 from hf_pretrain.data.text.windows import ConsecutiveWindows, RandomWindows, TokenSequence
 
-__all__ = ["ConsecutiveWindows", "LongText", "RandomWindows", "TokenSequence", "demo_text"]
+__all__ = ["ConsecutiveWindows", "Corpus", "LengthFilter", "LongText", "RandomWindows", "TokenSequence", "demo_text"]

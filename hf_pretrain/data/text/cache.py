@@ -1,6 +1,7 @@
 """The token cache: a corpus is tokenised once, into an Arrow file that later runs map into memory."""
 
 import hashlib
+import itertools
 import json
 import os
 import shutil
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from hf_pretrain.data.text.documents import Documents
+from hf_pretrain.data.text.documents import Document, Documents
 from hf_pretrain.errors import InputError
 
 FORMAT_VERSION = 1
@@ -61,25 +62,26 @@ def _cache_root() -> Path:
     return Path(os.environ.get("HF_PRETRAIN_CACHE") or Path(HF_HOME) / "hf_pretrain").expanduser()
 
 
-def write_tokens(entry: Path, batches: Iterable[Sequence[np.ndarray]]) -> str:
+def write_tokens(entry: Path, batches: Iterable[Sequence[Document]]) -> str:
     """Store batches of documents, and return a digest of their contents."""
     import pyarrow as pa
 
-    schema = pa.schema({"input_ids": pa.list_(pa.int32())})
-    # Two digests, so that the result does not depend on where batches end.
-    of_tokens, of_lengths = hashlib.sha256(), hashlib.sha256()
+    schema = pa.schema(dict.fromkeys(Document._fields, pa.list_(pa.int32())))
+    digest = hashlib.sha256()
     with (entry / _TOKENS).open("wb") as file:
         with pa.ipc.new_stream(file, schema) as writer:
             for documents in filter(len, batches):
-                tokens = np.concatenate(documents).astype(np.int32)
-                lengths = np.array([len(document) for document in documents], dtype=np.int32)
-                offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
-                writer.write_batch(pa.record_batch([pa.ListArray.from_arrays(offsets, tokens)], schema=schema))
-                of_tokens.update(tokens.data)
-                of_lengths.update(lengths.data)
+                ids = [document.input_ids.astype(np.int32) for document in documents]
+                # Labels that equal the ids are stored as null.
+                labels = [
+                    None if np.array_equal(*document) else document.labels.astype(np.int32) for document in documents
+                ]
+                writer.write_batch(pa.record_batch([ids, labels], schema=schema))
+                for column in itertools.chain.from_iterable(zip(ids, labels, strict=True)):
+                    digest.update(b"|" if column is None else column.tobytes())
         file.flush()
         os.fsync(file.fileno())
-    return hashlib.sha256(of_tokens.digest() + of_lengths.digest()).hexdigest()[:16]
+    return digest.hexdigest()[:16]
 
 
 def open_tokens(entry: Path, digest: str) -> Documents:

@@ -4,11 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from torch.utils.data import IterableDataset
 from transformers import PreTrainedTokenizerBase
 
-from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
+from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows, RowStream
 from hf_pretrain.data.text.collator import PackingCollator
+from hf_pretrain.data.text.dataset_stream import as_stream
 from hf_pretrain.data.text.documents import Documents
+from hf_pretrain.data.text.packed_stream import PackedStream
 from hf_pretrain.data.text.packing import PackingPlan
 from hf_pretrain.data.text.tokenizing import as_documents
 from hf_pretrain.errors import InputError, notify_once
@@ -16,7 +19,14 @@ from hf_pretrain.errors import InputError, notify_once
 
 def rows_for(
     dataset: Any, tokenizer: PreTrainedTokenizerBase | None, collator: Any, seed: int | None, training: bool
-) -> Rows:
+) -> Rows | RowStream:
+    is_stream = isinstance(dataset, IterableDataset)
+    if is_stream and training:
+        if not isinstance(collator, PackingCollator):
+            raise InputError("A stream is always packed, so it cannot have a data_collator. Use `map` on the dataset.")
+        return PackedStream(as_stream(dataset, tokenizer), collator, seed)
+    if is_stream:
+        dataset = list(iter(dataset))  # Every evaluation reads it to its end anyway.
     if not isinstance(collator, PackingCollator):
         notify_once("A data_collator was given, so documents are not packed and batch sizes count documents.")
         return CollatedRows(dataset, collator, seed)

@@ -1,5 +1,6 @@
 """Tokenised documents with known lengths, read from a dataset only when a row needs them."""
 
+import copy
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -8,11 +9,6 @@ import numpy as np
 from hf_pretrain.errors import InputError
 
 _COLUMNS = ("input_ids", "labels", "attention_mask")
-
-
-def held_out_tokens(num_tokens: int) -> int:
-    """How much of a corpus may be kept for evaluation: 1%, up to what a precise loss needs."""
-    return min(num_tokens // 100, 1_000_000)
 
 
 class Document(NamedTuple):
@@ -46,6 +42,7 @@ class Documents:
 
     def __init__(self, dataset: Any, digest: str | None = None) -> None:
         self.digest = digest
+        self._selection: np.ndarray | None = None
         self._is_arrow = _is_plain_arrow(dataset)
         if self._is_arrow:
             columns = [name for name in _COLUMNS if name in dataset.column_names]
@@ -64,8 +61,17 @@ class Documents:
     def num_tokens(self) -> int:
         return int(self.lengths.sum())
 
+    def select(self, indices: np.ndarray) -> Self:
+        """These documents, any of them more than once."""
+        selected = copy.copy(self)
+        selected._selection = indices if self._selection is None else self._selection[indices]
+        selected.lengths = self.lengths[indices]
+        return selected
+
     def read(self, indices: Collection[int], starts: Iterable[int], stops: Iterable[int]) -> list[Document]:
         """The given span of each document."""
+        if self._selection is not None:
+            indices = self._selection[list(indices)]
         spans = zip(indices, starts, stops, strict=True)
         if not self._is_arrow:
             return [Document.from_example(self.dataset[int(index)]).piece(start, stop) for index, start, stop in spans]

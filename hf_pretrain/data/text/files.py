@@ -5,12 +5,19 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from hf_pretrain.errors import InputError, did_you_mean
+from hf_pretrain.errors import InputError, did_you_mean, notify_once
 
 PathLike = str | os.PathLike[str]
 
 # What operating systems and editors leave in folders, besides hidden files.
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "icon\r"}
+_DATA_SUFFIXES = {"", ".txt", ".jsonl", ".ndjson", ".json", ".parquet", ".arrow"}
+_PAPERWORK = {"readme", "license", "licence", "notice", "copying", "md5sums", "sha256sums"}
+
+
+def data_suffix(path: Path) -> str:
+    """The suffix under any that names a compression."""
+    return (path.with_suffix("") if path.suffix.lower() in (".gz", ".zst", ".zstd") else path).suffix.lower()
 
 
 def find_files(patterns: PathLike | Iterable[PathLike]) -> list[Path]:
@@ -41,7 +48,12 @@ def _expand(pattern: Path) -> list[Path]:
         files = [file for match in matches for file in _files_in(match)]
     if not files:
         raise InputError(f"{pattern}: holds no files. Name a file, or a folder with data in it.")
-    return files
+    # Beside data, a picture or a README is a stray. With no such company, the user must have meant it.
+    data = [file for file in files if data_suffix(file) in _DATA_SUFFIXES and file.stem.lower() not in _PAPERWORK]
+    if data and (strays := sorted(set(files) - set(data))):
+        names = ", ".join(file.name for file in strays[:3]) + (" and more" if len(strays) > 3 else "")
+        notify_once(f"{pattern}: skipping {len(strays):,} files that do not look like data: {names}.")
+    return data or files
 
 
 def _files_below(folder: Path) -> list[Path]:

@@ -9,7 +9,8 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.text import cache
-from hf_pretrain.data.text.files import PathLike, find_files
+from hf_pretrain.data.text.documents import Document
+from hf_pretrain.data.text.files import PathLike, data_suffix, find_files
 from hf_pretrain.data.text.windows import TokenSequence
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.textfile import read_chunks
@@ -23,6 +24,9 @@ class LongText:
 
     def __init__(self, paths: PathLike | Iterable[PathLike], encoding: str | None = None) -> None:
         self.files = find_files(paths)
+        for path in self.files:
+            if data_suffix(path) in (".jsonl", ".ndjson"):
+                notify_once(f"{path} is read as plain text, with its JSON syntax.")
         self.encoding = encoding
         self._key = [cache.file_stamps(self.files), encoding]
 
@@ -53,12 +57,12 @@ class LongText:
         encode = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
         unknown = 0
 
-        def batches() -> Iterator[list[np.ndarray]]:
+        def batches() -> Iterator[list[Document]]:
             nonlocal unknown
             for ids in encode_in_pieces(self._chunks("Tokenising"), encode):
                 piece = np.array(ids, dtype=np.int32)
                 unknown += int(np.count_nonzero(piece == tokenizer.unk_token_id))
-                yield [piece]
+                yield [Document(piece, piece)]
 
         return {"digest": cache.write_tokens(entry, batches()), "unknown": unknown}
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch.utils.data import IterableDataset
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.text.documents import Documents
@@ -30,15 +29,13 @@ def is_raw_text(example: Any, tokenizer: PreTrainedTokenizerBase | None) -> bool
 
 
 def as_documents(dataset: Any, tokenizer: PreTrainedTokenizerBase | None) -> Documents:
-    """`input_ids` are taken as they are, and `text` is tokenised. A stream is read to its end."""
+    """`input_ids` are taken as they are, and `text` is tokenised."""
     from datasets import Dataset, DatasetDict
 
     if isinstance(dataset, Documents):
         return dataset
     if isinstance(dataset, DatasetDict):
         raise InputError(f"The dataset has the splits {list(dataset)}. Pass one of them.")
-    if isinstance(dataset, IterableDataset):
-        dataset = list(iter(dataset))
     if len(dataset) and is_raw_text(dataset[0], tokenizer):
         if not isinstance(dataset, Dataset) or dataset.format["type"] == "custom":
             dataset = Dataset.from_dict({"text": [dataset[index]["text"] for index in range(len(dataset))]})

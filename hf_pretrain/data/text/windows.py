@@ -8,8 +8,10 @@ import numpy as np
 import torch
 
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
-from hf_pretrain.data.text.documents import Documents, held_out_tokens
+from hf_pretrain.data.text.documents import Documents
 from hf_pretrain.errors import InputError, notify_once
+
+_MOST_TOKENS_HELD_OUT = 1_000_000
 
 
 class TokenSequence:
@@ -27,7 +29,7 @@ class TokenSequence:
 
     def hold_out(self) -> tuple[Self, Self]:
         """The part to train on, and the end, to evaluate on."""
-        if (size := held_out_tokens(len(self))) < 2:
+        if (size := min(len(self) // 100, _MOST_TOKENS_HELD_OUT)) < 2:
             raise InputError(
                 f"{self.name}: too short. 1% of its {len(self)} tokens leaves nothing to evaluate on. Add text, "
                 "or pass --eval_data or --eval_strategy no."

@@ -1,0 +1,168 @@
+"""Documents in users' files, to be tokenised once or streamed."""
+
+import copy
+import dataclasses
+import hashlib
+import itertools
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from tqdm.auto import tqdm
+from transformers import PreTrainedTokenizerBase
+
+from hf_pretrain.data.text import cache
+from hf_pretrain.data.text.corpus_stream import CorpusStream
+from hf_pretrain.data.text.documents import Document, Documents
+from hf_pretrain.data.text.dropped import describe_dropped
+from hf_pretrain.data.text.encoder import Encoder, LengthFilter
+from hf_pretrain.data.text.files import PathLike
+from hf_pretrain.data.text.held_out import choose_held_out
+from hf_pretrain.data.text.parallel import map_in_order
+from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, find_shards, size_of
+from hf_pretrain.errors import InputError, notify_once
+
+_BATCH_CHARACTERS = 1 << 20
+_KEEP_EVERYTHING = LengthFilter()
+
+
+class Corpus:
+    """Each of `paths` is a source: a file, a folder, a glob, a `datasets` folder or a Hub dataset's name.
+
+    Args:
+        weights: Each source's share of the tokens. Sources then repeat until every one has been used in full.
+        reading: `encoding`, `text_unit` ("line" or "file"), `text_field`, `mode` ("auto", "pretrain" or "instruct")
+            and `skip_broken_lines`.
+    """
+
+    def __init__(
+        self, paths: PathLike | Sequence[PathLike], *, weights: Sequence[float] | None = None, **reading: Any
+    ) -> None:
+        paths = [paths] if isinstance(paths, str | os.PathLike) else paths
+        if not paths:
+            raise InputError("No data was given. Name at least one file or folder.")
+        if weights is not None and (len(weights) != len(paths) or not all(0 < w < math.inf for w in weights)):
+            raise InputError(f"The weights are {list(weights)}. Give one above 0 for each of {len(paths)} sources.")
+        self._names = [os.fspath(path) for path in paths]
+        self._weights = weights
+        self._options = ReadingOptions(**reading)
+        self._sources = [find_shards(path) for path in paths]
+        if weights is None:
+            self._sources = _without_repeats(self._sources)
+
+    def __str__(self) -> str:
+        return ", ".join(self._names)
+
+    def texts(self) -> Iterator[str]:
+        """Every document's text, once. A dialogue gives each turn."""
+        dropped = Counter[str]()
+        for shard in itertools.chain(*self._sources):
+            for _, raw in shard.read(self._options, dropped):
+                if isinstance(raw, Document):
+                    raise InputError(f"{shard.name}: holds token ids, not text. Give the tokenizer that made them.")
+                yield from raw
+        self._report(dropped)
+
+    def hold_out(self) -> tuple[Self, Self | None]:
+        """The corpus without a fixed sample of under 1% of each source, and that sample if any document fits it."""
+        train, held_out = copy.copy(self), copy.copy(self)
+        train._sources, held_out._sources, held_out._weights = [], [], None
+        for shards in self._sources:
+            chosen = self._held_out_numbers(shards)
+            pairs = [shard.split(frozenset(chosen.get(str(index), ()))) for index, shard in enumerate(shards)]
+            train._sources.append([rest for rest, _ in pairs])
+            held_out._sources.append([sample for _, sample in pairs if sample.only])
+        return train, held_out if any(held_out._sources) else None
+
+    def _held_out_numbers(self, shards: list[Shard]) -> dict[str, list[int]]:
+        key = ["held out", self._key(shards)]
+        return cache.cached(key, lambda _: {"numbers": choose_held_out(shards, self._options)})[1]["numbers"]
+
+    def tokenize(
+        self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter = _KEEP_EVERYTHING, workers: int = 0
+    ) -> Documents:
+        """The documents from the token cache, which `workers` processes (by default, one a core) fill once."""
+        encoder = Encoder(tokenizer, length_filter)
+        key = ["documents", self.stamp(), cache.tokenizer_stamp(tokenizer), dataclasses.astuple(length_filter)]
+        entry, summary = cache.cached(key, lambda entry: self._write(entry, encoder, workers))
+        self._report(summary["dropped"])
+        documents = cache.open_tokens(entry, summary["digest"])
+        if not len(documents):
+            raise InputError(f"{self}: holds no documents{' of min_tokens' if length_filter.min_tokens else ''}.")
+        return documents if self._weights is None else self._weigh(documents, summary["documents"], self._weights)
+
+    def stream(
+        self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter = _KEEP_EVERYTHING
+    ) -> CorpusStream:
+        """The documents, tokenised while they are trained on."""
+        # Reading a stream to its end is what the user wants to avoid, so its files' sizes stand for their contents.
+        sizes = [[(shard.size, sorted(shard.without)) for shard in shards] for shards in self._sources]
+        identity = [sizes, dataclasses.astuple(self._options), sorted(tokenizer.get_vocab().items())]
+        digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+        return CorpusStream(self._sources, self._weights, self._options, Encoder(tokenizer, length_filter), digest)
+
+    def stamp(self) -> Any:
+        """A cache key that changes with the files or the way they are read."""
+        return [self._key(shards) for shards in self._sources]
+
+    def _key(self, shards: list[Shard]) -> Any:
+        return [shard.stamp() for shard in shards], dataclasses.astuple(self._options)
+
+    def _write(self, entry: Path, encoder: Encoder, workers: int) -> cache.Summary:
+        dropped, counts = Counter[str](), [0] * len(self._sources)
+
+        def encoded() -> Iterator[list[Document]]:
+            with tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, delay=2) as progress:
+                for source, (documents, filtered) in map_in_order(encoder, self._batches(dropped), workers):
+                    counts[source] += len(documents)
+                    dropped.update(filtered)
+                    progress.update(sum(len(document.input_ids) for document in documents))
+                    yield documents
+
+        return {"digest": cache.write_tokens(entry, encoded()), "documents": counts, "dropped": dropped}
+
+    def _batches(self, dropped: Counter[str]) -> Iterator[tuple[int, list[Raw]]]:
+        for source, shards in enumerate(self._sources):
+            batch, size = list[Raw](), 0
+            for shard in shards:
+                for _, raw in shard.read(self._options, dropped):
+                    batch.append(raw)
+                    if (size := size + size_of(raw)) >= _BATCH_CHARACTERS:
+                        yield source, batch
+                        batch, size = [], 0
+            yield source, batch
+
+    def _weigh(self, documents: Documents, counts: list[int], weights: Sequence[float]) -> Documents:
+        """Repeat sources up to their shares. The one with the most tokens for its weight is used once."""
+        sources = np.split(np.arange(len(documents)), np.cumsum(counts)[:-1])
+        tokens = np.array([documents.lengths[source].sum() for source in sources])
+        if not tokens.all():
+            raise InputError(f"{self._names[tokens.argmin()]}: holds no documents, so it cannot have a weight.")
+        repeats = np.asarray(weights) / tokens
+        repeats /= repeats.min()
+        shares = ", ".join(f"{name} {times:.3g}" for name, times in zip(self._names, repeats, strict=True))
+        notify_once(f"Times that each source is used in an epoch: {shares}.")
+        chosen = []
+        for source, total, times in zip(sources, tokens, repeats, strict=True):
+            shuffled = np.random.default_rng(0).permutation(source)
+            part = shuffled[np.cumsum(documents.lengths[shuffled]) <= times % 1 * total]
+            chosen += [np.tile(source, int(times)), part]
+        return documents.select(np.concatenate(chosen))
+
+    def _report(self, dropped: dict[str, int]) -> None:
+        if what := describe_dropped(dropped):
+            notify_once(f"{self}: left out {what}.")
+
+
+def _without_repeats(sources: list[list[Shard]]) -> list[list[Shard]]:
+    """A file that several paths name belongs to the first."""
+    owners: dict[Any, Shard] = {}
+    for shard in itertools.chain(*sources):
+        owners.setdefault(shard.origin.resolve() if isinstance(shard.origin, Path) else shard.name, shard)
+    kept = set(map(id, owners.values()))
+    return [[shard for shard in shards if id(shard) in kept] for shards in sources]

@@ -1,0 +1,158 @@
+"""Reads the numbered entries of one data file: lines of text or JSON, or rows of a table.
+
+Entries come undecoded, so that passing over one (to resume, or because it is another worker's) costs little.
+"""
+
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from hf_pretrain.data.text.files import data_suffix
+from hf_pretrain.data.text.layouts import BrokenRecord, Record
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.textfile import DAMAGED_ARCHIVE, find_fault, open_text
+
+LONGEST_DOCUMENT = 2**25
+_LARGEST_JSON_ARRAY = 2**29
+_TOO_LONG = f"a document of over {LONGEST_DOCUMENT:,} characters. Split it into several."
+_ROWS_AT_ONCE = 256
+
+
+class Entries(NamedTuple):
+    """`decode` makes a record or plain text of an item. An item may be a `BrokenRecord`, in place of a lost one."""
+
+    items: Iterator[Any]
+    decode: Callable[[Any], Record | str | None]
+    unit: str
+
+
+def read_entries(path: Path, encoding: str | None, whole_file: bool) -> Entries:
+    suffix = data_suffix(path)
+    if suffix in (".parquet", ".arrow"):
+        return Entries(_table_rows(path, suffix), _decode_row, "row")
+    if suffix not in (".txt", ".jsonl", ".ndjson"):
+        suffix = _guess_suffix(path, encoding, suffix)
+    if suffix == ".json":
+        return Entries(_json_array(path, encoding), as_record, "item")
+    if suffix != ".txt":
+        return Entries(_lines(path, encoding), _decode_json, "line")
+    if whole_file:
+        return Entries(_whole_file(path, encoding), _decode_file, "file")
+    return Entries(_lines(path, encoding), lambda line: _checked(line).strip() or None, "line")
+
+
+def _guess_suffix(path: Path, encoding: str | None, suffix: str) -> str:
+    with open_text(path, encoding) as file:
+        try:
+            head = file.read(256).lstrip()
+        except OSError:
+            head = ""
+    if suffix == ".json":
+        return ".json" if head.startswith("[") else ".jsonl"
+    guess = ".jsonl" if head.startswith("{") and head[1:].lstrip().startswith('"') else ".txt"
+    if guess == ".jsonl" or suffix in (".csv", ".tsv"):
+        notify_once(f"{path} is read as {'JSON lines' if guess == '.jsonl' else 'plain text, not as a table'}.")
+    return guess
+
+
+def _lines(path: Path, encoding: str | None) -> Iterator[str | BrokenRecord]:
+    with open_text(path, encoding) as file:
+        try:
+            while line := file.readline(LONGEST_DOCUMENT + 1):
+                if len(line) <= LONGEST_DOCUMENT or line.endswith("\n"):
+                    yield line
+                else:
+                    yield BrokenRecord(_TOO_LONG)
+                    _skip_rest_of_line(file)
+        except OSError as error:
+            if error.strerror:
+                raise
+            yield BrokenRecord(DAMAGED_ARCHIVE)
+
+
+def _skip_rest_of_line(file: TextIO) -> None:
+    while (rest := file.readline(1 << 20)) and not rest.endswith("\n"):
+        pass
+
+
+def _whole_file(path: Path, encoding: str | None) -> Iterator[str | BrokenRecord]:
+    with open_text(path, encoding) as file:
+        text = file.read(LONGEST_DOCUMENT + 1)
+    yield text if len(text) <= LONGEST_DOCUMENT else BrokenRecord(_TOO_LONG)
+
+
+def _decode_file(text: str) -> str | None:
+    if fault := find_fault(text):
+        line = text.count("\n", 0, fault[0]) + 1
+        raise BrokenRecord(f"line {line}: {fault[1]}")
+    return text.strip("\n") if text.strip() else None
+
+
+def _json_array(path: Path, encoding: str | None) -> Iterator[Any]:
+    with open_text(path, encoding) as file:
+        text = file.read(_LARGEST_JSON_ARRAY + 1)
+    if len(text) > _LARGEST_JSON_ARRAY:
+        raise InputError(f"{path}: a JSON array of over {_LARGEST_JSON_ARRAY:,} characters. Save it as JSON lines.")
+    try:
+        _decode_file(text)
+        yield from json.loads(text, strict=False)
+    except BrokenRecord as fault:
+        raise InputError(f"{path}, {fault}") from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not JSON ({error.msg}). Mend the file.") from None
+
+
+def _checked(line: str) -> str:
+    if fault := find_fault(line):
+        raise BrokenRecord(fault[1])
+    return line.removeprefix("\ufeff")  # Joining files leaves their byte-order marks inside.
+
+
+def _decode_json(line: str) -> Record | None:
+    if not (line := _checked(line).strip()):
+        return None
+    try:
+        return as_record(json.loads(line, strict=False))
+    except json.JSONDecodeError as error:
+        raise BrokenRecord(
+            f"not JSON ({error.msg}, column {error.colno}). Put one whole object on each line."
+        ) from None
+    except RecursionError:
+        raise BrokenRecord("nested too deeply to be a document.") from None
+
+
+def as_record(value: Any) -> Record:
+    if not isinstance(value, dict):
+        raise BrokenRecord(f'{value!r:.40} is not an object. Write each document as {{"text": "..."}}.')
+    return value
+
+
+def _table_rows(path: Path, suffix: str) -> Iterator[Any]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with pa.OSFile(str(path)) as file:
+            if suffix == ".parquet":
+                batches = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(_ROWS_AT_ONCE)
+            else:
+                batches = pa.ipc.open_stream(file)
+            for batch in batches:
+                yield from zip(itertools.repeat(batch), range(len(batch)))
+    except (OSError, pa.ArrowException) as error:
+        yield BrokenRecord(f"the file is cut short, or is not {suffix[1:].title()} ({error}). Copy it again.")
+
+
+def _decode_row(item: tuple[Any, int]) -> Record:
+    batch, row = item
+    try:
+        return batch.slice(row, 1).to_pylist()[0]
+    except UnicodeDecodeError:
+        raise BrokenRecord("a string is not valid UTF-8.") from None
+
+
+def check_size(parts: list[str]) -> None:
+    if sum(map(len, parts)) > LONGEST_DOCUMENT:
+        raise BrokenRecord(_TOO_LONG)

@@ -1,0 +1,124 @@
+"""Turns a record into a document's text, whichever of the common layouts its fields have.
+
+A document is a list of parts, each of which will end in an EOS: one for plain text, one for each turn of a dialogue.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from hf_pretrain.errors import did_you_mean
+
+Record = Mapping[str, Any]
+Layout = Callable[[Record, Counter[str]], list[str]]
+Mode = Literal["auto", "pretrain", "instruct"]
+
+
+class BrokenRecord(ValueError):
+    """The cause and the cure. Whoever read the record adds its place."""
+
+
+def document_parts(record: Record, mode: Mode, text_field: str | None, dropped: Counter[str]) -> list[str]:
+    """The first layout whose fields are all present decides. A null field counts as absent."""
+    if text_field is not None:
+        layouts: dict[tuple[str, ...], Layout] = {(text_field,): lambda record, _: [_text(record, text_field)]}
+    else:
+        layouts = _LAYOUTS[mode]
+    for fields, layout in layouts.items():
+        if all(record.get(field) is not None for field in fields):
+            return [part for part in layout(record, dropped) if part and not part.isspace()]
+    present = [str(name) for name, value in record.items() if value is not None]
+    if text_field is not None:
+        raise BrokenRecord(f"no field {text_field} among {present}.{did_you_mean(text_field, present)}")
+    raise BrokenRecord(f"no known layout has the fields {present}. Name the field with the text in --text_field.")
+
+
+def _text(record: Any, field: str) -> str:
+    value = record.get(field) if isinstance(record, Mapping) else None
+    if not isinstance(value, str):
+        raise BrokenRecord(f"{field} is {value!r:.40}, but must be a string.")
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise BrokenRecord(f"{field} has half of a surrogate pair, which is not a character.") from None
+    return value
+
+
+def _items(record: Record, field: str) -> list[Any]:
+    if not isinstance(record[field], list):
+        raise BrokenRecord(f"{field} is {record[field]!r:.40}, but must be a list.")
+    return record[field]
+
+
+def _turn(prompt: str, completion: str) -> str:
+    return f"user:{prompt}\nsystem:{completion}"
+
+
+def _stripped(prompt: str, completion: str) -> Layout:
+    return lambda record, _: [_turn(_text(record, prompt).strip(), _text(record, completion).strip())]
+
+
+def _without_escapes(record: Record, field: str) -> str:
+    """Some instruction sets spell line breaks as a backslash and an n."""
+    return _text(record, field).replace("\\n", "")
+
+
+def _prompt_completion(record: Record, dropped: Counter[str]) -> list[str]:
+    return [_turn(_text(record, "prompt").removesuffix("Output:").strip(), _text(record, "completion").strip())]
+
+
+def _instruction_output(record: Record, dropped: Counter[str]) -> list[str]:
+    instruction, output = _without_escapes(record, "instruction"), _without_escapes(record, "output")
+    if record.get("input"):
+        instruction += "\n" + _without_escapes(record, "input")
+    if "Human:" not in instruction:
+        return [_turn(instruction, output)]
+    exchanges = [part.split("Assistant:") for part in (instruction + output).split("Human:") if part.strip()]
+    pairs = [exchange for exchange in exchanges if len(exchange) == 2]
+    dropped["unpaired_messages"] += len(exchanges) - len(pairs)
+    return [_turn(prompt.strip(), completion.strip()) for prompt, completion in pairs]
+
+
+def _instruction_answer(record: Record, dropped: Counter[str]) -> list[str]:
+    return [_turn(_without_escapes(record, "instruction"), _without_escapes(record, "answer"))]
+
+
+def _conversations(record: Record, dropped: Counter[str]) -> list[str]:
+    messages = [(_text(item, "from"), _text(item, "value").strip()) for item in _items(record, "conversations")]
+    first = 1 if messages and messages[0][0] != "human" else 0
+    pairs = zip(messages[first::2], messages[first + 1 :: 2], strict=False)
+    turns = [_turn(asked[1], answer[1]) for asked, answer in pairs if (asked[0], answer[0]) == ("human", "gpt")]
+    dropped["unpaired_messages"] += len(messages) - 2 * len(turns)
+    return turns
+
+
+def _messages(record: Record, dropped: Counter[str]) -> list[str]:
+    """Whatever is said before an assistant's message, a system prompt included, is that turn's prompt."""
+    turns, prompt = [], list[str]()
+    for item in _items(record, "messages"):
+        if _text(item, "role") == "assistant":
+            turns.append(_turn("\n".join(prompt), _text(item, "content").strip()))
+            prompt.clear()
+        else:
+            prompt.append(_text(item, "content").strip())
+    dropped["unpaired_messages"] += len(prompt)
+    return turns
+
+
+_PRETRAINING: dict[tuple[str, ...], Layout] = {
+    ("title", "content"): lambda record, _: [f"{_text(record, 'title')}\n{_text(record, 'content')}"],
+    ("text",): lambda record, _: [_text(record, "text")],
+    ("content",): lambda record, _: [_text(record, "content")],
+}
+_INSTRUCTION: dict[tuple[str, ...], Layout] = {
+    ("prompt", "completion"): _prompt_completion,
+    ("instruction", "output"): _instruction_output,
+    ("instruction", "answer"): _instruction_answer,
+    ("conversations",): _conversations,
+    ("inputs", "targets"): _stripped("inputs", "targets"),
+    ("message_1", "message_2"): _stripped("message_1", "message_2"),
+    ("INSTRUCTION", "RESPONSE"): _stripped("INSTRUCTION", "RESPONSE"),
+    ("messages",): _messages,
+}
+_LAYOUTS = {"pretrain": _PRETRAINING, "instruct": _INSTRUCTION, "auto": _INSTRUCTION | _PRETRAINING}

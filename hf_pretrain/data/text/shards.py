@@ -1,0 +1,145 @@
+"""A source of documents as a list of shards, each of which can be read alone and from any entry on."""
+
+import dataclasses
+import itertools
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from hf_pretrain.data.text import cache
+from hf_pretrain.data.text.documents import Document
+from hf_pretrain.data.text.file_formats import Entries, as_record, check_size, read_entries
+from hf_pretrain.data.text.files import PathLike, data_suffix, find_files
+from hf_pretrain.data.text.layouts import BrokenRecord, Mode, document_parts
+from hf_pretrain.errors import InputError, notify_once
+
+# A document as it was stored: parts of text, or token ids.
+Raw = list[str] | Document
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?::([\w.-]+))?")
+
+
+@dataclass(frozen=True)
+class ReadingOptions:
+    encoding: str | None = None
+    text_unit: Literal["line", "file"] = "line"
+    text_field: str | None = None
+    mode: Mode = "auto"
+    skip_broken_lines: bool = False
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A file, or one part of a Hub dataset. Its entries are numbered from 1, and `only` and `without` select them."""
+
+    name: str
+    size: int
+    origin: Any
+    only: frozenset[int] | None = None
+    without: frozenset[int] = frozenset()
+
+    def split(self, numbers: frozenset[int]) -> tuple[Self, Self]:
+        return dataclasses.replace(self, without=numbers), dataclasses.replace(self, only=numbers)
+
+    def stamp(self) -> Any:
+        """A cache key."""
+        content = cache.file_stamps([self.origin]) if isinstance(self.origin, Path) else self.name
+        return content, sorted(self.without), None if self.only is None else sorted(self.only)
+
+    def read(
+        self,
+        options: ReadingOptions,
+        dropped: Counter[str],
+        after: int = 0,
+        wanted: Callable[[int], bool] | None = None,
+    ) -> Iterator[tuple[int, Raw]]:
+        """The documents past entry number `after`, with their numbers."""
+        entries = self._entries(options)
+        last = None if self.only is None else max(self.only, default=0)
+        for number, item in enumerate(itertools.islice(entries.items, after, last), after + 1):
+            if number in self.without or (self.only is not None and number not in self.only):
+                continue
+            if wanted is not None and not wanted(number):
+                continue
+            try:
+                if isinstance(item, BrokenRecord):
+                    raise item
+                if (record := entries.decode(item)) is None:
+                    continue  # A blank line is not a document.
+                document = _raw_document(record, options, dropped)
+            except BrokenRecord as fault:
+                if not options.skip_broken_lines:
+                    place = self.name if entries.unit == "file" else f"{self.name}, {entries.unit} {number}"
+                    raise InputError(f"{place}: {fault} Or pass --skip_broken_lines.") from None
+                dropped["broken_lines"] += 1
+                continue
+            if size_of(document):
+                yield number, document
+            else:
+                dropped["empty_documents"] += 1
+
+    def _entries(self, options: ReadingOptions) -> Entries:
+        if isinstance(self.origin, Path):
+            return read_entries(self.origin, options.encoding, whole_file=options.text_unit == "file")
+        # Unlike plain iteration, `iter` does not share the rows out among loader workers.
+        batches = self.origin.with_format("arrow").iter(batch_size=256)
+        return Entries((row for batch in batches for row in batch.to_pylist()), as_record, "row")
+
+
+def size_of(document: Raw) -> int:
+    """In characters, or in tokens if it has no text."""
+    return len(document.input_ids) if isinstance(document, Document) else sum(map(len, document))
+
+
+def _raw_document(record: Any, options: ReadingOptions, dropped: Counter[str]) -> Raw:
+    if isinstance(record, str):
+        return [record]
+    if options.text_field is None and record.get("input_ids") is not None:
+        try:
+            return Document.from_example(record)
+        except (ValueError, TypeError, OverflowError):
+            raise BrokenRecord("input_ids and labels must be lists of whole numbers, of one length.") from None
+    parts = document_parts(record, options.mode, options.text_field, dropped)
+    check_size(parts)
+    return parts
+
+
+def find_shards(source: PathLike) -> list[Shard]:
+    """`source` is a file, a folder, a glob, a `datasets` folder, or a Hub dataset as `owner/name[:configuration]`."""
+    path = Path(source).expanduser()
+    hub = _HUB_NAME.fullmatch(os.fspath(source))
+    if hub and not Path(hub[1]).exists() and data_suffix(path) not in (".txt", ".jsonl", ".json", ".parquet"):
+        return _hub_shards(f"{hub[1]}/{hub[2]}", hub[3])
+    if (path / "dataset_dict.json").is_file():
+        if not (path / "train").is_dir():
+            raise InputError(f"{path}: has no train split. Name the folder of one of its splits.")
+        notify_once(f"{path}: reading its train split.")
+        path /= "train"
+    is_saved_dataset = (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
+    files = _saved_dataset_files(path) if is_saved_dataset else find_files(path)
+    return [Shard(str(file), file.stat().st_size, file) for file in files]
+
+
+def _saved_dataset_files(folder: Path) -> list[Path]:
+    try:
+        names = [entry["filename"] for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]]
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{folder}: its state.json is damaged. Save the dataset again.") from None
+    return find_files(folder / name for name in names)
+
+
+def _hub_shards(name: str, configuration: str | None) -> list[Shard]:
+    import datasets
+
+    try:
+        dataset = datasets.load_dataset(name, configuration, split="train", streaming=True)
+    except Exception as error:  # The Hub client and `datasets` share no narrower base class.
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{name}: no such file or folder, and the Hub gave no dataset ({cause}).") from None
+    count, label = dataset.num_shards, name if configuration is None else f"{name}:{configuration}"
+    return [Shard(f"{label}, part {index + 1} of {count}", 1, dataset.shard(count, index)) for index in range(count)]

@@ -1,0 +1,160 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+
+from hf_pretrain import CausalLMTrainer, CharTokenizer, InputError
+from hf_pretrain.data.text import Corpus
+from hf_pretrain.data.text.encoder import Encoder
+from tests.trainers.decoders import assert_same_weights, decoder, logged
+
+TOKENIZER = CharTokenizer.from_text("0123456789")
+TEXTS = [str(7**power)[:20] for power in range(1, 121)]
+SHARDS = [TEXTS[:10], TEXTS[10:80], TEXTS[80:]]
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr("hf_pretrain.data.text.blocks._ROWS_IN_A_BLOCK", 4)
+    monkeypatch.setattr("hf_pretrain.data.text.blocks._FEWEST_TOKENS_IN_A_BLOCK", 0)
+
+
+class Plain(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ({"input_ids": [*TOKENIZER.encode(text), TOKENIZER.eos_token_id]} for text in TEXTS)
+
+
+def from_shards(shards):
+    yield from ({"text": text} for shard in shards for text in shard)
+
+
+@pytest.fixture
+def make_stream(tmp_path):
+    def make(kind):
+        files = [tmp_path / f"{index}.jsonl" for index in range(len(SHARDS))]
+        for path, texts in zip(files, SHARDS, strict=True):
+            path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+        if kind in ("corpus", "weighted"):
+            corpus = Corpus(tmp_path / "*.jsonl") if kind == "corpus" else Corpus(files, weights=[1, 2, 1])
+            return corpus.stream(TOKENIZER)
+        if kind == "json":
+            paths = list(map(str, files))
+            return datasets.load_dataset("json", data_files=paths, streaming=True, cache_dir=str(tmp_path))["train"]
+        generated = datasets.IterableDataset.from_generator(from_shards, gen_kwargs={"shards": SHARDS})
+        return {"generator": generated, "shuffled": generated.shuffle(seed=1, buffer_size=20), "plain": Plain()}[kind]
+
+    return make
+
+
+def trainer_for(stream, args, **changes):
+    model = decoder("rwkv", **changes)
+    return CausalLMTrainer(model=model, args=args, train_dataset=stream, processing_class=TOKENIZER, max_length=32)
+
+
+def documents_in(batches):
+    rows = (TOKENIZER.decode(row) for batch in batches for row in batch["input_ids"].tolist())
+    return [text for row in rows for text in row.replace("<pad>", "").split("<eos>") if text]
+
+
+@pytest.mark.parametrize(
+    ("kind", "workers"),
+    [("corpus", 0), ("corpus", 2), ("weighted", 0), ("json", 0), ("generator", 2), ("shuffled", 0), ("plain", 0)],
+)
+def test_resumed_equals_unbroken(kind, workers, make_stream, arguments):
+    args = arguments(
+        max_steps=16,
+        per_device_train_batch_size=4,
+        gradient_accumulation_steps=2,
+        learning_rate=0.01,
+        save_strategy="steps",
+        save_steps=1,
+        dataloader_num_workers=workers,
+    )
+    unbroken = trainer_for(make_stream(kind), args)
+    unbroken.train()
+    for step in [1, 3, 6, 13]:  # An epoch takes about 11.
+        resumed = trainer_for(make_stream(kind), args)
+        resumed.train(f"{args.output_dir}/checkpoint-{step}")
+        assert_same_weights(resumed.model, unbroken.model, atol=0)
+
+
+@pytest.mark.parametrize(("kind", "workers"), [("corpus", 0), ("corpus", 2), ("generator", 2), ("plain", 2)])
+def test_every_document_comes_once_an_epoch_in_a_new_order(kind, workers, make_stream, arguments):
+    args = arguments(max_steps=1, per_device_train_batch_size=3, dataloader_num_workers=workers)
+    batches, seen = iter(trainer_for(make_stream(kind), args).get_train_dataloader()), []
+    while len(seen) < 2 * len(TEXTS):
+        seen += documents_in([next(batches)])
+    first, second = seen[: len(TEXTS)], seen[len(TEXTS) :]
+    assert Counter(first) == Counter(second) == Counter(TEXTS)
+    assert first != second
+
+
+def test_accumulated_equals_one_large_batch_across_an_epochs_end(make_stream, arguments):
+    trainers = [
+        trainer_for(
+            make_stream("corpus"),
+            arguments(max_steps=6, per_device_train_batch_size=size, gradient_accumulation_steps=20 // size),
+        )
+        for size in (20, 4)
+    ]
+    for trainer in trainers:
+        trainer.train()
+    assert_same_weights(trainers[0].model, trainers[1].model)
+
+
+def test_resuming_tokenises_nothing_twice(make_stream, arguments, monkeypatch):
+    tokenised, encode = [], Encoder.__call__
+    monkeypatch.setattr(Encoder, "__call__", lambda self, batch, epoch: tokenised.extend(batch) or encode(self, batch))
+    args = arguments(max_steps=8, save_strategy="steps", save_steps=5)
+    trainer_for(make_stream("corpus"), args).train()
+    unbroken, tokenised[:] = list(tokenised), []
+    trainer_for(make_stream("corpus"), args).train(f"{args.output_dir}/checkpoint-5")
+    assert 0 < len(tokenised) < len(unbroken) / 2
+    assert tokenised == unbroken[-len(tokenised) :]
+
+
+def test_another_worker_count_is_refused_on_resuming(make_stream, arguments):
+    trainer_for(make_stream("corpus"), arguments(max_steps=1, save_strategy="steps")).train()
+    with pytest.raises(InputError, match="had dataloader_num_workers 1, and now 2"):
+        trainer_for(make_stream("corpus"), arguments(max_steps=2, dataloader_num_workers=2)).train(True)
+
+
+def test_a_broken_line_in_a_worker_is_one_line_or_a_logged_count(tmp_path, arguments, caplog):
+    (path := tmp_path / "a.jsonl").write_text('{"text": "12"}\n{"text"\n{"text": "345"}\n')
+    args = arguments(max_steps=1, dataloader_num_workers=1)
+    with pytest.raises(InputError, match=r"^[^\n]*a\.jsonl, line 2: not JSON[^\n]*$"):
+        trainer_for(Corpus(path).stream(TOKENIZER), args).train()
+    trainer = trainer_for(Corpus(path, skip_broken_lines=True).stream(TOKENIZER), args)
+    trainer.train()
+    assert logged(trainer, "dropped_broken_lines") == [1]
+    assert "The stream has left out 1 broken lines" in caplog.text
+
+
+def test_an_empty_stream_is_refused(tmp_path, arguments):
+    (tmp_path / "a.txt").write_text("\n")
+    with pytest.raises(InputError, match="holds no tokens"):
+        trainer_for(Corpus(tmp_path / "a.txt").stream(TOKENIZER), arguments(max_steps=1)).train()
+
+
+def test_two_processes(tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    launch = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
+    done = subprocess.run(
+        [sys.executable, *launch, "-m", "tests.trainers.two_processes", str(tmp_path)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stdout.count("checks passed") == 2
