@@ -8,10 +8,8 @@ from transformers.hf_argparser import HfArg
 from hf_pretrain import CausalLMTrainer, CharTokenizer, Rwkv4Config, Rwkv4ForCausalLM
 from hf_pretrain.data.text import ConsecutiveWindows, LongText, RandomWindows, demo_text
 from hf_pretrain.errors import exit_on_input_error, notify_once
-from hf_pretrain.generation import generate_text
 from hf_pretrain.trainers import RecipeOptions, Run, load_starting_point, parse_arguments
 
-ARCHITECTURE = ("num_hidden_layers", "hidden_size", "head_qk_dim", "ffn_pre")
 WARMUP_STEPS_WHEN_CONTINUING = 50  # Saved weights come without Adam's moments.
 
 
@@ -34,6 +32,7 @@ class Options(RecipeOptions):
     save_every_epochs: int | None = HfArg(default=None, help="Save after every so many mini-epochs.")
     prompt: str = HfArg(default="", help="The start of the sample that is printed at the end.")
 
+    architecture = ("num_hidden_layers", "hidden_size", "head_qk_dim", "ffn_pre", "l2_wrap")
     positive = ("max_length", "num_hidden_layers", "hidden_size", "samples_per_epoch", "save_every_epochs")
     not_negative = ("head_qk_dim",)
     incidental = ("data", "eval_data", "encoding", "tokenizer_path", "save_every_epochs", "prompt")
@@ -43,7 +42,7 @@ class Options(RecipeOptions):
 def main(argv: Sequence[str] | None = None) -> None:
     options, args = parse_arguments(Options, recipe="pretrain_rwkv", default_config="rwkv-tiny", argv=argv)
     texts = [LongText(paths, options.encoding) for paths in (options.data or demo_text(), options.eval_data) if paths]
-    model, tokenizer = load_starting_point(options, options.tokenizer_path, ARCHITECTURE)
+    model, tokenizer = load_starting_point(options, options.tokenizer_path, adjustable=["l2_wrap"])
     if tokenizer is None:
         tokenizer = CharTokenizer.from_text(text.characters() for text in texts)
 
@@ -66,14 +65,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             pad_token_id=tokenizer.pad_token_id,
             bos_token_id=tokenizer.bos_token_id,
             eos_token_id=tokenizer.eos_token_id,
-            **{name: getattr(options, name) for name in ARCHITECTURE},
+            **{name: getattr(options, name) for name in options.architecture},
         )
         model = Rwkv4ForCausalLM(config)
     elif "warmup_steps" not in options.chosen:
         notify_once(f"Continuing from saved weights, with a warm-up of {WARMUP_STEPS_WHEN_CONTINUING} steps.")
         args.warmup_steps = WARMUP_STEPS_WHEN_CONTINUING
-    if "l2_wrap" in options.chosen:
-        model.config.l2_wrap = options.l2_wrap
 
     run = Run(args, options, {"data": tokens.digest, "training tokens": len(tokens), "vocabulary": len(tokenizer)})
     if run.finished:
@@ -87,7 +84,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         final_learning_rate=options.final_learning_rate,
     )
     run.train(trainer)
-    run.say(f"Sample:\n{generate_text(model, tokenizer, options.prompt, top_p=0.7, seed=args.seed)}")
+    run.show_sample(model, tokenizer, options.prompt)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Reads a YAML or JSON file of settings, keeping the place of each key for error messages."""
 
+import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,29 +18,48 @@ class Setting(NamedTuple):
     place: str
 
 
-def read_settings(path: Path) -> dict[str, Setting]:
+class _Loader(yaml.SafeLoader):
+    """The safe loader, which also takes 1e-3 for the number that JSON and every user mean by it."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+
+
+def read_settings(path: Path, sections: Collection[str] = ()) -> dict[str, Setting]:
+    """The top-level keys. Those under one of `sections` come as `section.key`."""
     if path.is_file() and path.stat().st_size > _LARGEST_FILE:
         raise InputError(f"{path}: over 1 MiB, so not a file of settings. Was it meant for --data?")
     text = "".join(read_chunks(path))
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not.
     try:
-        values = yaml.safe_load(text)
-        root = yaml.compose(text, yaml.SafeLoader)
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        if not isinstance(root, yaml.MappingNode):
+            raise InputError(f"{path}: not a mapping of settings. Write one `name: value` on each line.")
+        return _settings_under(root, "", sections, loader, path)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except yaml.YAMLError as error:
         raise InputError(f"{path}: not valid YAML: {error}.") from None
-    if root is None or values is None:
-        raise InputError(f"{path}: holds no settings. Write one `name: value` on each line.")
-    if not isinstance(values, dict):
-        raise InputError(f"{path}: not a mapping of settings. Write one `name: value` on each line.")
 
-    places: dict[str, str] = {}
-    for key, _ in root.value:
-        place = f"{path}, line {key.start_mark.line + 1}"
-        if key.value in places:
-            raise InputError(f"{place}: {key.value} is set twice. Keep one of them.")
-        places[key.value] = place
-    return {str(name): Setting(value, places.get(name, str(path))) for name, value in values.items()}
+
+def _settings_under(
+    mapping: yaml.MappingNode, prefix: str, sections: Collection[str], loader: _Loader, path: Path
+) -> dict[str, Setting]:
+    settings: dict[str, Setting] = {}
+    seen = set()
+    for key, value in mapping.value:
+        name, place = f"{prefix}{key.value}", f"{path}, line {key.start_mark.line + 1}"
+        if name in seen:
+            raise InputError(f"{place}: {name} is set twice. Keep one of them.")
+        seen.add(name)
+        if name in sections and isinstance(value, yaml.MappingNode):
+            settings |= _settings_under(value, f"{name}.", (), loader, path)
+            continue
+        try:
+            settings[name] = Setting(loader.construct_document(value), place)
+        except ValueError as error:
+            raise InputError(f"{place}: {error}. Put the value in quotes.") from None
+    return settings

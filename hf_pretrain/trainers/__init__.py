@@ -2,6 +2,18 @@
 
 from hf_pretrain.trainers.arguments import RecipeOptions, parse_arguments
 from hf_pretrain.trainers.run import Run
+from hf_pretrain.trainers.samples import SampleGeneration
 from hf_pretrain.trainers.starting_point import load_starting_point
+from hf_pretrain.trainers.text_recipe import DecoderOptions, TextData, load_text, new_config
 
-__all__ = ["RecipeOptions", "Run", "load_starting_point", "parse_arguments"]
+__all__ = [
+    "DecoderOptions",
+    "RecipeOptions",
+    "Run",
+    "SampleGeneration",
+    "TextData",
+    "load_starting_point",
+    "load_text",
+    "new_config",
+    "parse_arguments",
+]

@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
@@ -47,6 +47,10 @@ class RecipeOptions:
     chosen: frozenset[str] = field(default=frozenset(), init=False)
     """The names that `--config` or a flag set, as opposed to defaults."""
 
+    architecture: ClassVar[tuple[str, ...]] = ()
+    """Options that go into a new model's config. A saved model keeps its own."""
+    paths: ClassVar[tuple[str, ...]] = ("model_name_or_path",)
+    """Options that name the weights to start from."""
     positive: ClassVar[tuple[str, ...]] = ()
     """Options that must be above zero."""
     not_negative: ClassVar[tuple[str, ...]] = ()
@@ -58,11 +62,20 @@ Options = TypeVar("Options", bound=RecipeOptions)
 
 
 def parse_arguments(
-    options_class: type[Options], *, recipe: str, default_config: str, argv: Sequence[str] | None = None
+    options_class: type[Options],
+    *,
+    recipe: str,
+    default_config: str,
+    argv: Sequence[str] | None = None,
+    translate: Callable[[Layer], Mapping[str, Setting]] | None = None,
 ) -> tuple[Options, TrainingArguments]:
     """The recipe's own options, and stock `TrainingArguments` whose `output_dir` defaults to `runs/<recipe>`.
 
     Also seeds the global generators, so that the model which the recipe builds next is the same every time.
+
+    Args:
+        translate: Given what was chosen, returns more settings, such as those of another project's files. They
+            override `--config`, and flags override them.
     """
     parser = _Parser([options_class, TrainingArguments], description=options_class.__doc__, allow_abbrev=False)
     parser.add_argument("--config", help=f"A YAML file, or a preset: {', '.join(_presets())}.")
@@ -72,6 +85,8 @@ def parse_arguments(
     config = flags.pop("config", None)
     on_gpu = torch.cuda.is_available() and not flags.get("use_cpu")
     chosen = [*(parser.read_config(config, on_gpu) if config else []), flags]
+    if translate is not None:
+        chosen.insert(-1, {name: parser.convert(name, *given) for name, given in translate(_merge(chosen)).items()})
     settings = _merge([*defaults, *chosen])
     _check_ranges(settings, options_class)
 
@@ -106,8 +121,8 @@ class _Parser(HfArgumentParser):
         section = settings.pop("on_gpu", Setting({}, ""))
         if not isinstance(section.value, dict):
             raise InputError(f"{section.place}: on_gpu takes indented settings.")
-        own = {name: self._convert(name, *setting) for name, setting in settings.items()}
-        gpu_only = {name: self._convert(name, value, section.place) for name, value in section.value.items()}
+        own = {name: self.convert(name, *setting) for name, setting in settings.items()}
+        gpu_only = {name: self.convert(name, value, section.place) for name, value in section.value.items()}
         yield own
         if on_gpu and not own.get("use_cpu"):
             if gpu_only.get("tf32") and not is_torch_tf32_available():
@@ -117,7 +132,7 @@ class _Parser(HfArgumentParser):
         elif gpu_only:
             notify_once(f"Not on a GPU, so {path.stem} runs without its settings for one: {', '.join(gpu_only)}.")
 
-    def _convert(self, name: str, value: Any, place: str) -> Any:
+    def convert(self, name: str, value: Any, place: str) -> Any:
         """Give a file's value the checks and the type of the flag with the same name."""
         actions = {action.dest: action for action in reversed(self._actions) if action.dest not in ("help", "config")}
         if name not in actions:
@@ -137,9 +152,9 @@ def _convert_one(action: Any, value: Any) -> Any:
     if value is None or (isinstance(value, dict | list) and action.type not in (int, float, string_to_bool)):
         return value
     if action.type is int and not isinstance(value, int) and float(value).is_integer():
-        return int(float(value))  # YAML reads 1e3 as text.
+        return int(float(value))
     if value is False and action.type is not string_to_bool:
-        value = "no"  # And `eval_strategy: no` as a boolean.
+        value = "no"  # YAML reads `eval_strategy: no` as a boolean.
     converted = action.type(str(value))
     if action.choices and converted not in action.choices:
         raise ValueError(value)

@@ -9,11 +9,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer, TrainingArguments
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.utils.logging import disable_progress_bar
 
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.generation import generate_text
 from hf_pretrain.trainers.arguments import RecipeOptions
 from hf_pretrain.trainers.curves import CURVES_NAME
 
@@ -28,11 +29,14 @@ _DECISIVE_ARGUMENTS = (
     *("label_smoothing_factor", "neftune_noise_alpha", "bf16", "fp16"),
     *("seed", "data_seed", "train_sampling_strategy", "dataloader_drop_last"),
 )
+_SAMPLE_TOKENS = 400
+_ADAPTER_FOLDER = "adapter"
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _WRITTEN_BY_A_RUN = re.compile(
     r"checkpoint-\d+|(adapter_|generation_|tokenizer_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors"
     r"|model\.safetensors\.index\.json|tokenizer\.(json|model)|vocab\.json|merges\.txt|chat_template\.jinja"
     r"|(added_tokens|special_tokens_map|trainer_state)\.json|training_args\.bin|training_curves\.png"
+    r"|adapter|samples\.jsonl"
 )
 
 
@@ -53,7 +57,10 @@ class Run:
 
         if self.folder.exists() and not self.folder.is_dir():
             raise InputError(f"{self.folder}: is a file. Give --output_dir a folder.")
-        for source in options.model_name_or_path, self._overwrite and args.resume_from_checkpoint:
+        for source in (
+            *(getattr(options, name) for name in options.paths),
+            self._overwrite and args.resume_from_checkpoint,
+        ):
             if source and self._would_overwrite(Path(source).expanduser().resolve()):
                 raise InputError(f"{source}: the run starts from it, and would overwrite it. Use another --output_dir.")
         if self._outputs() and not self._overwrite:
@@ -63,12 +70,7 @@ class Run:
             if not _is_whole(self.checkpoint):
                 raise InputError(f"{self.checkpoint}: not a whole checkpoint. It has no valid {TRAINER_STATE_NAME}.")
         if self.finished:
-            self.say(f"The run in {self.folder} is finished. Pass --overwrite_output_dir to train it again.")
-
-    def say(self, text: str) -> None:
-        """Print once, however many processes there are."""
-        if self.args.process_index == 0:
-            print(text)
+            self._say(f"The run in {self.folder} is finished. Pass --overwrite_output_dir to train it again.")
 
     def train(self, trainer: Trainer) -> None:
         """Train or resume, then leave the model, its tokenizer and the trainer's state in the folder itself."""
@@ -85,11 +87,28 @@ class Run:
         disable_progress_bar()  # transformers draws one at every save, across the trainer's own.
         trainer.train(resume_from_checkpoint=self.checkpoint and str(self.checkpoint))
         trainer.save_state()
+        if hasattr(trainer.model, "merge_and_unload"):  # An adapter alone is of no use if its base was never saved.
+            if self.args.should_save:
+                trainer.model.save_pretrained(self.folder / _ADAPTER_FOLDER)
+            trainer.model = trainer.model.merge_and_unload()
         trainer.save_model()
         self.finished = trainer.state.global_step >= trainer.state.max_steps
         if self.args.should_save:
             self._write_record()
-        self.say(f"Model: {self.folder}\nCurves: {self.folder / CURVES_NAME}")
+        self._say(f"Model: {self.folder}\nCurves: {self.folder / CURVES_NAME}")
+
+    def show_sample(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str = "") -> None:
+        """Print what the model writes after `prompt`."""
+        positions = getattr(model.config, "max_position_embeddings", None)
+        length = (
+            max(1, min(_SAMPLE_TOKENS, positions - len(tokenizer.encode(prompt)) - 1)) if positions else _SAMPLE_TOKENS
+        )
+        sample = generate_text(model, tokenizer, prompt, max_new_tokens=length, top_p=0.7, seed=self.args.seed)
+        self._say(f"Sample:\n{sample}")
+
+    def _say(self, text: str) -> None:
+        if self.args.process_index == 0:
+            print(text)
 
     def _outputs(self) -> list[Path]:
         return [path for path in self.folder.glob("*") if _WRITTEN_BY_A_RUN.fullmatch(path.name)]
@@ -137,8 +156,8 @@ def _identity(args: TrainingArguments, options: RecipeOptions, fingerprints: Map
     settings = dataclasses.asdict(options)
     for name in ("chosen", "overwrite_output_dir", *options.incidental):
         del settings[name]
-    if options.model_name_or_path:  # The record is published with the model, so it holds no path.
-        settings["model_name_or_path"] = hashlib.sha256(str(Path(options.model_name_or_path)).encode()).hexdigest()[:16]
+    for name in filter(settings.get, options.paths):  # The record is published with the model, so it holds no path.
+        settings[name] = hashlib.sha256(bytes(Path(settings[name]))).hexdigest()[:16]
     settings |= {name: getattr(args, name) for name in _DECISIVE_ARGUMENTS}
     return json.loads(json.dumps({**settings, **fingerprints}))
 

@@ -1,6 +1,6 @@
 """The saved model and tokenizer that a recipe's options name."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -11,12 +11,13 @@ from hf_pretrain.trainers.arguments import RecipeOptions
 
 
 def load_starting_point(
-    options: RecipeOptions, tokenizer_path: str | None, architecture: Iterable[str]
+    options: RecipeOptions, tokenizer_path: str | None, adjustable: Collection[str] = ()
 ) -> tuple[PreTrainedModel | None, PreTrainedTokenizerBase | None]:
     """Either is None where the recipe is to make its own.
 
     Args:
-        architecture: The options that describe a new model. A saved model keeps its own values, with a notice.
+        adjustable: The options of the architecture that no weight depends on. A saved model takes those if they were
+            chosen, and keeps its own value of the others, with a notice.
     """
     tokenizer = None if tokenizer_path is None else load_tokenizer(tokenizer_path)
     if options.model_name_or_path is None:
@@ -28,8 +29,10 @@ def load_starting_point(
         raise InputError(f"{options.model_name_or_path}: has no tokenizer. Name the model's own with --tokenizer_path.")
     if saved_tokenizer is not None and saved_tokenizer.get_vocab().items() - tokenizer.get_vocab().items():
         notify_once("--tokenizer_path numbers its tokens differently from the tokenizer that the model was saved with.")
-    for name in sorted(options.chosen.intersection(architecture)):
-        if getattr(options, name) != (kept := getattr(model.config, name, None)):
+    for name in sorted(options.chosen.intersection(options.architecture)):
+        if name in adjustable and hasattr(model.config, name):
+            setattr(model.config, name, getattr(options, name))
+        elif getattr(options, name) != (kept := getattr(model.config, name, None)):
             notify_once(f"{name}={getattr(options, name)} is ignored: the saved model has {kept}.")
     if len(tokenizer) > model.config.vocab_size:
         notify_once(f"The embeddings grow from {model.config.vocab_size:,} rows to the tokenizer's {len(tokenizer):,}.")

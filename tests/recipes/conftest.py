@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("hf_pretrain.trainers.curves.draw_curves", lambda history, path: path.touch())
+    monkeypatch.setattr("hf_pretrain.trainers.run._SAMPLE_TOKENS", 5)
 
 
 @pytest.fixture

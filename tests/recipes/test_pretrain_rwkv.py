@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from hf_pretrain.recipes import pretrain_rwkv
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_pretrain import Rwkv4Config, Rwkv4ForCausalLM, cli
 from hf_pretrain.data.text import demo_text
+from hf_pretrain.recipes import pretrain_rwkv
 from hf_pretrain.trainers import parse_arguments
 
 TEXT = "".join(f"Line {number}: the café is open.\n" for number in range(100))
@@ -21,10 +21,8 @@ SMALL = "--hidden_size 16 --max_length 16 --per_device_train_batch_size 4 --logg
 
 
 @pytest.fixture(autouse=True)
-def text_file(in_a_new_folder, monkeypatch):
+def text_file(in_a_new_folder):
     Path("text.txt").write_text(TEXT, encoding="utf-8")
-    generate = pretrain_rwkv.generate_text
-    monkeypatch.setattr(pretrain_rwkv, "generate_text", lambda *a, **k: generate(*a, max_new_tokens=5, **k))
 
 
 def run(flags="", length="--max_steps 4"):
@@ -154,7 +152,7 @@ def test_presets(preset, vocab_size, parameters, learning_rate):
     argv = ["--config", preset]
     options, args = parse_arguments(pretrain_rwkv.Options, recipe="x", default_config="rwkv-tiny", argv=argv)
     with torch.device("meta"):
-        sizes = {name: getattr(options, name) for name in pretrain_rwkv.ARCHITECTURE}
+        sizes = {name: getattr(options, name) for name in options.architecture}
         assert Rwkv4ForCausalLM(Rwkv4Config(vocab_size=vocab_size, **sizes)).num_parameters() == parameters
     assert args.learning_rate == learning_rate
     assert (args.max_steps, args.num_train_epochs) == ((2000, 3) if "shakespeare" in preset else (-1, 500))

@@ -1,0 +1,59 @@
+"""Shows what a model writes as it learns."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from hf_pretrain.generation import generate_text
+
+
+class SampleGeneration(TrainerCallback):
+    """Continues the prompts at the start and every `eval_steps`, or at each evaluation if that is not set.
+
+    The results are printed, added to `samples.jsonl` in the output folder, and sent to wandb if it is reporting.
+    `sampling` goes to `generate_text`.
+    """
+
+    def __init__(self, prompts: Sequence[str], **sampling: Any) -> None:
+        self.prompts, self.sampling = prompts, sampling
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if state.global_step == 0:
+            self._sample(args, state, **kwargs)
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if args.eval_steps and state.global_step % state.eval_steps == 0:
+            self._sample(args, state, **kwargs)
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if not args.eval_steps:
+            self._sample(args, state, **kwargs)
+
+    def _sample(
+        self, args: TrainingArguments, state: TrainerState, model: Any, processing_class: Any, **_: Any
+    ) -> None:
+        # Every process generates, since a sharded model needs them all. The seed keeps dropout's generator as it was.
+        samples = [
+            generate_text(model, processing_class, text, seed=args.seed, **self.sampling) for text in self.prompts
+        ]
+        if not state.is_world_process_zero:
+            return
+        with (Path(args.output_dir) / "samples.jsonl").open("a", encoding="utf-8") as file:
+            for prompt, sample in zip(self.prompts, samples, strict=True):
+                tqdm.write(f"step {state.global_step}: {sample!r}")
+                print(
+                    json.dumps({"step": state.global_step, "prompt": prompt, "sample": sample}, ensure_ascii=False),
+                    file=file,
+                )
+        if "wandb" in args.report_to and (wandb := sys.modules.get("wandb")) and wandb.run:
+            table = wandb.Table(
+                columns=["question", "pred"], data=list(map(list, zip(self.prompts, samples, strict=True)))
+            )
+            wandb.log({"samples": table, "train/global_step": state.global_step})

@@ -1,0 +1,4 @@
+extends: baichuan-13b
+vocab_size: 125696
+norm_head: true
+z_loss_weight: 2.0e-4

@@ -1,0 +1,62 @@
+"""accelerate launch recipes/pretrain_baichuan.py [--config PRESET_OR_YAML] --data PATH... --tokenizer_path FILE"""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from transformers.hf_argparser import HfArg
+
+from hf_pretrain import BaichuanConfig, BaichuanForCausalLM, CausalLMTrainer
+from hf_pretrain.errors import exit_on_input_error
+from hf_pretrain.formats.baichuan_settings import deepspeed_settings, rename_flags
+from hf_pretrain.trainers import DecoderOptions, Run, load_starting_point, load_text, new_config, parse_arguments
+
+
+@dataclass
+class Options(DecoderOptions):
+    """Pretrain Baichuan or Baichuan2 on packed documents. The original script's flags work too: --data_dir,
+    --steps_per_epoch, --checkpoint_saving_path and a bare --deepspeed."""
+
+    position_embedding: Literal["rope", "alibi"] = HfArg(default="rope", help="As in the 7B models, or the 13B ones.")
+    norm_head: bool = HfArg(default=False, help="Give the output layer rows of unit length, as Baichuan2 does.")
+    z_loss_weight: float = HfArg(default=0.0, help="Add this much of the squared largest logit to the loss.")
+    deepspeed_config: str | None = HfArg(default=None, help="A DeepSpeed file, whose values become the arguments.")
+
+    architecture = (*DecoderOptions.architecture, "position_embedding", "norm_head", "z_loss_weight")
+    not_negative = (*DecoderOptions.not_negative, "z_loss_weight")
+    incidental = (*DecoderOptions.incidental, "deepspeed_config")
+
+
+@exit_on_input_error()
+def main(argv: Sequence[str] | None = None) -> None:
+    options, args = parse_arguments(
+        Options,
+        recipe="pretrain_baichuan",
+        default_config="baichuan-tiny",
+        argv=rename_flags(sys.argv[1:] if argv is None else argv),
+        translate=deepspeed_settings,
+    )
+    model, tokenizer = load_starting_point(options, options.tokenizer_path, adjustable=["z_loss_weight"])
+    train, held_out, tokenizer = load_text(options, args, tokenizer)
+    run = Run(args, options, {"data": train.digest, "vocabulary": len(tokenizer)})
+    if run.finished:
+        return
+
+    if model is None:
+        model = BaichuanForCausalLM(new_config(BaichuanConfig, options, tokenizer))
+    trainer = CausalLMTrainer(
+        model=model,
+        args=args,
+        train_dataset=train,
+        eval_dataset=held_out,
+        processing_class=tokenizer,
+        max_length=options.max_length,
+        isolate_documents=options.isolate_documents,
+    )
+    run.train(trainer)
+    run.show_sample(model, tokenizer, options.prompt)
+
+
+if __name__ == "__main__":
+    main()
