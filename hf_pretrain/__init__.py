@@ -4,7 +4,7 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
 from hf_pretrain.errors import InputError
 from hf_pretrain.models.configuration_baichuan import BaichuanConfig
@@ -34,15 +34,17 @@ __all__ = [
     "SentencePieceTokenizer",
 ]
 
-for _config, _model, _causal_lm, _tokenizer in [
-    (Rwkv4Config, Rwkv4Model, Rwkv4ForCausalLM, CharTokenizer),
-    (BaichuanConfig, BaichuanModel, BaichuanForCausalLM, SentencePieceTokenizer),
-    (OpenLlamaConfig, OpenLlamaModel, OpenLlamaForCausalLM, SentencePieceTokenizer),
-]:
-    AutoConfig.register(_config.model_type, _config)
-    AutoModel.register(_config, _model)
-    AutoModelForCausalLM.register(_config, _causal_lm)
-    AutoTokenizer.register(_config, _tokenizer)
+
+def _register(config: type[PreTrainedConfig], model: type, causal_lm: type, tokenizer: type) -> None:
+    AutoConfig.register(config.model_type, config)
+    AutoModel.register(config, model)
+    AutoModelForCausalLM.register(config, causal_lm)
+    AutoTokenizer.register(config, tokenizer)
+
+
+_register(Rwkv4Config, Rwkv4Model, Rwkv4ForCausalLM, CharTokenizer)
+_register(BaichuanConfig, BaichuanModel, BaichuanForCausalLM, SentencePieceTokenizer)
+_register(OpenLlamaConfig, OpenLlamaModel, OpenLlamaForCausalLM, SentencePieceTokenizer)
 
 # Original Baichuan folders name one of these classes. AutoTokenizer takes a "slow" class's name as an alias.
 for _name in ("BaichuanTokenizer", "BaiChuanTokenizer"):

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from hf_pretrain import Rwkv4Config, Rwkv4ForCausalLM
+from hf_pretrain import BaichuanConfig, BaichuanForCausalLM, Rwkv4Config, Rwkv4ForCausalLM
+from hf_pretrain.formats.sentencepiece_training import train_sentencepiece
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "hf_pretrain"
@@ -85,4 +86,27 @@ def test_models_run_without_the_package_or_a_compiler(tmp_path):
         env=os.environ | {"PATH": ""},
     )
     ids = torch.arange(9)[None]
+    assert float(loss) == pytest.approx(model(ids, labels=ids).loss.item(), rel=1e-5)
+
+
+def test_a_decoder_and_its_tokenizer_load_without_the_package(tmp_path):
+    tokenizer = train_sentencepiece(["the cat sat"], 270)
+    sizes = {"vocab_size": 270, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    config = BaichuanConfig(**sizes, num_attention_heads=2, initializer_range=0.5, position_embedding="alibi")
+    model = BaichuanForCausalLM(config)
+    model.save_pretrained(tmp_path / "saved")
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    shutil.copytree(PACKAGE / "models", tmp_path / "copied")
+    loss = python(
+        "import sys\n"
+        "sys.modules['hf_pretrain'] = None\n"
+        "from transformers import AutoTokenizer\n"
+        "from copied.modeling_baichuan import BaichuanForCausalLM\n"
+        "tokenizer = AutoTokenizer.from_pretrained('tokenizer', trust_remote_code=True)\n"
+        "ids = tokenizer.encode(' a  cat', return_tensors='pt')\n"
+        "print(BaichuanForCausalLM.from_pretrained('saved')(ids, labels=ids).loss.item())",
+        cwd=tmp_path,
+        env=os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")},
+    )
+    ids = tokenizer.encode(" a  cat", return_tensors="pt")
     assert float(loss) == pytest.approx(model(ids, labels=ids).loss.item(), rel=1e-5)

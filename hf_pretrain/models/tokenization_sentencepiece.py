@@ -98,7 +98,7 @@ class SentencePieceTokenizer(PreTrainedTokenizer):
     def _tokenize(self, text: str, **kwargs: Any) -> list[str]:
         words = sorted(self._added_words(), key=len, reverse=True)
         parts = re.split(f"({'|'.join(map(re.escape, words))})", text) if words else [text]
-        tokens = []
+        tokens: list[str] = []
         for part in parts:
             tokens += [part] if part in words else self.sp_model.id_to_piece(self.sp_model.encode(part))
         return tokens
@@ -129,7 +129,7 @@ class SentencePieceTokenizer(PreTrainedTokenizer):
             and not any(options.get(name) for name in GENERAL_ROUTE_OPTIONS)
             and options.get("text_pair") is None
             and options.get("truncation_strategy", "do_not_truncate") == "do_not_truncate"
-            and options.get("split_special_tokens", self.split_special_tokens)
+            and bool(options.get("split_special_tokens", self.split_special_tokens))
             and not self._added_words()
         )
 
