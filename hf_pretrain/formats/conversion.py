@@ -1,23 +1,19 @@
-"""Rewrite a saved model in another format. Everything is written aside first, then moved into place."""
+"""Rewrite a saved model in another format."""
 
-import contextlib
 import filecmp
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
-from safetensors import SafetensorError
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_pretrain.errors import InputError
-from hf_pretrain.formats.loading import TOKENIZER_FILES, load_pretrained
+from hf_pretrain.formats.llama_stock import why_not_llama, write_llama
+from hf_pretrain.formats.loading import load_pretrained
 from hf_pretrain.formats.rwkv_pth import why_not_pth, write_pth
 from hf_pretrain.formats.rwkv_stock import why_not_stock, write_stock
 from hf_pretrain.formats.rwkv_vocab import VOCAB_NAME
+from hf_pretrain.formats.writing import STALE_FILES, check_destination, move_into_place, staging_for
+from hf_pretrain.models.modeling_decoder import DecoderForCausalLM
 from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM
-
-# Files of a replaced model that a loader might mix with the new one's.
-STALE_FILES = ("model*.safetensors*", "pytorch_model*.bin*", "special_tokens_map.json", *TOKENIZER_FILES)
 
 
 def convert(source: str, destination: Path, to: str, *, overwrite: bool = False) -> Path:
@@ -37,6 +33,8 @@ def convert(source: str, destination: Path, to: str, *, overwrite: bool = False)
                 protect_other_vocab(staged / VOCAB_NAME, folder / VOCAB_NAME)
         elif to == "transformers" and isinstance(model, Rwkv4ForCausalLM):
             write_stock(model, tokenizer, staged)
+        elif to == "transformers" and isinstance(model, DecoderForCausalLM):
+            write_llama(model, tokenizer, staged)
         else:
             model.save_pretrained(staged)
             if tokenizer is not None:
@@ -46,6 +44,8 @@ def convert(source: str, destination: Path, to: str, *, overwrite: bool = False)
 
 
 def why_not(to: str, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> str | None:
+    if to == "transformers" and isinstance(model, DecoderForCausalLM):
+        return why_not_llama(model.config)
     if not isinstance(model, Rwkv4ForCausalLM):
         return f"that format is for RWKV, and this is a {model.config.model_type} model" if to == "pth" else None
     if to == "pth":
@@ -53,40 +53,7 @@ def why_not(to: str, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase 
     return why_not_stock(model.config) if to == "transformers" else None
 
 
-def check_destination(path: Path, *, is_file: bool, overwrite: bool) -> None:
-    if not path.exists():
-        return
-    if path.is_file() != is_file:
-        raise InputError(f"{path}: exists and is not a {'file' if is_file else 'folder'}. Choose another name.")
-    if not overwrite and (is_file or any(path.iterdir())):
-        raise InputError(f"{path}: already exists. Choose another name, or pass --overwrite.")
-
-
 def protect_other_vocab(new: Path, old: Path) -> None:
     """Checkpoints of one run share their vocab.json, so an equal one is no obstacle."""
     if new.exists() and old.exists() and not filecmp.cmp(new, old, shallow=False):
         raise InputError(f"{old}: already exists, with other contents. Choose another folder, or pass --overwrite.")
-
-
-@contextlib.contextmanager
-def staging_for(folder: Path) -> Iterator[Path]:
-    """An empty folder on the same file system, so that moving its files is atomic."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    try:
-        with tempfile.TemporaryDirectory(prefix=".converting-", dir=nearest) as scratch:
-            staged = Path(scratch, "model")  # The temporary folder itself is closed to other users.
-            staged.mkdir()
-            yield staged
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"{folder}: cannot be written ({cause}). Choose another place, or make room.") from error
-
-
-def move_into_place(staged: Path, folder: Path, stale: tuple[str, ...]) -> None:
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        staged.rename(folder)
-        return
-    written = {file.replace(folder / file.name) for file in list(staged.iterdir())}
-    for file in {file for pattern in stale for file in folder.glob(pattern)} - written:
-        file.unlink()

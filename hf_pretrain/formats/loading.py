@@ -1,9 +1,6 @@
 """One way in for every saved causal language model."""
 
-import contextlib
-import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -11,7 +8,6 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
-    AutoTokenizer,
     PreTrainedModel,
     PreTrainedTokenizerBase,
     RwkvConfig,
@@ -19,12 +15,15 @@ from transformers import (
 from transformers.utils import has_file
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.formats.adapters import base_of, is_adapter, merge_adapter
+from hf_pretrain.formats.reading import explained, is_hub_name
 from hf_pretrain.formats.rwkv_pth import read_pth
 from hf_pretrain.formats.rwkv_stock import config_from_stock, tokenizer_from_stock
+from hf_pretrain.formats.tokenizers import TOKENIZER_FILES, load_tokenizer
 from hf_pretrain.formats.weight_checks import name_some, require_fit
+from hf_pretrain.models.configuration_decoder import DecoderConfig
 from hf_pretrain.models.configuration_rwkv4 import Rwkv4Config
 
-TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "merges.txt")
 WHAT_TO_GIVE = "Give a saved model's folder, a Hub name or an RWKV .pth file."
 
 
@@ -35,7 +34,8 @@ def load_pretrained(
 
     Args:
         path: A saved model's folder, a Hub name, or an original RWKV-4 `.pth` with `vocab.json` beside it.
-            transformers' `rwkv` models come back as `Rwkv4ForCausalLM`. No code from the files is run.
+            transformers' `rwkv` models come back as `Rwkv4ForCausalLM`, and the folder of a LoRA adapter as its
+            base model with the adapter merged in. No code from the files is run.
         dtype: The dtype of the weights. None keeps the stored one.
 
     Raises:
@@ -46,6 +46,8 @@ def load_pretrained(
         if local.with_name("config.json").is_file() and local.suffix in (".json", ".safetensors", ".bin"):
             raise InputError(f"{local}: is one file of a saved model. Give its folder, {local.parent}.")
         return read_pth(local, dtype)
+    if is_adapter(local):
+        return read_adapter(local, dtype)
     if (local / "config.json").is_file():
         return read_transformers(str(local), dtype)
     if local.is_dir():
@@ -54,13 +56,6 @@ def load_pretrained(
         return read_transformers(name, dtype)
     siblings = [str(sibling) for sibling in local.parent.glob("*") if sibling.is_dir() or sibling.suffix == ".pth"]
     raise InputError(f"{local}: no such file or folder. {WHAT_TO_GIVE}{did_you_mean(str(local), siblings)}")
-
-
-def is_hub_name(name: str) -> bool:
-    """A mistyped path should fail at once, not after a trip to the Hub."""
-    owner, slash, _ = name.partition("/")
-    looks_local = name.startswith(("/", ".", "~")) or name.endswith(".pth") or (slash and Path(owner).is_dir())
-    return name.count("/") <= 1 and not looks_local
 
 
 def only_pth_in(folder: Path) -> Path:
@@ -97,40 +92,23 @@ def read_transformers(name: str, dtype: torch.dtype | None) -> tuple[PreTrainedM
     require_fit(
         name,
         missing=report["missing_keys"],
-        unexpected=unexpected if isinstance(config, Rwkv4Config) else (),
+        unexpected=unexpected if isinstance(config, Rwkv4Config | DecoderConfig) else (),
         misshapen=report["mismatched_keys"],
         cure="Use the config.json that was saved with these weights, from a model with its output layer.",
     )
     if unexpected:  # Published models often carry old buffers and extra heads.
         notify_once(f"{name}: ignoring {name_some(unexpected)}, which {type(model).__name__} does not use.")
 
+    tokenizer = tokenizer_beside(name)
+    return model, tokenizer_from_stock(tokenizer) if is_stock_rwkv and tokenizer is not None else tokenizer
+
+
+def read_adapter(folder: Path, dtype: torch.dtype | None) -> tuple[PreTrainedModel, PreTrainedTokenizerBase | None]:
+    model, base_tokenizer = load_pretrained(base_of(folder), dtype=dtype)
+    tokenizer = tokenizer_beside(str(folder))
+    return merge_adapter(model, folder), base_tokenizer if tokenizer is None else tokenizer
+
+
+def tokenizer_beside(name: str) -> PreTrainedTokenizerBase | None:
     with explained(f"{name}: cannot read the tokenizer"):
-        if not any(has_file(name, file) for file in TOKENIZER_FILES):
-            return model, None
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    return model, tokenizer_from_stock(tokenizer) if is_stock_rwkv else tokenizer
-
-
-@contextlib.contextmanager
-def explained(failure: str) -> Iterator[None]:
-    """Replace transformers' tracebacks and its table of loading faults with one `InputError`."""
-    report = logging.getLogger("transformers.modeling_utils")
-
-    def not_the_table(record: logging.LogRecord) -> bool:
-        return "LOAD REPORT" not in record.getMessage()
-
-    report.addFilter(not_the_table)
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:  # json, safetensors, tokenizers and the Hub client share no narrower base class.
-        if "trust_remote_code" in str(error):
-            raise InputError(
-                f"{failure}: it needs code of its own, which is never run here. Convert it to a model type that "
-                "transformers knows."
-            ) from error
-        cause = " ".join(str(error).split("\n\n")[0].split()).rstrip(".") or type(error).__name__
-        raise InputError(f"{failure} ({cause}). Check the name, or save or download the model again.") from error
-    finally:
-        report.removeFilter(not_the_table)
+        return load_tokenizer(name) if any(has_file(name, file) for file in TOKENIZER_FILES) else None

@@ -7,6 +7,7 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.models.tokenization_sentencepiece import SentencePieceTokenizer
@@ -18,7 +19,7 @@ SAMPLE_CHARACTERS = 50_000_000
 PASSAGE_CHARACTERS = 1024
 PASSAGE_OVERHEAD = 64  # Counted against the sample, so that very short passages cannot take much more memory.
 
-TRAINER_OPTIONS = {
+TRAINER_OPTIONS: dict[str, Any] = {
     "model_type": "bpe",
     "byte_fallback": True,
     "split_digits": True,

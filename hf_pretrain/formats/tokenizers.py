@@ -1,25 +1,67 @@
-"""One way in for a tokenizer that is given apart from a model."""
+"""One way in for a tokenizer, with or without a model beside it."""
 
+import json
 import os
 from pathlib import Path
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBackend
 
 from hf_pretrain.errors import InputError
-from hf_pretrain.formats.loading import explained, is_hub_name
+from hf_pretrain.formats.reading import explained, is_hub_name
+from hf_pretrain.formats.sentencepiece_file import require_whole
+from hf_pretrain.models.tokenization_sentencepiece import SentencePieceTokenizer
 
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "merges.txt")
 _USUAL_EOS_TOKENS = ("<|endoftext|>", "</s>", "<eos>")
 
 
 def load_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
-    """Load a folder, a Hub name or a bare `tokenizer.json`. No code from the files is run."""
+    """Load a folder, a Hub name, or a bare `tokenizer.json` or sentencepiece file. No code from the files is run."""
     local = Path(path).expanduser()
     if not local.exists() and (local.suffix in (".json", ".model") or not is_hub_name(os.fspath(path))):
         raise InputError(f"{local}: no such file or folder. Give a tokenizer's file, folder or Hub name.")
     with explained(f"{local}: cannot read the tokenizer"):
-        if not local.is_file():
-            return AutoTokenizer.from_pretrained(local if local.is_dir() else path, trust_remote_code=False)
-        tokenizer = TokenizersBackend(tokenizer_file=str(local))
+        if local.is_file():
+            return _read_file(local)
+        if local.is_dir():
+            return _read_folder(local)
+        return AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+
+
+def _read_file(path: Path) -> PreTrainedTokenizerBase:
+    with path.open("rb") as file:
+        is_json = file.read(1) == b"{" or path.suffix == ".json"
+    if not is_json:
+        require_whole(path)
+        return SentencePieceTokenizer(path)
+    tokenizer = TokenizersBackend(tokenizer_file=str(path))
     # The file lists its special tokens, but not their roles.
     tokenizer.eos_token = next((token for token in _USUAL_EOS_TOKENS if token in tokenizer.get_added_vocab()), None)
     return tokenizer
+
+
+def _read_folder(folder: Path) -> PreTrainedTokenizerBase:
+    files = sorted(file for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
+    names = {file.name for file in files}
+    if not names & {"tokenizer_config.json", "tokenizer.json", "merges.txt"}:
+        candidates = [file for file in files if file.suffix == ".model"]
+        if "tokenizer.model" in names:
+            return _read_file(folder / "tokenizer.model")
+        if len(candidates) > 1:
+            raise InputError(f"{folder}: holds several tokenizers. Give one of them, such as {candidates[0]}.")
+        if candidates or (len(files) == 1 and names != {"config.json"}):
+            return _read_file((candidates or files)[0])
+
+    if "tokenizer.model" in names and "tokenizer.json" not in names and _is_open_llama(folder):
+        # Its folders name LlamaTokenizer, which ran sentencepiece then and only imitates it now.
+        tokenizer = SentencePieceTokenizer.from_pretrained(folder)
+    else:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        require_whole(folder / "tokenizer.model")
+    return tokenizer
+
+
+def _is_open_llama(folder: Path) -> bool:
+    config = folder / "config.json"
+    return config.is_file() and json.loads(config.read_bytes()).get("model_type") == "open-llama"
