@@ -7,6 +7,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.models.tokenization_char import CharTokenizer
+from hf_pretrain.models.tokenization_sentencepiece import SentencePieceTokenizer
 
 __all__ = ["generate_text"]
 
@@ -21,6 +22,7 @@ def generate_text(
     max_new_tokens: int = 500,
     temperature: float = 1.0,
     top_p: float = 0.9,
+    repetition_penalty: float = 1.0,
     seed: int | None = None,
     stream: bool = False,
 ) -> str:
@@ -30,13 +32,20 @@ def generate_text(
         max_new_tokens: Lowered, with a notice, to what a model with a fixed number of positions has room for.
         temperature: 0 always takes the likeliest token.
         top_p: Sample from the likeliest tokens that together have this much probability.
+        repetition_penalty: Above 1, tokens that the text already has become less likely.
         seed: Makes the text repeatable. With None, it is drawn from torch's global generator.
         stream: Also print the text as it is made.
     """
-    check_sampling(max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p)
+    check_sampling(
+        max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, repetition_penalty=repetition_penalty
+    )
     ids = encode_prompt(tokenizer, prompt)
     max_new_tokens = fit_positions(model, len(ids), max_new_tokens)
-    options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "do_sample": temperature > 0}
+    options: dict[str, Any] = {
+        "max_new_tokens": max_new_tokens,
+        "do_sample": temperature > 0,
+        "repetition_penalty": float(repetition_penalty),
+    }
     if temperature > 0:
         options |= {"temperature": float(temperature), "top_p": top_p, "top_k": 0}
     if isinstance(tokenizer, CharTokenizer):
@@ -60,13 +69,15 @@ def generate_text(
     return prompt + tokenizer.decode(output[0], **DECODING)[len(tokenizer.decode(ids, **DECODING)) :]
 
 
-def check_sampling(*, max_new_tokens: int, temperature: float, top_p: float) -> None:
+def check_sampling(*, max_new_tokens: int, temperature: float, top_p: float, repetition_penalty: float = 1.0) -> None:
     if max_new_tokens < 1:
         raise InputError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
     if not 0 <= temperature < float("inf"):
         raise InputError(f"temperature must be 0 (always the likeliest token) or a positive number, not {temperature}.")
     if not 0 < top_p <= 1:
         raise InputError(f"top_p must be above 0 and at most 1, not {top_p}.")
+    if not 0 < repetition_penalty < float("inf"):
+        raise InputError(f"repetition_penalty must be a positive number (1 for none), not {repetition_penalty}.")
 
 
 def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
@@ -86,7 +97,8 @@ def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
     starts = [token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None]
     if not ids and not starts:
         raise InputError("This tokenizer has no token to start a text with. Give a prompt.")
-    return ids or starts[:1]
+    # Having added no BOS here, a SentencePieceTokenizer added none in training, so the model knows only EOS.
+    return ids or [starts[-1] if isinstance(tokenizer, SentencePieceTokenizer) else starts[0]]
 
 
 def fit_positions(model: PreTrainedModel, prompt_length: int, wanted: int) -> int:

@@ -9,10 +9,10 @@ from typing import NoReturn
 from transformers.utils import logging
 
 from hf_pretrain import __version__
-from hf_pretrain.cli import convert, doctor, generate
+from hf_pretrain.cli import convert, doctor, generate, train_tokenizer
 from hf_pretrain.errors import InputError, did_you_mean, exit_on_input_error
 
-COMMANDS = {"convert": convert, "generate": generate, "doctor": doctor}
+COMMANDS = {"convert": convert, "generate": generate, "train-tokenizer": train_tokenizer, "doctor": doctor}
 
 
 class Parser(argparse.ArgumentParser):

@@ -5,7 +5,9 @@ from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SRC", help="a model folder, a Hub name, or a .pth with vocab.json beside it")
+    parser.add_argument(
+        "source", metavar="SRC", help="a model or adapter folder, a Hub name, or a .pth with vocab.json beside it"
+    )
     parser.add_argument("destination", metavar="DST", type=Path, help="the folder or .pth file to write")
     parser.add_argument(
         "--to",

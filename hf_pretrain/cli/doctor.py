@@ -6,7 +6,18 @@ from importlib import metadata
 
 from hf_pretrain import __version__
 
-LIBRARIES = ("torch", "transformers", "accelerate", "datasets", "peft", "tokenizers", "numba", "triton", "deepspeed")
+LIBRARIES = (
+    "torch",
+    "transformers",
+    "accelerate",
+    "datasets",
+    "peft",
+    "tokenizers",
+    "sentencepiece",
+    "numba",
+    "triton",
+    "deepspeed",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

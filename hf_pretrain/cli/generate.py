@@ -7,12 +7,13 @@ from hf_pretrain.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="a model folder, a Hub name, or a .pth with vocab.json beside it"
+        "model", metavar="MODEL", help="a model or adapter folder, a Hub name, or a .pth with vocab.json beside it"
     )
     parser.add_argument("--prompt", default="", help="the text to continue (default: none)")
     parser.add_argument("--max_new_tokens", type=int, default=500, help="default: %(default)s")
     parser.add_argument("--temperature", type=float, default=1.0, help="0 is greedy (default: %(default)s)")
     parser.add_argument("--top_p", type=float, default=0.9, help="1 samples from every token (default: %(default)s)")
+    parser.add_argument("--repetition_penalty", type=float, default=1.0, help="1 is none (default: %(default)s)")
     parser.add_argument("--seed", type=int, help="makes the text repeatable")
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: the accelerator, if there is one)")
 
@@ -23,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
     from hf_pretrain.formats import load_pretrained
     from hf_pretrain.generation import check_sampling, generate_text
 
-    sampling = {"max_new_tokens": args.max_new_tokens, "temperature": args.temperature, "top_p": args.top_p}
+    sampling = {name: getattr(args, name) for name in ("max_new_tokens", "temperature", "top_p", "repetition_penalty")}
     check_sampling(**sampling)
     try:
         device = torch.empty(0, device=args.device or torch.accelerator.current_accelerator(True) or "cpu").device

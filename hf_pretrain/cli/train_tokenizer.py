@@ -1,0 +1,37 @@
+"""Train a sentencepiece BPE on a corpus."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("inputs", metavar="INPUT", nargs="+", help="files, folders or globs of text")
+    parser.add_argument("--output", metavar="DIR", type=Path, required=True, help="the folder to write")
+    parser.add_argument("--vocab_size", type=int, default=32000, help="default: %(default)s")
+    parser.add_argument(
+        "--text_unit",
+        choices=["line", "file"],
+        default="line",
+        help="what a document is in a .txt file; with line, no newline is learnt (default: %(default)s)",
+    )
+    parser.add_argument("--encoding", help="of the text files (default: UTF-8, or what their BOM says)")
+    parser.add_argument("--skip_broken_lines", action="store_true", help="count unreadable lines, and go on")
+    parser.add_argument("--seed", type=int, default=0, help="chooses the sample of a large corpus (default: 0)")
+    parser.add_argument("--overwrite", action="store_true", help="replace a tokenizer that is already in DIR")
+
+
+def run(args: argparse.Namespace) -> None:
+    from hf_pretrain.data.text import Corpus
+    from hf_pretrain.formats.sentencepiece_training import train_sentencepiece
+    from hf_pretrain.formats.writing import STALE_TOKENIZER_FILES, check_destination, move_into_place, staging_for
+
+    output = args.output.expanduser()
+    check_destination(output, is_file=False, overwrite=args.overwrite)
+    corpus = Corpus(
+        args.inputs, encoding=args.encoding, text_unit=args.text_unit, skip_broken_lines=args.skip_broken_lines
+    )
+    with staging_for(output) as staged:  # First, so that an unwritable place does not cost a training run.
+        tokenizer = train_sentencepiece(corpus.texts(), args.vocab_size, seed=args.seed)
+        tokenizer.save_pretrained(staged)
+        move_into_place(staged, output, stale=STALE_TOKENIZER_FILES)
+    print(f"Wrote {output} ({len(tokenizer):,} pieces).")
