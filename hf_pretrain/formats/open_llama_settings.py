@@ -10,7 +10,7 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
-from hf_pretrain.formats.loading import explained
+from hf_pretrain.formats.reading import explained
 from hf_pretrain.formats.settings import Setting, read_settings
 from hf_pretrain.formats.weight_checks import require_fit
 from hf_pretrain.models.configuration_open_llama import OpenLlamaConfig
