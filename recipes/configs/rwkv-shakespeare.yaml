@@ -5,5 +5,6 @@ max_length: 64
 
 per_device_train_batch_size: 12
 max_steps: 2000
-learning_rate: 2.0e-3
-final_learning_rate: 1.0e-4
+learning_rate: 3.0e-3
+final_learning_rate: 2.0e-4
+weight_decay: 0.1

@@ -145,7 +145,7 @@ def test_continuing_from_a_pth(history, caplog):
         ("rwkv-L12-D768", 50277, 169_342_464 + 2 * 256 * 768, 6e-4),
         ("rwkv-L24-D1024", 50277, 430_397_440 + 2 * 256 * 1024, 4e-4),
         ("rwkv-L24-D2048", 50277, 1_515_106_304 + 2 * 256 * 2048, 3e-4),
-        ("rwkv-shakespeare", 68, 875_520, 2e-3),
+        ("rwkv-shakespeare", 68, 875_520, 3e-3),
     ],
 )
 def test_presets(preset, vocab_size, parameters, learning_rate):
