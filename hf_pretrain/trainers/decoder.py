@@ -107,10 +107,11 @@ class Decoder:
         wants_logits = objective is None or objective.logits
         buckets = buckets_of(layout, (targets != IGNORED_LABEL) | wants_logits)
         batch = batch | {"shift_labels": targets}
+        # A wrapped model's passes are collective, so a process with fewer buckets makes up the number.
+        missing = self._most_of_any_process(len(buckets)) - len(buckets)
         results = [self._run(model, bucket.take(batch), objective) for bucket in buckets]
         total = sum(loss for loss, _ in results)
-        # A wrapped model's passes are collective, so a process with fewer buckets makes up the number.
-        for _ in range(self._most_of_any_process(len(buckets)) - len(buckets)):
+        for _ in range(missing):
             total = total + 0 * self._run(model, buckets[0].take(batch), objective or Objective(False, True))[0]
         logits = repacked(buckets, [outputs.logits for _, outputs in results], targets.shape) if wants_logits else None
         return total, CausalLMOutput(logits=logits)
