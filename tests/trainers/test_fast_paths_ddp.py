@@ -12,7 +12,7 @@ from transformers import TrainingArguments
 from hf_pretrain import CausalLMTrainer
 from tests.trainers.decoders import decoder, documents, separate_loss, stepped
 
-NAMES = ["qwen2", "baichuan2-13b", "bloom"]
+NAMES = ["qwen2", "baichuan2-13b", "hybrid"]  # The last runs unpacked, and DDP broadcasts its buffers in every pass.
 # One row of one document, and one of four sizes: unpacked, they take unequal numbers of passes.
 EXAMPLES = documents([18, 9, 4, 3, 2])
 
