@@ -25,7 +25,7 @@ class Options(DecoderOptions):
 
     architecture = (*DecoderOptions.architecture, "position_embedding", "norm_head", "z_loss_weight")
     not_negative = (*DecoderOptions.not_negative, "z_loss_weight")
-    incidental = (*DecoderOptions.incidental, "deepspeed_config")
+    inputs = (*DecoderOptions.inputs, "deepspeed_config")
 
 
 @exit_on_input_error()

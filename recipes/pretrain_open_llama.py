@@ -45,8 +45,9 @@ class Options(DecoderOptions):
     sample_prompts: list[str] | None = HfArg(default=None, help="Those prompts.")
 
     architecture = MODEL_OPTIONS
-    incidental = (*DecoderOptions.incidental, "train_config", "model_config", "generate_samples", "sample_prompts")
-    paths = (*DecoderOptions.paths, "ckpt")
+    incidental = (*DecoderOptions.incidental, "generate_samples", "sample_prompts")
+    inputs = (*DecoderOptions.inputs, "train_config", "model_config")
+    weights = (*DecoderOptions.weights, "ckpt")
 
 
 @exit_on_input_error()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from transformers.hf_argparser import HfArg
 
 from hf_pretrain import CausalLMTrainer, CharTokenizer, Rwkv4Config, Rwkv4ForCausalLM
-from hf_pretrain.data.text import ConsecutiveWindows, LongText, RandomWindows, demo_text
+from hf_pretrain.data.text import ConsecutiveWindows, LongText, RandomWindows, demo_text, notify_of_overlap
 from hf_pretrain.errors import exit_on_input_error, notify_once
 from hf_pretrain.trainers import RecipeOptions, Run, load_starting_point, parse_arguments
 
@@ -27,7 +27,7 @@ class Options(RecipeOptions):
     head_qk_dim: int = HfArg(default=0, help="Width of headQK, or 0 for none.")
     ffn_pre: bool = HfArg(default=False, help="Replace the first time-mix with a channel-mix.")
     l2_wrap: bool = HfArg(default=False, help="Pull the largest logit towards zero.")
-    final_learning_rate: float | None = HfArg(default=None, help="Decay exponentially to this rate.")
+    final_learning_rate: float | None = HfArg(default=None, help="Where decay ends: by default, a tenth of the rate.")
     samples_per_epoch: int | None = HfArg(default=None, help="Windows in a mini-epoch. By default, the text's worth.")
     save_every_epochs: int | None = HfArg(default=None, help="Save after every so many mini-epochs.")
     prompt: str = HfArg(default="", help="The start of the sample that is printed at the end.")
@@ -35,20 +35,26 @@ class Options(RecipeOptions):
     architecture = ("num_hidden_layers", "hidden_size", "head_qk_dim", "ffn_pre", "l2_wrap")
     positive = ("max_length", "num_hidden_layers", "hidden_size", "samples_per_epoch", "save_every_epochs")
     not_negative = ("head_qk_dim",)
-    incidental = ("data", "eval_data", "encoding", "tokenizer_path", "save_every_epochs", "prompt")
+    inputs = (*RecipeOptions.inputs, "data", "eval_data", "tokenizer_path")
+    incidental = ("encoding", "save_every_epochs", "prompt")
 
 
 @exit_on_input_error()
 def main(argv: Sequence[str] | None = None) -> None:
     options, args = parse_arguments(Options, recipe="pretrain_rwkv", default_config="rwkv-tiny", argv=argv)
+    if options.final_learning_rate and "final_learning_rate" not in options.chosen:
+        options.final_learning_rate = args.learning_rate / 10
     texts = [LongText(paths, options.encoding) for paths in (options.data or demo_text(), options.eval_data) if paths]
     model, tokenizer = load_starting_point(options, options.tokenizer_path, adjustable=["l2_wrap"])
     if tokenizer is None:
         tokenizer = CharTokenizer.from_text(text.characters() for text in texts)
 
     tokens = texts[0].tokenize(tokenizer)
-    held_out = texts[1].tokenize(tokenizer) if options.eval_data else None
-    if held_out is None and args.eval_strategy != "no":
+    held_out = None
+    if options.eval_data:
+        notify_of_overlap(texts[0].files, texts[1].files)
+        held_out = texts[1].tokenize(tokenizer)
+    elif args.eval_strategy != "no" or args.eval_on_start:
         tokens, held_out = tokens.hold_out()
     windows_per_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
     steps_per_epoch = max(1, (options.samples_per_epoch or len(tokens) // options.max_length) // windows_per_step)

@@ -39,6 +39,7 @@ def rename_flags(argv: Sequence[str]) -> list[str]:
         notify_once("--deepspeed is ignored, because no --deepspeed_config was given.")
     if "--data_dir" in flags and "--config" not in flags:
         notify_once("Unless sizes are given the model is a tiny one. The original's is --config baichuan-7b.")
+        renamed = ["--save_total_limit=0", *renamed]  # The original keeps every checkpoint.
         if not flags & {"--max_steps", "--num_train_epochs"}:
             renamed += ["--num_train_epochs", "1"]
     return renamed

@@ -1,21 +1,26 @@
 """Reads a YAML or JSON file of settings, keeping the place of each key for error messages."""
 
+import json
 import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
+from yaml.constructor import BaseConstructor
 
 from hf_pretrain.errors import InputError
 from hf_pretrain.textfile import read_chunks
 
 _LARGEST_FILE = 1 << 20
+_SURROGATE_PAIR = re.compile(r"(?<!\\)\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
 
 
 class Setting(NamedTuple):
     value: Any
     place: str
+    written: Any = None
+    """The value with each scalar as the text in the file, if it came from one."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -31,7 +36,8 @@ def read_settings(path: Path, sections: Collection[str] = ()) -> dict[str, Setti
         raise InputError(f"{path}: over 1 MiB, so not a file of settings. Was it meant for --data?")
     text = "".join(read_chunks(path))
     if text.lstrip().startswith("{"):
-        text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not.
+        # Where JSON is not YAML: it may be indented with tabs, and it spells some characters as two escapes.
+        text = _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text.replace("\t", " "))
     try:
         loader = _Loader(text)
         root = loader.get_single_node()
@@ -59,7 +65,9 @@ def _settings_under(
             settings |= _settings_under(value, f"{name}.", (), loader, path)
             continue
         try:
-            settings[name] = Setting(loader.construct_document(value), place)
+            settings[name] = Setting(
+                loader.construct_document(value), place, BaseConstructor().construct_document(value)
+            )
         except ValueError as error:
             raise InputError(f"{place}: {error}. Put the value in quotes.") from None
     return settings

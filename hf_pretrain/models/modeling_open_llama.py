@@ -65,3 +65,5 @@ class OpenLlamaForCausalLM(OpenLlamaPreTrainedModel, DecoderForCausalLM):
         # transformers ties, saves and resizes a shared embedding under this name.
         config.tie_word_embeddings |= config.shared_input_output_embedding
         super().__init__(config, OpenLlamaModel)
+        if config.tie_word_embeddings:  # Or Trainer would call it missing at every resume.
+            self._keys_to_ignore_on_save = {"lm_head.weight"}

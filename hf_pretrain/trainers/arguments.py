@@ -2,12 +2,14 @@
 
 import argparse
 import dataclasses
+import functools
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar, get_type_hints
 
 import torch
 from transformers import HfArgumentParser, TrainingArguments, set_seed
@@ -19,6 +21,7 @@ from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.formats.settings import Setting, read_settings
 
 Layer = dict[str, Any]
+Names = tuple[str, ...]
 
 # Ways of saying one thing. Setting either side withdraws what earlier layers said on the other.
 _RIVALS = [
@@ -42,20 +45,23 @@ _NOT_NEGATIVE = ("learning_rate", "weight_decay", "seed", "data_seed", "dataload
 class RecipeOptions:
     """The options of every recipe. A recipe adds its own in a subclass, whose docstring heads `--help`."""
 
+    config: str | None = HfArg(default=None, help="A YAML file or a preset's name. Flags override it.")
     model_name_or_path: str | None = HfArg(default=None, help="Start from this saved model, not from random weights.")
-    overwrite_output_dir: bool = HfArg(default=False, help="Delete the run in --output_dir and start afresh.")
+    overwrite_output_dir: bool = HfArg(default=False, help="Replace the run in --output_dir with a new one.")
     chosen: frozenset[str] = field(default=frozenset(), init=False)
     """The names that `--config` or a flag set, as opposed to defaults."""
 
-    architecture: ClassVar[tuple[str, ...]] = ()
-    """Options that go into a new model's config. A saved model keeps its own."""
-    paths: ClassVar[tuple[str, ...]] = ("model_name_or_path",)
-    """Options that name the weights to start from."""
-    positive: ClassVar[tuple[str, ...]] = ()
-    """Options that must be above zero."""
-    not_negative: ClassVar[tuple[str, ...]] = ()
-    incidental: ClassVar[tuple[str, ...]] = ()
-    """Options that may change when a run resumes. Paths to data belong here, since the contents are compared."""
+    # A subclass sorts its options into these.
+    architecture: ClassVar[Names] = ()
+    """Go into a new model's config. A saved model keeps its own."""
+    weights: ClassVar[Names] = ("model_name_or_path",)
+    """Name the weights to start from."""
+    inputs: ClassVar[Names] = ("config",)
+    """Name other files that the run reads. It never writes over them, and goes by their contents, not their paths."""
+    incidental: ClassVar[Names] = ()
+    """May change when a run resumes."""
+    positive: ClassVar[Names] = ()
+    not_negative: ClassVar[Names] = ()
 
 
 Options = TypeVar("Options", bound=RecipeOptions)
@@ -78,15 +84,15 @@ def parse_arguments(
             override `--config`, and flags override them.
     """
     parser = _Parser([options_class, TrainingArguments], description=options_class.__doc__, allow_abbrev=False)
-    parser.add_argument("--config", help=f"A YAML file, or a preset: {', '.join(_presets())}.")
+    parser.epilog = f"The presets for --config are {', '.join(_presets())}."
     defaults = [{"output_dir": f"runs/{recipe}"}, *parser.read_config(default_config, on_gpu=torch.cuda.is_available())]
     parser.set_defaults(**_merge(defaults))  # Only for --help to show.
     flags = parser.read_flags(argv)
-    config = flags.pop("config", None)
+    config = flags.get("config")
     on_gpu = torch.cuda.is_available() and not flags.get("use_cpu")
     chosen = [*(parser.read_config(config, on_gpu) if config else []), flags]
     if translate is not None:
-        chosen.insert(-1, {name: parser.convert(name, *given) for name, given in translate(_merge(chosen)).items()})
+        chosen.insert(-1, {name: parser.convert(name, given) for name, given in translate(_merge(chosen)).items()})
     settings = _merge([*defaults, *chosen])
     _check_ranges(settings, options_class)
 
@@ -113,16 +119,14 @@ class _Parser(HfArgumentParser):
     def read_config(self, name: str, on_gpu: bool, heirs: tuple[Path, ...] = ()) -> Iterator[Layer]:
         """The layers of one file: what it `extends`, its own settings, and its `on_gpu` section where that applies."""
         path = _find_config(name, heirs[-1].parent if heirs else Path())
-        settings = read_settings(path)
+        settings = read_settings(path, sections=["on_gpu"])
         if parent := settings.pop("extends", None):
             if path.resolve() in map(Path.resolve, heirs):
                 raise InputError(f"{parent.place}: the file extends itself.")
             yield from self.read_config(str(parent.value), on_gpu, (*heirs, path))
-        section = settings.pop("on_gpu", Setting({}, ""))
-        if not isinstance(section.value, dict):
-            raise InputError(f"{section.place}: on_gpu takes indented settings.")
-        own = {name: self.convert(name, *setting) for name, setting in settings.items()}
-        gpu_only = {name: self.convert(name, value, section.place) for name, value in section.value.items()}
+        section = {name: settings.pop(name) for name in list(settings) if name.startswith("on_gpu.")}
+        own = {name: self.convert(name, setting) for name, setting in settings.items()}
+        gpu_only = {(key := name.removeprefix("on_gpu.")): self.convert(key, value) for name, value in section.items()}
         yield own
         if on_gpu and not own.get("use_cpu"):
             if gpu_only.get("tf32") and not is_torch_tf32_available():
@@ -132,29 +136,36 @@ class _Parser(HfArgumentParser):
         elif gpu_only:
             notify_once(f"Not on a GPU, so {path.stem} runs without its settings for one: {', '.join(gpu_only)}.")
 
-    def convert(self, name: str, value: Any, place: str) -> Any:
+    def convert(self, name: str, setting: Setting) -> Any:
         """Give a file's value the checks and the type of the flag with the same name."""
         actions = {action.dest: action for action in reversed(self._actions) if action.dest not in ("help", "config")}
         if name not in actions:
-            raise InputError(f"{place}: {name} is not an option.{did_you_mean(str(name), actions)}")
-        action = actions[name]
+            raise InputError(f"{setting.place}: {name} is not an option.{did_you_mean(name, actions)}")
+        action, value = actions[name], setting.value
+        hint = next(str(hints[name]) for hints in self._type_hints if name in hints)
+        if value is None or (isinstance(value, dict) and "dict" in hint):
+            return value
+        # As written, because YAML has its own ideas about `no`, `1.10` and `0100`.
+        written = value if setting.written is None or (isinstance(value, bool) and "bool" in hint) else setting.written
         try:
-            if action.nargs == "+" and value is not None:
-                return [_convert_one(action, item) for item in (value if isinstance(value, list) else [value])]
-            return _convert_one(action, value)
+            if isinstance(written, list) and "list" in hint:
+                return [_convert_one(action, item) for item in written]
+            return [_convert_one(action, written)] if action.nargs == "+" else _convert_one(action, written)
         except (ValueError, TypeError, OverflowError, argparse.ArgumentTypeError):
-            kinds = {int: "a whole number", float: "a number", string_to_bool: "true or false"}
+            kinds = {int: "a whole number", float: "a number", string_to_bool: "true or false", dict: "a mapping"}
             wanted = f"one of {', '.join(map(str, action.choices))}" if action.choices else kinds.get(action.type)
-            raise InputError(f"{place}: {name} is {value!r}, but must be {wanted or 'a mapping'}.") from None
+            raise InputError(f"{setting.place}: {name} is {value!r}, but must be {wanted or 'text'}.") from None
+
+    @functools.cached_property
+    def _type_hints(self) -> list[dict[str, Any]]:
+        return [get_type_hints(dataclass_type) for dataclass_type in self.dataclass_types]
 
 
 def _convert_one(action: Any, value: Any) -> Any:
-    if value is None or (isinstance(value, dict | list) and action.type not in (int, float, string_to_bool)):
-        return value
-    if action.type is int and not isinstance(value, int) and float(value).is_integer():
-        return int(float(value))
-    if value is False and action.type is not string_to_bool:
-        value = "no"  # YAML reads `eval_strategy: no` as a boolean.
+    if isinstance(value, list | dict):
+        raise TypeError(value)
+    if action.type is int and float(value).is_integer():
+        return int(float(value))  # 1e3 is a whole number too.
     converted = action.type(str(value))
     if action.choices and converted not in action.choices:
         raise ValueError(value)
@@ -166,13 +177,16 @@ def _merge(layers: Sequence[Layer]) -> Layer:
     for layer in layers:
         for first, second in _RIVALS:
             for name, rival in (first, second), (second, first):
-                if layer.get(name):
+                if layer.get(name) not in (None, False, -1):
                     merged.pop(rival, None)
         merged.update(layer)
     return {name: value for name, value in merged.items() if value is not None}
 
 
 def _check_ranges(settings: Layer, options_class: type[RecipeOptions]) -> None:
+    for name, value in settings.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise InputError(f"{name} is {value}, but must be a finite number.")
     for name in (*_POSITIVE, *options_class.positive):
         if not settings.get(name, 1) > 0:
             raise InputError(f"{name} is {settings[name]}, but must be above 0.")
@@ -181,6 +195,10 @@ def _check_ranges(settings: Layer, options_class: type[RecipeOptions]) -> None:
             raise InputError(f"{name} is {settings[name]}, but must be 0 or more.")
     if settings.get("seed", 0) >= 2**32:
         raise InputError(f"seed is {settings['seed']}, but must be below 2**32.")
+    if settings.get("dataloader_persistent_workers") and not settings.get("dataloader_num_workers"):
+        raise InputError("dataloader_persistent_workers needs workers. Set dataloader_num_workers.")
+    if settings.get("save_strategy") == "best" and "metric_for_best_model" not in settings:
+        raise InputError("save_strategy best needs a metric_for_best_model, such as loss.")
     if settings.get("max_steps") == 0:
         raise InputError("max_steps is 0, but must be above 0, or -1 to count epochs.")
 

@@ -3,6 +3,7 @@
 Trainer's loop runs unchanged. This module alone touches Trainer's private names.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,12 +13,13 @@ import torch
 from accelerate.data_loader import DataLoaderShard
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
-from transformers import PreTrainedModel, ProgressCallback, SchedulerType, Trainer
+from transformers import PreTrainedModel, ProgressCallback, Trainer
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, get_last_checkpoint
 
 from hf_pretrain.data.rows import Batch, Rows, RowSampler, RowStream, StreamSettings, as_it_is
 from hf_pretrain.data.text.dropped import describe_dropped
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.trainers.checks import blaming, check_arguments, check_best_metric, check_stream
 from hf_pretrain.trainers.curves import TrainingCurves
 from hf_pretrain.trainers.progress import ProgressBar
 from hf_pretrain.trainers.schedule import exponential_decay
@@ -29,6 +31,7 @@ class BaseTrainer(Trainer):
 
     loss_is_scaled_for_ga = True
     _attention_is_causal = True
+    _metrics_to_minimize: tuple[str, ...] = ("loss", "perplexity", "bits_per_byte")
 
     def __init__(self, *args: Any, final_learning_rate: float | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -44,9 +47,10 @@ class BaseTrainer(Trainer):
         self._throughput = Throughput(peak and peak * self.args.world_size)
         self.add_callback(self._throughput)
         self.add_callback(TrainingCurves())
+        self._progress_bar = ProgressBar()
         if any(type(callback) is ProgressCallback for callback in self.callback_handler.callbacks):
             self.remove_callback(ProgressCallback)
-            self.add_callback(ProgressBar())
+            self.add_callback(self._progress_bar)
 
     def _build_rows(self, dataset: Any, seed: int | None, training: bool) -> Rows | RowStream:
         """`seed` is None where the dataset's own order is wanted. Only training data may be a stream."""
@@ -61,27 +65,8 @@ class BaseTrainer(Trainer):
 
     def _check_arguments(self) -> None:
         args = self.args
-        if self.final_learning_rate is not None:
-            if not (self.final_learning_rate > 0 and args.learning_rate > 0):
-                raise InputError(
-                    "Exponential decay never reaches 0: set final_learning_rate and learning_rate above it."
-                )
-            if self.final_learning_rate > args.learning_rate:
-                notify_once("final_learning_rate is above learning_rate, so the rate will rise.")
-            if self.lr_scheduler is not None:
-                notify_once("final_learning_rate is ignored, because a scheduler was passed in.")
-            elif args.lr_scheduler_type != SchedulerType.LINEAR or args.lr_scheduler_kwargs:
-                notify_once("lr_scheduler_type is ignored, because final_learning_rate selects exponential decay.")
-        ignored = {
-            f"train_sampling_strategy={args.train_sampling_strategy}": args.train_sampling_strategy
-            not in ("random", "sequential"),
-            "dataloader_in_order=False": not args.dataloader_in_order,
-            "average_tokens_across_devices=False": not args.average_tokens_across_devices and args.world_size > 1,
-            "split_batches": args.accelerator_config.split_batches,
-            "dispatch_batches": args.accelerator_config.dispatch_batches,
-        }
-        for option in filter(ignored.get, ignored):
-            notify_once(f"{option} is ignored: this trainer orders, shares and weighs its rows itself.")
+        check_arguments(args, self.final_learning_rate, has_scheduler=self.lr_scheduler is not None)
+        check_best_metric(args, self._metrics_to_minimize)
         if args.n_gpu > 1:
             notify_once(f"One process uses one of the {args.n_gpu} GPUs. Start with `accelerate launch` to use all.")
             args._n_gpu = 1
@@ -107,7 +92,8 @@ class BaseTrainer(Trainer):
         if self.args.world_size > 1 and self.model_wrapped is self.model and not self.is_fsdp_enabled:
             # An earlier `evaluate` marks the model as prepared, and the processes would then never share gradients.
             self.model._is_accelerate_prepared = False
-        output = super().train(resume_from_checkpoint or None, *args, **kwargs)
+        with contextlib.closing(self._progress_bar):
+            output = super().train(resume_from_checkpoint or None, *args, **kwargs)
         if left_out := describe_dropped(self._dropped()):
             notify_once(f"The stream has left out {left_out}.")
         return output
@@ -118,6 +104,7 @@ class BaseTrainer(Trainer):
         rows = self._rows(self.train_dataset, training=True)
         self._stream = rows if isinstance(rows, RowStream) else None
         if self._stream is not None:
+            check_stream(self.args)
             self._stream.start(self._stream_settings())
             return self._stream
         sampler = self._sampler(rows, self._train_batch_size, drop_last=self.args.dataloader_drop_last)
@@ -199,6 +186,9 @@ class BaseTrainer(Trainer):
             self._stream.save(Path(output_dir))
             self.accelerator.wait_for_everyone()
 
+    def _without_unused_columns(self, collator: Any) -> Any:
+        return self._get_collator_with_removed_columns(collator)
+
     def _on_device(self, batch: Batch) -> dict[str, Any]:
         return self._prepare_inputs(batch)
 
@@ -240,6 +230,10 @@ class BaseTrainer(Trainer):
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         return self._flop_counter(getattr(inputs, "lengths", ()))
 
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        with blaming(f"optim {self.args.optim.value}"):
+            return super().create_optimizer(*args, **kwargs)
+
     def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> LRScheduler:
         if self.lr_scheduler is None and self.final_learning_rate is not None:
             self.lr_scheduler: LRScheduler = exponential_decay(
@@ -249,7 +243,8 @@ class BaseTrainer(Trainer):
                 total_steps=num_training_steps,
             )
             self._created_lr_scheduler = True  # So that a second `train()` starts a new one.
-        return super().create_scheduler(num_training_steps, optimizer)
+        with blaming(f"lr_scheduler_type {self.args.lr_scheduler_type.value}"):
+            return super().create_scheduler(num_training_steps, optimizer)
 
     # Reports
 

@@ -38,3 +38,8 @@ class ProgressBar(ProgressCallback):
             if isinstance(value, int | float) and name not in _BOOKKEEPING and not name.endswith(_TIMINGS)
         ]
         self.training_bar.write(f"step {state.global_step}: {', '.join(results)}")
+
+    def close(self) -> None:
+        """End the bar's line, so that an error starts on its own."""
+        if self.training_bar is not None:
+            self.training_bar.close()

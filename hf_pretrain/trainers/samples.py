@@ -11,6 +11,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from hf_pretrain.generation import generate_text
 
+SAMPLES_NAME = "samples.jsonl"
+
 
 class SampleGeneration(TrainerCallback):
     """Continues the prompts at the start and every `eval_steps`, or at each evaluation if that is not set.
@@ -25,6 +27,10 @@ class SampleGeneration(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        if state.is_world_process_zero and (path := Path(args.output_dir) / SAMPLES_NAME).is_file():
+            # Steps past the checkpoint are about to be taken again. A line without its end was cut off by the crash.
+            lines = path.read_bytes().split(b"\n")[:-1] if state.global_step else []
+            path.write_bytes(b"".join(line + b"\n" for line in lines if json.loads(line)["step"] <= state.global_step))
         if state.global_step == 0:
             self._sample(args, state, **kwargs)
 
@@ -45,7 +51,7 @@ class SampleGeneration(TrainerCallback):
         ]
         if not state.is_world_process_zero:
             return
-        with (Path(args.output_dir) / "samples.jsonl").open("a", encoding="utf-8") as file:
+        with (Path(args.output_dir) / SAMPLES_NAME).open("a", encoding="utf-8") as file:
             for prompt, sample in zip(self.prompts, samples, strict=True):
                 tqdm.write(f"step {state.global_step}: {sample!r}")
                 print(

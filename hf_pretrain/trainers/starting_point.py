@@ -19,6 +19,8 @@ def load_starting_point(
         adjustable: The options of the architecture that no weight depends on. A saved model takes those if they were
             chosen, and keeps its own value of the others, with a notice.
     """
+    if len(given := [f"--{name}" for name in options.weights if getattr(options, name)]) > 1:
+        raise InputError(f"{' and '.join(given)} both name the weights to start from. Give one of them.")
     tokenizer = None if tokenizer_path is None else load_tokenizer(tokenizer_path)
     if options.model_name_or_path is None:
         return None, tokenizer

@@ -10,12 +10,12 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainingArgu
 from transformers.hf_argparser import HfArg
 from transformers.trainer_utils import IntervalStrategy
 
-from hf_pretrain.data.text import Corpus, LengthFilter, cache, demo_text
+from hf_pretrain.data.text import Corpus, LengthFilter, cache, demo_text, notify_of_overlap
 from hf_pretrain.data.text.shards import ReadingOptions
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.formats.sentencepiece_training import train_sentencepiece
 from hf_pretrain.formats.tokenizers import load_tokenizer
-from hf_pretrain.trainers.arguments import RecipeOptions
+from hf_pretrain.trainers.arguments import Names, RecipeOptions
 
 _READING = tuple(field.name for field in dataclasses.fields(ReadingOptions))
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -46,17 +46,11 @@ class DecoderOptions(RecipeOptions):
     num_attention_heads: int = HfArg(default=4, help="Its heads.")
     prompt: str = HfArg(default="", help="The start of the sample that is printed at the end.")
 
-    architecture: ClassVar[tuple[str, ...]] = _SIZES
+    architecture: ClassVar[Names] = _SIZES
     positive = ("max_length", "vocab_size", *_SIZES)
-    not_negative: ClassVar[tuple[str, ...]] = ("min_tokens",)
-    incidental: ClassVar[tuple[str, ...]] = (
-        "data",
-        "eval_data",
-        "tokenizer_path",
-        "prompt",
-        "skip_broken_lines",
-        "encoding",
-    )
+    not_negative: ClassVar[Names] = ("min_tokens",)
+    inputs: ClassVar[Names] = (*RecipeOptions.inputs, "data", "eval_data", "tokenizer_path")
+    incidental: ClassVar[Names] = ("prompt", "skip_broken_lines", "encoding")
 
 
 class TextData(NamedTuple):
@@ -75,7 +69,9 @@ def load_text(options: DecoderOptions, args: TrainingArguments, tokenizer: PreTr
     reading = {name: getattr(options, name) for name in _READING}
     corpus = Corpus(options.data or demo_text(), weights=options.data_weights, **reading)
     held_out = Corpus(options.eval_data, **reading) if options.eval_data else None
-    if held_out is None and args.eval_strategy != "no":
+    if held_out is not None:
+        notify_of_overlap(corpus.files, held_out.files)
+    elif args.eval_strategy != "no" or args.eval_on_start:
         corpus, held_out = corpus.hold_out()
         if held_out is None:
             notify_once("No document fits in 1% of the data, so there is no evaluation. Give --eval_data for one.")

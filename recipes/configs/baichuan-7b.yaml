@@ -19,6 +19,7 @@ weight_decay: 0.1
 logging_steps: 16
 eval_steps: 4096
 save_steps: 4096
+save_total_limit: null
 
 on_gpu:
   bf16: true

@@ -25,6 +25,7 @@ weight_decay: 0.1
 logging_steps: 5
 eval_steps: 500
 save_steps: 1000
+save_total_limit: 2
 
 on_gpu:
   bf16: true

@@ -66,16 +66,46 @@ def test_another_run_needs_overwrite_which_spares_other_files(refusal, history):
     assert "max_steps was 4, now 2" in refusal(run, "--max_steps 2")
     Path("text.txt").write_text(TEXT.replace("Line 1:", "Line 2:"), encoding="utf-8")
     assert "data was" in refusal(run)
-    assert "would overwrite it" in refusal(run, "--model_name_or_path run/checkpoint-4 --overwrite_output_dir")
+    assert "would write over it" in refusal(run, "--model_name_or_path run/checkpoint-4 --overwrite_output_dir")
     assert "too short" in refusal(run, "--max_length 5000 --overwrite_output_dir")
-    assert Path("run/checkpoint-4").is_dir()
+    before = {path: path.stat().st_mtime_ns for path in Path("run").rglob("*") if path.is_file()}
+    assert "optim adamw_torch_fused: Invalid beta" in refusal(run, "--adam_beta2 95 --overwrite_output_dir")
+    assert before == {path: path.stat().st_mtime_ns for path in Path("run").rglob("*") if path.is_file()}
 
     run("--max_steps 2 --overwrite_output_dir")
     assert len(history("run", "loss")) == 2
     assert [path.name for path in Path("run").glob("checkpoint-*")] == ["checkpoint-2"]
     assert Path("run/notes.txt").read_text() == "mine"
     Path("run/run.json").unlink()
-    assert "already holds a model" in refusal(run)
+    assert "already holds" in refusal(run)
+
+
+def test_a_runs_inputs_are_never_replaced(refusal):
+    Path("run").mkdir()
+    shutil.copy("text.txt", "run/samples.jsonl")
+    assert "would write over it" in refusal(run, "--data run/*.jsonl --overwrite_output_dir")
+    Path("run/run.json").write_text('{"seed": 1}')
+    assert "would write over it" in refusal(run, "--config run/run.json --overwrite_output_dir")
+    assert Path("run/samples.jsonl").read_text(encoding="utf-8") == TEXT
+
+
+def test_other_starting_weights_are_another_run(refusal):
+    run("--output_dir base")
+    run("--model_name_or_path base")
+    run("--output_dir base --seed 1 --overwrite_output_dir")
+    assert "model_name_or_path was" in refusal(run, "--model_name_or_path base")
+
+
+def test_weights_alone_are_not_resumed_from(refusal, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(pretrain_rwkv.CausalLMTrainer, "save_state", lambda self: 1 / 0)
+        run("--save_only_model")
+    assert "holds only weights" in refusal(run, "--save_only_model")
+
+
+def test_the_default_final_rate_follows_the_peak(history):
+    run("--learning_rate 1e-5")
+    assert history("run", "learning_rate") == pytest.approx([1e-5 * 0.1 ** (step / 4) for step in range(4)])
 
 
 def test_encodings_train_the_same_model(weights):
@@ -98,7 +128,8 @@ def test_encodings_train_the_same_model(weights):
         (TEXT.encode(), "--head_qk_dim -1", "head_qk_dim"),
         (TEXT.encode(), "--tokenizer_path none.json", "none.json: no such file"),
         (TEXT.encode(), "--report_to tensorbord", "Did you mean tensorboard?"),
-        (TEXT.encode(), "--output_dir text.txt", "is a file"),
+        (TEXT.encode(), "--output_dir text.txt/run", "is a file"),
+        (TEXT.encode(), "--data .", "would write over it"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else value,
 )
@@ -118,8 +149,8 @@ def test_any_tokenizer_and_a_given_evaluation_text(history, caplog):
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train(["text.txt"], vocab_size=280, special_tokens=["<|endoftext|>"], show_progress=False)
     tokenizer.save("bpe.json")
-    shutil.copy("text.txt", "eval.txt")
-    run("--tokenizer_path bpe.json --eval_data eval.txt")
+    run("--tokenizer_path bpe.json --eval_data text.txt")
+    assert "is trained on too" in caplog.text
     assert "held out" not in caplog.text
     assert AutoTokenizer.from_pretrained("run").encode(TEXT) == tokenizer.encode(TEXT).ids
     targets = tokenizer.encode(TEXT).ids[1:]

@@ -127,6 +127,29 @@ def test_the_same_command_resumes_exactly(recipe, flags, weights, monkeypatch, c
     run(recipe, f"{flags} run")
     assert "Resuming from run/checkpoint-2" in caplog.text
     torch.testing.assert_close(weights("run"), weights("unbroken"), atol=0, rtol=0)
+    assert "missing keys" not in caplog.text
+    if "--generate_samples" in flags:
+        assert Path("run/samples.jsonl").read_bytes() == Path("unbroken/samples.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize("mend", [False, True])
+def test_a_stream_stopped_by_a_broken_line_can_go_on(mend, refusal, history, capsys, monkeypatch):
+    monkeypatch.setattr("hf_pretrain.data.text.blocks._ROWS_IN_A_BLOCK", 8)
+    monkeypatch.setattr("hf_pretrain.data.text.blocks._FEWEST_TOKENS_IN_A_BLOCK", 0)
+    lines = [line.encode() for line in LINES]
+    Path("data/lines.txt").write_bytes(b"\n".join([*lines[:90], b"\xff", *lines[90:]]))
+    flags = "--data data --tokenizer_path pieces.model --streaming --eval_strategy no --max_steps 12 --save_steps 2"
+    assert "lines.txt, line 91" in refusal(run, "baichuan", flags)
+    if mend:
+        Path("data/lines.txt").write_bytes(b"\n".join(lines))
+        assert "--resume_from_checkpoint" in refusal(run, "baichuan", flags)
+        flags += f" --resume_from_checkpoint {max(Path('runs').glob('*/checkpoint-*'))}"
+    else:
+        flags += " --skip_broken_lines"
+    run("baichuan", flags)
+    assert len(history("runs/pretrain_baichuan", "loss")) == 12
+    run("baichuan", flags)
+    assert "is finished" in capsys.readouterr().out
 
 
 def test_baichuans_original_command_line(history, caplog):

@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hf_pretrain.recipes.pretrain_rwkv import Options
 
 from hf_pretrain import InputError
+from hf_pretrain.recipes.pretrain_rwkv import Options
 from hf_pretrain.trainers import arguments, parse_arguments
 
 
@@ -22,7 +22,7 @@ def parse(tmp_path):
 def test_flags_override_the_file_which_overrides_the_defaults(parse):
     options, args = parse("--hidden_size", "48", yaml="hidden_size: 32\nmax_steps: 7\n")
     assert (options.hidden_size, args.max_steps, args.adam_beta2) == (48, 7, 0.99)
-    assert options.chosen == {"hidden_size", "max_steps"}
+    assert options.chosen == {"config", "hidden_size", "max_steps"}
     assert args.output_dir == "runs/pretrain_rwkv"
 
 
@@ -30,6 +30,7 @@ def test_a_choice_withdraws_its_inherited_rival(parse):
     options, args = parse("--num_train_epochs", "2", "--lr_scheduler_type", "cosine")
     assert (args.max_steps, options.final_learning_rate) == (-1, None)
     assert parse("--config", "rwkv-enwik8", "--save_steps", "5")[0].save_every_epochs is None
+    assert parse("--config", "rwkv-enwik8", "--max_steps", "-1")[1].num_train_epochs == 500
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -38,6 +39,13 @@ def test_yaml_as_people_write_it(encoding, parse):
     options, args = parse(yaml=yaml + "data: café.txt\r\nffn_pre: yes\r\nreport_to: []", encoding=encoding)
     assert (args.learning_rate, args.max_steps, args.save_steps, args.eval_strategy) == (1e-3, 10_000, 1000, "no")
     assert (options.max_length, options.data, options.ffn_pre) == (100, ["café.txt"], True)
+
+
+def test_text_stays_as_it_was_written(parse):
+    options, args = parse(yaml="output_dir: 2024_01_02\nprompt: Yes\nrun_name: 1.10\nsave_steps: 0100\ndata: [007]")
+    assert (args.output_dir, args.run_name, args.save_steps) == ("2024_01_02", "1.10", 100)
+    assert (options.prompt, options.data) == ("Yes", ["007"])
+    assert parse(yaml='{\n\t"prompt": "\\ud83d\\ude00"\n}')[0].prompt == "😀"
 
 
 def test_gpu_settings_apply_only_on_a_gpu(parse, monkeypatch, caplog):
@@ -67,6 +75,8 @@ def test_gpu_settings_apply_only_on_a_gpu(parse, monkeypatch, caplog):
         ([], "seed: 1\nseed: 2", "line 2: seed is set twice"),
         ([], "seed: [1\n", "not valid YAML"),
         ([], "seed: !!python/object:os.getcwd {}", "not valid YAML"),
+        ([], "output_dir: [a]", "must be text"),
+        (["--learning_rate", "inf"], None, "finite"),
         ([], "seed=1", "not a mapping"),
         ([], "extends: my run.yaml", "extends itself"),
     ],

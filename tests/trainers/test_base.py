@@ -24,6 +24,7 @@ def test_trainers_private_names_still_mean_what_the_base_relies_on(arguments):
     assert list(inspect.signature(trainer._prepare_inputs).parameters) == ["inputs"]
     saving = inspect.getsource(Trainer._save_checkpoint)
     assert saving.index("self._save_rng_state(output_dir)") < saving.index("self.state.save_to_json")
+    assert trainer._get_collator_with_removed_columns(list)([{"labels": 1, "text": 2}]) == [{"labels": 1}]
     assert trainer._train_batch_size == 3
     trainer.args._n_gpu = 2
     assert trainer.args.train_batch_size == 6
@@ -36,6 +37,14 @@ def test_rate_warms_up_from_the_final_one_and_decays_to_it(arguments):
     assert trainer.lr_scheduler.get_last_lr()[0] == pytest.approx(0.01)
     trainer.train()
     assert logged(trainer, "learning_rate")[2] == pytest.approx(0.08)
+
+
+def test_the_best_model_has_the_lowest_perplexity(arguments):
+    saving = {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1, "load_best_model_at_end": True}
+    trainer = train(arguments(max_steps=3, metric_for_best_model="perplexity", **saving), eval_dataset=documents([12]))
+    assert (
+        trainer.state.best_metric == min(logged(trainer, "eval_perplexity")) < max(logged(trainer, "eval_perplexity"))
+    )
 
 
 def test_a_final_rate_of_zero_is_refused(arguments):

@@ -143,6 +143,11 @@ def test_an_empty_stream_is_refused(tmp_path, arguments):
         trainer_for(Corpus(tmp_path / "a.txt").stream(TOKENIZER), arguments(max_steps=1)).train()
 
 
+def test_saving_by_epoch_is_refused(make_stream, arguments):
+    with pytest.raises(InputError, match="save_strategy epoch"):
+        trainer_for(make_stream("corpus"), arguments(max_steps=1, save_strategy="epoch")).train()
+
+
 def test_two_processes(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

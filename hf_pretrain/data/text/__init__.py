@@ -3,7 +3,17 @@
 from hf_pretrain.data.text.corpus import Corpus
 from hf_pretrain.data.text.demo import demo_text
 from hf_pretrain.data.text.encoder import LengthFilter
+from hf_pretrain.data.text.files import notify_of_overlap
 from hf_pretrain.data.text.long_text import LongText
 from hf_pretrain.data.text.windows import ConsecutiveWindows, RandomWindows, TokenSequence
 
-__all__ = ["ConsecutiveWindows", "Corpus", "LengthFilter", "LongText", "RandomWindows", "TokenSequence", "demo_text"]
+__all__ = [
+    "ConsecutiveWindows",
+    "Corpus",
+    "LengthFilter",
+    "LongText",
+    "RandomWindows",
+    "TokenSequence",
+    "demo_text",
+    "notify_of_overlap",
+]

@@ -58,6 +58,10 @@ class Corpus:
     def __str__(self) -> str:
         return ", ".join(self._names)
 
+    @property
+    def files(self) -> list[Path]:
+        return [shard.origin for shard in itertools.chain(*self._sources) if isinstance(shard.origin, Path)]
+
     def texts(self) -> Iterator[str]:
         """Every document's text, once. A dialogue gives each turn."""
         dropped = Counter[str]()
@@ -102,7 +106,7 @@ class Corpus:
         """The documents, tokenised while they are trained on."""
         # Reading a stream to its end is what the user wants to avoid, so its files' sizes stand for their contents.
         sizes = [[(shard.size, sorted(shard.without)) for shard in shards] for shards in self._sources]
-        identity = [sizes, dataclasses.astuple(self._options), sorted(tokenizer.get_vocab().items())]
+        identity = [sizes, sorted(tokenizer.get_vocab().items())]
         digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
         return CorpusStream(self._sources, self._weights, self._options, Encoder(tokenizer, length_filter), digest)
 

@@ -31,6 +31,8 @@ class Document(NamedTuple):
         if example.get("attention_mask") is None:
             return cls(input_ids, labels)
         real = np.asarray(example["attention_mask"], dtype=bool)
+        if real.shape != input_ids.shape:
+            raise InputError(f"A document has {len(input_ids)} ids, but an `attention_mask` of shape {real.shape}.")
         return cls(input_ids[real], labels[real])
 
     def piece(self, start: int, stop: int) -> Self:

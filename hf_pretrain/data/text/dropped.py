@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 _WORDING = {
     "broken_lines": "broken lines",
+    "damaged_files": "damaged files' ends",
+    "escaped_newlines": "literal backslash-n pairs in instructions",
     "empty_documents": "empty documents",
     "unpaired_messages": "dialogue messages without a partner",
     "short_documents": "documents under min_tokens",

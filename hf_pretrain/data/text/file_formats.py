@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from hf_pretrain.data.text.files import data_suffix
-from hf_pretrain.data.text.layouts import BrokenRecord, Record
+from hf_pretrain.data.text.layouts import BrokenRecord, DamagedFile, Record
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.textfile import DAMAGED_ARCHIVE, find_fault, open_text
 
@@ -69,7 +69,7 @@ def _lines(path: Path, encoding: str | None) -> Iterator[str | BrokenRecord]:
         except OSError as error:
             if error.strerror:
                 raise
-            yield BrokenRecord(DAMAGED_ARCHIVE)
+            yield DamagedFile(DAMAGED_ARCHIVE)
 
 
 def _skip_rest_of_line(file: TextIO) -> None:
@@ -142,7 +142,7 @@ def _table_rows(path: Path, suffix: str) -> Iterator[Any]:
             for batch in batches:
                 yield from zip(itertools.repeat(batch), range(len(batch)))
     except (OSError, pa.ArrowException) as error:
-        yield BrokenRecord(f"the file is cut short, or is not {suffix[1:].title()} ({error}). Copy it again.")
+        yield DamagedFile(f"the file is cut short, or is not {suffix[1:].title()} ({error}). Copy it again.")
 
 
 def _decode_row(item: tuple[Any, int]) -> Record:

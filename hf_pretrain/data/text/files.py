@@ -33,6 +33,12 @@ def find_files(patterns: PathLike | Iterable[PathLike]) -> list[Path]:
     return list(found.values())
 
 
+def notify_of_overlap(training: Iterable[Path], evaluation: Iterable[Path]) -> None:
+    trained_on = set(map(Path.resolve, training))
+    if shared := [path for path in evaluation if path.resolve() in trained_on]:
+        notify_once(f"{shared[0]} is evaluation data, but is trained on too, so the evaluation will flatter the model.")
+
+
 def _expand(pattern: Path) -> list[Path]:
     if pattern.is_file():
         return [pattern]

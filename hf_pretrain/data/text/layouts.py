@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from hf_pretrain.errors import did_you_mean
+from hf_pretrain.errors import did_you_mean, notify_once
 
 Record = Mapping[str, Any]
 Layout = Callable[[Record, Counter[str]], list[str]]
@@ -16,6 +16,10 @@ Mode = Literal["auto", "pretrain", "instruct"]
 
 class BrokenRecord(ValueError):
     """The cause and the cure. Whoever read the record adds its place."""
+
+
+class DamagedFile(BrokenRecord):
+    """Nothing can be read from here on."""
 
 
 def document_parts(record: Record, mode: Mode, text_field: str | None, dropped: Counter[str]) -> list[str]:
@@ -59,8 +63,9 @@ def _stripped(prompt: str, completion: str) -> Layout:
     return lambda record, _: [_turn(_text(record, prompt).strip(), _text(record, completion).strip())]
 
 
-def _without_escapes(record: Record, field: str) -> str:
+def _without_escapes(record: Record, field: str, dropped: Counter[str]) -> str:
     """Some instruction sets spell line breaks as a backslash and an n."""
+    dropped["escaped_newlines"] += _text(record, field).count("\\n")
     return _text(record, field).replace("\\n", "")
 
 
@@ -69,10 +74,12 @@ def _prompt_completion(record: Record, dropped: Counter[str]) -> list[str]:
 
 
 def _instruction_output(record: Record, dropped: Counter[str]) -> list[str]:
-    instruction, output = _without_escapes(record, "instruction"), _without_escapes(record, "output")
+    instruction, output = _without_escapes(record, "instruction", dropped), _without_escapes(record, "output", dropped)
     if record.get("input"):
-        instruction += "\n" + _without_escapes(record, "input")
-    if "Human:" not in instruction:
+        instruction += "\n" + _without_escapes(record, "input", dropped)
+    for field in filter(record.get, ("system", "history")):
+        notify_once(f"The `{field}` field of instruction records is not used. Give such dialogues as `messages`.")
+    if "Human:" not in instruction or "Assistant:" not in instruction + output:
         return [_turn(instruction, output)]
     exchanges = [part.split("Assistant:") for part in (instruction + output).split("Human:") if part.strip()]
     pairs = [exchange for exchange in exchanges if len(exchange) == 2]
@@ -81,7 +88,7 @@ def _instruction_output(record: Record, dropped: Counter[str]) -> list[str]:
 
 
 def _instruction_answer(record: Record, dropped: Counter[str]) -> list[str]:
-    return [_turn(_without_escapes(record, "instruction"), _without_escapes(record, "answer"))]
+    return [_turn(_without_escapes(record, "instruction", dropped), _without_escapes(record, "answer", dropped))]
 
 
 def _conversations(record: Record, dropped: Counter[str]) -> list[str]:

@@ -15,7 +15,7 @@ from hf_pretrain.data.text import cache
 from hf_pretrain.data.text.documents import Document
 from hf_pretrain.data.text.file_formats import Entries, as_record, check_size, read_entries
 from hf_pretrain.data.text.files import PathLike, data_suffix, find_files
-from hf_pretrain.data.text.layouts import BrokenRecord, Mode, document_parts
+from hf_pretrain.data.text.layouts import BrokenRecord, DamagedFile, Mode, document_parts
 from hf_pretrain.errors import InputError, notify_once
 
 # A document as it was stored: parts of text, or token ids.
@@ -73,10 +73,12 @@ class Shard:
                     continue  # A blank line is not a document.
                 document = _raw_document(record, options, dropped)
             except BrokenRecord as fault:
+                place = self.name if entries.unit == "file" else f"{self.name}, {entries.unit} {number}"
                 if not options.skip_broken_lines:
-                    place = self.name if entries.unit == "file" else f"{self.name}, {entries.unit} {number}"
                     raise InputError(f"{place}: {fault} Or pass --skip_broken_lines.") from None
-                dropped["broken_lines"] += 1
+                if isinstance(fault, DamagedFile):
+                    notify_once(f"{place}: the file is damaged, and is skipped from here on.")
+                dropped["damaged_files" if isinstance(fault, DamagedFile) else "broken_lines"] += 1
                 continue
             if size_of(document):
                 yield number, document
@@ -103,7 +105,9 @@ def _raw_document(record: Any, options: ReadingOptions, dropped: Counter[str]) -
         try:
             return Document.from_example(record)
         except (ValueError, TypeError, OverflowError):
-            raise BrokenRecord("input_ids and labels must be lists of whole numbers, of one length.") from None
+            raise BrokenRecord(
+                "input_ids, labels and attention_mask must be lists of whole numbers, of one length."
+            ) from None
     parts = document_parts(record, options.mode, options.text_field, dropped)
     check_size(parts)
     return parts

@@ -115,9 +115,10 @@ def test_a_hub_name_is_streamed_through_datasets(tmp_path, monkeypatch):
         (b'{"text": "\\ud83d"}', "surrogate"),
         (b'{"text": "caf\xe9"}', "undecodable bytes"),
         (b'{"input_ids": ["a"]}', "lists of whole numbers"),
+        (b'{"input_ids": [1, 2], "attention_mask": [1]}', "of one length"),
         (b'{"text": "' + b"a" * 500 + b'"}', "a document of over"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_broken_line_is_named_or_counted(line, cause, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("hf_pretrain.data.text.file_formats.LONGEST_DOCUMENT", 100)
@@ -137,7 +138,8 @@ def test_a_truncated_file_is_named_or_counted(name, tmp_path, caplog):
     path = write(tmp_path / name, whole[: len(whole) * 3 // 4])
     kept = list(Corpus(path, skip_broken_lines=True).texts())
     assert kept == [row["text"] for row in rows[: len(kept)]]
-    assert "left out 1 broken lines" in caplog.text
+    assert f"{len(kept) + 1}: the file is damaged" in caplog.text
+    assert "left out 1 damaged files' ends" in caplog.text
     with pytest.raises(InputError, match=rf"{name}, (line|row) {len(kept) + 1}: the \w+ is cut short"):
         list(Corpus(path).texts())
 

@@ -22,6 +22,7 @@ def said(*pairs, keys=("from", "value")):
         ({"instruction": "Q", "input": "I", "output": "A", "text": "no"}, ["user:Q\nI\nsystem:A"], 0),
         ({"instruction": "Q", "input": "", "output": "A"}, [TURN], 0),
         ({"instruction": "Human: Q Assistant: A Human: lost Human: Q Assistant:", "output": "A"}, [TURN, TURN], 1),
+        ({"instruction": "Human:?", "output": "A"}, ["user:Human:?\nsystem:A"], 0),
         ({"instruction": "Q", "answer": "A\\n"}, [TURN], 0),
         (
             {"conversations": said(("system", "S"), ("human", " Q"), ("gpt", "A "), ("gpt", "x"), ("gpt", "y"))},
@@ -54,6 +55,9 @@ def test_layouts(record, parts, unpaired):
     dropped = Counter()
     assert document_parts(record, "auto", None, dropped) == parts
     assert dropped["unpaired_messages"] == unpaired
+    assert dropped["escaped_newlines"] == sum(
+        str(value).count("\\n") for value in record.values() if isinstance(value, str)
+    )
 
 
 def test_mode_and_field_choose_among_layouts():
