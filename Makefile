@@ -18,6 +18,8 @@ lint: .venv/.extras
 bench: .venv/.extras
 	$(BIN)/python -m benchmarks.wkv
 	$(BIN)/python -m benchmarks.rwkv_step
+	$(BIN)/python -m benchmarks.packed_llama
+	$(BIN)/python -m benchmarks.streaming
 
 # torch goes first and alone, so that no other package's requirement chooses its build.
 .venv/.package: setup.cfg constraints.txt

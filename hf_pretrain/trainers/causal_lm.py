@@ -13,8 +13,8 @@ from hf_pretrain.data.text.document_rows import rows_for
 from hf_pretrain.data.text.token_bytes import TokenBytes
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.trainers.base import BaseTrainer
-from hf_pretrain.trainers.decoder import Decoder, Objective, count_labels, targets_of
-from hf_pretrain.trainers.probe import Probe
+from hf_pretrain.trainers.decoder_paths.decoder import Decoder, Objective, count_labels, targets_of
+from hf_pretrain.trainers.decoder_paths.probe import Probe
 
 _LONGEST_DEFAULT_ROW = 4096
 _MIXED_PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
@@ -60,8 +60,10 @@ class CausalLMTrainer(BaseTrainer):
         return rows_for(dataset, self._tokenizer, self._collator(), seed, training)
 
     def _collator(self) -> Any:
-        if self._given_collator is not None:
+        if isinstance(self._given_collator, PackingCollator):
             return self._given_collator
+        if self._given_collator is not None:
+            return self._without_unused_columns(self._given_collator)
         pad_token_id = getattr(self._tokenizer, "pad_token_id", None)
         if pad_token_id is not None and pad_token_id >= self._vocab_size:
             pad_token_id = None  # Nothing reads the padding, so any id will do.

@@ -70,7 +70,7 @@ def test_text_gets_one_eos(wrap, arguments):
 
 def test_a_users_collator_is_honoured(arguments, caplog):
     tokenizer = CharTokenizer.from_text("abcdef")
-    examples = [{"input_ids": tokenizer.encode(text)} for text in ("abcdef", "fa", "cede")]
+    examples = [{"input_ids": tokenizer.encode(text), "text": text} for text in ("abcdef", "fa", "cede")]
     trainer = CausalLMTrainer(
         decoder("llama"),
         arguments(max_steps=1, per_device_train_batch_size=2, gradient_accumulation_steps=2),

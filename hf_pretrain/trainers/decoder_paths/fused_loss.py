@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from hf_pretrain.data.rows import IGNORED_LABEL
 from hf_pretrain.ops import linear_cross_entropy
 from hf_pretrain.ops.linear_cross_entropy import summed_cross_entropy
-from hf_pretrain.trainers.probe import Obstacle, Probe, swapped
+from hf_pretrain.trainers.decoder_paths.probe import Obstacle, Probe, swapped
 
 
 def next_labels(labels: Tensor) -> Tensor:

@@ -13,10 +13,10 @@ from hf_pretrain.data.rows import IGNORED_LABEL
 from hf_pretrain.errors import notify_once
 from hf_pretrain.ops import DocumentLayout
 from hf_pretrain.ops.linear_cross_entropy import summed_cross_entropy
-from hf_pretrain.trainers.attention_switch import examine_attention, per_document_attention
-from hf_pretrain.trainers.fused_loss import FusedLoss, check_fused_loss, check_shift_labels, next_labels
-from hf_pretrain.trainers.probe import Probe, obstacle_to
-from hf_pretrain.trainers.separate_documents import PACKING_COLUMNS, buckets_of, repacked
+from hf_pretrain.trainers.decoder_paths.attention_switch import examine_attention, per_document_attention
+from hf_pretrain.trainers.decoder_paths.fused_loss import FusedLoss, check_fused_loss, check_shift_labels, next_labels
+from hf_pretrain.trainers.decoder_paths.probe import Probe, obstacle_to
+from hf_pretrain.trainers.decoder_paths.separate_documents import PACKING_COLUMNS, buckets_of, repacked
 
 Inputs = dict[str, Any]
 _KNOWN_COLUMNS = {"input_ids", "attention_mask", "labels", "shift_labels", "use_cache", *PACKING_COLUMNS}

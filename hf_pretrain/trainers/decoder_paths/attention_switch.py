@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import sdpa_mask
 
 from hf_pretrain.ops import DocumentLayout, document_attention
-from hf_pretrain.trainers.probe import PROBE_LENGTHS, Obstacle, Probe, obstacle_to, swapped
+from hf_pretrain.trainers.decoder_paths.probe import PROBE_LENGTHS, Obstacle, Probe, obstacle_to, swapped
 
 IMPLEMENTATION = "per_document"
 # Models hand their own keywords down to the attention function. These ask nothing of it.
