@@ -1,11 +1,12 @@
 """The command line of Baichuan's `train.py`, and the DeepSpeed file that holds its training settings."""
 
+import importlib.util
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import notify_once
 from hf_pretrain.formats.settings import Setting, read_settings
 
 _RENAMED = {
@@ -46,35 +47,34 @@ def rename_flags(argv: Sequence[str]) -> list[str]:
 
 
 def deepspeed_settings(chosen: Mapping[str, Any]) -> dict[str, Setting]:
-    """Trainer insists that its arguments equal the file's, so the file's values become the arguments."""
+    """The file's values become the arguments, and "auto" takes their places, so that flags can override them."""
     if "deepspeed_config" not in chosen:
         return {}
     path = Path(chosen["deepspeed_config"])
     config = {name: setting.value for name, setting in read_settings(path).items()}
-    found = {name: _look_up(config, key) for key, name in _FROM_DEEPSPEED.items()}
-    if isinstance(betas := _look_up(config, "optimizer.params.betas"), list):
+    found = {name: _take(config, key) for key, name in _FROM_DEEPSPEED.items()}
+    if isinstance(betas := _take(config, "optimizer.params.betas"), list):
         found |= dict(zip(("adam_beta1", "adam_beta2"), betas, strict=False))
     if "scheduler" not in config and not {"lr_scheduler_type", "warmup_steps"} & chosen.keys():
         found |= {"lr_scheduler_type": "constant", "warmup_steps": 0}
     found = {name: value for name, value in found.items() if value not in (None, "auto")}
 
-    if 0 < _number(found.get("learning_rate"), path) < _LOWEST_USEFUL_RATE:
-        notify_once(f"{path}: a learning rate of {found['learning_rate']} is too low to pretrain with. Try 3e-4.")
+    if isinstance(rate := found.get("learning_rate"), float) and rate < _LOWEST_USEFUL_RATE:
+        notify_once(f"{path}: a learning rate of {rate} is too low to pretrain with. --learning_rate overrides it.")
     if "LOCAL_RANK" in os.environ:
-        found["deepspeed"] = str(path)
+        if not importlib.util.find_spec("tensorboard") and config.pop("tensorboard", None):
+            notify_once(f"{path}: its tensorboard section is ignored until you `pip install tensorboard`.")
+        found["deepspeed"] = config
     else:
         notify_once(f"No distributed launcher started this process, so {path}'s settings apply without DeepSpeed.")
     return {name: Setting(value, str(path)) for name, value in found.items()}
 
 
-def _look_up(config: Any, dotted_key: str) -> Any:
-    for key in dotted_key.split("."):
-        config = config.get(key) if isinstance(config, dict) else None
-    return config
-
-
-def _number(value: Any, path: Path) -> float:
-    try:
-        return float(value or 0)
-    except (TypeError, ValueError):
-        raise InputError(f"{path}: optimizer.params.lr is {value!r}, but must be a number.") from None
+def _take(section: Any, dotted_key: str) -> Any:
+    *parents, key = dotted_key.split(".")
+    for parent in parents:
+        section = section.get(parent) if isinstance(section, dict) else None
+    if not isinstance(section, dict) or key not in section:
+        return None
+    value, section[key] = section[key], "auto"
+    return value

@@ -8,6 +8,7 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_pretrain import BaichuanConfig, BaichuanForCausalLM, CausalLMTrainer, OpenLlamaConfig, OpenLlamaForCausalLM
+from hf_pretrain.formats.baichuan_settings import deepspeed_settings
 from hf_pretrain.formats.open_llama_settings import original_settings
 from hf_pretrain.formats.sentencepiece_training import train_sentencepiece
 from hf_pretrain.recipes import pretrain_baichuan, pretrain_open_llama
@@ -169,6 +170,14 @@ def test_baichuans_original_command_line(history, caplog):
     assert "too low to pretrain with" in caplog.text
     assert Path("saved/checkpoint-3").is_dir()
     assert json.loads(Path("saved/run.json").read_text())["settings"]["adam_beta2"] == 0.97
+
+
+def test_under_a_launcher_deepspeed_gets_the_file_with_room_for_flags(monkeypatch):
+    monkeypatch.setitem(os.environ, "LOCAL_RANK", "0")
+    Path("deepspeed.json").write_text('{"optimizer": {"params": {"lr": 1e-8}}, "zero_optimization": {"stage": 2}}')
+    settings = deepspeed_settings({"deepspeed_config": "deepspeed.json"})
+    assert settings["learning_rate"].value == 1e-8
+    assert settings["deepspeed"].value == {"optimizer": {"params": {"lr": "auto"}}, "zero_optimization": {"stage": 2}}
 
 
 def test_open_llamas_original_files(history, caplog):

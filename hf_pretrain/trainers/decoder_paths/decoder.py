@@ -91,7 +91,7 @@ class Decoder:
             return f"the batch has {', '.join(sorted(unknown))}"
         if not _mask_only_pads(batch):
             return "the batch's attention_mask hides more than unlabelled padding on the right"
-        if self._step is None and torch.is_grad_enabled() and self.bare.is_gradient_checkpointing:
+        if self._step is None and torch.is_grad_enabled() and self.bare.is_activation_checkpointing:
             return "checkpointed layers would run again outside training_step"
         return None
 
