@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from hf_pretrain import CharTokenizer, InputError
+from hf_pretrain import CharTokenizer, InputError, SentencePieceTokenizer
 from hf_pretrain.data.text import Corpus, LengthFilter
 from hf_pretrain.data.text.lanes import Lane
+from hf_pretrain.data.text.packing import PackingPlan
 
 TEXTS = ["Première ligne.", "中文", "third\u2028one"]
 ROWS = [{"text": text} for text in TEXTS]
@@ -204,3 +205,14 @@ def test_lanes_share_uneven_shards_evenly_and_completely(sizes, tmp_path):
     lanes = [streamed(stream, Lane(process, 2, worker, 2)) for process in range(2) for worker in range(2)]
     assert sorted(text for lane in lanes for text in lane) == [f"{number}<eos>" for number in range(1000, 1900)]
     assert all(abs(len(lane) - 225) <= 5 for lane in lanes)
+
+
+@pytest.mark.parametrize(
+    "name", ["tinyshakespeare.txt", "wikitext2_valid.txt", "part-pile-1.jsonl.zst", "part-wudao-1.jsonl.zst"]
+)
+def test_real_text_fills_its_rows(name, shared):
+    tokenizer = SentencePieceTokenizer(shared / "data/tokenizers/4w_cn_vocab_wudao15.model")
+    documents = Corpus(shared / "data/text" / name).tokenize(tokenizer)
+    for max_length in (256, 2048, 4096):
+        fill = documents.num_tokens / (PackingPlan(documents.lengths, max_length).num_rows * max_length)
+        assert fill >= 0.99
