@@ -40,6 +40,12 @@ def generate_text(
         max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, repetition_penalty=repetition_penalty
     )
     ids = encode_prompt(tokenizer, prompt)
+    if max(ids) >= (rows := model.config.get_text_config().vocab_size):
+        raise InputError(f"The prompt has token {max(ids)}, but the model has {rows}. Use the model's own tokenizer.")
+    if seed is not None and not 0 <= seed < 2**64:
+        raise InputError(f"seed must be from 0 to 2**64 - 1, not {seed}.")
+    if temperature < 1e-6:  # Dividing by less would overflow, and picks the likeliest token anyway.
+        temperature = 0
     max_new_tokens = fit_positions(model, len(ids), max_new_tokens)
     options: dict[str, Any] = {
         "max_new_tokens": max_new_tokens,

@@ -28,6 +28,7 @@ def run(args: argparse.Namespace) -> None:
     check_sampling(**sampling)
     try:
         device = torch.empty(0, device=args.device or torch.accelerator.current_accelerator(True) or "cpu").device
+        torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise InputError(f"--device {args.device}: no such device here. hf-pretrain doctor lists them.") from error
 

@@ -17,12 +17,13 @@ from transformers.utils import has_file
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.formats.adapters import base_of, is_adapter, merge_adapter
 from hf_pretrain.formats.reading import explained, is_hub_name
-from hf_pretrain.formats.rwkv_pth import read_pth
+from hf_pretrain.formats.rwkv_pth import read_pth, stand_ins_for
 from hf_pretrain.formats.rwkv_stock import config_from_stock, tokenizer_from_stock
 from hf_pretrain.formats.tokenizers import TOKENIZER_FILES, load_tokenizer
 from hf_pretrain.formats.weight_checks import name_some, require_fit
 from hf_pretrain.models.configuration_decoder import DecoderConfig
 from hf_pretrain.models.configuration_rwkv4 import Rwkv4Config
+from hf_pretrain.models.tokenization_char import CharTokenizer
 
 WHAT_TO_GIVE = "Give a saved model's folder, a Hub name or an RWKV .pth file."
 
@@ -100,7 +101,11 @@ def read_transformers(name: str, dtype: torch.dtype | None) -> tuple[PreTrainedM
         notify_once(f"{name}: ignoring {name_some(unexpected)}, which {type(model).__name__} does not use.")
 
     tokenizer = tokenizer_beside(name)
-    return model, tokenizer_from_stock(tokenizer) if is_stock_rwkv and tokenizer is not None else tokenizer
+    if is_stock_rwkv and tokenizer is not None:
+        tokenizer = tokenizer_from_stock(tokenizer)
+        if isinstance(tokenizer, CharTokenizer) and len(tokenizer) > model.config.vocab_size:
+            model.config.stand_ins = stand_ins_for(tokenizer)
+    return model, tokenizer
 
 
 def read_adapter(folder: Path, dtype: torch.dtype | None) -> tuple[PreTrainedModel, PreTrainedTokenizerBase | None]:

@@ -14,6 +14,8 @@ from hf_pretrain.formats.tokenizers import TOKENIZER_FILES
 STALE_TOKENIZER_FILES = (
     *TOKENIZER_FILES,
     "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
     "special_tokens_map.json",
     "tokenization_sentencepiece.py",
 )
@@ -27,8 +29,12 @@ STALE_FILES = (
 
 
 def check_destination(path: Path, *, is_file: bool, overwrite: bool) -> None:
-    if not path.exists():
+    try:
+        path.stat()
+    except FileNotFoundError:
         return
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written ({error.strerror}). Choose another name.") from None
     if path.is_file() != is_file:
         raise InputError(f"{path}: exists and is not a {'file' if is_file else 'folder'}. Choose another name.")
     if not overwrite and (is_file or any(path.iterdir())):

@@ -49,6 +49,14 @@ def overlooked_documents(
     return starts.cumsum(-1) if torch.compiler.is_compiling() or starts.any() else None
 
 
+def flash_boundaries(position_ids: torch.Tensor) -> dict[str, Any]:
+    """The keywords that show packed documents to flash attention, which finds them by itself only in a single row."""
+    starts = F.pad(position_ids.diff() != 1, (1, 0), value=True).flatten()
+    offsets = F.pad(starts, (0, 1), value=True).nonzero().squeeze(1).int()
+    longest = int(offsets.diff().max())
+    return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": longest, "max_length_k": longest}
+
+
 def alibi_slopes(heads: int, device: torch.device | None = None) -> torch.Tensor:
     """A geometric series for the largest power of two of heads, then the rest from between its terms."""
     whole = 1 << (heads.bit_length() - 1)

@@ -13,7 +13,7 @@ from transformers.utils.generic import can_return_tuple, merge_with_config_defau
 from transformers.utils.output_capturing import capture_outputs
 
 from .configuration_decoder import DecoderConfig
-from .decoder_masks import document_mask
+from .decoder_masks import document_mask, flash_boundaries
 
 accepts_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 
@@ -40,7 +40,11 @@ class Decoder(LlamaPreTrainedModel):
         cache: Cache | None,
     ) -> dict[str, Any]:
         """The keywords that tell every layer's attention what a token may see."""
-        return {"attention_mask": document_mask(self.config, inputs_embeds, attention_mask, position_ids, cache)}
+        mask = document_mask(self.config, inputs_embeds, attention_mask, position_ids, cache)
+        is_first_call = cache is None or cache.get_seq_length() == 0
+        if "flash" in self.config._attn_implementation and mask is None and position_ids is not None and is_first_call:
+            return {"attention_mask": None, **flash_boundaries(position_ids.expand(len(inputs_embeds), -1))}
+        return {"attention_mask": mask}
 
     @accepts_old_cache_name
     @merge_with_config_defaults

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,7 @@ class DocumentLayout:
         self.lengths = [length for length in lengths if length]
         self.longest = max(self.lengths)
         self.device = device
+        self._alibi: tuple[Tensor, Tensor] | None = None
 
     @classmethod
     def from_position_ids(cls, position_ids: Tensor) -> Self:
@@ -34,6 +35,14 @@ class DocumentLayout:
     def offsets(self) -> Tensor:
         """Where each document starts, and where the last one ends."""
         return torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32, device=self.device)
+
+    def _alibi_bias(self, slopes: Tensor, length: int, dtype: torch.dtype) -> Tensor:
+        """A view of one bias for the longest document, which every layer with these slopes shares."""
+        if self._alibi is None or self._alibi[0] is not slopes or self._alibi[1].dtype != dtype:
+            bias = _alibi_for_reversed_queries(slopes, -(-self.longest // 16) * 16, dtype)
+            # A GPU copies a bias whose rows are not aligned, and would keep a copy for each layer's backward pass.
+            self._alibi = slopes, bias.contiguous() if bias.is_cuda else bias
+        return self._alibi[1][..., -length:, :length]
 
     @cached_property
     def _batches(self) -> tuple[list[tuple[int, int]], tuple[Tensor, Tensor] | None]:
@@ -77,7 +86,7 @@ def document_attention(
             return _varlen_attention(query, key, value, layout, scale)
         notify_once(f"Attention takes one call for each document length: the variable-length kernel {obstacle}.")
         # Given grouped heads, a GPU would fall back to the kernel that stores every score.
-        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+        key, value = _one_for_each_head(query, key, value)
     return _batched_attention(query, key, value, layout, scale, dropout, alibi_slopes)
 
 
@@ -92,7 +101,7 @@ def plain_document_attention(
     alibi_slopes: Tensor | None = None,
 ) -> Tensor:
     """The reference, with a score for every pair of tokens."""
-    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+    key, value = _one_for_each_head(query, key, value)
     document = torch.repeat_interleave(layout.offsets.diff())
     position = torch.arange(len(query), device=query.device)
     distance = position[:, None] - position
@@ -101,6 +110,11 @@ def plain_document_attention(
         scores = scores - alibi_slopes[:, None, None] * distance
     scores = scores.masked_fill((distance < 0) | (document[:, None] != document), -math.inf)
     return torch.einsum("hqk,khd->qhd", F.dropout(scores.softmax(-1), dropout), value)
+
+
+def _one_for_each_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    group = query.shape[1] // key.shape[1]
+    return (key, value) if group == 1 else (key.repeat_interleave(group, 1), value.repeat_interleave(group, 1))
 
 
 def _batched_attention(
@@ -124,7 +138,7 @@ def _batched_attention(
         if alibi_slopes is None:
             output = F.scaled_dot_product_attention(q, k, v, None, dropout, True, scale=scale, enable_gqa=grouped)
         else:
-            bias = _alibi_for_reversed_queries(alibi_slopes, shape[1], q.dtype)
+            bias = layout._alibi_bias(alibi_slopes, shape[1], q.dtype)
             output = F.scaled_dot_product_attention(q.flip(2), k, v, bias, dropout, scale=scale, enable_gqa=grouped)
             output = output.flip(2)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
@@ -157,9 +171,12 @@ def _varlen_obstacle(query: Tensor, value: Tensor, dropout: float, alibi_slopes:
 def _varlen_attention(query: Tensor, key: Tensor, value: Tensor, layout: DocumentLayout, scale: float | None) -> Tensor:
     from torch.nn.attention import varlen
 
-    offsets, longest, grouped = layout.offsets.to(query.device), layout.longest, query.shape[1] != key.shape[1]
-    output = varlen.varlen_attn(
-        query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=(-1, 0), enable_gqa=grouped
-    )
+    offsets, longest = layout.offsets.to(query.device), layout.longest
+    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0)}
+    if torch.__version__ >= "2.13":
+        options["enable_gqa"] = query.shape[1] != key.shape[1]
+    else:
+        key, value = _one_for_each_head(query, key, value)
+    output = varlen.varlen_attn(query, key, value, offsets, offsets, longest, longest, **options)
     assert isinstance(output, Tensor)
     return output

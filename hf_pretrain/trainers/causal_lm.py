@@ -115,6 +115,10 @@ class CausalLMTrainer(BaseTrainer):
             with torch.inference_mode(False):
                 probe = Probe(model, self._bare_model, self.args.device, dtype)
                 self._probed = Decoder(probe, self._most_of_any_process)
+            if self._probed.has_router_loss:
+                notify_once(
+                    "The router loss is taken over each forward pass, so it varies with how a step is split up."
+                )
         return self._probed
 
     def _most_of_any_process(self, number: int) -> int:

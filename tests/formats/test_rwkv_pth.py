@@ -99,6 +99,14 @@ def test_special_tokens_are_usable_after_import(pth, head_qk):
     assert model.get_input_embeddings().weight.grad[tokenizer.unk_token_id].any()
 
 
+def test_stand_ins_survive_a_trip_through_stock_rwkv(pth, tmp_path):
+    (tmp_path / "stock").mkdir()
+    (tmp_path / "stock/chat_template.jinja").write_text("of the replaced model")
+    model, tokenizer = load_pretrained(convert(str(pth), tmp_path / "stock", "transformers", overwrite=True))
+    assert_close(*model(tokenizer(["a?b", "a b"], return_tensors="pt").input_ids).logits)
+    assert tokenizer.chat_template is None
+
+
 def test_a_native_model_keeps_its_characters_logits(save_native, tmp_path):
     native = save_native(head_qk_dim=4)
     model, tokenizer = load_pretrained(native)

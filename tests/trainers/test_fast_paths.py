@@ -116,11 +116,65 @@ def test_a_window_shorter_than_the_probe_is_named(arguments, caplog):
     assert "window of 2 tokens" in caplog.text
 
 
+def test_rope_that_rescales_with_the_length_follows_each_document(arguments, caplog):
+    factors = {"short_factor": [1.0] * 2, "long_factor": [4.0] * 2, "original_max_position_embeddings": 6}
+    changes = {"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0, **factors}}
+    examples, expected = documents(LENGTHS), decoder("llama", **changes)
+    trainer = train(decoder("llama", **changes), arguments(max_steps=1), examples)
+    assert_stepped_on(trainer, expected, separate_loss(expected, examples))
+    assert SEPARATE in caplog.text
+
+
+def test_packed_rows_with_left_padding_stay_apart(arguments):
+    def collate(examples):
+        batch = PackingCollator(13)(examples)
+        padded = {name: F.pad(batch[name], (2, 0), value=-100 * (name == "labels")) for name in list(batch)[:3]}
+        return padded | {"attention_mask": F.pad(torch.ones_like(batch["input_ids"]), (2, 0))}
+
+    examples, expected = documents([8, 5]), decoder("llama")
+    trainer = train(decoder("llama"), arguments(max_steps=1), examples, data_collator=collate)
+    assert_stepped_on(trainer, expected, separate_loss(expected, examples))
+
+
+@pytest.fixture
+def flash_on_the_cpu(monkeypatch):
+    """transformers' own flash attention dispatch, with plain attention in place of the kernels."""
+
+    def dense(query, key, value, window=None):
+        distance = torch.arange(query.shape[1])[:, None] - torch.arange(query.shape[1])
+        mask = (distance >= 0) & (distance < (window or query.shape[1]))
+        heads_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
+        return F.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True).transpose(1, 2)
+
+    def varlen(*tensors, cu_seqlens_q, cu_seqlens_k, window):
+        pieces = (tensor[None].split(cu_seqlens_q.diff().tolist(), dim=1) for tensor in tensors)
+        return torch.cat([dense(*document, window) for document in zip(*pieces, strict=True)], dim=1)[0]
+
+    loaded = (dense, varlen, None, None, None), (lambda **options: {"window": options.get("sliding_window")}, None)
+    monkeypatch.setattr(
+        "transformers.modeling_flash_attention_utils.lazy_import_flash_attention", lambda *_, **__: loaded
+    )
+
+
+@pytest.mark.parametrize(("name", "route"), [("mistral", "trainer"), ("llama", "collator"), ("baichuan-7b", "model")])
+def test_flash_attention_keeps_several_rows_apart(name, route, arguments, flash_on_the_cpu, caplog):
+    examples, model = documents(LENGTHS), decoder(name)
+    expected = separate_loss(model, examples).item()
+    model.config._attn_implementation = "flash_attention_2"
+    if route == "trainer":
+        loss = CausalLMTrainer(model=model, args=arguments(), max_length=ROW).evaluate(examples)["eval_loss"]
+        assert SEPARATE not in caplog.text
+    else:
+        loss = model(**PackingCollator(ROW, return_flash_attn_kwargs=route == "collator")(examples)).loss.item()
+    assert loss == pytest.approx(expected, rel=1e-5)
+
+
 def test_a_router_loss_is_kept_in_training_and_left_out_of_evaluation(arguments, caplog):
     examples = documents([9, 14])
     model, expected = (decoder("mixtral", output_router_logits=True, router_aux_loss_coef=0.5) for _ in range(2))
-    args = arguments(max_steps=1, per_device_train_batch_size=1, eval_on_start=True)
+    args = arguments(max_steps=1, per_device_train_batch_size=3, eval_on_start=True)  # Two rows are padding.
     trainer = train(model, args, examples, eval_dataset=examples)
+    assert "varies with how a step is split" in caplog.text
     assert logged(trainer, "eval_loss") == pytest.approx([separate_nats(expected, examples) / 21], rel=1e-5)
 
     rows = [torch.tensor([example["input_ids"]]) for example in examples]

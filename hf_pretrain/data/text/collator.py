@@ -11,6 +11,7 @@ from hf_pretrain.data.rows import IGNORED_LABEL, Batch
 from hf_pretrain.data.text.documents import Document
 from hf_pretrain.data.text.packing import PackingPlan
 from hf_pretrain.errors import InputError
+from hf_pretrain.models.decoder_masks import flash_boundaries
 
 
 @dataclass
@@ -19,12 +20,14 @@ class PackingCollator:
 
     Each document's positions start at 0 and its first token has no label. transformers finds the boundaries from the
     positions only when there is no attention mask and no cache, so the batch has no mask and sets `use_cache=False`.
-    With `isolate_documents=False` a row is one continuous text.
+    With `isolate_documents=False` a row is one continuous text. A stock model with flash attention finds boundaries
+    only in a batch of one row, unless `return_flash_attn_kwargs` is set.
     """
 
     max_length: int
     pad_token_id: int | None = None
     isolate_documents: bool = True
+    return_flash_attn_kwargs: bool = False
 
     def __post_init__(self) -> None:
         if self.max_length < 2:
@@ -60,5 +63,7 @@ class PackingCollator:
                 position_ids[row, start:] -= start  # The padding is a document of its own.
         columns = {"input_ids": input_ids, "labels": labels, "position_ids": position_ids}
         batch = Batch({name: torch.from_numpy(column) for name, column in columns.items()}, use_cache=False)
+        if self.return_flash_attn_kwargs:
+            batch.update(flash_boundaries(batch["position_ids"]))
         batch.lengths = lengths
         return batch

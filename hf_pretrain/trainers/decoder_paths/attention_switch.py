@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 from transformers.masking_utils import sdpa_mask
 
+from hf_pretrain.models.decoder_masks import flash_boundaries
 from hf_pretrain.ops import DocumentLayout, document_attention
 from hf_pretrain.trainers.decoder_paths.probe import PROBE_LENGTHS, Obstacle, Probe, obstacle_to, swapped
 
 IMPLEMENTATION = "per_document"
+_PROBE_ROWS = 2  # Flash attention treats a single row specially.
 # Models hand their own keywords down to the attention function. These ask nothing of it.
 _BYSTANDERS = {
     "position_ids",
@@ -45,22 +47,43 @@ class AttentionFindings:
     obstacle: str | None
     window: float
     """Per-document attention is exact for documents up to this length."""
+    steady_length: float
+    """In longer rows the model treats a token differently for the row's length, or for its place in the row."""
 
 
 def examine_attention(probe: Probe) -> AttentionFindings:
     requests = _Requests()
     token = _requests.set(requests)
     try:
-        layout = {"document_layout": DocumentLayout(PROBE_LENGTHS, probe.device)}
+        layout = {"document_layout": DocumentLayout(PROBE_LENGTHS * _PROBE_ROWS, probe.device)}
         obstacle = obstacle_to(_check_isolation, probe, per_document_attention(probe.bare), layout)
     finally:
         _requests.reset(token)
+    boundaries = boundaries_for(probe.bare, probe.position_ids.repeat(_PROBE_ROWS, 1))
     return AttentionFindings(
-        isolates=obstacle_to(_check_isolation, probe, nullcontext(), {}) is None,
+        isolates=obstacle_to(_check_isolation, probe, nullcontext(), boundaries) is None,
         attends=requests.masked or requests.attended,
         obstacle=requests.obstacle or obstacle,
         window=requests.window,
+        steady_length=_steady_length(probe.bare.config.get_text_config()),
     )
+
+
+def boundaries_for(model: PreTrainedModel, position_ids: Tensor) -> dict[str, Any]:
+    """What the model's own attention needs besides the positions, to keep documents apart."""
+    return flash_boundaries(position_ids) if "flash" in str(model.config._attn_implementation) else {}
+
+
+def _steady_length(config: PreTrainedConfig) -> float:
+    """The probe is too short to see these, so they are read from the config."""
+    limits = [config.floor_scale - 1] if getattr(config, "attn_temperature_tuning", False) else []
+    rope = getattr(config, "rope_parameters", None) or {}
+    for kind in [rope] if "rope_type" in rope else filter(None, rope.values()):  # One, or one for each type of layer.
+        if isinstance(kind, dict) and kind.get("rope_type") == "longrope":
+            limits.append(kind.get("original_max_position_embeddings") or config.max_position_embeddings)
+        elif isinstance(kind, dict) and "dynamic" in kind.get("rope_type", ""):
+            limits.append(config.max_position_embeddings)
+    return min(limits, default=math.inf)
 
 
 def _check_isolation(probe: Probe, setting: AbstractContextManager[None], inputs: dict[str, Any]) -> None:
@@ -76,12 +99,13 @@ def _check_isolation(probe: Probe, setting: AbstractContextManager[None], inputs
         return embedded[-1].clone()
 
     with setting, probe.bare.get_input_embeddings().register_forward_hook(start_graph):
-        packed = probe(position_ids=probe.position_ids, **inputs).logits[:, first:]
+        ids, positions = (row.repeat(_PROBE_ROWS, 1) for row in (probe.input_ids, probe.position_ids))
+        packed = probe(input_ids=ids, position_ids=positions, **inputs).logits[:, first:]
     (gradient,) = torch.autograd.grad((packed * probe.noise(*packed.shape)).mean(-1).sum(), embedded[0])
     if gradient[:, :first].any():
         raise Obstacle("mixes tokens outside its attention function")
     with torch.no_grad():
-        if not probe.agree(packed, probe(input_ids=probe.input_ids[:, first:]).logits):
+        if not probe.agree(packed, probe(input_ids=ids[:, first:]).logits):
             raise Obstacle("gives a packed document other logits than it has alone")
 
 

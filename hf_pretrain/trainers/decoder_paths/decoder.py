@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutput
 
@@ -13,7 +14,11 @@ from hf_pretrain.data.rows import IGNORED_LABEL
 from hf_pretrain.errors import notify_once
 from hf_pretrain.ops import DocumentLayout
 from hf_pretrain.ops.linear_cross_entropy import summed_cross_entropy
-from hf_pretrain.trainers.decoder_paths.attention_switch import examine_attention, per_document_attention
+from hf_pretrain.trainers.decoder_paths.attention_switch import (
+    boundaries_for,
+    examine_attention,
+    per_document_attention,
+)
 from hf_pretrain.trainers.decoder_paths.fused_loss import FusedLoss, check_fused_loss, check_shift_labels, next_labels
 from hf_pretrain.trainers.decoder_paths.probe import Probe, obstacle_to
 from hf_pretrain.trainers.decoder_paths.separate_documents import PACKING_COLUMNS, buckets_of, repacked
@@ -43,6 +48,7 @@ class Decoder:
         self.bare = probe.bare
         self._name = type(self.bare).__name__
         self._most_of_any_process = most_of_any_process
+        self.has_router_loss = bool(getattr(self.bare.config.get_text_config(), "output_router_logits", False))
         self._step: ExitStack | None = None
         with probe.conditions():
             self._attention = examine_attention(probe)
@@ -68,10 +74,18 @@ class Decoder:
         obstacle = self._attention_obstacle(batch, layout)
         # Every process must choose alike here, so a window counts whatever this batch's documents are.
         always_switched = obstacle is None and self._attention.window >= batch["input_ids"].shape[1]
-        if "position_ids" in batch and not (self._attention.isolates or always_switched or _has_own_pattern(batch)):
+        if (
+            "position_ids" in batch
+            and not _has_own_pattern(batch)
+            and self._must_unpack(batch, layout, always_switched)
+        ):
             return self._run_separately(model, batch, layout, objective)
 
         if obstacle is None:
+            if self.has_router_loss and "attention_mask" not in batch:
+                batch["attention_mask"] = _before_padding(
+                    batch
+                )  # Attention ignores it, and the router's loss does not.
             with ExitStack() as forward:
                 (self._step or forward).enter_context(per_document_attention(self.bare))
                 return self._run(model, batch | {"document_layout": layout}, objective)
@@ -79,7 +93,17 @@ class Decoder:
             notify_once(f"Attention takes the model's own path, not the per-document one: {obstacle}.")
         if len(layout.lengths) > len(batch["input_ids"]) and _mask_only_pads(batch):
             batch.pop("attention_mask", None)  # With any mask, transformers does not look for documents.
+            batch |= boundaries_for(self.bare, batch["position_ids"].expand_as(batch["input_ids"]))
         return self._run(model, batch, objective)
+
+    def _must_unpack(self, batch: Inputs, layout: DocumentLayout, always_switched: bool) -> bool:
+        needed = not (self._attention.isolates or always_switched)
+        needed |= batch["input_ids"].shape[1] > self._attention.steady_length
+        if "attention_mask" not in batch:
+            return needed
+        # A mask that has to stay hides the boundaries, and a collator's masks differ between the processes.
+        needed |= len(layout.lengths) > len(batch["input_ids"]) and not _mask_only_pads(batch)
+        return bool(self._most_of_any_process(int(needed)))
 
     def _attention_obstacle(self, batch: Inputs, layout: DocumentLayout) -> str | None:
         findings = self._attention
@@ -100,12 +124,12 @@ class Decoder:
     ) -> tuple[Any, Any]:
         if len(layout.lengths) > len(batch["input_ids"]):
             notify_once(
-                f"{self._name} does not keep packed documents apart, so they run as separate padded batches, "
-                "which is slower."
+                f"{self._name} does not treat these packed documents as it would separate ones, so they run as "
+                "separate padded batches, which is slower."
             )
         targets = targets_of(batch)
         wants_logits = objective is None or objective.logits
-        buckets = buckets_of(layout, (targets != IGNORED_LABEL) | wants_logits)
+        buckets = buckets_of(layout, (targets != IGNORED_LABEL) | wants_logits, self._attention.steady_length)
         batch = batch | {"shift_labels": targets}
         # A wrapped model's passes are collective, so a process with fewer buckets makes up the number.
         missing = self._most_of_any_process(len(buckets)) - len(buckets)
@@ -173,6 +197,14 @@ def _layout_of(batch: Inputs) -> DocumentLayout:
     if "position_ids" in batch and batch["position_ids"].ndim == 2:
         return DocumentLayout.from_position_ids(batch["position_ids"].expand_as(rows))
     return DocumentLayout([rows.shape[1]] * len(rows), rows.device)
+
+
+def _before_padding(batch: Inputs) -> Tensor:
+    """True up to each row's last label, and at the first token, so that no mean is over nothing."""
+    predicting = (targets_of(batch) != IGNORED_LABEL).flip(1).cummax(1).values.flip(1)
+    real = predicting | F.pad(predicting[:, :-1], (1, 0))
+    real[0, 0] |= ~real.any()
+    return real
 
 
 def _has_own_pattern(batch: Inputs) -> bool:

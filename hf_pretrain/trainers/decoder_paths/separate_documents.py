@@ -35,14 +35,20 @@ class Bucket:
         return taken
 
 
-def buckets_of(layout: DocumentLayout, wanted: Tensor) -> list[Bucket]:
-    """The documents that have a `wanted` token, shortest first. Padding at most doubles a document."""
+def buckets_of(layout: DocumentLayout, wanted: Tensor, steady_length: float) -> list[Bucket]:
+    """The documents that have a `wanted` token, shortest first. Padding at most doubles a document.
+
+    A document over `steady_length` is not padded, since the model would notice.
+    """
     offsets = layout.offsets.long()
     starts, lengths = offsets[:-1], offsets.diff()
     owners = torch.repeat_interleave(lengths)[wanted.flatten()].unique().tolist()
     by_size = defaultdict(list)
     for document in owners or [int(lengths.argmin())]:  # A backward pass needs something to go through.
-        by_size[(layout.lengths[document] - 1).bit_length()].append(document)
+        length = layout.lengths[document]
+        by_size[length if length > steady_length else min(1 << (length - 1).bit_length(), steady_length)].append(
+            document
+        )
 
     buckets = []
     for _, documents in sorted(by_size.items()):
