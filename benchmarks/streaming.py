@@ -38,7 +38,9 @@ def write_corpus(path: Path, documents: int) -> None:
 def trainer_for(folder: Path, documents: int) -> CausalLMTrainer:
     tokenizer = load_tokenizer(folder / "tokenizer")
     return CausalLMTrainer(
-        model=Rwkv4ForCausalLM(Rwkv4Config(vocab_size=len(tokenizer), hidden_size=8, num_hidden_layers=1)),
+        model=Rwkv4ForCausalLM(
+            Rwkv4Config(vocab_size=len(tokenizer), hidden_size=8, num_hidden_layers=1, context_length=4096)
+        ),
         args=TrainingArguments(folder / "run", use_cpu=True, max_steps=10**6, per_device_train_batch_size=1),
         train_dataset=Corpus(folder / f"{documents}.jsonl.zst").stream(tokenizer),
         max_length=4096,

@@ -69,6 +69,10 @@ def generate_text(
                 torch.manual_seed(seed)
             # Trainer turns the cache off in the config.
             output = model.eval().generate(inputs, attention_mask=torch.ones_like(inputs), use_cache=True, **options)
+    except RuntimeError as error:
+        if "probability tensor" not in str(error):
+            raise
+        raise InputError("The model's output is not finite. Use a checkpoint from before it diverged.") from error
     finally:
         model.train(was_training)
     # Decoded in context, because some tokenizers drop a leading space.

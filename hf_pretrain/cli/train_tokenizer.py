@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="line",
         help="what a document is in a .txt file; with line, no newline is learnt (default: %(default)s)",
     )
+    parser.add_argument("--text_field", help="the field with the text, if no known layout fits")
     parser.add_argument("--encoding", help="of the text files (default: UTF-8, or what their BOM says)")
     parser.add_argument("--skip_broken_lines", action="store_true", help="count unreadable lines, and go on")
     parser.add_argument("--seed", type=int, default=0, help="chooses the sample of a large corpus (default: 0)")
@@ -27,9 +28,8 @@ def run(args: argparse.Namespace) -> None:
 
     output = args.output.expanduser()
     check_destination(output, is_file=False, overwrite=args.overwrite)
-    corpus = Corpus(
-        args.inputs, encoding=args.encoding, text_unit=args.text_unit, skip_broken_lines=args.skip_broken_lines
-    )
+    reading = {name: getattr(args, name) for name in ("encoding", "text_unit", "text_field", "skip_broken_lines")}
+    corpus = Corpus(args.inputs, **reading)
     with staging_for(output) as staged:  # First, so that an unwritable place does not cost a training run.
         tokenizer = train_sentencepiece(corpus.texts(), args.vocab_size, seed=args.seed)
         tokenizer.save_pretrained(staged)

@@ -23,14 +23,13 @@ def convert(source: str, destination: Path, to: str, *, overwrite: bool = False)
     check_destination(destination, is_file=to == "pth", overwrite=overwrite)
     model, tokenizer = load_pretrained(source, dtype=None)
     if reason := why_not(to, model, tokenizer):
-        raise InputError(f"{source}: cannot be written as {to}: {reason}. Use --to native.")
+        raise InputError(f"{source}: cannot be written as {to}: {reason}. Only --to native holds this model.")
 
     folder = destination.parent if to == "pth" else destination
     with staging_for(folder) as staged:
         if to == "pth":
             write_pth(model, tokenizer, staged / destination.name)
-            if not overwrite:
-                protect_other_vocab(staged / VOCAB_NAME, folder / VOCAB_NAME)
+            protect_other_vocab(staged / VOCAB_NAME, destination, overwrite)
         elif to == "transformers" and isinstance(model, Rwkv4ForCausalLM):
             write_stock(model, tokenizer, staged)
         elif to == "transformers" and isinstance(model, DecoderForCausalLM):
@@ -53,7 +52,12 @@ def why_not(to: str, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase 
     return why_not_stock(model.config) if to == "transformers" else None
 
 
-def protect_other_vocab(new: Path, old: Path) -> None:
+def protect_other_vocab(new: Path, destination: Path, overwrite: bool) -> None:
     """Checkpoints of one run share their vocab.json, so an equal one is no obstacle."""
-    if new.exists() and old.exists() and not filecmp.cmp(new, old, shallow=False):
+    old = destination.with_name(VOCAB_NAME)
+    if not (new.exists() and old.exists()) or filecmp.cmp(new, old, shallow=False):
+        return
+    if others := sorted(set(old.parent.glob("*.pth")) - {destination}):
+        raise InputError(f"{old}: already exists, and {others[0].name} needs it as it is. Choose another folder.")
+    if not overwrite:
         raise InputError(f"{old}: already exists, with other contents. Choose another folder, or pass --overwrite.")

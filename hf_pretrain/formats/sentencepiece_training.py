@@ -5,6 +5,7 @@ import io
 import random
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from hf_pretrain.models.tokenization_sentencepiece import SentencePieceTokenizer
 __all__ = ["train_sentencepiece"]
 
 RESERVED_PIECES = 4 + 256  # Unknown, BOS, EOS, pad and the bytes.
+FEWEST_CHARACTERS = 128
 SAMPLE_CHARACTERS = 50_000_000
 PASSAGE_CHARACTERS = 1024
 PASSAGE_OVERHEAD = 64  # Counted against the sample, so that very short passages cannot take much more memory.
@@ -53,6 +55,7 @@ def train_sentencepiece(texts: Iterable[str], vocab_size: int, *, seed: int = 0)
     if not any(passage.strip() for passage in sample):
         raise InputError("There is no text to train a tokenizer on. Check the input files.")
 
+    sample = without_rare_characters(sample, limit=max((vocab_size - RESERVED_PIECES) // 2, FEWEST_CHARACTERS))
     model = io.BytesIO()
     try:
         SentencePieceTrainer.train(
@@ -72,6 +75,18 @@ def train_sentencepiece(texts: Iterable[str], vocab_size: int, *, seed: int = 0)
     if len(tokenizer) < vocab_size:
         notify_once(f"The text fills only {len(tokenizer)} of the {vocab_size} pieces, so the vocabulary is smaller.")
     return tokenizer
+
+
+def without_rare_characters(passages: list[str], limit: int) -> list[str]:
+    """sentencepiece gives nearly every character a piece, which for Chinese leaves a small vocabulary no merges."""
+    counts = Counter[str]()
+    for passage in passages:
+        counts.update(passage)
+    if len(counts) <= limit:
+        return passages
+    notify_once(f"The commonest {limit:,} of {len(counts):,} characters get a piece. The rest are spelt in bytes.")
+    common = re.compile(f"[{''.join(re.escape(character) for character, _ in counts.most_common(limit))}]+")
+    return [run for passage in passages for run in common.findall(passage)]
 
 
 def sample_passages(texts: Iterable[str], seed: int) -> list[str]:

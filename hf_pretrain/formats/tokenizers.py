@@ -20,7 +20,8 @@ def load_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
     local = Path(path).expanduser()
     if not local.exists() and (local.suffix in (".json", ".model") or not is_hub_name(os.fspath(path))):
         raise InputError(f"{local}: no such file or folder. Give a tokenizer's file, folder or Hub name.")
-    with explained(f"{local}: cannot read the tokenizer"):
+    failure = "cannot read the tokenizer" if local.exists() else "no such file or folder, and the Hub gave no tokenizer"
+    with explained(f"{local}: {failure}"):
         if local.is_file():
             return _read_file(local)
         if local.is_dir():

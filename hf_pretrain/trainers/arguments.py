@@ -37,6 +37,7 @@ _POSITIVE = (
     "gradient_accumulation_steps",
     "num_train_epochs",
 )
+_USUAL_SHORTHAND = {"lr": "learning_rate", "batch_size": "per_device_train_batch_size", "epochs": "num_train_epochs"}
 _LOGGER_PACKAGES = ("tensorboard", "wandb", "mlflow", "trackio")
 _NOT_NEGATIVE = ("learning_rate", "weight_decay", "seed", "data_seed", "dataloader_num_workers")
 
@@ -84,11 +85,14 @@ def parse_arguments(
             override `--config`, and flags override them.
     """
     parser = _Parser([options_class, TrainingArguments], description=options_class.__doc__, allow_abbrev=False)
-    parser.epilog = f"The presets for --config are {', '.join(_presets())}."
+    presets = [name for name in _presets() if name.startswith(default_config.removesuffix("-tiny"))]
+    parser.usage = f"%(prog)s [--config {{{','.join(presets)}}} or FILE] [options]"
     defaults = [{"output_dir": f"runs/{recipe}"}, *parser.read_config(default_config, on_gpu=torch.cuda.is_available())]
     parser.set_defaults(**_merge(defaults))  # Only for --help to show.
     flags = parser.read_flags(argv)
     config = flags.get("config")
+    if config in _presets() and config not in presets and not Path(config).is_file():
+        raise InputError(f"{config} is a preset of another recipe. This one's are {', '.join(presets)}.")
     on_gpu = torch.cuda.is_available() and not flags.get("use_cpu")
     chosen = [*(parser.read_config(config, on_gpu) if config else []), flags]
     if translate is not None:
@@ -113,7 +117,8 @@ class _Parser(HfArgumentParser):
         found, unknown = self.parse_known_args(argv, argparse.Namespace(**{a.dest: unset for a in self._actions}))
         if unknown:
             flag = unknown[0].partition("=")[0]
-            raise InputError(f"{flag} is not an option.{did_you_mean(flag, self._option_string_actions)}")
+            meant = f"--{_USUAL_SHORTHAND.get(flag[2:], flag[2:])}" if flag.startswith("--") else flag
+            raise InputError(f"{flag} is not an option.{did_you_mean(meant, self._option_string_actions)}")
         return {name: value for name, value in vars(found).items() if value is not unset}
 
     def read_config(self, name: str, on_gpu: bool, heirs: tuple[Path, ...] = ()) -> Iterator[Layer]:
@@ -140,7 +145,9 @@ class _Parser(HfArgumentParser):
         """Give a file's value the checks and the type of the flag with the same name."""
         actions = {action.dest: action for action in reversed(self._actions) if action.dest not in ("help", "config")}
         if name not in actions:
-            raise InputError(f"{setting.place}: {name} is not an option.{did_you_mean(name, actions)}")
+            raise InputError(
+                f"{setting.place}: {name} is not an option.{did_you_mean(_USUAL_SHORTHAND.get(name, name), actions)}"
+            )
         action, value = actions[name], setting.value
         hint = next(str(hints[name]) for hints in self._type_hints if name in hints)
         if value is None or (isinstance(value, dict) and "dict" in hint):

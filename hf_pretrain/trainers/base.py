@@ -214,6 +214,13 @@ class BaseTrainer(Trainer):
             self.state.num_input_tokens_seen += int(sums["tokens"])
         return batches, sums["labels"]
 
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Trainer would log a NaN loss as 0, go on, and save NaN weights over the good ones."""
+        loss = super().training_step(*args, **kwargs)
+        if self.accelerator.mixed_precision != "fp16" and not loss.isfinite():  # In fp16 such a step is skipped.
+            raise InputError(f"The loss is {loss.item()} at step {self.state.global_step + 1}. Lower learning_rate.")
+        return loss
+
     def _share_of_step(self, num_labels: int, num_items_in_batch: float | None) -> float:
         """The factor on a batch's mean loss that makes the step's gradient a mean over all of its labels."""
         if num_items_in_batch is None:

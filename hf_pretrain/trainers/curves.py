@@ -60,7 +60,8 @@ def draw_curves(history: History, path: Path) -> None:
         panels[name].plot(steps, values, marker=marker)
         panels[name].set(title=title, ylim=(0, 1.05 * max(values, default=0) or 1))
     for panel in panels.values():
-        panel.set_xlabel("step")
+        panel.set(xlabel="step", xlim=(0, 1.02 * max([1, *(entry["step"] for entry in history)])))
+        panel.locator_params("x", integer=True, nbins=5)
         panel.grid(alpha=0.3)
         panel.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

@@ -1,5 +1,6 @@
 """A progress bar that carries the loss and the speed, in place of a dictionary printed at every log."""
 
+import sys
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -17,6 +18,10 @@ class ProgressBar(ProgressCallback):
         self.current_step = state.global_step
         if state.is_world_process_zero:
             self.training_bar = tqdm(total=state.max_steps, initial=state.global_step, unit="step", dynamic_ncols=True)
+
+    def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
+        if sys.stderr.isatty():  # A second bar moves the cursor, which litters a log file.
+            super().on_prediction_step(*args, **kwargs)
 
     def on_log(
         self,

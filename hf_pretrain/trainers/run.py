@@ -72,9 +72,13 @@ class Run:
             notify_once(f"Resuming from {self.checkpoint}.")
         disable_progress_bar()  # transformers draws one at every save, across the trainer's own.
         trainer.accelerator.wait_for_everyone()
-        with self._taking_over(trainer) if self.args.should_save else contextlib.nullcontext():
-            trainer.accelerator.wait_for_everyone()
-            trainer.train(resume_from_checkpoint=self.checkpoint and str(self.checkpoint))
+        try:
+            with self._taking_over(trainer) if self.args.should_save else contextlib.nullcontext():
+                trainer.accelerator.wait_for_everyone()
+                trainer.train(resume_from_checkpoint=self.checkpoint and str(self.checkpoint))
+        except KeyboardInterrupt:
+            self._say("Interrupted. The same command goes on from the last checkpoint, if there is one.")
+            raise SystemExit(130) from None
 
         trainer.save_state()
         if hasattr(trainer.model, "merge_and_unload"):  # An adapter alone is of no use if its base was never saved.
@@ -130,6 +134,11 @@ class Run:
                     f"Name a checkpoint in --resume_from_checkpoint to go on regardless. {_CURE}"
                 )
             notify_once(f"Resuming on changed data ({listed}), so documents may repeat or be passed over.")
+        elif changes and changes.keys() <= {"max_steps", "num_train_epochs"}:
+            raise InputError(
+                f"{self.folder}: holds a run of another length ({listed}). To extend it, name its last checkpoint in "
+                f"--resume_from_checkpoint, with a new folder. {_CURE}"
+            )
         elif changes:
             raise InputError(f"{self.folder}: holds another run ({listed}). {_CURE}")
         return earlier

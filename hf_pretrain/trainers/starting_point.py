@@ -31,6 +31,10 @@ def load_starting_point(
         raise InputError(f"{options.model_name_or_path}: has no tokenizer. Name the model's own with --tokenizer_path.")
     if saved_tokenizer is not None and saved_tokenizer.get_vocab().items() - tokenizer.get_vocab().items():
         notify_once("--tokenizer_path numbers its tokens differently from the tokenizer that the model was saved with.")
+    positions = getattr(model.config, "max_position_embeddings", None)
+    if positions and "max_length" not in options.chosen and positions < getattr(options, "max_length", 0):
+        notify_once(f"Rows hold {positions} tokens, which is all that the saved model reads.")
+        vars(options)["max_length"] = positions
     for name in sorted(options.chosen.intersection(options.architecture)):
         if name in adjustable and hasattr(model.config, name):
             setattr(model.config, name, getattr(options, name))

@@ -16,6 +16,7 @@ adam_beta2: 0.95
 weight_decay: 0.1
 
 logging_steps: 10
+logging_first_step: true
 eval_strategy: steps
 eval_steps: 0.1
 save_steps: 250

@@ -11,6 +11,7 @@ final_learning_rate: 3.0e-4
 adam_beta2: 0.99
 
 logging_steps: 10
+logging_first_step: true
 eval_strategy: steps
 eval_steps: 0.1
 save_steps: 250

@@ -107,6 +107,13 @@ def test_stand_ins_survive_a_trip_through_stock_rwkv(pth, tmp_path):
     assert tokenizer.chat_template is None
 
 
+def test_another_checkpoints_vocabulary_is_never_replaced(pth, save_native):
+    before = pth.with_name("vocab.json").read_bytes()
+    with pytest.raises(InputError, match=r"trained-1\.pth needs it"):
+        convert(str(save_native()), pth.with_name("trained-2.pth"), "pth", overwrite=True)
+    assert pth.with_name("vocab.json").read_bytes() == before
+
+
 def test_a_native_model_keeps_its_characters_logits(save_native, tmp_path):
     native = save_native(head_qk_dim=4)
     model, tokenizer = load_pretrained(native)

@@ -43,6 +43,14 @@ def test_the_sample_is_bounded_seeded_and_drawn_from_everywhere(monkeypatch, cap
     assert "of the 38,890 characters" in caplog.text
 
 
+def test_more_characters_than_pieces_fall_back_to_bytes(caplog):
+    rare = "".join(map(chr, range(0x4E00, 0x4E00 + 2000)))
+    tokenizer = train_sentencepiece([*CORPUS, *["the same old words"] * 300, rare], 600)
+    assert "spelt in bytes" in caplog.text
+    assert tokenizer.decode(tokenizer.encode(rare)) == rare
+    assert len(tokenizer.encode("the same old words")) == 4
+
+
 def test_too_little_text_gives_a_smaller_vocabulary(caplog):
     assert f"fills only {len(train_sentencepiece(CORPUS, 5000))} of the 5000" in caplog.text
 

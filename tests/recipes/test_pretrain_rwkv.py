@@ -103,6 +103,11 @@ def test_weights_alone_are_not_resumed_from(refusal, monkeypatch):
     assert "holds only weights" in refusal(run, "--save_only_model")
 
 
+def test_a_diverged_run_stops_and_is_not_finished(refusal):
+    assert "The loss is nan at step" in refusal(run, "--learning_rate 1e30 --max_steps 20")
+    assert not Path("run/model.safetensors").exists()
+
+
 def test_the_default_final_rate_follows_the_peak(history):
     run("--learning_rate 1e-5")
     assert history("run", "learning_rate") == pytest.approx([1e-5 * 0.1 ** (step / 4) for step in range(4)])

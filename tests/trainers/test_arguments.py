@@ -65,6 +65,8 @@ def test_gpu_settings_apply_only_on_a_gpu(parse, monkeypatch, caplog):
     ("flags", "yaml", "message"),
     [
         (["--learning_rat", "1"], None, "--learning_rat is not an option. Did you mean --learning_rate"),
+        (["--lr", "1"], None, "Did you mean --learning_rate"),
+        (["--config", "baichuan-tiny"], None, "a preset of another recipe"),
         (["--max_steps", "many"], None, "invalid int value"),
         (["--max_length", "0"], None, "max_length is 0, but must be above 0"),
         (["--fp16", "--bf16"], None, "At most one of fp16 and bf16"),
@@ -90,4 +92,6 @@ def test_help_lists_presets_and_options(parse, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "2000")
     with pytest.raises(SystemExit):
         parse("--help")
-    assert {"rwkv-enwik8,", "--encoding", "--learning_rate"} <= set(capsys.readouterr().out.split())
+    usage, rest = capsys.readouterr().out.split("\n", 1)
+    assert "rwkv-enwik8" in usage and "baichuan" not in usage
+    assert {"--encoding", "--learning_rate"} <= set(rest.split())

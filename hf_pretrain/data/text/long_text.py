@@ -49,9 +49,10 @@ class LongText:
         """The text's ids, without special tokens, from the token cache."""
         key = ["long text", self._key, cache.tokenizer_stamp(tokenizer)]
         entry, summary = cache.cached(key, functools.partial(self._write, tokenizer))
-        if summary["unknown"]:
-            notify_once(f"{self}: {summary['unknown']:,} tokens are the tokenizer's unknown token.")
-        return TokenSequence(cache.open_tokens(entry, summary["digest"]), name=str(self))
+        tokens = TokenSequence(cache.open_tokens(entry, summary["digest"]), name=str(self))
+        if unknown := summary["unknown"]:
+            notify_once(f"{self}: {unknown:,} tokens are the tokenizer's unknown token ({unknown / len(tokens):.1%}).")
+        return tokens
 
     def _write(self, tokenizer: PreTrainedTokenizerBase, entry: Path) -> cache.Summary:
         encode = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
