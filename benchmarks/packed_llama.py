@@ -19,7 +19,7 @@ VOCAB, ROW, STEPS = 64_000, 4096, 3
 SIZES = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4, "num_attention_heads": 4}
 # Documents of about 300 tokens that fill a row exactly.
 LENGTHS = [96, 131, 164, 197, 223, 251, 278, 296, 322, 351, 384, 419, 463, 521]
-INSTALL_TRL = "pip install --no-deps --target /tmp/trl trl==1.20.0, and run with PYTHONPATH=/tmp/trl"
+INSTALL_TRL = "pip install --no-deps --target build/trl trl==1.20.0, and run with PYTHONPATH=build/trl"
 
 
 def llama() -> LlamaForCausalLM:

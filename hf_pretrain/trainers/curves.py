@@ -58,7 +58,11 @@ def draw_curves(history: History, path: Path) -> None:
     for name, title in _SMALL_PANELS.items():
         steps, values = _series(history, name)
         panels[name].plot(steps, values, marker=marker)
-        panels[name].set(title=title, ylim=(0, 1.05 * max(values, default=0) or 1))
+        panels[name].set_title(title)
+        if name == "grad_norm" and any(values):  # One spike would flatten the rest.
+            panels[name].set_yscale("log")
+        else:
+            panels[name].set_ylim(0, 1.05 * max(values, default=0) or 1)
     for panel in panels.values():
         panel.set(xlabel="step", xlim=(0, 1.02 * max([1, *(entry["step"] for entry in history)])))
         panel.locator_params("x", integer=True, nbins=5)
