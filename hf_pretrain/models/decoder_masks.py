@@ -49,10 +49,18 @@ def overlooked_documents(
     return starts.cumsum(-1) if torch.compiler.is_compiling() or starts.any() else None
 
 
+def document_offsets(position_ids: torch.Tensor) -> torch.Tensor:
+    """Where each document starts in the flattened rows, and where the last one ends.
+
+    A document starts with each row, and wherever a position is not one more than the last.
+    """
+    starts = F.pad(position_ids.diff() != 1, (1, 0), value=True).flatten()
+    return F.pad(starts, (0, 1), value=True).nonzero().squeeze(1)
+
+
 def flash_boundaries(position_ids: torch.Tensor) -> dict[str, Any]:
     """The keywords that show packed documents to flash attention, which finds them by itself only in a single row."""
-    starts = F.pad(position_ids.diff() != 1, (1, 0), value=True).flatten()
-    offsets = F.pad(starts, (0, 1), value=True).nonzero().squeeze(1).int()
+    offsets = document_offsets(position_ids).int()
     longest = int(offsets.diff().max())
     return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": longest, "max_length_k": longest}
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hf_pretrain.errors import notify_once
+from hf_pretrain.models.decoder_masks import document_offsets
 from hf_pretrain.ops.precision import product_dtype
 
 
@@ -27,9 +28,7 @@ class DocumentLayout:
     @classmethod
     def from_position_ids(cls, position_ids: Tensor) -> Self:
         """A document starts with each row, and wherever a position is not one more than the last."""
-        starts = F.pad(position_ids.diff() != 1, (1, 0), value=True).flatten()
-        bounds = F.pad(starts, (0, 1), value=True).nonzero().squeeze(1)
-        return cls(bounds.diff().tolist(), position_ids.device)
+        return cls(document_offsets(position_ids).diff().tolist(), position_ids.device)
 
     @cached_property
     def offsets(self) -> Tensor:

@@ -230,6 +230,7 @@ def _training_arguments(settings: Layer) -> TrainingArguments:
     return args
 
 
+@functools.cache
 def _presets() -> dict[str, Path]:
     folder = Path(str(files("hf_pretrain.recipes"))) / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}

@@ -36,7 +36,9 @@ class BaseTrainer(Trainer):
     def __init__(self, *args: Any, final_learning_rate: float | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.final_learning_rate = final_learning_rate
-        self._check_arguments()
+        check_arguments(self.args, final_learning_rate, has_scheduler=self.lr_scheduler is not None)
+        check_best_metric(self.args, self._metrics_to_minimize)
+        self._keep_to_one_gpu()
         self._rows_by_dataset: dict[tuple[int, bool], tuple[Any, Any]] = {}
         self._stream: RowStream | None = None
         self._checkpoint: str | None = None
@@ -63,10 +65,8 @@ class BaseTrainer(Trainer):
         """Metrics from what `prediction_step` gave to `_add_to_evaluation`, over all batches and processes."""
         raise NotImplementedError
 
-    def _check_arguments(self) -> None:
+    def _keep_to_one_gpu(self) -> None:
         args = self.args
-        check_arguments(args, self.final_learning_rate, has_scheduler=self.lr_scheduler is not None)
-        check_best_metric(args, self._metrics_to_minimize)
         if args.n_gpu > 1:
             notify_once(f"One process uses one of the {args.n_gpu} GPUs. Start with `accelerate launch` to use all.")
             args._n_gpu = 1

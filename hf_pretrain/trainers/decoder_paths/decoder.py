@@ -83,9 +83,8 @@ class Decoder:
 
         if obstacle is None:
             if self.has_router_loss and "attention_mask" not in batch:
-                batch["attention_mask"] = _before_padding(
-                    batch
-                )  # Attention ignores it, and the router's loss does not.
+                # Attention ignores this mask, and the router's loss does not.
+                batch["attention_mask"] = _before_padding(batch)
             with ExitStack() as forward:
                 (self._step or forward).enter_context(per_document_attention(self.bare))
                 return self._run(model, batch | {"document_layout": layout}, objective)
