@@ -23,15 +23,21 @@ __all__ = [
     "BaichuanModel",
     "CausalLMTrainer",
     "CharTokenizer",
+    "GeneformerPretrainer",
+    "GeneformerTrainer",
     "InputError",
+    "LengthGroupedSampler",
     "OpenLlamaConfig",
     "OpenLlamaForCausalLM",
     "OpenLlamaModel",
+    "PPOConfig",
+    "PPOTrainer",
     "PackingCollator",
     "Rwkv4Config",
     "Rwkv4ForCausalLM",
     "Rwkv4Model",
     "SentencePieceTokenizer",
+    "training_arguments",
 ]
 
 
@@ -63,12 +69,23 @@ if (_checkout / "setup.cfg").is_file():
 # Loaded on first use, because Trainer brings in much that using a model does not need.
 _LAZY_EXPORTS = {
     "CausalLMTrainer": "hf_pretrain.trainers.causal_lm",
+    "GeneformerPretrainer": "hf_pretrain.trainers.geneformer.trainer",
+    "GeneformerTrainer": "hf_pretrain.trainers.geneformer.trainer",
+    "LengthGroupedSampler": "hf_pretrain.data.cells.sampler",
+    "PPOConfig": "hf_pretrain.trainers.ppo.config",
+    "PPOTrainer": "hf_pretrain.trainers.ppo.trainer",
     "PackingCollator": "hf_pretrain.data.text.collator",
+    "training_arguments": "hf_pretrain.trainers.older_arguments",
 }
 
 if TYPE_CHECKING:
+    from hf_pretrain.data.cells.sampler import LengthGroupedSampler
     from hf_pretrain.data.text.collator import PackingCollator
     from hf_pretrain.trainers.causal_lm import CausalLMTrainer
+    from hf_pretrain.trainers.geneformer.trainer import GeneformerPretrainer, GeneformerTrainer
+    from hf_pretrain.trainers.older_arguments import training_arguments
+    from hf_pretrain.trainers.ppo.config import PPOConfig
+    from hf_pretrain.trainers.ppo.trainer import PPOTrainer
 else:
 
     def __getattr__(name: str) -> object:

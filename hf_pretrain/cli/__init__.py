@@ -1,7 +1,9 @@
 """The `hf-pretrain` command. Each subcommand is a module with a docstring, `add_arguments` and `run`."""
 
 import argparse
+import importlib
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -9,10 +11,13 @@ from typing import NoReturn
 from transformers.utils import logging
 
 from hf_pretrain import __version__
-from hf_pretrain.cli import convert, doctor, generate, train_tokenizer
 from hf_pretrain.errors import InputError, did_you_mean, exit_on_input_error
 
-COMMANDS = {"convert": convert, "generate": generate, "train-tokenizer": train_tokenizer, "doctor": doctor}
+COMMANDS = {
+    name.replace("_", "-"): importlib.import_module(f"{__name__}.{name}")
+    for _, name, _ in pkgutil.iter_modules(__path__)
+    if not name.startswith("_")
+}
 
 
 class Parser(argparse.ArgumentParser):

@@ -58,7 +58,7 @@ def test_reporters_get_tokens_speed_and_mfu(arguments, monkeypatch):
             reports.append(dict(logs))
 
     reports = []
-    monkeypatch.setattr("hf_pretrain.trainers.base.peak_flops", lambda device: 1e9)
+    monkeypatch.setattr("hf_pretrain.trainers.base.trainer.peak_flops", lambda device: 1e9)
     trainer = train(arguments(max_steps=2, per_device_train_batch_size=2), callbacks=[Reporter()])
     assert [report["num_input_tokens_seen"] for report in reports[:2]] == [24, 48]
     assert reports[0]["fill"] == 12 / 16

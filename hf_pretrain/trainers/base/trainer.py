@@ -1,7 +1,4 @@
-"""What every trainer shares: data addressed by position, loss by label count, throughput, and the schedule.
-
-Trainer's loop runs unchanged. This module alone touches Trainer's private names.
-"""
+"""Data addressed by position, loss by label count, throughput, and the schedule."""
 
 import contextlib
 import dataclasses
@@ -13,12 +10,14 @@ import torch
 from accelerate.data_loader import DataLoaderShard
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
-from transformers import PreTrainedModel, ProgressCallback, Trainer
-from transformers.trainer_utils import EvalLoopOutput, TrainOutput, get_last_checkpoint
+from transformers import PreTrainedModel, ProgressCallback
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from hf_pretrain.data.rows import Batch, Rows, RowSampler, RowStream, StreamSettings, as_it_is
 from hf_pretrain.data.text.dropped import describe_dropped
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.trainers.base.publishing import Publishing
+from hf_pretrain.trainers.base.recovery import Recovery
 from hf_pretrain.trainers.checks import blaming, check_arguments, check_best_metric, check_stream
 from hf_pretrain.trainers.curves import TrainingCurves
 from hf_pretrain.trainers.progress import ProgressBar
@@ -26,7 +25,7 @@ from hf_pretrain.trainers.schedule import exponential_decay
 from hf_pretrain.trainers.throughput import FlopCounter, Throughput, peak_flops
 
 
-class BaseTrainer(Trainer):
+class BaseTrainer(Publishing, Recovery):
     """A subclass says how a dataset becomes rows, what a batch's labels are, and what evaluation reports."""
 
     loss_is_scaled_for_ga = True
@@ -40,8 +39,6 @@ class BaseTrainer(Trainer):
         check_best_metric(self.args, self._metrics_to_minimize)
         self._keep_to_one_gpu()
         self._rows_by_dataset: dict[tuple[int, bool], tuple[Any, Any]] = {}
-        self._stream: RowStream | None = None
-        self._checkpoint: str | None = None
         self._evaluation_sums: dict[str, float] = {}
         self._flop_counter = FlopCounter(self.model, self._attention_is_causal)
 
@@ -87,13 +84,11 @@ class BaseTrainer(Trainer):
         return self.args.seed if self.args.data_seed is None else self.args.data_seed
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
-        latest = resume_from_checkpoint is True
-        self._checkpoint = get_last_checkpoint(self.args.output_dir) if latest else resume_from_checkpoint
         if self.args.world_size > 1 and self.model_wrapped is self.model and not self.is_fsdp_enabled:
             # An earlier `evaluate` marks the model as prepared, and the processes would then never share gradients.
             self.model._is_accelerate_prepared = False
         with contextlib.closing(self._progress_bar):
-            output = super().train(resume_from_checkpoint or None, *args, **kwargs)
+            output = super().train(resume_from_checkpoint, *args, **kwargs)
         if left_out := describe_dropped(self._dropped()):
             notify_once(f"The stream has left out {left_out}.")
         return output
@@ -179,13 +174,6 @@ class BaseTrainer(Trainer):
     def _dropped(self) -> dict[str, float]:
         return {} if self._stream is None else self._sum_over_replicas(**self._stream.dropped())
 
-    def _save_rng_state(self, output_dir: str) -> None:
-        """The one hook that every process runs before the trainer's state, which marks a checkpoint as whole."""
-        super()._save_rng_state(output_dir)
-        if self._stream is not None:
-            self._stream.save(Path(output_dir))
-            self.accelerator.wait_for_everyone()
-
     def _without_unused_columns(self, collator: Any) -> Any:
         return self._get_collator_with_removed_columns(collator)
 
@@ -213,13 +201,6 @@ class BaseTrainer(Trainer):
         if self.args.include_num_input_tokens_seen == "no":  # Otherwise Trainer counts them, as it was asked to.
             self.state.num_input_tokens_seen += int(sums["tokens"])
         return batches, sums["labels"]
-
-    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Trainer would log a NaN loss as 0, go on, and save NaN weights over the good ones."""
-        loss = super().training_step(*args, **kwargs)
-        if self.accelerator.mixed_precision != "fp16" and not loss.isfinite():  # In fp16 such a step is skipped.
-            raise InputError(f"The loss is {loss.item()} at step {self.state.global_step + 1}. Lower learning_rate.")
-        return loss
 
     def _share_of_step(self, num_labels: int, num_items_in_batch: float | None) -> float:
         """The factor on a batch's mean loss that makes the step's gradient a mean over all of its labels."""

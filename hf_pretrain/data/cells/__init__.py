@@ -1,0 +1,1 @@
+"""Single cells: reading counts, ranking genes, grouping by length, and masking."""

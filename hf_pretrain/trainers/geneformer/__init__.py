@@ -1,0 +1,1 @@
+"""Masked-gene pretraining of BERT."""
