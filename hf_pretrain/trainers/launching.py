@@ -1,0 +1,189 @@
+"""From a launcher's environment and a DeepSpeed file to TrainingArguments under which the processes work together."""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+import socket
+import sysconfig
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate.utils import DeepSpeedPlugin, get_int_from_env, parse_flag_from_env
+from transformers import TrainingArguments
+from transformers.utils import is_torch_xla_available
+
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.formats.deepspeed_settings import DeepSpeedFile, read_deepspeed, tensor_parallel_size
+from hf_pretrain.formats.settings import Setting
+
+_PRECISIONS = ("bf16", "fp16")
+_LONGEST_WAIT = timedelta(days=7)
+
+
+def launched_processes() -> int:
+    """How many processes the launcher started, whether or not they know of each other."""
+    return get_int_from_env(["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"], 1)
+
+
+def deepspeed_layer(chosen: Mapping[str, Any]) -> dict[str, Setting]:
+    """What the chosen DeepSpeed file says in place of "auto", as TrainingArguments."""
+    file = _chosen_file(chosen)
+    return {} if file is None else file.as_settings()
+
+
+def prepare_launch(settings: dict[str, Any]) -> None:
+    """Change the keywords for `TrainingArguments` into ones that work for the way this process was started."""
+    # Without this, Trainer refuses bf16 on a CPU, and several processes each train alone.
+    settings.setdefault("use_cpu", not (torch.accelerator.is_available() or is_torch_xla_available()))
+    settings["use_cpu"] |= parse_flag_from_env("ACCELERATE_USE_CPU")
+    if settings.get("fsdp") and settings["use_cpu"]:
+        raise InputError("FSDP shards nothing on a CPU. Use --deepspeed zero3.")
+    if (file := _chosen_file(settings)) is None:
+        return
+    if settings.get("fsdp"):
+        raise InputError("--fsdp and DeepSpeed both shard the model. Use one of them.")
+    _require_deepspeed(settings["use_cpu"])
+    _adopt_arguments(file, settings)
+    _complete(file, settings)
+    _check_with_deepspeed(file)
+    if settings["use_cpu"]:
+        _fit_to_cpu(file.config, settings)
+    settings["deepspeed"] = file.config
+    _start_deepspeed(settings)
+
+
+@contextlib.contextmanager
+def first_process_first() -> Iterator[None]:
+    """The first process does the work, such as filling a cache, and the others follow, however long that takes.
+
+    An `InputError` in any process is raised in all. The work must need no other process.
+    """
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        yield
+        return
+    group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)  # The default one gives up after `ddp_timeout`.
+    if dist.get_rank() > 0:
+        _share_mistake(None, group)
+    mistake = None
+    try:
+        yield
+    except InputError as error:
+        mistake = str(error)
+    _share_mistake(mistake, group)
+    if dist.get_rank() == 0:
+        _share_mistake(None, group)
+    dist.destroy_process_group(group)
+
+
+def _share_mistake(mistake: str | None, group: Any) -> None:
+    mistakes: list[str | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(mistakes, mistake, group)
+    if any(mistakes):
+        raise InputError(next(filter(None, mistakes)))
+
+
+def _chosen_file(settings: Mapping[str, Any]) -> DeepSpeedFile | None:
+    if source := settings.get("deepspeed"):
+        return read_deepspeed(source)
+    if not parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
+        return None
+    # DeepSpeed was turned on in accelerate's file or flags.
+    named = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
+    return read_deepspeed(DeepSpeedPlugin().deepspeed_config if named == "none" else named)
+
+
+def _require_deepspeed(on_cpu: bool) -> None:
+    if not importlib.util.find_spec("deepspeed"):
+        raise InputError("DeepSpeed is not installed. Run `pip install 'hf_pretrain[deepspeed]'`.")
+    if on_cpu:
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    if not shutil.which(
+        "ninja"
+    ):  # It compiles DeepSpeed's kernels, and came with it into an environment not activated.
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+    # With the first, accelerate would turn DeepSpeed off. With the second, it would refuse the file made here.
+    for name in ("ACCELERATE_USE_CPU", "ACCELERATE_CONFIG_DS_FIELDS"):
+        os.environ.pop(name, None)
+
+
+def _adopt_arguments(file: DeepSpeedFile, settings: dict[str, Any]) -> None:
+    if any(map(settings.get, _PRECISIONS)):
+        for name in _PRECISIONS:
+            settings.setdefault(name, False)
+    for name, value in file.arguments.items():
+        if settings.setdefault(name, value) != value:
+            notify_once(f"{file.place}: its {name} of {value} gives way to {settings[name]}.")
+    if (name := os.environ.get("ACCELERATE_MIXED_PRECISION")) in _PRECISIONS and not any(
+        map(settings.get, _PRECISIONS)
+    ):
+        settings[name] = True
+
+
+def _complete(file: DeepSpeedFile, settings: Mapping[str, Any]) -> None:
+    """Where a file is silent, DeepSpeed would take its own default and pass over the arguments."""
+    config = file.config
+    config |= dict.fromkeys(
+        ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"
+    )
+    config.setdefault("zero_optimization", {"stage": 0})
+    for name in _PRECISIONS:
+        config.setdefault(name, {})["enabled"] = "auto"
+    config["fp16"].pop("fp16", None)  # RWKV's own file has this stray key, which DeepSpeed has come to refuse.
+    if "adam" in str(config.get("optimizer", {}).get("type")).lower():
+        config["optimizer"].setdefault("params", {}).update(
+            dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto")
+        )
+    if "optimizer" in config and "optim" in settings:
+        notify_once(f"optim is ignored, because {file.place} has an optimizer of its own.")
+    if "scheduler" in config:
+        notify_once(f"The learning rate follows the scheduler in {file.place}, not the arguments' schedule.")
+    if not importlib.util.find_spec("tensorboard") and config.pop("tensorboard", None):
+        notify_once(f"{file.place}: its tensorboard section is ignored until you `pip install tensorboard`.")
+
+
+def _check_with_deepspeed(file: DeepSpeedFile) -> None:
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+    from pydantic import ValidationError
+
+    try:
+        zero = DeepSpeedZeroConfig(**file.config["zero_optimization"])
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = ".".join(map(str, ("zero_optimization", *fault["loc"])))
+        raise InputError(f"{file.place}: {key}: {fault['msg']}.") from None
+    check_tensor_parallel_layout(tensor_parallel_size(file.config), zero.stage, launched_processes())
+
+
+def check_tensor_parallel_layout(size: int, stage: int, processes: int) -> None:
+    if processes % size:
+        raise InputError(f"Tensor parallelism over {size} processes needs a multiple of that many, not {processes}.")
+    if size > 1 and stage == 3:
+        raise InputError("Tensor parallelism does not go with ZeRO stage 3 here. Use one of them, or stage 1 or 2.")
+
+
+def _fit_to_cpu(config: dict[str, Any], settings: dict[str, Any]) -> None:
+    from deepspeed.accelerator import get_accelerator
+
+    if settings.get("fp16") and not get_accelerator().is_fp16_supported():
+        notify_once("This CPU has no fp16, so the run is in fp32.")
+        settings["fp16"] = False
+    offloaded = config["zero_optimization"].get("offload_optimizer", {}).get("device", "none") != "none"
+    if str(config.get("optimizer", {}).get("type")).lower() == "adamw" and not offloaded:
+        config["optimizer"]["params"].setdefault("torch_adam", True)  # The same steps, with nothing to compile.
+
+
+def _start_deepspeed(settings: Mapping[str, Any]) -> None:
+    """ZeRO-3 shards a model as it is built, so the processes must have met by then."""
+    import deepspeed
+
+    if "LOCAL_RANK" not in os.environ and launched_processes() == 1:  # One device that offloads needs no launcher.
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            address, port = server.getsockname()
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR=address, MASTER_PORT=str(port))
+    if settings["use_cpu"]:  # On a GPU, TrainingArguments sees to it.
+        timeout = timedelta(seconds=settings.get("ddp_timeout", TrainingArguments.ddp_timeout))
+        deepspeed.init_distributed("gloo", timeout=timeout, verbose=False)
