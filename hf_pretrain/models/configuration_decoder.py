@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from transformers import PreTrainedConfig
+from .remote_code import ConfigWithCode
 
 FORMAT_VERSION = 1
 SIZE_FIELDS = (
@@ -15,7 +15,7 @@ SIZE_FIELDS = (
 )
 
 
-class DecoderConfig(PreTrainedConfig):
+class DecoderConfig(ConfigWithCode):
     """A Llama without biases or grouped keys. Fields mean what they do in transformers' `LlamaConfig`."""
 
     keys_to_ignore_at_inference: ClassVar = ["cache"]
@@ -50,10 +50,8 @@ class DecoderConfig(PreTrainedConfig):
             if (given := kwargs.pop(name, None)) not in (None, getattr(self, name)):
                 raise ValueError(f"{name} is {getattr(self, name)} in this {self.model_type} model, not {given}.")
 
-        # These name the original's code, which a folder saved from here will not hold. Remote code needs its own map.
+        # This names the original's code, which a folder saved from here will not hold.
         kwargs.pop("tokenizer_class", None)
-        if self._auto_class is None:
-            kwargs.pop("auto_map", None)
         super().__post_init__(**kwargs)
 
     @property

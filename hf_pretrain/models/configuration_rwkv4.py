@@ -3,13 +3,14 @@
 from typing import Any
 
 from huggingface_hub.dataclasses import strict
-from transformers import PreTrainedConfig
+
+from .remote_code import ConfigWithCode
 
 FORMAT_VERSION = 1
 
 
 @strict
-class Rwkv4Config(PreTrainedConfig):
+class Rwkv4Config(ConfigWithCode):
     """The size fields are those of transformers' `RwkvConfig`.
 
     Args:

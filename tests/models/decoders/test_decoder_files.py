@@ -60,7 +60,7 @@ def test_an_original_folder_is_known_by_its_vocabulary_and_saved_explicitly(make
     saved = json.loads((tmp_path / "again/config.json").read_text())
     explicit = {"position_embedding": "alibi", "norm_head": True, "z_loss_weight": 0, "max_position_embeddings": 99}
     assert saved.items() >= explicit.items() and saved["format_version"] == 1
-    assert not saved.keys() & {"auto_map", "tokenizer_class"}
+    assert "tokenizer_class" not in saved and "gone" not in str(saved["auto_map"])
 
 
 @pytest.mark.parametrize(
