@@ -1,0 +1,157 @@
+"""Opens .h5ad, .loom and 10x .h5 files, read-only.
+
+They are read with h5py: even in backed mode anndata loads every layer and the whole table of cells.
+"""
+
+import contextlib
+import html
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from hf_pretrain.data.cells.count_file import MAIN_LAYER, Column, CountFile, Layer, choose_layer, reading
+from hf_pretrain.data.cells.matrices import CompressedMatrix, DenseMatrix, Matrix
+from hf_pretrain.errors import InputError
+
+_LOOM_CELL_NAMES = ("CellID", "obs_names", "cell_name", "cell_id", "barcode", "Barcode", "index")
+_LOOM_GENE_NAMES = ("Gene", "var_names")
+_EVERY_ROW = slice(None)
+
+
+@contextlib.contextmanager
+def open_hdf5(path: Path, layer: str | None, fractional_counts: bool) -> Iterator[CountFile]:
+    """The contents, not the suffix, tell the format."""
+    try:
+        import h5py
+    except ImportError:
+        raise InputError(f"{path}: reading it needs h5py. Run `pip install 'hf_pretrain[cells]'`.") from None
+    with contextlib.ExitStack() as stack:
+        with reading(path):
+            file = stack.enter_context(h5py.File(path, "r"))
+            if "obs" in file and "var" in file:
+                layers, names, attributes = _h5ad(file)
+            elif "row_attrs" in file:
+                layers, names, attributes = _loom(file)
+            else:
+                layers, names, attributes = _tenx(file, path, layer)
+            matrix, gene_labels = choose_layer(path, layers, layer, fractional_counts)
+            if {len(labels) for labels in gene_labels.values()} != {matrix.shape[1]}:
+                raise InputError(f"{path}: does not name each of its {matrix.shape[1]:,} genes. Export it again.")
+        yield CountFile(path, matrix, gene_labels, names, attributes)
+
+
+_Contents = tuple[dict[str, Layer], Column, dict[str, Column]]
+
+
+def _h5ad(file: Any) -> _Contents:
+    genes = _labels(_data_frame(file["var"]))
+    matrices = {MAIN_LAYER: file.get("X"), **file.get("layers", {})}
+    layers = {name: Layer(_h5ad_matrix(node), genes) for name, node in matrices.items() if node is not None}
+    for prefix in ("raw/", "raw."):  # The second is from before anndata 0.7.
+        if f"{prefix}X" in file:
+            raw = Layer(_h5ad_matrix(file[f"{prefix}X"]), _labels(_data_frame(file[f"{prefix}var"])))
+            layers[".raw" if "raw" in layers else "raw"] = raw
+    cells = _data_frame(file["obs"])
+    return layers, next(iter(cells.values())), cells
+
+
+def _h5ad_matrix(node: Any) -> Matrix:
+    if not _is_group(node):
+        return DenseMatrix(node, cells_first=True)
+    layout = _text(node.attrs.get("encoding-type") or node.attrs["h5sparse_format"])
+    cells, genes = node.attrs["shape" if "shape" in node.attrs else "h5sparse_shape"]
+    return CompressedMatrix(node, (int(cells), int(genes)), by_cell=layout.startswith("csr"))
+
+
+def _data_frame(node: Any) -> dict[str, Column]:
+    """The columns of obs or var, with the index first."""
+    if not _is_group(node):  # Before anndata 0.7: one array of records, with its categories in uns.
+        uns = node.file.get("uns", {})
+        return {name: _column(node.fields(name), uns.get(f"{name}_categories")) for name in node.dtype.names}
+    columns = {}
+    for name in map(_text, [node.attrs["_index"], *node.attrs.get("column-order", ())]):
+        stored = node[name]
+        if not _is_group(stored):  # In anndata 0.7 an attribute points to the categories.
+            categories = stored.attrs.get("categories")
+            columns[name] = _column(stored, None if categories is None else node.file[categories])
+        elif "codes" in stored:
+            columns[name] = _column(stored["codes"], stored["categories"])
+        elif "mask" in stored:
+            columns[name] = _column(stored["values"], missing=stored["mask"])
+    return columns
+
+
+def _loom(file: Any) -> _Contents:
+    def columns(group: Any) -> dict[str, Column]:
+        return {name: _unescaped(_column(node)) for name, node in group.items() if getattr(node, "ndim", 0) == 1}
+
+    cells, genes = columns(file["col_attrs"]), _labels(columns(file["row_attrs"]))
+    genes = {name: genes[name] for name in _LOOM_GENE_NAMES if name in genes} | genes
+    matrices = {MAIN_LAYER: file["matrix"], **file.get("layers", {})}
+    layers = {name: Layer(DenseMatrix(node, cells_first=False), genes) for name, node in matrices.items()}
+    numbers = range(file["matrix"].shape[1])
+    names = next((cells[name] for name in _LOOM_CELL_NAMES if name in cells), lambda rows: pa.array(numbers[rows]))
+    return layers, names, cells
+
+
+def _unescaped(column: Column) -> Column:
+    """Loom spells what is not ASCII as XML entities."""
+
+    def read(rows: slice) -> pa.Array:
+        values = column(rows)
+        return pa.array(map(html.unescape, values.to_pylist()), pa.string()) if values.type == pa.string() else values
+
+    return read
+
+
+def _tenx(file: Any, path: Path, genome: str | None) -> _Contents:
+    """Cell Ranger 2 writes a group for each genome, and later versions a single one."""
+    groups = {name: node for name, node in file.items() if _is_group(node) and {"indptr", "barcodes"} <= node.keys()}
+    if not groups:
+        raise InputError(f"{path}: not an AnnData, loom or 10x file of counts. Export it as .h5ad.")
+    if len(groups) > 1 and genome not in groups:
+        raise InputError(f"{path}: holds the genomes {', '.join(groups)}. Choose one with --layer.")
+    name = genome if genome is not None and genome in groups else MAIN_LAYER
+    group = groups.get(name, next(iter(groups.values())))
+    table = group.get("features", group)
+    genes = {key: _column(table[key]) for key in ("id", "name", "feature_type", "genes", "gene_names") if key in table}
+    gene_count, cell_count = map(int, group["shape"][:])
+    matrix = CompressedMatrix(group, (cell_count, gene_count), by_cell=True)
+    return {name: Layer(matrix, _labels(genes))}, _column(group["barcodes"]), {}
+
+
+def _column(values: Any, categories: Any = None, missing: Any = None) -> Column:
+    known: pa.Array | None = None
+
+    def read(rows: slice) -> pa.Array:
+        nonlocal known
+        if categories is None:
+            return _arrow(values[rows], None if missing is None else missing[rows])
+        if known is None:
+            known = _arrow(categories["values"][:] if _is_group(categories) else categories[:])
+        codes = values[rows]
+        return known.take(pa.array(codes, mask=codes < 0))
+
+    return read
+
+
+def _arrow(values: np.ndarray, missing: np.ndarray | None = None) -> pa.Array:
+    if values.dtype.kind in "biuf":
+        return pa.array(values.astype({"b": bool, "f": np.float64}.get(values.dtype.kind, np.int64)), mask=missing)
+    return pa.array([_text(value) for value in values], pa.string(), mask=missing)
+
+
+def _labels(columns: Mapping[str, Column]) -> dict[str, list[str]]:
+    arrays = {name: column(_EVERY_ROW) for name, column in columns.items()}
+    return {name: array.fill_null("").to_pylist() for name, array in arrays.items() if array.type == pa.string()}
+
+
+def _text(value: object) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def _is_group(node: Any) -> bool:
+    return isinstance(node, Mapping)

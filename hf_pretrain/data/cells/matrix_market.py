@@ -1,0 +1,113 @@
+"""Opens a 10x .mtx file with the lists of genes and barcodes that lie beside it."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+import pyarrow as pa
+
+from hf_pretrain.data.cells import matrices
+from hf_pretrain.data.cells.count_file import MAIN_LAYER, CountFile, Layer, choose_layer, reading
+from hf_pretrain.data.cells.matrices import Block, as_entries, regroup
+from hf_pretrain.data.cells.tables import read_rows
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.textfile import open_text
+
+COMPANION = re.compile(r"(.*?)[._-]?(features|genes|barcodes)(.*)\.(?:tsv|csv|txt)(?:\.gz)?", re.IGNORECASE)
+_MATRIX = re.compile(r"(.*?)[._-]?(?:(?:matrix|counts?)(?!.*matrix)(.*))?\.mtx(?:\.gz)?", re.IGNORECASE)
+_BANNER = re.compile(r"%%MatrixMarket\s+matrix\s+coordinate\s+(integer|real|double)\s+general", re.IGNORECASE)
+_LINE = np.dtype([("row", np.int64), ("column", np.int64), ("count", np.float64)])
+
+
+@dataclass(frozen=True)
+class _TextMatrix:
+    path: Path
+    shape: tuple[int, int]
+    cells_first: bool
+    entries: int
+
+    def sample(self) -> np.ndarray:
+        return next(self._pieces(4096), np.empty(0, matrices.ENTRY))["count"]
+
+    def blocks(self, scratch: Path) -> Iterator[Block]:
+        # The format promises no order, and the last line may belong to the first cell.
+        return regroup(self._pieces(matrices.BLOCK_ENTRIES // 4), range(self.shape[0]), self.entries, scratch)
+
+    def _pieces(self, size: int) -> Iterator[np.ndarray]:
+        found = 0
+        with open_text(self.path) as file:
+            _read_header(file, self.path)
+            while lines := list(itertools.islice(itertools.filterfalse(str.isspace, file), size)):
+                try:
+                    table = np.loadtxt(lines, _LINE, comments="%", ndmin=1)
+                except ValueError as error:
+                    cause = str(error).partition(";")[0].rstrip(".")
+                    raise ValueError(f"after {found:,} entries, {cause}") from None
+                rows, columns = table["row"] - 1, table["column"] - 1
+                cells, genes = (rows, columns) if self.cells_first else (columns, rows)
+                found += len(table)
+                yield as_entries(cells, genes, table["count"], self.shape)
+        if found != self.entries:
+            raise ValueError(f"it has {found:,} entries, but its header promises {self.entries:,}")
+
+
+@contextlib.contextmanager
+def open_matrix_market(path: Path, layer: str | None, fractional_counts: bool) -> Iterator[CountFile]:
+    with open_text(path) as file:
+        rows, columns, entries = _read_header(file, path)
+    genes = list(read_rows(_companion(path, "features", "genes")))
+    barcodes = pa.array((row[0] for row in read_rows(_companion(path, "barcodes"))), pa.string())
+    # A list that is one too long begins with a heading.
+    for cells_first, (gene_count, cell_count) in [(False, (rows, columns)), (True, (columns, rows))]:
+        if len(genes) - gene_count in (0, 1) and len(barcodes) - cell_count in (0, 1):
+            matrix = _TextMatrix(path, (cell_count, gene_count), cells_first, entries)
+            break
+    else:
+        raise InputError(
+            f"{path}: is {rows:,} by {columns:,}, but {len(genes):,} genes and {len(barcodes):,} barcodes are listed "
+            "beside it. Put the three files of one sample together."
+        )
+    if (len(barcodes), len(genes)) != matrix.shape:
+        notify_once(f"{path}: a list beside it has one line too many, so its first line is taken for a heading.")
+    genes, barcodes = genes[len(genes) - gene_count :], barcodes[len(barcodes) - cell_count :]
+    fields = map(list, itertools.zip_longest(*genes, fillvalue=""))
+    labels = dict(zip(("id", "name", "feature_type"), fields, strict=False))
+    with reading(path):
+        choose_layer(path, {MAIN_LAYER: Layer(matrix, labels)}, layer, fractional_counts)
+    yield CountFile(path, matrix, labels, barcodes.__getitem__, {})
+
+
+def _read_header(file: TextIO, path: Path) -> tuple[int, int, int]:
+    lines = filter(None, map(str.strip, iter(lambda: file.readline(1 << 16), "")))
+    if not _BANNER.match(next(lines, "")):
+        raise InputError(
+            f"{path}, line 1: expected `%%MatrixMarket matrix coordinate integer general`. Export it as a sparse matrix."
+        )
+    sizes = next((line for line in lines if not line.startswith("%")), "").split()
+    if len(sizes) != 3 or not all(map(str.isdecimal, sizes)):
+        raise InputError(f"{path}: its header lacks the numbers of rows, columns and entries. Export it again.")
+    return int(sizes[0]), int(sizes[1]), int(sizes[2])
+
+
+def _companion(path: Path, *kinds: str) -> Path:
+    """The list whose name has the matrix's prefix and ending, as on GEO, or else one that all samples share."""
+    affixes = named.groups("") if (named := _MATRIX.fullmatch(path.name)) else ("", "")
+    candidates = {
+        (match[1], match[3]): sibling
+        for sibling in sorted(path.parent.iterdir(), reverse=True)
+        if (match := COMPANION.fullmatch(sibling.name)) and match[2].lower() in kinds and sibling.name[0] != "."
+    }
+    if found := candidates.get((affixes[0], affixes[1])):
+        return found
+    # GEO often has one list of genes for a series. Barcodes are never shared between two matrices.
+    if len(candidates) == 1 and ("genes" in kinds or len(list(path.parent.glob("*.mtx*"))) == 1):
+        [found] = candidates.values()
+        notify_once(f"The {kinds[0]} of a matrix with no list of its own are read from {found}.")
+        return found
+    wanted = " or ".join(f"{affixes[0]}{'_' if affixes[0] else ''}{kind}.tsv" for kind in kinds)
+    raise InputError(f"{path}: no {wanted} lies beside it, gzipped or not. Put it there.")
