@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from transformers import AutoModelForCausalLM
 from transformers.hf_argparser import HfArg
 
-from hf_pretrain import BaichuanConfig, BaichuanForCausalLM, CausalLMTrainer
+from hf_pretrain import BaichuanConfig, CausalLMTrainer
 from hf_pretrain.errors import exit_on_input_error
 from hf_pretrain.formats.baichuan_settings import deepspeed_settings, rename_flags
 from hf_pretrain.trainers import DecoderOptions, Run, load_starting_point, load_text, new_config, parse_arguments
@@ -44,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
 
     if model is None:
-        model = BaichuanForCausalLM(new_config(BaichuanConfig, options, tokenizer))
+        model = AutoModelForCausalLM.from_config(new_config(BaichuanConfig, options, tokenizer))
     trainer = CausalLMTrainer(
         model=model,
         args=args,

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 from transformers.hf_argparser import HfArg
 
-from hf_pretrain import CausalLMTrainer, OpenLlamaConfig, OpenLlamaForCausalLM
+from hf_pretrain import CausalLMTrainer, OpenLlamaConfig
 from hf_pretrain.errors import exit_on_input_error
 from hf_pretrain.formats.open_llama_settings import MODEL_OPTIONS, load_weights, original_settings, read_model_config
 from hf_pretrain.trainers import (
@@ -64,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     if model is None:
         config = new_config(OpenLlamaConfig, options, tokenizer, **model_keys)
-        model = load_weights(options.ckpt, config) if options.ckpt else OpenLlamaForCausalLM(config)
+        model = load_weights(options.ckpt, config) if options.ckpt else AutoModelForCausalLM.from_config(config)
     if options.use_lora:
         lora = LoraConfig(
             task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], r=1, lora_alpha=32, lora_dropout=0.1

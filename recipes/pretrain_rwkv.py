@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from transformers import AutoModelForCausalLM
 from transformers.hf_argparser import HfArg
 
-from hf_pretrain import CausalLMTrainer, CharTokenizer, Rwkv4Config, Rwkv4ForCausalLM
+from hf_pretrain import CausalLMTrainer, CharTokenizer, Rwkv4Config
 from hf_pretrain.data.text import ConsecutiveWindows, LongText, RandomWindows, demo_text, notify_of_overlap
 from hf_pretrain.errors import exit_on_input_error, notify_once
-from hf_pretrain.trainers import RecipeOptions, Run, load_starting_point, parse_arguments
+from hf_pretrain.trainers import RecipeOptions, Run, first_process_first, load_starting_point, parse_arguments
 
 WARMUP_STEPS_WHEN_CONTINUING = 50  # Saved weights come without Adam's moments.
 
@@ -46,14 +47,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         options.final_learning_rate = args.learning_rate / 10
     texts = [LongText(paths, options.encoding) for paths in (options.data or demo_text(), options.eval_data) if paths]
     model, tokenizer = load_starting_point(options, options.tokenizer_path, adjustable=["l2_wrap"])
-    if tokenizer is None:
-        tokenizer = CharTokenizer.from_text(text.characters() for text in texts)
+    with first_process_first():
+        if tokenizer is None:
+            tokenizer = CharTokenizer.from_text(text.characters() for text in texts)
+        tokens = texts[0].tokenize(tokenizer)
+        held_out = texts[1].tokenize(tokenizer) if options.eval_data else None
 
-    tokens = texts[0].tokenize(tokenizer)
-    held_out = None
     if options.eval_data:
         notify_of_overlap(texts[0].files, texts[1].files)
-        held_out = texts[1].tokenize(tokenizer)
     elif args.eval_strategy != "no" or args.eval_on_start:
         tokens, held_out = tokens.hold_out()
     windows_per_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
@@ -73,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             eos_token_id=tokenizer.eos_token_id,
             **{name: getattr(options, name) for name in options.architecture},
         )
-        model = Rwkv4ForCausalLM(config)
+        model = AutoModelForCausalLM.from_config(config)  # Under ZeRO-3, this builds it in shards.
     elif "warmup_steps" not in options.chosen:
         notify_once(f"Continuing from saved weights, with a warm-up of {WARMUP_STEPS_WHEN_CONTINUING} steps.")
         args.warmup_steps = WARMUP_STEPS_WHEN_CONTINUING

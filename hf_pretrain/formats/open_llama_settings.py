@@ -2,6 +2,7 @@
 
 import math
 import os
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -148,7 +149,7 @@ def load_weights(path: str, config: OpenLlamaConfig) -> OpenLlamaForCausalLM:
     if not Path(path).is_file():
         raise InputError(f"{path}: no such file. Give a file of weights, or none for random ones.")
     with explained(f"{path}: cannot read the weights"):
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         model, report = OpenLlamaForCausalLM.from_pretrained(
             None,
             config=config,

@@ -48,7 +48,7 @@ class BaichuanAttention(nn.Module):
 
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
         output, weights = attend(self, query, key, value, attention_mask, dropout=0.0, scaling=self.scaling, **kwargs)
-        return self.o_proj(output.reshape(hidden_states.shape)), weights
+        return self.o_proj(output.flatten(-2)), weights
 
 
 class BaichuanDecoderLayer(LlamaDecoderLayer):

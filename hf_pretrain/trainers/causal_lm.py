@@ -112,7 +112,7 @@ class CausalLMTrainer(BaseTrainer):
         if self._probed is None or self._probed.bare is not self._bare_model:
             model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
             dtype = _MIXED_PRECISIONS.get(self.accelerator.mixed_precision, torch.float32)
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), self._from_the_shards():
                 probe = Probe(model, self._bare_model, self.args.device, dtype)
                 self._probed = Decoder(probe, self._most_of_any_process)
             if self._probed.has_router_loss:

@@ -1,11 +1,14 @@
 """The saved model and tokenizer that a recipe's options name."""
 
 from collections.abc import Collection
+from pathlib import Path
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.formats import load_pretrained
+from hf_pretrain.formats.adapters import is_adapter
 from hf_pretrain.formats.tokenizers import load_tokenizer
 from hf_pretrain.trainers.arguments import RecipeOptions
 
@@ -24,6 +27,7 @@ def load_starting_point(
     tokenizer = None if tokenizer_path is None else load_tokenizer(tokenizer_path)
     if options.model_name_or_path is None:
         return None, tokenizer
+    _require_loadable_in_shards(options.model_name_or_path)
     model, saved_tokenizer = load_pretrained(options.model_name_or_path)
     if tokenizer is None:
         tokenizer = saved_tokenizer
@@ -44,3 +48,13 @@ def load_starting_point(
         notify_once(f"The embeddings grow from {model.config.vocab_size:,} rows to the tokenizer's {len(tokenizer):,}.")
         model.resize_token_embeddings(len(tokenizer))
     return model, tokenizer
+
+
+def _require_loadable_in_shards(name: str) -> None:
+    path = Path(name).expanduser()
+    is_pth = path.suffix == ".pth" or (any(path.glob("*.pth")) and not (path / "config.json").is_file())
+    if is_deepspeed_zero3_enabled() and (is_pth or is_adapter(path)):
+        raise InputError(
+            f"{name}: ZeRO-3 loads a model in shards, which takes a whole model's folder. Make one with "
+            "`hf-pretrain convert`."
+        )

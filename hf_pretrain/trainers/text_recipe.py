@@ -16,6 +16,7 @@ from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.formats.sentencepiece_training import train_sentencepiece
 from hf_pretrain.formats.tokenizers import load_tokenizer
 from hf_pretrain.trainers.arguments import Names, RecipeOptions
+from hf_pretrain.trainers.launching import first_process_first
 
 _READING = tuple(field.name for field in dataclasses.fields(ReadingOptions))
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -59,6 +60,7 @@ class TextData(NamedTuple):
     tokenizer: PreTrainedTokenizerBase
 
 
+@first_process_first()
 def load_text(options: DecoderOptions, args: TrainingArguments, tokenizer: PreTrainedTokenizerBase | None) -> TextData:
     """Datasets for `CausalLMTrainer`. With no `tokenizer`, one is trained on the data.
 

@@ -18,6 +18,7 @@ from hf_pretrain.data.text.dropped import describe_dropped
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.trainers.base.publishing import Publishing
 from hf_pretrain.trainers.base.recovery import Recovery
+from hf_pretrain.trainers.base.sharding import Sharding
 from hf_pretrain.trainers.checks import blaming, check_arguments, check_best_metric, check_stream
 from hf_pretrain.trainers.curves import TrainingCurves
 from hf_pretrain.trainers.progress import ProgressBar
@@ -25,7 +26,7 @@ from hf_pretrain.trainers.schedule import exponential_decay
 from hf_pretrain.trainers.throughput import FlopCounter, Throughput, peak_flops
 
 
-class BaseTrainer(Publishing, Recovery):
+class BaseTrainer(Publishing, Recovery, Sharding):
     """A subclass says how a dataset becomes rows, what a batch's labels are, and what evaluation reports."""
 
     loss_is_scaled_for_ga = True
@@ -84,9 +85,6 @@ class BaseTrainer(Publishing, Recovery):
         return self.args.seed if self.args.data_seed is None else self.args.data_seed
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
-        if self.args.world_size > 1 and self.model_wrapped is self.model and not self.is_fsdp_enabled:
-            # An earlier `evaluate` marks the model as prepared, and the processes would then never share gradients.
-            self.model._is_accelerate_prepared = False
         with contextlib.closing(self._progress_bar):
             output = super().train(resume_from_checkpoint, *args, **kwargs)
         if left_out := describe_dropped(self._dropped()):

@@ -51,9 +51,10 @@ class Decoder:
         self.has_router_loss = bool(getattr(self.bare.config.get_text_config(), "output_router_logits", False))
         self._step: ExitStack | None = None
         with probe.conditions():
+            # First, because tensor parallelism compares the first call's inputs, and a layout cannot be compared.
+            self._reads_shift_labels = obstacle_to(check_shift_labels, probe) is None
             self._attention = examine_attention(probe)
             self._loss_obstacle = obstacle_to(check_fused_loss, probe)
-            self._reads_shift_labels = obstacle_to(check_shift_labels, probe) is None
 
     @contextmanager
     def through_backward(self) -> Iterator[None]:

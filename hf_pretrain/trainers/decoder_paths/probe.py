@@ -68,7 +68,8 @@ class Probe:
             for module in self.model.modules():
                 stack.callback(setattr, module, "training", module.training)
                 module.training = False
-            for parameter in self.model.parameters():
+            for whole in self.model.parameters():
+                parameter = getattr(whole, "ds_tensor", whole)  # Under ZeRO-3, this process's shard.
                 if _has_many_zeros(weights := parameter.data):
                     stack.callback(setattr, parameter, "data", weights)
                     parameter.data = torch.where(weights == 0, 0.02 * self.noise(*weights.shape).to(weights), weights)

@@ -1,0 +1,142 @@
+"""Several processes and DeepSpeed: mends what Trainer gets wrong without a word, and refuses what cannot work."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from transformers import Trainer
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.formats.deepspeed_settings import tensor_parallel_size
+from hf_pretrain.trainers.launching import check_tensor_parallel_layout, launched_processes
+from hf_pretrain.trainers.tensor_parallel import plan_tensor_parallelism
+
+_ADAPTER_PREFIX = "base_model.model."
+
+
+class Sharding(Trainer):
+    deepspeed: Any
+    is_deepspeed_enabled: bool
+    model: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.is_deepspeed_enabled:
+            self._complete_deepspeed_config()
+            self._unused_deepspeed_config = copy.deepcopy(self._deepspeed_config)
+
+    # Setting up
+
+    def create_accelerator_and_postprocess(self) -> None:
+        args = self.args
+        if args.world_size == 1 < launched_processes():
+            if args.device.type != "cpu":
+                raise InputError(
+                    f"{launched_processes()} processes were started, but on {args.device.type} each would train "
+                    "alone, into one folder. Start one, or set use_cpu."
+                )
+            notify_once("use_cpu is turned on, because the processes would otherwise each train alone.")
+            args.use_cpu = True
+            del args._setup_devices  # A cached property, which the next line computes again.
+            assert args.world_size == launched_processes()
+        if args.fsdp and args.device.type == "cpu":
+            raise InputError("FSDP shards nothing on a CPU. Use DeepSpeed's ZeRO stage 3.")
+        super().create_accelerator_and_postprocess()
+        if args.deepspeed_plugin is not None and not self.is_deepspeed_enabled:
+            raise InputError("accelerate's --cpu, or use_cpu in its file, turns DeepSpeed off. Launch without it.")
+
+    @property
+    def _deepspeed_config(self) -> dict[str, Any]:
+        return self.accelerator.state.deepspeed_plugin.deepspeed_config
+
+    @property
+    def _zero_stage(self) -> int:
+        return self._deepspeed_config["zero_optimization"].get("stage", 0) if self.is_deepspeed_enabled else 0
+
+    def get_tp_size(self) -> int:
+        """Trainer does not look at a DeepSpeed file that came through accelerate."""
+        if self.accelerator.state.deepspeed_plugin is None:
+            return super().get_tp_size()
+        return tensor_parallel_size(self._deepspeed_config)
+
+    def _complete_deepspeed_config(self) -> None:
+        config = self._deepspeed_config
+        config.pop("train_batch_size", None)  # Trainer counts tensor-parallel processes into it. DeepSpeed derives it.
+        config.setdefault("train_micro_batch_size_per_gpu", self.args.per_device_train_batch_size)
+        config.setdefault("gradient_clipping", self.args.max_grad_norm)
+        config["gradient_accumulation_steps"] = self.args.gradient_accumulation_steps
+        if self._zero_stage == 3 or self.get_tp_size() > 1:  # Or a saved folder would hold no weights.
+            config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
+        if self.get_tp_size() > 1:
+            check_tensor_parallel_layout(self.get_tp_size(), self._zero_stage, self.args.world_size)
+            plan_tensor_parallelism(self.model, config["tensor_parallel"])
+        if self._zero_stage == 3 and not any(hasattr(weight, "ds_id") for weight in self.model.parameters()):
+            notify_once(
+                "Every process has built the whole model. To shard it as it is built, make the TrainingArguments "
+                "first, and then the model with from_config or from_pretrained."
+            )
+
+    # Training and evaluating in any order
+
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        if self.deepspeed is not None:
+            # Trainer would keep the earlier engine, which has no optimizer or one that no schedule reaches.
+            self._deepspeed_config.clear()
+            self._deepspeed_config.update(copy.deepcopy(self._unused_deepspeed_config))
+            self.deepspeed, self.model_wrapped = None, self.model
+        if self.args.world_size > 1 and self.model_wrapped is self.model and not self.is_fsdp_enabled:
+            # An earlier `evaluate` marks the model as prepared, and the processes would then never share gradients.
+            self.model._is_accelerate_prepared = False
+        return super().train(*args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+        """Before training, Trainer makes an engine only for stage 3, and fails for the stages that need none."""
+        enabled = self.is_deepspeed_enabled
+        self.is_deepspeed_enabled = enabled and (self.deepspeed is not None or self._zero_stage == 3)
+        try:
+            return super().evaluation_loop(*args, **kwargs)
+        finally:
+            self.is_deepspeed_enabled = enabled
+
+    # Sharded weights
+
+    @contextlib.contextmanager
+    def _from_the_shards(self) -> Iterator[None]:
+        """ZeRO-3 keeps some weights gathered between passes. These are dropped on the way in and out."""
+        sharded = self._zero_stage == 3 and self.deepspeed is not None
+        if sharded:
+            self.deepspeed.empty_partition_cache()
+        yield
+        if sharded:
+            self.deepspeed.empty_partition_cache()
+
+    def _gathered(self, module: nn.Module) -> contextlib.AbstractContextManager[Any]:
+        """Makes the weights of one part of the model whole for a while, and keeps what is written to them."""
+        if self._zero_stage < 3:
+            return contextlib.nullcontext()
+        from deepspeed.runtime.zero import GatheredParameters
+
+        return GatheredParameters(list(module.parameters()), modifier_rank=0)
+
+    def merge_adapter(self) -> None:
+        """Fold a peft adapter into the weights, after training, so that `save_model` writes a whole model.
+
+        Every process must call this.
+        """
+        from peft.tuners.tuners_utils import BaseTunerLayer
+
+        with self._from_the_shards():
+            for layer in self.model.modules():
+                if isinstance(layer, BaseTunerLayer):
+                    with self._gathered(layer):
+                        layer.merge()
+        self.model = self.model.unload()
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        if state_dict and self.deepspeed is not None and self.deepspeed.module is not self.model:
+            # The engine still names the weights as the adapter's wrapper did.
+            state_dict = {name.removeprefix(_ADAPTER_PREFIX): weights for name, weights in state_dict.items()}
+        super()._save(output_dir, state_dict)
