@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import functools
 import logging
+import os
 import sys
 from collections.abc import Iterable, Iterator
 
@@ -12,6 +13,10 @@ logger = logging.getLogger("hf_pretrain")
 
 class InputError(ValueError):
     """A mistake in a user's files or options. The message names the place, the cause and the cure."""
+
+
+class TrainingInterrupted(SystemExit, KeyboardInterrupt):
+    """A signal stopped training, after a checkpoint. Left alone, it ends the program with status 130 or 143."""
 
 
 @contextlib.contextmanager
@@ -26,8 +31,9 @@ def exit_on_input_error() -> Iterator[None]:
 
 @functools.cache
 def notify_once(message: str) -> None:
-    """Report a fallback, an ignored option or a guessed setting."""
-    logger.warning(message)
+    """Report a fallback, an ignored option or a guessed setting, once on each machine."""
+    if os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
+        logger.warning(message)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

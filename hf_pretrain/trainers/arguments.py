@@ -15,10 +15,11 @@ import torch
 from transformers import HfArgumentParser, TrainingArguments, set_seed
 from transformers.hf_argparser import HfArg, string_to_bool
 from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
-from transformers.utils import is_torch_tf32_available, is_torch_xla_available
+from transformers.utils import is_torch_tf32_available
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.formats.settings import Setting, read_settings
+from hf_pretrain.trainers.launching import deepspeed_layer, prepare_launch
 
 Layer = dict[str, Any]
 Names = tuple[str, ...]
@@ -49,6 +50,7 @@ class RecipeOptions:
     config: str | None = HfArg(default=None, help="A YAML file or a preset's name. Flags override it.")
     model_name_or_path: str | None = HfArg(default=None, help="Start from this saved model, not from random weights.")
     overwrite_output_dir: bool = HfArg(default=False, help="Replace the run in --output_dir with a new one.")
+    allow_changes: bool = HfArg(default=False, help="Resume even with other data, another seed or global batch size.")
     chosen: frozenset[str] = field(default=frozenset(), init=False)
     """The names that `--config` or a flag set, as opposed to defaults."""
 
@@ -95,8 +97,8 @@ def parse_arguments(
         raise InputError(f"{config} is a preset of another recipe. This one's are {', '.join(presets)}.")
     on_gpu = torch.cuda.is_available() and not flags.get("use_cpu")
     chosen = [*(parser.read_config(config, on_gpu) if config else []), flags]
-    if translate is not None:
-        chosen.insert(-1, {name: parser.convert(name, given) for name, given in translate(_merge(chosen)).items()})
+    for source in filter(None, (deepspeed_layer, translate)):
+        chosen.insert(-1, {name: parser.convert(name, given) for name, given in source(_merge(chosen)).items()})
     settings = _merge([*defaults, *chosen])
     _check_ranges(settings, options_class)
 
@@ -211,8 +213,7 @@ def _check_ranges(settings: Layer, options_class: type[RecipeOptions]) -> None:
 
 
 def _training_arguments(settings: Layer) -> TrainingArguments:
-    # Without this, Trainer refuses bf16 on a CPU, and several processes each train alone.
-    settings.setdefault("use_cpu", not (torch.accelerator.is_available() or is_torch_xla_available()))
+    prepare_launch(settings)
     try:
         args = TrainingArguments(**settings)
     except (ValueError, ImportError) as error:

@@ -1,34 +1,32 @@
-"""A recipe's output folder. The same command again resumes the run in it, and another command is refused."""
+"""A recipe's run. The same command again resumes it, and a command for another run is refused."""
 
 import contextlib
-import glob
-import re
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainerCallback, TrainingArguments
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.utils.logging import disable_progress_bar
 
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, TrainingInterrupted, notify_once
 from hf_pretrain.generation import generate_text
 from hf_pretrain.trainers.arguments import RecipeOptions
+from hf_pretrain.trainers.base import BaseTrainer
+from hf_pretrain.trainers.checkpoints import checkpoints_in, newest_whole, read_json, require_resumable
 from hf_pretrain.trainers.curves import CURVES_NAME
-from hf_pretrain.trainers.run_record import RECORD_NAME, RunRecord, read_json
-from hf_pretrain.trainers.samples import SAMPLES_NAME
+from hf_pretrain.trainers.run_folder import (
+    ADAPTER_FOLDER,
+    REPORTS,
+    delete_replaced,
+    outputs_in,
+    outputs_set_aside,
+    protect_inputs,
+)
+from hf_pretrain.trainers.run_record import ADJUSTABLE, DISRUPTIVE, LENGTHS, RunRecord
 
 _SAMPLE_TOKENS = 400
-_ADAPTER_FOLDER = "adapter"
-_REPLACED_FOLDER = ".replaced"
-_REPORTS = (RECORD_NAME, CURVES_NAME, SAMPLES_NAME)
-_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
-_RESULTS = re.compile(
-    r"checkpoint-\d+|adapter|(adapter_|generation_|tokenizer_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors"
-    r"|model\.safetensors\.index\.json|tokenizer\.(json|model)|tokenization_sentencepiece\.py|vocab\.json|merges\.txt"
-    r"|chat_template\.jinja|(added_tokens|special_tokens_map|trainer_state)\.json|training_args\.bin"
-)
+_MODEL_FINGERPRINTS = ("vocabulary", "model_config")
 _CURE = "Use another --output_dir, or pass --overwrite_output_dir to replace it."
 
 
@@ -37,26 +35,26 @@ class Run:
 
     Args:
         fingerprints: What else must stay the same for the run to continue, such as digests of its data.
+            `--allow_changes` excuses all but "vocabulary" and "model_config", which the saved weights depend on.
     """
 
     def __init__(self, args: TrainingArguments, options: RecipeOptions, fingerprints: Mapping[str, Any]) -> None:
         self.args = args
         self.folder = Path(args.output_dir)
-        self.checkpoint: Path | None = None
+        self.checkpoint = Path(args.resume_from_checkpoint) if args.resume_from_checkpoint else None
+        self._allow_changes = options.allow_changes or args.ignore_data_skip
         self._record = RunRecord.of(args, options, dict(fingerprints))
-        self._protect_inputs(options)
+        self._record.resumed_from = self.checkpoint.name if self.checkpoint else None
+        inputs = {name: getattr(options, name) for name in (*options.inputs, *options.weights)}
+        inputs["resume_from_checkpoint"] = options.overwrite_output_dir and args.resume_from_checkpoint
+        protect_inputs(self.folder, inputs)
 
-        earlier = None if options.overwrite_output_dir else self._earlier_run(set(fingerprints))
+        earlier = None if options.overwrite_output_dir else self._earlier_run()
         self._is_new = earlier is None
-        if args.resume_from_checkpoint:
-            self.checkpoint = Path(args.resume_from_checkpoint)
-            self._record.resumed_from = self.checkpoint.name
-        # A named checkpoint counts once. After that the same command goes on from where it got to.
-        if earlier and self._record.resumed_from in (None, earlier.resumed_from):
-            self._record.finished, self._record.resumed_from = earlier.finished, earlier.resumed_from
-            self.checkpoint = None if earlier.finished else self._newest_whole_checkpoint() or self.checkpoint
+        if earlier:
+            self._go_on_from(earlier, disruptive={*DISRUPTIVE, *fingerprints} - set(_MODEL_FINGERPRINTS))
         if self.checkpoint:
-            _require_resumable(self.checkpoint)
+            require_resumable(self.checkpoint)
         if self.finished:
             self._say(f"The run in {self.folder} is finished. Pass --overwrite_output_dir to train it again.")
         elif args.save_only_model:
@@ -66,33 +64,36 @@ class Run:
     def finished(self) -> bool:
         return self._record.finished
 
-    def train(self, trainer: Trainer) -> None:
+    def train(self, trainer: BaseTrainer) -> None:
         """Train or resume, then leave the model, its tokenizer and the trainer's state in the folder itself."""
         if self.checkpoint:
             notify_once(f"Resuming from {self.checkpoint}.")
         disable_progress_bar()  # transformers draws one at every save, across the trainer's own.
+        trainer.add_callback(_OnSave(self._commit))
         trainer.accelerator.wait_for_everyone()
+        starts_here = self._is_new and self.args.should_save
         try:
-            with self._taking_over(trainer) if self.args.should_save else contextlib.nullcontext():
+            with outputs_set_aside(self.folder) if starts_here else contextlib.nullcontext():
+                if starts_here:
+                    self._record.write(self.folder)
                 trainer.accelerator.wait_for_everyone()
-                trainer.train(resume_from_checkpoint=self.checkpoint and str(self.checkpoint))
-        except KeyboardInterrupt:
+                trainer.train(self.checkpoint and str(self.checkpoint), allow_changes=self._allow_changes)
+        except KeyboardInterrupt as stop:
             self._say("Interrupted. The same command goes on from the last checkpoint, if there is one.")
-            raise SystemExit(130) from None
+            raise SystemExit(stop.code if isinstance(stop, TrainingInterrupted) else 130) from None
 
+        self._commit()
         trainer.save_state()
         if hasattr(trainer.model, "merge_and_unload"):  # An adapter alone is of no use if its base was never saved.
-            if self.args.should_save:
-                trainer.model.save_pretrained(self.folder / _ADAPTER_FOLDER)
-            trainer.model = trainer.model.merge_and_unload()
+            trainer.save_model(str(self.folder / ADAPTER_FOLDER), _internal_call=True)
+            trainer.merge_adapter()
         trainer.save_model()
         self._record.finished = trainer.state.global_step >= trainer.state.max_steps
-        if self.args.should_save:
-            self._record.write(self.folder)
+        self._commit()
         self._say(f"Model: {self.folder}\nCurves: {self.folder / CURVES_NAME}")
 
     def show_sample(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str = "") -> None:
-        """Print what the model writes after `prompt`."""
+        """Print what the model writes after `prompt`. Every process must call this."""
         length = _SAMPLE_TOKENS
         if positions := getattr(model.config, "max_position_embeddings", None):
             length = min(length, positions // 2)
@@ -103,103 +104,63 @@ class Run:
         if self.args.process_index == 0:
             print(text)
 
-    def _outputs(self) -> list[Path]:
-        return [path for path in self.folder.glob("*") if path.name in _REPORTS or _RESULTS.fullmatch(path.name)]
+    def _commit(self) -> None:
+        """Until this command has saved something, the folder still belongs to the one before it."""
+        if self.args.should_save:
+            self._record.write(self.folder)
+            delete_replaced(self.folder)
 
-    def _protect_inputs(self, options: RecipeOptions) -> None:
-        folder, outputs = self.folder.resolve(), [path.resolve() for path in self._outputs()]
-        if (nearest := next(path for path in (folder, *folder.parents) if path.exists())).is_file():
-            raise InputError(f"{self.folder}: {nearest.name} is a file. Give --output_dir a folder.")
-        given = {name: getattr(options, name) for name in (*options.inputs, *options.weights)}
-        given["resume_from_checkpoint"] = options.overwrite_output_dir and self.args.resume_from_checkpoint
-        for name, value in given.items():
-            for pattern in filter(None, value if isinstance(value, list) else [value]):
-                for path in _matches(pattern):
-                    searched = name.endswith("data") and folder.is_relative_to(path)
-                    if searched or path == folder or any(map(path.is_relative_to, outputs)):
-                        raise InputError(f"--{name} {pattern}: the run would write over it. Use another --output_dir.")
-
-    def _earlier_run(self, fingerprints: set[str]) -> RunRecord | None:
-        earlier, outputs = RunRecord.read(self.folder), self._outputs()
+    def _earlier_run(self) -> RunRecord | None:
+        earlier, outputs = RunRecord.read(self.folder), outputs_in(self.folder)
         if earlier is None and outputs:
             raise InputError(f"{self.folder}: already holds {outputs[0].name}, which a run would write. {_CURE}")
-        if earlier is None or all(path.name in _REPORTS for path in outputs):
-            return None  # A run that saved nothing has nothing to lose.
+        saved_nothing = all(path.name in REPORTS for path in outputs)
+        return None if saved_nothing else earlier
+
+    def _go_on_from(self, earlier: RunRecord, disruptive: set[str]) -> None:
         changes = self._record.changes_since(earlier)
-        listed = "; ".join(changes.values())
-        if changes and changes.keys() <= fingerprints and not earlier.finished:
-            if not self.args.resume_from_checkpoint:
+        if changes.keys() - {*ADJUSTABLE, *disruptive}:
+            raise InputError(f"{self.folder}: holds another run ({'; '.join(changes.values())}). {_CURE}")
+
+        # A named checkpoint counts once. After that the same command goes on from where it got to.
+        if self._record.resumed_from in (None, earlier.resumed_from):
+            self._record.resumed_from = earlier.resumed_from
+            if earlier.finished and not changes:
+                self._record.finished, self.checkpoint = True, None
+                return
+            self.checkpoint = newest_whole(self.folder) or self.checkpoint
+            if earlier.finished:
+                self._require_an_extension(changes)
+            if self.checkpoint is None and checkpoints_in(self.folder):
+                notify_once(f"{self.folder} holds no whole checkpoint, so the run starts again at step 0.")
+
+        if listed := "; ".join(change for name, change in changes.items() if name in disruptive):
+            if not self._allow_changes:
                 raise InputError(
-                    f"{self.folder}: holds a run on other data, or with another part held out ({listed}). "
-                    f"Name a checkpoint in --resume_from_checkpoint to go on regardless. {_CURE}"
+                    f"{self.folder}: its run would not go on as it began ({listed}). Set that back, or insist with "
+                    f"--allow_changes. {_CURE}"
                 )
-            notify_once(f"Resuming on changed data ({listed}), so documents may repeat or be passed over.")
-        elif changes and changes.keys() <= {"max_steps", "num_train_epochs"}:
+            notify_once(f"Going on despite changes: {listed}.")
+
+    def _require_an_extension(self, changes: dict[str, str]) -> None:
+        reached = read_json(self.folder / TRAINER_STATE_NAME) or {}
+        if self.args.max_steps > 0:
+            longer = self.args.max_steps > reached.get("global_step", 0)
+        else:
+            longer = self.args.num_train_epochs > reached.get("epoch", 0)
+        listed = "; ".join(changes.values())
+        if not (longer and changes.keys() & LENGTHS):
+            raise InputError(f"{self.folder}: holds a finished run with other settings ({listed}). {_CURE}")
+        if self.checkpoint is None:
             raise InputError(
-                f"{self.folder}: holds a run of another length ({listed}). To extend it, name its last checkpoint in "
-                f"--resume_from_checkpoint, with a new folder. {_CURE}"
+                f"{self.folder}: holds a finished run, and no checkpoint to extend it from ({listed}). Start from its "
+                "weights, with --model_name_or_path and another --output_dir."
             )
-        elif changes:
-            raise InputError(f"{self.folder}: holds another run ({listed}). {_CURE}")
-        return earlier
-
-    def _newest_whole_checkpoint(self) -> Path | None:
-        steps = {path: int(match[1]) for path in self._outputs() if (match := _CHECKPOINT.fullmatch(path.name))}
-        for path in sorted(steps, key=steps.__getitem__, reverse=True):
-            if _is_whole(path):
-                return path
-            notify_once(f"{path} was not written to its end, and is skipped.")
-        return None
-
-    @contextlib.contextmanager
-    def _taking_over(self, trainer: Trainer) -> Iterator[None]:
-        """What a new run replaces is only set aside until that run has saved, and comes back if it fails before."""
-        aside = self.folder / _REPLACED_FOLDER
-        if self._is_new and self._outputs():
-            shutil.rmtree(aside, ignore_errors=True)
-            _move(self._outputs(), aside)
-        self._record.write(self.folder)
-        trainer.add_callback(_DeleteOnSave(aside))
-        try:
-            yield
-        except BaseException:
-            if self._is_new and aside.is_dir():
-                _move(self._outputs(), aside / _REPLACED_FOLDER)
-                _move([path for path in aside.iterdir() if path.name != _REPLACED_FOLDER], self.folder)
-                shutil.rmtree(aside)
-            raise
-        shutil.rmtree(aside, ignore_errors=True)
 
 
-class _DeleteOnSave(TrainerCallback):
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+class _OnSave(TrainerCallback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
 
     def on_save(self, *args: Any, **kwargs: Any) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-
-def _move(paths: list[Path], folder: Path) -> None:
-    folder.mkdir(exist_ok=True)
-    for path in paths:
-        path.rename(folder / path.name)
-
-
-def _matches(pattern: str) -> list[Path]:
-    path = Path(pattern).expanduser()
-    return [Path(name).resolve() for name in ([path] if path.exists() else glob.glob(str(path), recursive=True))]  # noqa: PTH207
-
-
-def _is_whole(checkpoint: Path) -> bool:
-    """Trainer writes its state after everything else."""
-    return read_json(checkpoint / TRAINER_STATE_NAME) is not None
-
-
-def _require_resumable(checkpoint: Path) -> None:
-    if not _is_whole(checkpoint):
-        raise InputError(f"{checkpoint}: not a whole checkpoint. It has no valid {TRAINER_STATE_NAME}.")
-    if not any(checkpoint.glob("rng_state*")):
-        raise InputError(
-            f"{checkpoint}: holds only weights, so the run cannot go on from it. Start a new one from it, with "
-            "--model_name_or_path and another --output_dir."
-        )
+        self.action()

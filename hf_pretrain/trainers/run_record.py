@@ -10,19 +10,25 @@ from typing import Any, Self
 from transformers import TrainingArguments
 
 from hf_pretrain.errors import InputError
+from hf_pretrain.formats.deepspeed_settings import tensor_parallel_size
 from hf_pretrain.trainers.arguments import RecipeOptions
+from hf_pretrain.trainers.checkpoints import read_json, write_json
 
 FORMAT_VERSION = 1
 RECORD_NAME = "run.json"
 
-# The TrainingArguments that decide what is learnt. The others only decide how fast, and what is reported.
-_DECISIVE_ARGUMENTS = (
-    *("per_device_train_batch_size", "gradient_accumulation_steps", "world_size", "num_train_epochs", "max_steps"),
-    *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm"),
-    *("optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
-    *("label_smoothing_factor", "neftune_noise_alpha", "bf16", "fp16"),
-    *("seed", "data_seed", "train_sampling_strategy", "dataloader_drop_last"),
+# The settings that decide what is learnt, by what a resumed run does with a change. The others only decide how fast.
+LENGTHS = ("num_train_epochs", "max_steps")
+ADJUSTABLE = (
+    *LENGTHS,
+    *("learning_rate", "final_learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
+    *("max_grad_norm", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
 )
+DISRUPTIVE = (
+    *("global_batch_size", "seed", "data_seed", "train_sampling_strategy", "dataloader_drop_last"),
+    *("label_smoothing_factor", "neftune_noise_alpha", "bf16", "fp16"),
+)
+_FIXED = ("optim", "optim_args")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth")
 _SAMPLES_OF_A_FILE = 64
 
@@ -37,11 +43,12 @@ class RunRecord:
 
     @classmethod
     def of(cls, args: TrainingArguments, options: RecipeOptions, fingerprints: dict[str, Any]) -> Self:
-        settings = {name: getattr(args, name) for name in _DECISIVE_ARGUMENTS}
+        settings = {name: getattr(args, name) for name in (*ADJUSTABLE, *DISRUPTIVE, *_FIXED) if hasattr(args, name)}
+        settings["global_batch_size"] = global_batch_size(args)
         for name, value in dataclasses.asdict(options).items():
             if name in options.weights:
-                settings[name] = value and _digest_of_weights(value)
-            elif name not in ("chosen", "overwrite_output_dir", *options.inputs, *options.incidental):
+                settings[name] = value and digest_of_weights(value)
+            elif name not in ("chosen", "overwrite_output_dir", "allow_changes", *options.inputs, *options.incidental):
                 settings[name] = value
         return cls(json.loads(json.dumps(settings | fingerprints)))
 
@@ -56,9 +63,7 @@ class RunRecord:
         return cls(**stored)
 
     def write(self, folder: Path) -> None:
-        draft = folder / f".{RECORD_NAME}"
-        draft.write_text(json.dumps(dataclasses.asdict(self), indent=2) + "\n", encoding="utf-8")
-        draft.replace(folder / RECORD_NAME)
+        write_json(folder / RECORD_NAME, dataclasses.asdict(self))
 
     def changes_since(self, earlier: Self) -> dict[str, str]:
         """A setting that an older version did not record counts as unchanged."""
@@ -69,7 +74,13 @@ class RunRecord:
         }
 
 
-def _digest_of_weights(name: str) -> str:
+def global_batch_size(args: TrainingArguments) -> int:
+    """The rows in one optimizer step, over all processes."""
+    replicas = args.world_size // (tensor_parallel_size(args.deepspeed) if isinstance(args.deepspeed, dict) else 1)
+    return args.per_device_train_batch_size * args.gradient_accumulation_steps * replicas
+
+
+def digest_of_weights(name: str) -> str:
     """Of samples spread over the files, which may be hundreds of gigabytes. A Hub model is known by its name."""
     path, digest = Path(name).expanduser(), hashlib.sha256()
     files = [path] if path.is_file() else sorted(file for file in path.glob("*") if file.suffix in _WEIGHT_SUFFIXES)
@@ -80,10 +91,3 @@ def _digest_of_weights(name: str) -> str:
                 digest.update(contents.read(4096))
     digest.update(b"" if files else name.encode())
     return digest.hexdigest()[:16]
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return None

@@ -143,8 +143,8 @@ def test_a_stream_stopped_by_a_broken_line_can_go_on(mend, refusal, history, cap
     assert "lines.txt, line 91" in refusal(run, "baichuan", flags)
     if mend:
         Path("data/lines.txt").write_bytes(b"\n".join(lines))
-        assert "--resume_from_checkpoint" in refusal(run, "baichuan", flags)
-        flags += f" --resume_from_checkpoint {max(Path('runs').glob('*/checkpoint-*'))}"
+        assert "--allow_changes" in refusal(run, "baichuan", flags)
+        flags += " --allow_changes"
     else:
         flags += " --skip_broken_lines"
     run("baichuan", flags)

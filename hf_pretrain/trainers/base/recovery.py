@@ -1,35 +1,106 @@
-"""Stopping and resuming."""
+"""Stopping early, on all processes at once: with a checkpoint at a signal, and without one when numbers go bad."""
 
+import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from transformers import Trainer
-from transformers.trainer_utils import TrainOutput, get_last_checkpoint
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
+from transformers.trainer_utils import TrainOutput
 
-from hf_pretrain.data.rows import RowStream
-from hf_pretrain.errors import InputError
+from hf_pretrain.errors import InputError, TrainingInterrupted, notify_once
+from hf_pretrain.signals import StopRequest
+from hf_pretrain.trainers.base.resuming import Resuming
+
+_MOST_SKIPPED_STEPS = 40  # By then fp16's loss scale has been halved to nothing.
 
 
-class Recovery(Trainer):
-    _stream: RowStream | None = None
-    _checkpoint: str | None = None
+class Recovery(Resuming):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._stop_request = StopRequest()
+        self._losses: list[torch.Tensor] = []
+        self._bad_steps = 0
+        if self.pop_callback(JITCheckpointCallback):
+            notify_once("enable_jit_checkpoint is not needed: SIGTERM always saves at the end of the step.")
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
-        latest = resume_from_checkpoint is True
-        self._checkpoint = get_last_checkpoint(self.args.output_dir) if latest else resume_from_checkpoint
-        return super().train(resume_from_checkpoint or None, *args, **kwargs)
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        self._losses, self._bad_steps = [], 0
+        with self._stop_request.listening(), self._explaining_a_failed_write(Path(self.args.output_dir)):
+            return super().train(*args, **kwargs)
 
-    def _save_rng_state(self, output_dir: str) -> None:
-        """The one hook that every process runs before the trainer's state, which marks a checkpoint as whole."""
-        super()._save_rng_state(output_dir)
-        if self._stream is not None:
-            self._stream.save(Path(output_dir))
-            self.accelerator.wait_for_everyone()
+    def _largest_on_any_process(self, *values: int) -> list[int]:
+        if self.args.world_size == 1:
+            return list(values)
+        return self.accelerator.gather(torch.tensor([values], device=self.args.device)).amax(0).tolist()
+
+    # Signals
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """Trainer calls this after each step and each epoch."""
+        (signal,) = self._largest_on_any_process(self._stop_request.signal)
+        stopping = signal and self.state.global_step < self.state.max_steps
+        if stopping and self.args.metric_for_best_model is None:  # A scheduler kills what is slow to stop.
+            self.control.should_evaluate = False
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        if stopping:
+            self._stop(signal)
+
+    def _stop(self, signal: int) -> NoReturn:
+        if self._saved_step != self.state.global_step:
+            self._save_checkpoint(self.model_wrapped, self._trial)
+            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+        self._rotate()
+        self.accelerator.wait_for_everyone()  # A launcher kills the others as soon as one process exits.
+        self.is_in_train = False
+        notify_once(f"Interrupted after step {self.state.global_step}, and saved in {self._newest_checkpoint}.")
+        raise TrainingInterrupted(128 + signal)
+
+    # Numbers that are not finite. Trainer would log the loss as 0, go on, and save bad weights over good ones.
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Trainer would log a NaN loss as 0, go on, and save NaN weights over the good ones."""
         loss = super().training_step(*args, **kwargs)
-        if self.accelerator.mixed_precision != "fp16" and not loss.isfinite():  # In fp16 such a step is skipped.
-            raise InputError(f"The loss is {loss.item()} at step {self.state.global_step + 1}. Lower learning_rate.")
+        self._losses.append(loss)
         return loss
+
+    def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
+        """The last hook before the optimizer's step."""
+        norm = super()._get_grad_norm(*args, **kwargs)
+        figures = {"loss": float(sum(self._losses)), "gradient norm": float(0 if norm is None else norm)}
+        self._losses = []
+        bad = self._largest_on_any_process(*(int(not math.isfinite(value)) for value in figures.values()))
+        self._bad_steps = self._bad_steps + 1 if any(bad) else 0
+        if not any(bad):
+            self._rotate()
+        elif not self._skips_bad_steps() or self._bad_steps >= _MOST_SKIPPED_STEPS:
+            name, value = list(figures.items())[bad.index(1)]
+            self._diverged(f"The {name} is {'not finite' if math.isfinite(value) else value}", in_progress=True)
+        return norm
+
+    def _skips_bad_steps(self) -> bool:
+        if self.is_deepspeed_enabled:
+            return self.model_wrapped.fp16_enabled()
+        return self.accelerator.scaler is not None and self.accelerator.scaler.is_enabled()
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self._require_finite_weights()
+        super()._save_checkpoint(*args, **kwargs)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        self._require_finite_weights()
+        return super()._finalize_training(*args, **kwargs)
+
+    def _require_finite_weights(self) -> None:
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        shards = [getattr(weight, "ds_tensor", getattr(weight, "_local_tensor", weight)) for weight in trained]
+        finite = all(math.isfinite(end) for shard in shards if shard.numel() for end in shard.detach().aminmax())
+        if any(self._largest_on_any_process(int(not finite))):
+            self._diverged("Some weights are not finite", in_progress=False)
+
+    def _diverged(self, what: str, in_progress: bool) -> NoReturn:
+        cure = "Lower learning_rate"
+        if self._newest_checkpoint and in_progress and self._saved_step == self.state.global_step:
+            cure += f", and name a checkpoint before {self._newest_checkpoint} in resume_from_checkpoint"
+        elif self._newest_checkpoint:
+            cure += f", and resume from {self._newest_checkpoint}"
+        raise InputError(f"{what} at step {self.state.global_step + in_progress}. {cure}.")

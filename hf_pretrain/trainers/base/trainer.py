@@ -16,6 +16,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from hf_pretrain.data.rows import Batch, Rows, RowSampler, RowStream, StreamSettings, as_it_is
 from hf_pretrain.data.text.dropped import describe_dropped
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.signals import obey_only_the_parent
 from hf_pretrain.trainers.base.publishing import Publishing
 from hf_pretrain.trainers.base.recovery import Recovery
 from hf_pretrain.trainers.base.sharding import Sharding
@@ -156,6 +157,7 @@ class BaseTrainer(Publishing, Recovery, Sharding):
             "num_workers": self.args.dataloader_num_workers,
             "prefetch_factor": self.args.dataloader_prefetch_factor,
             "multiprocessing_context": self.args.dataloader_multiprocessing_context,
+            "worker_init_fn": obey_only_the_parent,
             # A loader would otherwise draw from the global generator, and shift dropout's masks after a resume.
             "generator": torch.Generator().manual_seed(self.args.seed),
         }

@@ -1,0 +1,53 @@
+"""Ctrl-C and SIGTERM as a request to stop, which the program honours when it is ready."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SECONDS_OF_ECHO = 1  # A launcher passes on the Ctrl-C that the terminal has just sent to both.
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.signal = 0
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Only the main thread can listen. A second Ctrl-C stops the program at once."""
+        self.signal = 0
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        earlier = {number: signal.signal(number, self._receive) for number in _SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _receive(self, number: int, frame: Any) -> None:
+        if not self.signal:
+            self.signal, self._received_at = number, time.monotonic()
+            with contextlib.suppress(OSError):  # `print` is not safe in a handler.
+                os.write(2, b"\nSaving at the end of this step. Ctrl-C again stops without saving.\n")
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > _SECONDS_OF_ECHO:
+            raise KeyboardInterrupt
+
+
+def obey_only_the_parent(worker_id: int) -> None:
+    """A `worker_init_fn`. A loader worker that died of a signal to the whole job would end the run before it saves."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_exit_when_the_parent_asks, args=[os.getppid()], daemon=True).start()
+
+
+def _exit_when_the_parent_asks(parent: int) -> None:
+    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
+        pass
+    os._exit(0)

@@ -1,0 +1,73 @@
+"""Which files in an output folder are a run's, and how they are replaced without losing anything."""
+
+import contextlib
+import glob
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from hf_pretrain.errors import InputError
+from hf_pretrain.trainers.curves import CURVES_NAME
+from hf_pretrain.trainers.run_record import RECORD_NAME
+from hf_pretrain.trainers.samples import SAMPLES_NAME
+
+ADAPTER_FOLDER = "adapter"
+REPORTS = (RECORD_NAME, CURVES_NAME, SAMPLES_NAME)
+_REPLACED_FOLDER = ".replaced"
+_RESULTS = re.compile(
+    r"checkpoint-\d+|adapter|(adapter_|generation_|tokenizer_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors"
+    r"|model\.safetensors\.index\.json|tokenizer\.(json|model)|tokenization_sentencepiece\.py|vocab\.json|merges\.txt"
+    r"|chat_template\.jinja|(added_tokens|special_tokens_map|trainer_state|gene_medians|eval_results)\.json"
+    r"|training_args\.bin|ppo_\w+\.(json|safetensors)"
+)
+
+
+def outputs_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if path.name in REPORTS or _RESULTS.fullmatch(path.name))
+
+
+def protect_inputs(output_dir: Path, inputs: Mapping[str, Any]) -> None:
+    """Refuse a run that would write over one of its inputs, which are paths or globs under their options' names."""
+    folder, outputs = output_dir.resolve(), [path.resolve() for path in outputs_in(output_dir)]
+    if (nearest := next(path for path in (folder, *folder.parents) if path.exists())).is_file():
+        raise InputError(f"{output_dir}: {nearest.name} is a file. Give --output_dir a folder.")
+    for name, value in inputs.items():
+        for pattern in filter(None, value if isinstance(value, list) else [value]):
+            for path in _matches(pattern):
+                searched = name.endswith("data") and folder.is_relative_to(path)
+                if searched or path == folder or any(map(path.is_relative_to, outputs)):
+                    raise InputError(f"--{name} {pattern}: the run would write over it. Use another --output_dir.")
+
+
+@contextlib.contextmanager
+def outputs_set_aside(folder: Path) -> Iterator[None]:
+    """They come back after an error, unless `delete_replaced` was called before it."""
+    aside = folder / _REPLACED_FOLDER
+    if outputs := outputs_in(folder):
+        delete_replaced(folder)
+        _move(outputs, aside)
+    try:
+        yield
+    except BaseException:
+        if aside.is_dir():
+            _move(outputs_in(folder), aside / _REPLACED_FOLDER)
+            _move([path for path in aside.iterdir() if path.name != _REPLACED_FOLDER], folder)
+            shutil.rmtree(aside)
+        raise
+
+
+def delete_replaced(folder: Path) -> None:
+    shutil.rmtree(folder / _REPLACED_FOLDER, ignore_errors=True)
+
+
+def _move(paths: list[Path], folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for path in paths:
+        path.rename(folder / path.name)
+
+
+def _matches(pattern: str) -> list[Path]:
+    path = Path(pattern).expanduser()
+    return [Path(name).resolve() for name in ([path] if path.exists() else glob.glob(str(path), recursive=True))]  # noqa: PTH207
