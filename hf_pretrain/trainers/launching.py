@@ -101,9 +101,7 @@ def _require_deepspeed(on_cpu: bool) -> None:
         raise InputError("DeepSpeed is not installed. Run `pip install 'hf_pretrain[deepspeed]'`.")
     if on_cpu:
         os.environ.setdefault("DS_ACCELERATOR", "cpu")
-    if not shutil.which(
-        "ninja"
-    ):  # It compiles DeepSpeed's kernels, and came with it into an environment not activated.
+    if not shutil.which("ninja"):  # It builds DeepSpeed's kernels, and is in an environment that was not activated.
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
     # With the first, accelerate would turn DeepSpeed off. With the second, it would refuse the file made here.
     for name in ("ACCELERATE_USE_CPU", "ACCELERATE_CONFIG_DS_FIELDS"):
@@ -185,5 +183,7 @@ def _start_deepspeed(settings: Mapping[str, Any]) -> None:
             address, port = server.getsockname()
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR=address, MASTER_PORT=str(port))
     if settings["use_cpu"]:  # On a GPU, TrainingArguments sees to it.
+        # This kernel serves only DeepSpeed's inference engine. It takes a compiler and a minute to build.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         timeout = timedelta(seconds=settings.get("ddp_timeout", TrainingArguments.ddp_timeout))
         deepspeed.init_distributed("gloo", timeout=timeout, verbose=False)
