@@ -81,7 +81,7 @@ def document_attention(
         raise ValueError(f"The layout has {sum(layout.lengths)} tokens, the query {len(query)} and the key {len(key)}.")
     query, key, value = (tensor.to(product_dtype(value)) for tensor in (query, key, value))
     if query.is_cuda:
-        if (obstacle := _varlen_obstacle(query, value, dropout, alibi_slopes)) is None:
+        if (obstacle := varlen_obstacle(query, value, dropout, alibi_slopes)) is None:
             return _varlen_attention(query, key, value, layout, scale)
         notify_once(f"Attention takes one call for each document length: the variable-length kernel {obstacle}.")
         # Given grouped heads, a GPU would fall back to the kernel that stores every score.
@@ -152,7 +152,7 @@ def _alibi_for_reversed_queries(slopes: Tensor, length: int, dtype: torch.dtype)
     return line.unfold(1, length, 1)[None]
 
 
-def _varlen_obstacle(query: Tensor, value: Tensor, dropout: float, alibi_slopes: Tensor | None) -> str | None:
+def varlen_obstacle(query: Tensor, value: Tensor, dropout: float, alibi_slopes: Tensor | None) -> str | None:
     size = query.shape[-1]
     if query.dtype not in (torch.float16, torch.bfloat16):
         return "needs bf16 or fp16"

@@ -98,4 +98,4 @@ def test_the_gpu_call_fits_the_installed_signature(monkeypatch):
 )
 def test_what_the_gpu_kernel_lacks_is_named(dtype, dropout, slopes, reason):
     query, _, value = problem([5], dtype=dtype)
-    assert reason in module._varlen_obstacle(query, value, dropout, slopes)
+    assert reason in module.varlen_obstacle(query, value, dropout, slopes)

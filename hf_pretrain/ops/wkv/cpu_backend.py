@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_pretrain.ops.cpu_threads import run_in_parallel
 from hf_pretrain.ops.wkv import cpu_kernels
-from hf_pretrain.ops.wkv.cpu_threads import run_in_parallel
 
 _ELEMENTS_PER_THREAD = 32_768  # with less to do, waking a thread costs more than it saves
 _LANE_GROUP = 32  # threads split a row on whole vectors, so results do not depend on how many there are

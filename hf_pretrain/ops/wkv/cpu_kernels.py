@@ -8,7 +8,7 @@ import numpy as np
 from numpy import float32, ndarray, uint64
 
 from hf_pretrain.models.plain_wkv import DRIFT_LIMIT, EMPTY_SCORE
-from hf_pretrain.ops.wkv.cpu_math import ONE, ZERO, exp_of_negative, inline, kernel
+from hf_pretrain.ops.cpu_math import ONE, ZERO, exp_of_negative, inline, kernel
 from hf_pretrain.ops.wkv.custom_op import CHUNK
 
 # Rows of the running state. Between calls the anchor and its age are folded into one score.

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-from hf_pretrain.ops import wkv
-from hf_pretrain.ops.wkv import cpu_kernels, cpu_math, cpu_threads
+from hf_pretrain.ops import cpu_math, cpu_threads, wkv
+from hf_pretrain.ops.wkv import cpu_kernels
 from tests.ops.wkv.definition import assert_matches_definition, random_inputs, results_and_gradients
 
 

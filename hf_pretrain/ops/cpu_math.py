@@ -28,7 +28,7 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
     try:
         return numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:  # neither is writable
-        notify_once("WKV's CPU kernels compile on every run. Set NUMBA_CACHE_DIR to a writable folder to keep them.")
+        notify_once("The CPU kernels compile on every run. Set NUMBA_CACHE_DIR to a writable folder to keep them.")
         return numba.njit(**_OPTIONS)(function)
 
 
