@@ -1,14 +1,25 @@
 """The TrainingArguments that our trainers refuse, correct or ignore, each with a word to the user."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+import inspect
+from collections.abc import Callable, Collection, Iterator
 
 from transformers import SchedulerType, TrainingArguments
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 
 
-def check_arguments(args: TrainingArguments, final_learning_rate: float | None, has_scheduler: bool) -> None:
+def check_keywords(given: Collection[str], *constructors: Callable[..., object]) -> None:
+    known = {name for constructor in constructors for name in inspect.signature(constructor).parameters}
+    for name in given:
+        if name not in known:
+            hint = did_you_mean("processing_class" if name == "tokenizer" else name, known)
+            raise InputError(f"{name} is not an argument of this trainer.{hint}")
+
+
+def check_arguments(
+    args: TrainingArguments, final_learning_rate: float | None, has_scheduler: bool, groups_by_length: bool = False
+) -> None:
     if final_learning_rate is not None:
         if not (final_learning_rate > 0 and args.learning_rate > 0):
             raise InputError("Exponential decay never reaches 0: set final_learning_rate and learning_rate above it.")
@@ -20,8 +31,9 @@ def check_arguments(args: TrainingArguments, final_learning_rate: float | None, 
             notify_once("lr_scheduler_type is ignored, because final_learning_rate selects exponential decay.")
 
     sampling = args.train_sampling_strategy
+    orders = ("random", "sequential", "group_by_length") if groups_by_length else ("random", "sequential")
     ignored = {
-        f"train_sampling_strategy={sampling}": sampling not in ("random", "sequential"),
+        f"train_sampling_strategy={sampling}": sampling not in orders,
         "dataloader_in_order=False": not args.dataloader_in_order,
         "average_tokens_across_devices=False": not args.average_tokens_across_devices and args.world_size > 1,
         "split_batches": args.accelerator_config.split_batches,

@@ -1,0 +1,117 @@
+"""Runs any masked language model on a batch, by the shortest path that gives the same result."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.models.bert import modeling_bert
+
+from hf_pretrain.data.rows import IGNORED_LABEL
+from hf_pretrain.errors import notify_once
+from hf_pretrain.ops import linear_cross_entropy
+from hf_pretrain.ops.linear_cross_entropy import summed_cross_entropy
+from hf_pretrain.trainers.decoder_paths.probe import swapped
+from hf_pretrain.trainers.geneformer.unpadded import (
+    batch_obstacle,
+    changed_part,
+    foreign_hook,
+    model_obstacle,
+    unpadded,
+)
+
+_PARTS_OF_HEAD = {
+    "": modeling_bert.BertOnlyMLMHead,
+    "predictions": modeling_bert.BertLMPredictionHead,
+    "predictions.transform": modeling_bert.BertPredictionHeadTransform,
+}
+_SCORED_AT_ONCE = 512
+
+
+class MaskedLM:
+    """One batch's way through a model.
+
+    Args:
+        model: What is called: `bare` in all its wrappers.
+        bare: The transformers model.
+    """
+
+    def __init__(self, model: nn.Module, bare: PreTrainedModel, batch: Mapping[str, Any]) -> None:
+        self.model, self.bare = model, bare
+        self.inputs = {name: value for name, value in batch.items() if name != "labels"}
+        self.labels = batch["labels"]
+        self.labelled = self.labels != IGNORED_LABEL
+        self.targets = self.labels[self.labelled]
+        obstacle = obstacle_in(bare) or batch_obstacle(self.inputs, self.labelled)
+        self.is_fast = obstacle is None
+        if obstacle:
+            notify_once(f"{type(bare).__name__} runs on padded batches with full logits, which is slower: {obstacle}.")
+
+    def outputs(self) -> Any:
+        """The model's outputs, with logits at every position."""
+        with ExitStack() as stack:
+            if self.is_fast:
+                stack.enter_context(unpadded(self.bare.bert))
+            return self.model(**self.inputs)
+
+    def loss(self, label_smoothing: float = 0.0, keep_outputs: bool = False) -> tuple[Tensor, Any]:
+        """The model's loss summed over the labels, and its outputs if they are wanted."""
+        summed = partial(summed_cross_entropy, label_smoothing=label_smoothing)
+        if not (self.is_fast or label_smoothing):
+            # A mean of nothing is NaN, so a batch without labels gets stand-ins, which have no weight.
+            labels = self.labels if len(self.targets) else self.inputs["input_ids"]
+            outputs = self.model(**self.inputs, labels=labels)
+            return (outputs["loss"] if isinstance(outputs, Mapping) else outputs[0]) * len(self.targets), outputs
+        if keep_outputs or not self.is_fast:
+            outputs = self.outputs()
+            return summed(_logits_of(outputs), self.labels), outputs
+
+        def fused(head: nn.Linear, hidden: Tensor) -> Tensor:
+            return linear_cross_entropy(hidden, head.weight, self.targets, head.bias, label_smoothing=label_smoothing)
+
+        return self._at_labels(fused, lambda logits: summed(logits, self.targets)), None
+
+    def score(self, keep_logits: bool) -> tuple[Tensor, Tensor | None]:
+        """The summed cross-entropy and the number of right guesses, as one tensor. Then the logits, if wanted."""
+        if keep_logits or not self.is_fast:
+            logits = _logits_of(self.outputs())
+            return _score(logits[self.labelled], self.targets), logits
+
+        def in_pieces(head: nn.Linear, hidden: Tensor) -> Tensor:
+            pieces = zip(hidden.split(_SCORED_AT_ONCE), self.targets.split(_SCORED_AT_ONCE), strict=True)
+            scores = [_score(F.linear(rows, head.weight, head.bias), targets) for rows, targets in pieces]
+            return torch.stack(scores).sum(0)
+
+        return self._at_labels(in_pieces, lambda logits: _score(logits, self.targets)), None
+
+    def _at_labels(
+        self, of_hidden: Callable[[nn.Linear, Tensor], Tensor], of_logits: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """`of_hidden` stands in for the output layer, inside whose call a sharded weight is whole."""
+        head = self.bare.get_output_embeddings()
+        with unpadded(self.bare.bert, wanted=self.labelled, flat=True):
+            if changed_part(head, {"": nn.Linear}) or type(head.weight.data) is not Tensor:
+                notify_once("The output layer is not a plain linear one, so the masked positions' logits are stored.")
+                return of_logits(_logits_of(self.model(**self.inputs))[0])
+            with swapped(head, "forward", lambda hidden: of_hidden(head, hidden.squeeze(0))):
+                return _logits_of(self.model(**self.inputs))
+
+
+def obstacle_in(bare: PreTrainedModel) -> str | None:
+    """Why a model cannot take the fast path."""
+    if type(bare).forward is not modeling_bert.BertForMaskedLM.forward:
+        return "it does not have BertForMaskedLM's forward pass"
+    return model_obstacle(bare.bert) or changed_part(bare.cls, _PARTS_OF_HEAD) or foreign_hook(bare.cls)
+
+
+def _logits_of(outputs: Any) -> Tensor:
+    return outputs["logits"] if isinstance(outputs, Mapping) else outputs[0]
+
+
+def _score(logits: Tensor, targets: Tensor) -> Tensor:
+    nats = summed_cross_entropy(logits, targets)
+    return torch.stack([nats, (logits.argmax(-1) == targets).sum().to(nats.dtype)])

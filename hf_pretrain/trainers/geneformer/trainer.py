@@ -1,0 +1,215 @@
+"""Masked-gene pretraining on cells whose genes are listed by rank."""
+
+import os
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from transformers import Trainer, TrainingArguments
+
+from hf_pretrain.data.cells.dictionary_files import DictionarySource
+from hf_pretrain.data.cells.lengths import cell_lengths, check_lengths_file, sample_cells
+from hf_pretrain.data.cells.masking import Masking
+from hf_pretrain.data.cells.rows import CellRows, Collate, CollatedBatches, MaskedBatches
+from hf_pretrain.data.cells.sampler import LengthGroupedSampler, shuffled
+from hf_pretrain.data.cells.vocabulary import GeneVocabulary
+from hf_pretrain.data.rows import IGNORED_LABEL, Batch
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.trainers.base import BaseTrainer
+from hf_pretrain.trainers.checks import check_keywords
+from hf_pretrain.trainers.geneformer import fitting
+from hf_pretrain.trainers.geneformer.masked_lm import MaskedLM
+
+_DEFAULT_PROBABILITY = 0.15
+_PRIOR_COUNT = 0.5  # For each gene, so that one unseen in training has a finite unigram loss.
+
+
+class _Survey(NamedTuple):
+    dataset: Any  # Holding it keeps its id from being reused.
+    lengths: np.ndarray
+    token_counts: np.ndarray
+
+
+class GeneformerTrainer(BaseTrainer):
+    """Takes Trainer's arguments, and masks, orders and pads cells by itself. Each row holds one cell's `input_ids`.
+
+    Args:
+        token_dictionary: Genes to ids: a dict, its pickle or JSON file, or a `GeneVocabulary`. By default that of
+            `processing_class`, or the one saved with the dataset or the model.
+        gene_medians: To save with the model, in the same forms and with the same default.
+        example_lengths_file: Only checked, since the dataset has the lengths.
+        mlm_probability: The share of genes to predict.
+        final_learning_rate: Decay exponentially to this rate, in place of `lr_scheduler_type`.
+    """
+
+    _attention_is_causal = False
+    _groups_by_length = True
+    _metrics_to_minimize = ("loss",)
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        args: TrainingArguments | None = None,
+        data_collator: Any = None,
+        *trainer_args: Any,
+        token_dictionary: DictionarySource | GeneVocabulary | None = None,
+        gene_medians: DictionarySource | None = None,
+        example_lengths_file: str | os.PathLike[str] | None = None,
+        mlm: bool = True,
+        mlm_probability: float = _DEFAULT_PROBABILITY,
+        final_learning_rate: float | None = None,
+        **trainer_kwargs: Any,
+    ) -> None:
+        check_keywords(trainer_kwargs, Trainer, BaseTrainer, GeneformerTrainer)
+        if not mlm:
+            raise InputError("mlm=False asks for next-token prediction. Use CausalLMTrainer for that.")
+        super().__init__(
+            model, args, data_collator, *trainer_args, final_learning_rate=final_learning_rate, **trainer_kwargs
+        )
+        config = self._bare_model.config
+        self.vocabulary = fitting.find_vocabulary(
+            token_dictionary, gene_medians, self.processing_class, self._main_dataset, config
+        )
+        fitting.check_model(config, self.vocabulary)
+        if self.processing_class is None:
+            self.processing_class: Any = self.vocabulary.tokenizer()
+            self.callback_handler.processing_class = self.processing_class
+        self._collate = self._collate_with(data_collator, mlm_probability)
+
+        self._surveys: dict[int, _Survey] = {}
+        held_out = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"": self.eval_dataset}
+        for dataset in self.train_dataset, *held_out.values():
+            if dataset is not None:
+                self._survey(dataset)
+        # One process is enough: the list for 27 million cells takes a gigabyte.
+        if example_lengths_file is not None and self.train_dataset is not None and self.is_world_process_zero():
+            check_lengths_file(example_lengths_file, self._survey(self.train_dataset).lengths)
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        """The vocabulary goes first, because Trainer may push the folder as soon as the weights are in it."""
+        if self.args.should_save:
+            self.vocabulary.save(self.args.output_dir if output_dir is None else output_dir)
+            if self.vocabulary.medians is None:
+                notify_once("The model is saved without the medians that tokenise new cells. Pass gene_medians.")
+        super().save_model(output_dir, *args, **kwargs)
+
+    # Data
+
+    @property
+    def _main_dataset(self) -> Any:
+        return self.eval_dataset if self.train_dataset is None else self.train_dataset
+
+    def _collate_with(self, collator: Any, probability: float) -> Collate:
+        vocabulary = self.vocabulary
+        if collator is None:
+            masking = Masking(len(vocabulary), vocabulary.mask_id, vocabulary.special_ids, probability)
+            return MaskedBatches(masking, vocabulary.pad_id)
+        if probability != _DEFAULT_PROBABILITY:
+            notify_once("mlm_probability is ignored, because the data_collator does the masking.")
+        if getattr(collator, "seed", None) is not None:
+            notify_once(
+                "The data_collator has its own seed, so evaluating or resuming will not repeat its masks."
+            )
+        return CollatedBatches(self._without_unused_columns(collator))
+
+    def _survey(self, dataset: Any) -> _Survey:
+        if id(dataset) not in self._surveys:
+            name = "the training data" if dataset is self.train_dataset else "the evaluation data"
+            masks_itself = isinstance(self._collate, MaskedBatches)
+            lengths = cell_lengths(dataset)
+            fitting.check_folder(dataset, self.vocabulary)
+            counts = fitting.count_tokens(sample_cells(dataset, lengths), self.vocabulary, name, masks_itself)
+            if len(lengths):
+                row = int(lengths.argmax())
+                longest = dataset[row]
+                batch = self._collate([longest], [(0, 0, 0)])  # A user's collator may cut it.
+                fitting.check_positions(batch, self._bare_model.config, f"The cell in row {row:,} of {name}")
+                if masks_itself and "labels" in longest:
+                    notify_once(
+                        "The dataset's labels are ignored. To use them, pass a data_collator."
+                    )
+            self._surveys[id(dataset)] = _Survey(dataset, lengths, counts)
+        return self._surveys[id(dataset)]
+
+    def _build_rows(self, dataset: Any, seed: int | None, training: bool) -> CellRows:
+        args, lengths = self.args, self._survey(dataset).lengths
+        if not training:
+            return CellRows(dataset, self._collate, order=None, seed=None)
+        if seed is None:  # The cells keep their order, but the masks still change with the epoch.
+            return CellRows(dataset, self._collate, None, args.seed if args.data_seed is None else args.data_seed)
+        if args.train_sampling_strategy != "group_by_length":
+            return CellRows(dataset, self._collate, partial(shuffled, len(lengths), seed), seed)
+        per_step = args.train_batch_size * args.gradient_accumulation_steps
+        sampler = LengthGroupedSampler(lengths, per_step, world_size=self._replica[1], seed=seed)
+        return CellRows(dataset, self._collate, sampler.order, seed)
+
+    def _count_labels(self, batch: Batch) -> int:
+        return len(self._checked_targets(batch))
+
+    def _checked_targets(self, batch: Batch) -> torch.Tensor:
+        """The survey reads only a sample of a large corpus, and a user's collator may add anything."""
+        targets = batch["labels"][batch["labels"] != IGNORED_LABEL]
+        fitting.check_ids(torch.cat([batch["input_ids"].flatten(), targets]), len(self.vocabulary), "a batch")
+        fitting.check_positions(batch, self._bare_model.config, "A cell")
+        return targets
+
+    # Loss
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: float | None = None,
+    ) -> Any:
+        """The mean loss, weighted by this batch's share of the step's labels, which BERT itself leaves out."""
+        run = MaskedLM(model, self._bare_model, inputs)
+        if self.compute_loss_func is not None:
+            outputs = run.outputs()
+            loss = self.compute_loss_func(outputs, run.labels, num_items_in_batch=num_items_in_batch) * self._replica[1]
+        else:
+            total, outputs = run.loss(self.args.label_smoothing_factor, keep_outputs=return_outputs)
+            num_labels = len(run.targets)
+            loss = total / max(num_labels, 1) * self._share_of_step(num_labels, num_items_in_batch)
+        return (loss, outputs) if return_outputs else loss
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        """The output layer, which is most of a small model, is useful only where there is a label."""
+        if not (tokens := sum(getattr(inputs, "lengths", ()))):
+            return 0
+        config, head = self._bare_model.config, self._bare_model.get_output_embeddings()
+        per_token = (6 if head.weight.requires_grad else 4) * config.vocab_size * config.hidden_size
+        unlabelled = tokens - int((inputs["labels"] != IGNORED_LABEL).sum())
+        return super().floating_point_ops(inputs) - per_token * unlabelled
+
+    # Evaluation
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+        targets = self._checked_targets(inputs).cpu().numpy()
+        run = MaskedLM(model, self._bare_model, self._on_device(inputs))
+        with torch.no_grad(), self.compute_loss_context_manager():
+            (nats, right), logits = run.score(keep_logits=not prediction_loss_only)
+        unigram = float(self._unigram_losses[targets].sum())
+        self._add_to_evaluation(nats=nats.item(), right=right.item(), unigram=unigram, labels=len(targets))
+        loss = nats / max(len(targets), 1)
+        return (loss, None, None) if prediction_loss_only else (loss, logits, run.labels)
+
+    @cached_property
+    def _unigram_losses(self) -> np.ndarray:
+        """For each id, the loss of guessing by the genes' frequencies in training, or else in the first data seen."""
+        counts = next(iter(self._surveys.values())).token_counts + _PRIOR_COUNT
+        counts[list(self.vocabulary.special_ids)] = _PRIOR_COUNT
+        return np.log(counts.sum() / counts)
+
+    def _summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
+        if not sums["labels"]:
+            raise InputError("No gene of the evaluation data is masked. Give more cells, or raise mlm_probability.")
+        names = {"loss": "nats", "unigram_loss": "unigram", "masked_accuracy": "right"}
+        return {metric: sums[total] / sums["labels"] for metric, total in names.items()}
+
+
+GeneformerPretrainer = GeneformerTrainer
