@@ -7,9 +7,12 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from hf_pretrain import models
 from hf_pretrain.errors import InputError
 from hf_pretrain.formats.tokenizers import TOKENIZER_FILES
 
+# The source files that may be saved with one of our models or tokenizers.
+CODE_FILES = tuple(sorted(path.name for path in Path(models.__file__).parent.glob("[!_]*.py")))
 # Files of a replaced tokenizer or model that a loader might mix with the new one's.
 STALE_TOKENIZER_FILES = (
     *TOKENIZER_FILES,
@@ -24,6 +27,7 @@ STALE_FILES = (
     "pytorch_model*.bin*",
     "adapter_config.json",
     "adapter_model.*",
+    *CODE_FILES,
     *STALE_TOKENIZER_FILES,
 )
 
