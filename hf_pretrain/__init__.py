@@ -38,6 +38,7 @@ __all__ = [
     "Rwkv4Model",
     "SentencePieceTokenizer",
     "TrainingInterrupted",
+    "classifier_reward",
     "training_arguments",
 ]
 
@@ -76,6 +77,7 @@ _LAZY_EXPORTS = {
     "PPOConfig": "hf_pretrain.trainers.ppo.config",
     "PPOTrainer": "hf_pretrain.trainers.ppo.trainer",
     "PackingCollator": "hf_pretrain.data.text.collator",
+    "classifier_reward": "hf_pretrain.trainers.ppo.rewards",
     "training_arguments": "hf_pretrain.trainers.older_arguments",
 }
 
@@ -86,6 +88,7 @@ if TYPE_CHECKING:
     from hf_pretrain.trainers.geneformer.trainer import GeneformerPretrainer, GeneformerTrainer
     from hf_pretrain.trainers.older_arguments import training_arguments
     from hf_pretrain.trainers.ppo.config import PPOConfig
+    from hf_pretrain.trainers.ppo.rewards import classifier_reward
     from hf_pretrain.trainers.ppo.trainer import PPOTrainer
 else:
 
