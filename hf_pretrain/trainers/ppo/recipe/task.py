@@ -1,0 +1,144 @@
+"""The policy, the prompts and the reward that the PPO recipe's options name."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
+
+from hf_pretrain.data.prompts import Prompt, read_prompts
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.trainers.ppo.recipe.options import PPOOptions
+from hf_pretrain.trainers.ppo.recipe.user_functions import load_function, split_name
+from hf_pretrain.trainers.ppo.rewards import classifier_reward
+from hf_pretrain.trainers.run_record import digest_of_weights
+from hf_pretrain.trainers.starting_point import load_starting_point
+
+Function = Callable[..., Any]
+
+_DEFAULT_ROUNDS = 100
+
+
+class Task:
+    """A saved policy, with the user's prompts and reward. A subclass brings stand-ins for what is not given.
+
+    Rewards and new policies are made on request, so that a run which is finished or refused does not wait for them.
+    """
+
+    def __init__(self, options: PPOOptions, args: TrainingArguments) -> None:
+        self.options, self.args = options, args
+        self._check_options()
+        self._saved_policy, tokenizer = load_starting_point(options, options.tokenizer_path)
+        self.tokenizer = self._new_tokenizer() if tokenizer is None else tokenizer
+        if options.truncation_side:
+            self.tokenizer.truncation_side = options.truncation_side
+
+    @functools.cached_property
+    def prompts(self) -> list[Prompt]:
+        if self.options.prompts:
+            return self._read(self.options.prompts)
+        return [{"prompt": prompt} for prompt in self.options.inline_prompts or self._new_prompts()]
+
+    @functools.cached_property
+    def eval_prompts(self) -> list[Prompt] | None:
+        if self.options.eval_prompts:
+            held_out, trained_on = self._read(self.options.eval_prompts), {row["prompt"] for row in self.prompts}
+            if shared := sum(row["prompt"] in trained_on for row in held_out):
+                notify_once(f"{shared:,} of the {len(held_out):,} evaluation prompts are trained on too.")
+            return held_out
+        return None if self.args.eval_strategy == "no" and not self.args.eval_on_start else self._default_eval_prompts()
+
+    @property
+    def fingerprints(self) -> dict[str, Any]:
+        """For `Run`. A function goes by its name, so that a run resumes once a fault in it is mended."""
+        options, digest = self.options, hashlib.sha256()
+        for prompt in self.prompts:
+            digest.update(json.dumps(prompt, sort_keys=True, default=str).encode())
+        return {
+            "prompts": digest.hexdigest()[:16],
+            "vocabulary": len(self.tokenizer),
+            "reward_fn": split_name(options.reward_fn, "reward_fn")[1] if options.reward_fn else None,
+            "reward_model": digest_of_weights(options.reward_model) if options.reward_model else None,
+        }
+
+    @property
+    def max_steps(self) -> int:
+        """As in trlX, the lower of `max_steps` and `num_rounds`. It is -1 where `num_train_epochs` decides."""
+        limits = [self.args.max_steps] if self.args.max_steps > 0 else []
+        if self.options.num_rounds:
+            limits.append(self.options.num_rounds * self._steps_per_round)
+        return min(limits, default=-1 if "num_train_epochs" in self.options.chosen else self._default_steps())
+
+    def policy(self) -> PreTrainedModel:
+        return self._new_policy() if self._saved_policy is None else self._saved_policy
+
+    def reward_fn(self) -> Function:
+        return load_function(self.options.reward_fn, "reward_fn") if self.options.reward_fn else self._default_reward()
+
+    def metric_fn(self) -> Function | None:
+        return load_function(self.options.metric_fn, "metric_fn") if self.options.metric_fn else None
+
+    # What a subclass changes
+
+    def _check_options(self) -> None:
+        options = self.options
+        if not options.model_name_or_path:
+            raise InputError("There is no policy to train. Name one in --model_name_or_path.")
+        if not (options.prompts or options.inline_prompts):
+            raise InputError("The policy needs prompts. Name a file with one on each line in --prompts.")
+        if not (options.reward_fn or options.reward_model):
+            raise InputError("The policy needs a reward. Give --reward_model NAME, or --reward_fn file.py:function.")
+
+    def _new_tokenizer(self) -> PreTrainedTokenizerBase:
+        raise NotImplementedError
+
+    def _new_policy(self) -> PreTrainedModel:
+        raise NotImplementedError
+
+    def _new_prompts(self) -> list[str]:
+        raise NotImplementedError
+
+    def _default_eval_prompts(self) -> list[Prompt]:
+        first = self.prompts[: self.args.per_device_eval_batch_size * self._replicas]
+        notify_once(f"Evaluating on the first {len(first):,} training prompts. --eval_prompts gives held-out ones.")
+        return first
+
+    def _default_reward(self) -> Function:
+        options = self.options
+        return classifier_reward(
+            options.reward_model or "",
+            label=options.reward_label,
+            logits=options.reward_logits,
+            batch_size=options.reward_batch_size,
+            device=self.args.device,
+            dtype=self._precision,
+            park=options.park_reward_model,
+        )
+
+    def _default_steps(self) -> int:
+        return _DEFAULT_ROUNDS * self._steps_per_round
+
+    # What they share
+
+    def _read(self, sources: list[str]) -> list[Prompt]:
+        options = self.options
+        return read_prompts(sources, field=options.prompt_field, encoding=options.encoding, tokenizer=self.tokenizer)
+
+    @property
+    def _batch_size(self) -> int:
+        return self.args.per_device_train_batch_size * self.args.gradient_accumulation_steps
+
+    @property
+    def _steps_per_round(self) -> int:
+        return self.options.ppo_config().steps_per_round(self._batch_size)
+
+    @property
+    def _replicas(self) -> int:
+        return self.args.world_size // self.options.tensor_parallel_size
+
+    @property
+    def _precision(self) -> torch.dtype:
+        return torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else torch.float32

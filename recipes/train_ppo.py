@@ -1,0 +1,49 @@
+"""accelerate launch recipes/train_ppo.py [TRLX_JSON] --model_name_or_path NAME --prompts FILE --reward_fn FILE:NAME"""
+
+from collections.abc import Sequence
+
+from hf_pretrain import PPOTrainer
+from hf_pretrain.errors import exit_on_input_error
+from hf_pretrain.trainers import Run
+from hf_pretrain.trainers.ppo.recipe import (
+    PPOOptions,
+    RandomWalksTask,
+    Summary,
+    Task,
+    ThroughputTask,
+    parse_ppo_arguments,
+)
+
+
+@exit_on_input_error()
+def main(argv: Sequence[str] | None = None) -> None:
+    options, args = parse_ppo_arguments(PPOOptions, recipe="train_ppo", argv=argv)
+    task: Task
+    if options.throughput:
+        task = ThroughputTask(options, args)
+    elif options.model_name_or_path:
+        task = Task(options, args)
+    else:
+        task = RandomWalksTask(options, args)
+    args.max_steps = task.max_steps
+    run = Run(args, options, task.fingerprints)
+    if run.finished:
+        return
+
+    trainer = PPOTrainer(
+        args=args,
+        train_dataset=task.prompts,
+        eval_dataset=task.eval_prompts,
+        processing_class=task.tokenizer,
+        reward_fn=task.reward_fn(),
+        metric_fn=task.metric_fn(),
+        model=task.policy(),
+        ppo_config=options.ppo_config(),
+        peft_config=options.peft_config(),
+        callbacks=[Summary()],
+    )
+    run.train(trainer)
+
+
+if __name__ == "__main__":
+    main()
