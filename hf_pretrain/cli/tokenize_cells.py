@@ -15,6 +15,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max_length", type=int, help="tokens in a cell (default: that of --vocabulary, or 2048; 4096 with <cls>)"
     )
+    parser.add_argument(
+        "--attributes",
+        metavar="NAME[=NEW]",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="columns to keep; source_file names each cell's file",
+    )
 
     group = parser.add_argument_group(
         "vocabulary", "With none given, a vocabulary and medians are fitted to the cells."
@@ -23,24 +31,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--gene_medians", metavar="FILE", help="gene -> median, as a pickle or JSON")
     group.add_argument("--vocabulary", metavar="DIR", help="a saved model or tokenised dataset to take both from")
     group.add_argument("--cls_and_eos", action="store_true", help="fit a vocabulary with V2's <cls> and <eos>")
+    add_reading_arguments(parser)
 
-    group = parser.add_argument_group("counts and genes")
+
+def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
+    """The flags of every command that reads counts."""
+    group = parser.add_argument_group("counts, genes and cells")
     group.add_argument("--layer", help="where the raw counts are: X, raw, a layer, or a genome of an old 10x file")
     group.add_argument("--fractional_counts", action="store_true", help="accept estimated counts that are not whole")
     group.add_argument("--gene_column", metavar="NAME", help="the column with the gene ids (default: found by itself)")
     group.add_argument("--gene_names", metavar="FILE", help="symbol -> gene id, as a pickle, JSON or text table")
     group.add_argument(
         "--gene_aliases", metavar="FILE", help="other id -> gene id; the counts of one gene are added up"
-    )
-
-    group = parser.add_argument_group("cells")
-    group.add_argument(
-        "--attributes",
-        metavar="NAME[=NEW]",
-        nargs="+",
-        action="extend",
-        default=[],
-        help="columns to keep; source_file names each cell's file",
     )
     filters = group.add_mutually_exclusive_group()
     filters.add_argument(
@@ -83,6 +85,4 @@ def run(args: argparse.Namespace) -> None:
     )
     print(f"Wrote {args.output}: {report}")
     if vocabulary is None:
-        print(
-            f"The vocabulary was fitted to these cells. Tokenise others for the same model with --vocabulary {args.output}."
-        )
+        print(f"A vocabulary was fitted. Tokenise more for the same model with --vocabulary {args.output}.")

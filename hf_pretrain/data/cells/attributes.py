@@ -66,7 +66,7 @@ def passed_filter(file: CountFile, column: str | None, rows: slice) -> np.ndarra
     for value in values.dictionary.to_pylist():
         if (verdict := _VERDICTS.get(str(value).strip().lower())) is None:
             raise InputError(
-                f"{file.path}: {column} holds {value!r:.40}. Use 1 to keep a cell and 0 to drop it, or pass --no_filter."
+                f"{file.path}: {column} holds {value!r:.40}. Use 1 to keep a cell and 0 to drop, or pass --no_filter."
             )
         verdicts.append(verdict)
     return np.array(verdicts, bool)[values.indices.to_numpy()]

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from hf_pretrain.data.cells.attributes import CellAttributes, passed_filter
 from hf_pretrain.data.cells.count_file import CountFile
 from hf_pretrain.data.cells.gene_matching import GeneMatcher, check_overlap
 from hf_pretrain.data.cells.inputs import open_counts
 from hf_pretrain.data.cells.matrices import Block
+from hf_pretrain.data.cells.progress import progress_bar
 from hf_pretrain.data.cells.ranking import sum_by_gene
 from hf_pretrain.data.cells.report import TokenizingReport
 from hf_pretrain.errors import InputError, notify_once
@@ -43,33 +43,40 @@ class CellCorpus:
     def check(self, attributes: CellAttributes, report: TokenizingReport) -> set[str]:
         """Find the mistakes that show without reading the counts, and return the genes of all files."""
         every_gene: set[str] = set()
-        for path in tqdm(self.paths, desc="Checking", unit=" files", delay=2):
-            with open_counts(path, self.layer, self.fractional_counts) as file:
-                cells, columns = file.matrix.shape
-                if not cells or not columns:
-                    raise InputError(f"{path}: has {cells:,} cells and {columns:,} genes. Leave it out.")
-                named = list(filter(None, self.matcher.match(file)))
-                attributes.check(file)
-                passed_filter(file, self.filter_column, slice(0, min(cells, _FILTER_ROWS_CHECKED)))
-            genes = set(named)
-            if self.matcher.known is None:
-                check_overlap(path, genes, every_gene)
-            elif len(genes) < _SUBSET_SHARE * len(self.matcher.known):
-                notify_once(
-                    f"{path} has only {len(genes):,} genes, and the vocabulary {len(self.matcher.known):,}. If variable "
-                    "genes were selected, the ranks will mislead: give the counts of all genes, as in --layer raw."
-                )
-            every_gene |= genes
-            self.size += cells
-            report.other_features += columns - len(named)
-            report.repeated_columns += len(named) - len(genes)
+        with progress_bar("Checking", len(self.paths), "files") as progress:
+            for path in self.paths:
+                every_gene |= self._check_file(path, every_gene, attributes, report)
+                progress.update()
         return every_gene
+
+    def _check_file(
+        self, path: Path, earlier: set[str], attributes: CellAttributes, report: TokenizingReport
+    ) -> set[str]:
+        with open_counts(path, self.layer, self.fractional_counts) as file:
+            cells, columns = file.matrix.shape
+            if not cells or not columns:
+                raise InputError(f"{path}: has {cells:,} cells and {columns:,} genes. Leave it out.")
+            named = list(filter(None, self.matcher.match(file)))
+            attributes.check(file)
+            passed_filter(file, self.filter_column, slice(0, min(cells, _FILTER_ROWS_CHECKED)))
+        genes = set(named)
+        if self.matcher.known is None:
+            check_overlap(path, genes, earlier)
+        elif len(genes) < _SUBSET_SHARE * len(self.matcher.known):
+            notify_once(
+                f"{path} has only {len(genes):,} genes, and the vocabulary {len(self.matcher.known):,}. If variable "
+                "genes were selected, the ranks will mislead: give the counts of all genes, as in --layer raw."
+            )
+        self.size += cells
+        report.other_features += columns - len(named)
+        report.repeated_columns += len(named) - len(genes)
+        return genes
 
     def read(
         self, activity: str, numbers: Mapping[str, int], report: TokenizingReport
     ) -> Generator[Counts, None, None]:
         """The counts of the genes in `numbers`, under those numbers, for the cells that passed the filter."""
-        with tqdm(desc=activity, total=self.size, unit=" cells", unit_scale=True, delay=2) as progress:
+        with progress_bar(activity, self.size, "cells") as progress:
             for path in self.paths:
                 with (
                     open_counts(path, self.layer, self.fractional_counts) as file,

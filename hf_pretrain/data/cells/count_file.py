@@ -40,7 +40,7 @@ class CountFile:
         """False for the antibodies, guides and peaks that 10x lists among the genes."""
         for name in _TYPE_COLUMNS:
             if _GENE_TYPE in (types := self.gene_labels.get(name, [])):
-                return np.array(types) == _GENE_TYPE
+                return np.isin(types, [_GENE_TYPE, "", "nan"])  # Merging files leaves some genes without a type.
         return np.ones(self.matrix.shape[1], bool)
 
     def blocks(self, scratch: Path, fractional_counts: bool) -> Generator[Block, None, None]:
@@ -60,7 +60,7 @@ def reading(path: Path) -> Iterator[None]:
     """Blame `path` for what the libraries raise on a damaged file."""
     try:
         yield
-    except (OSError, KeyError, ValueError, IndexError) as error:
+    except (OSError, LookupError, ValueError, TypeError, RuntimeError) as error:
         if isinstance(error, InputError) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             raise
         if isinstance(error, BlockingIOError):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 
 SHARD_BYTES = 500_000_000
-DATASET_FILES = ("data-*.arrow", "cache-*.arrow", "state.json", "dataset_info.json", "dataset_dict.json")
+DATASET_FILES = ("data-*.arrow", "cache-*.arrow", "state.json", "dataset_info.json")
 
 
 def is_tokenized(path: str | os.PathLike[str]) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from hf_pretrain.data.cells.tables import find_encoding
 from hf_pretrain.errors import InputError
 from hf_pretrain.textfile import read_chunks
 
@@ -21,7 +22,9 @@ _LFS_POINTER_START = b"version https://git-lfs"
 
 
 def _numpy_scalar(dtype: np.dtype, stored: bytes) -> Any:
-    return np.frombuffer(stored, dtype)[0].item()  # Refuses object dtypes.
+    if dtype.kind not in "biufU" or dtype.fields or dtype.subdtype:
+        raise pickle.UnpicklingError("it holds a numpy object, and only strings and numbers are loaded")
+    return np.frombuffer(stored, dtype.str)[0].item()
 
 
 class _DataUnpickler(pickle.Unpickler):
@@ -72,11 +75,13 @@ def _read_pickle(path: Path) -> Any:
         try:
             return _DataUnpickler(file).load()
         except Exception as error:  # A damaged pickle can raise nearly anything.
-            raise InputError(f"{path}: not a pickle of a plain dictionary: {error}. Copy it again.") from None
+            raise InputError(
+                f"{path}: not a pickle of a plain dictionary: {error}. Copy it again, or save it as JSON."
+            ) from None
 
 
 def _read_json(path: Path) -> Any:
     try:
-        return json.loads("".join(read_chunks(path)))
+        return json.loads("".join(read_chunks(path, find_encoding(path))))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: neither a pickle nor valid JSON: {error.msg}.") from None

@@ -11,7 +11,9 @@ from hf_pretrain.errors import InputError, did_you_mean, notify_once
 
 # Around the id: Cell Ranger's genome, then a version, GENCODE's mark of a Y copy, and anndata's mark of a repeat.
 _ENSEMBL = re.compile(r"(?:\w+_)?(ENS[A-Z]*GR?\d+)(?:\.\d+(?:_\d+)?)?(?:_PAR_Y)?(?:-\d+)?", re.IGNORECASE)
-_NAME_HEADING = re.compile(r"symbol|name", re.IGNORECASE)
+_REPEAT_MARK = re.compile(r"[-.]\d+$")  # As anndata and R make names unique.
+_NO_ID = {"nan", "none", "null", "na", "n/a", "<na>"}
+_NAME_HEADINGS = [re.compile(heading, re.IGNORECASE) for heading in ("symbol", "gene.?name", "name")]
 _USUAL_ID_COLUMNS = ("ensembl_id", "gene_ids", "gene_id", "ensembl_ids", "feature_id", "accession", "id", "genes")
 _LEAST_SHARE = 0.25
 """Of the file's genes or the vocabulary's, whichever are fewer. A full annotation has three times V2's genes."""
@@ -50,11 +52,12 @@ class GeneMatcher:
         genes: dict[str, list[str]] = {}
         id_columns = [name for name in columns if _are_ensembl(columns[name])]
         for name in id_columns:  # An id says more than a symbol, even where more symbols are known.
-            genes[name] = self._resolve(columns[name])
+            genes[name] = self._resolve(["" if label.lower() in _NO_ID else label for label in columns[name]])
             if self.known is None or self._are_enough(genes[name]):
                 return self._chosen(file, name, genes[name])
         if self.known is None and not self._names:
-            return self._resolve(next(iter(columns.values())))
+            name = min(columns, key=lambda name: (_are_numbers(columns[name]), name.lower() not in _USUAL_ID_COLUMNS))
+            return self._chosen(file, name, self._resolve(columns[name]))
         genes |= {name: self._resolve(labels) for name, labels in columns.items() if name not in genes}
         best = max(genes, key=lambda name: self._count_known(genes[name]))
         if self.known is not None and not self._are_enough(genes[best]):
@@ -78,13 +81,20 @@ class GeneMatcher:
     def _resolve(self, labels: list[str]) -> list[str]:
         # In capitals most mouse symbols would pass for human ones.
         spell = str if _are_mouse_symbols(labels) else str.upper
-        known, genes = self.known or (), []
-        for label in labels:
+        known, listed = self.known or (), set(labels)
+
+        def find(label: str) -> str | None:
             gene = label if label in known else _unversioned(label)
             if gene not in known:
                 gene = self._names.get(gene) or self._names.get(spell(gene), gene)
-            genes.append(self._aliases.get(gene) or self._aliases.get(spell(gene), gene))
-        return genes
+            gene = self._aliases.get(gene) or self._aliases.get(spell(gene), gene)
+            return gene if gene != label or gene in known else None
+
+        def find_repeated(label: str) -> str | None:
+            first = _REPEAT_MARK.sub("", label)
+            return find(first) if first != label and first in listed else None
+
+        return [find(label) or find_repeated(label) or label for label in labels]
 
     def _count_known(self, genes: list[str]) -> int:
         return len(set(genes).intersection(self._names.values() if self.known is None else self.known))
@@ -132,6 +142,10 @@ def _are_ensembl(labels: Sequence[str]) -> bool:
     return 2 * sum(bool(_ENSEMBL.fullmatch(label)) for label in sample) > len(sample)
 
 
+def _are_numbers(labels: Sequence[str]) -> bool:
+    return all(map(str.isdecimal, _sample(labels)))
+
+
 def _are_mouse_symbols(labels: Sequence[str]) -> bool:
     sample = _sample(labels)
     return 2 * sum(label[0].isupper() and label[1:].islower() for label in sample) > len(sample)
@@ -163,11 +177,8 @@ def _name_and_id_fields(rows: list[list[str]]) -> tuple[int, int]:
     fields = range(max(map(len, rows)))
     columns = [[row[field] for row in rows if len(row) > field] for field in fields]
     ids = [field for field in fields if _are_ensembl(columns[field][1:] or columns[field])]
-    others = [
-        field
-        for field in fields
-        if field not in ids and not all(map(str.isdecimal, _sample(columns[field][1:]) or "-"))
-    ]
+    others = [field for field in fields if field not in ids and not _are_numbers(columns[field][1:] or columns[field])]
     if not ids or not others:
         return 0, 1
-    return next((field for field in others if _NAME_HEADING.search(columns[field][0])), others[0]), ids[0]
+    headed = (field for heading in _NAME_HEADINGS for field in others if heading.search(columns[field][0]))
+    return next(headed, others[0]), ids[0]

@@ -72,7 +72,7 @@ def _data_frame(node: Any) -> dict[str, Column]:
         uns = node.file.get("uns", {})
         return {name: _column(node.fields(name), uns.get(f"{name}_categories")) for name in node.dtype.names}
     columns = {}
-    for name in map(_text, [node.attrs["_index"], *node.attrs.get("column-order", ())]):
+    for name in map(_text, [node.attrs["_index"], *np.atleast_1d(node.attrs.get("column-order", ()))]):
         stored = node[name]
         if not _is_group(stored):  # In anndata 0.7 an attribute points to the categories.
             categories = stored.attrs.get("categories")
@@ -131,7 +131,7 @@ def _column(values: Any, categories: Any = None, missing: Any = None) -> Column:
         if categories is None:
             return _arrow(values[rows], None if missing is None else missing[rows])
         if known is None:
-            known = _arrow(categories["values"][:] if _is_group(categories) else categories[:])
+            known = _arrow(np.atleast_1d((categories["values"] if _is_group(categories) else categories)[()]))
         codes = values[rows]
         return known.take(pa.array(codes, mask=codes < 0))
 
@@ -150,6 +150,8 @@ def _labels(columns: Mapping[str, Column]) -> dict[str, list[str]]:
 
 
 def _text(value: object) -> str:
+    if isinstance(value, np.ndarray) and value.size == 1:  # R has no scalars.
+        value = value.item()
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 

@@ -2,7 +2,8 @@
 
 import glob
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Container, Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -31,7 +32,14 @@ def find_count_files(patterns: PathLike | Iterable[PathLike]) -> list[Path]:
             found.setdefault(path.resolve(), path)
     if not found:
         raise InputError(f"No file of counts was given. {_FORMATS}")
-    return list(found.values())
+    paths = [path for path in found.values() if not _has_better_copy(path, found)]
+    if copies := sorted(set(found.values()) - set(paths)):
+        notify_once(f"Skipping other copies of the same cells ({len(copies):,}), such as {copies[0]}.")
+    if raw := [path for path in paths if _filtered(path) != path]:
+        notify_once(
+            f"{raw[0]} is Cell Ranger's raw matrix, so empty droplets will pass for cells. Prefer the filtered one."
+        )
+    return paths
 
 
 def _expand(pattern: Path) -> list[Path]:
@@ -51,19 +59,18 @@ def _expand(pattern: Path) -> list[Path]:
     files = [file for match in matches for file in _files_in(match)]
     if packed := [file for file in files if _is_packed_counts(file) and not file.with_suffix("").exists()]:
         raise InputError(f"{packed[0]}: must be unpacked first, with gunzip.")
-    counts = dict.fromkeys(filter(_is_counts, files))
-    if not counts:
+    if not (counts := list(filter(_is_counts, files))):
         raise InputError(f"{pattern}: holds no counts. {_FORMATS}")
-    copies = [file for file in counts if any(better in counts for better in _better_copies(file))]
-    if copies:
-        notify_once(f"{pattern}: skipping other copies of the same cells ({len(copies):,}), such as {copies[0]}.")
-    return [file for file in counts if file not in copies]
+    return counts
 
 
 def _files_in(entry: Path) -> list[Path]:
     if not entry.is_dir():
         return [entry]
-    children = [child for child in sorted(entry.iterdir()) if not child.name.startswith((".", "__MACOSX"))]
+    try:
+        children = [child for child in sorted(entry.iterdir()) if not child.name.startswith((".", "__MACOSX"))]
+    except OSError as error:
+        raise InputError(f"{entry}: cannot be read: {error.strerror}. Name the files one by one.") from None
     return [file for child in children for file in _files_in(child)]
 
 
@@ -76,11 +83,13 @@ def _is_packed_counts(path: Path) -> bool:
     return path.suffix.lower() == ".gz" and path.stem.lower().endswith(_HDF5_SUFFIXES)
 
 
-def _better_copies(path: Path) -> set[Path]:
+def _filtered(path: Path) -> Path:
+    return Path(re.sub("raw_(?=feature_bc|gene_bc)", "filtered_", str(path)))
+
+
+def _has_better_copy(path: Path, real_paths: Container[Path]) -> bool:
     """Cell Ranger writes each sample four times: raw and filtered, as .h5 and as .mtx."""
-    filtered = Path(*(part.replace("raw_feature_bc", "filtered_feature_bc") for part in path.parts))
-    filtered = Path(*(part.replace("raw_gene_bc", "filtered_gene_bc") for part in filtered.parts))
-    copies = {filtered, path.with_name(path.name.removesuffix(".gz"))}
+    copies = {_filtered(path), path.with_name(path.name.removesuffix(".gz"))}
     if path.name.lower().endswith(_MATRIX_SUFFIXES):
         copies |= {Path(f"{path.parent}.h5"), Path(f"{path.parent.parent}_h5.h5")}
-    return copies - {path}
+    return any(copy in real_paths for copy in {copy.resolve() for copy in copies} - {path.resolve()})

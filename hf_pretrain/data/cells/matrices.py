@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from hf_pretrain.data.cells.progress import progress_bar
+
 ENTRY = np.dtype([("cell", np.uint32), ("gene", np.uint32), ("count", np.float64)])
 BLOCK_ENTRIES = 1 << 19
 _POINTERS_AT_ONCE = 1 << 16
@@ -128,6 +130,18 @@ class DenseMatrix:
 
 
 def regroup(pieces: Iterable[np.ndarray], cells: range, expected_entries: int, scratch: Path) -> Iterator[Block]:
+    """Blocks of cells from entries in any order. All are read before the first block, so that has a bar of its own."""
+
+    def counted() -> Iterator[np.ndarray]:
+        with progress_bar("Sorting by cell", expected_entries, "counts", leave=False) as progress:
+            for piece in pieces:
+                yield piece
+                progress.update(len(piece))
+
+    return _regroup(counted(), cells, expected_entries, scratch)
+
+
+def _regroup(pieces: Iterable[np.ndarray], cells: range, expected_entries: int, scratch: Path) -> Iterator[Block]:
     """Deal entries into files by ranges of cells, and deal again each file that is still too large for one block."""
     width = max(1, -(-len(cells) // min(_MOST_PARTS, 1 + 2 * expected_entries // BLOCK_ENTRIES)))
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
@@ -141,7 +155,7 @@ def regroup(pieces: Iterable[np.ndarray], cells: range, expected_entries: int, s
             if entries <= BLOCK_ENTRIES or len(part) == 1:
                 yield Block(part.start, part.stop, np.fromfile(path, ENTRY))
             else:
-                yield from regroup(_read_pieces(path), part, entries, scratch)
+                yield from _regroup(_read_pieces(path), part, entries, scratch)
             path.unlink()
 
 

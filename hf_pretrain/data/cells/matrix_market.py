@@ -20,7 +20,9 @@ from hf_pretrain.textfile import open_text
 
 COMPANION = re.compile(r"(.*?)[._-]?(features|genes|barcodes)(.*)\.(?:tsv|csv|txt)(?:\.gz)?", re.IGNORECASE)
 _MATRIX = re.compile(r"(.*?)[._-]?(?:(?:matrix|counts?)(?!.*matrix)(.*))?\.mtx(?:\.gz)?", re.IGNORECASE)
-_BANNER = re.compile(r"%%MatrixMarket\s+matrix\s+coordinate\s+(integer|real|double)\s+general", re.IGNORECASE)
+_BANNER = re.compile(
+    r"%%MatrixMarket\s+matrix\s+coordinate\s+((unsigned-)?integer|real|double)\s+general", re.IGNORECASE
+)
 _LINE = np.dtype([("row", np.int64), ("column", np.int64), ("count", np.float64)])
 
 
@@ -61,9 +63,11 @@ def open_matrix_market(path: Path, layer: str | None, fractional_counts: bool) -
     with open_text(path) as file:
         rows, columns, entries = _read_header(file, path)
     genes = list(read_rows(_companion(path, "features", "genes")))
-    barcodes = pa.array((row[0] for row in read_rows(_companion(path, "barcodes"))), pa.string())
-    # A list that is one too long begins with a heading.
-    for cells_first, (gene_count, cell_count) in [(False, (rows, columns)), (True, (columns, rows))]:
+    barcodes = _read_barcodes(_companion(path, "barcodes"))
+    layouts = [(False, (rows, columns)), (True, (columns, rows))]
+    # A list that is one too long begins with a heading, unless the other way round fits exactly.
+    layouts.sort(key=lambda layout: layout[1] != (len(genes), len(barcodes)))
+    for cells_first, (gene_count, cell_count) in layouts:
         if len(genes) - gene_count in (0, 1) and len(barcodes) - cell_count in (0, 1):
             matrix = _TextMatrix(path, (cell_count, gene_count), cells_first, entries)
             break
@@ -82,11 +86,18 @@ def open_matrix_market(path: Path, layer: str | None, fractional_counts: bool) -
     yield CountFile(path, matrix, labels, barcodes.__getitem__, {})
 
 
+def _read_barcodes(path: Path) -> pa.Array:
+    """In batches, because millions of Python strings take several times their memory in Arrow."""
+    names = (row[0] for row in read_rows(path, spaces_separate=False))
+    batches = iter(lambda: list(itertools.islice(names, 1 << 16)), [])
+    return pa.chunked_array([pa.array(batch, pa.string()) for batch in batches], pa.string()).combine_chunks()
+
+
 def _read_header(file: TextIO, path: Path) -> tuple[int, int, int]:
     lines = filter(None, map(str.strip, iter(lambda: file.readline(1 << 16), "")))
     if not _BANNER.match(next(lines, "")):
         raise InputError(
-            f"{path}, line 1: expected `%%MatrixMarket matrix coordinate integer general`. Export it as a sparse matrix."
+            f"{path}, line 1: expected `%%MatrixMarket matrix coordinate integer general`. Export a sparse matrix."
         )
     sizes = next((line for line in lines if not line.startswith("%")), "").split()
     if len(sizes) != 3 or not all(map(str.isdecimal, sizes)):

@@ -28,16 +28,14 @@ class TokenizingReport:
 
     def __str__(self) -> str:
         genes = self.known_genes + self.unknown_genes
+        dropped = self.unknown_counts / (self.counts or 1)
         lines = [
             (True, f"{self.cells:,} cells, {self.tokens:,} tokens, from {self.files:,} file{'s' * (self.files != 1)}."),
             (
                 True,
                 f"Genes in the vocabulary: {self.known_genes:,} of {genes:,} ({self.known_genes / (genes or 1):.1%}).",
             ),
-            (
-                self.unknown_genes,
-                f"Genes dropped: {self.unknown_genes:,}, with {self.unknown_counts / (self.counts or 1):.1%} of the counts.",
-            ),
+            (self.unknown_genes, f"Genes dropped: {self.unknown_genes:,}, with {dropped:.1%} of the counts."),
             (self.repeated_columns, f"Columns added to another of the same gene: {self.repeated_columns:,}."),
             (self.other_features, f"Columns dropped as unnamed or not genes: {self.other_features:,}."),
             (self.filtered_cells, f"Cells dropped by the filter column: {self.filtered_cells:,}."),

@@ -1,26 +1,50 @@
-"""Reads the small text tables that come with counts: genes, barcodes, and gene names with their ids."""
+"""Reads the text tables that come with counts: genes, barcodes, and gene names with their ids."""
 
 import csv
-import io
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from hf_pretrain.errors import InputError
-from hf_pretrain.textfile import read_chunks
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.textfile import find_fault, open_text
 
 _SEPARATORS = "\t;,"
-_HEAD_CHARACTERS = 1 << 14
+_HEAD_LINES = 200
+_CHUNK_CHARACTERS = 1 << 18
 
 
-def read_rows(path: Path) -> Iterator[list[str]]:
-    """The rows that hold anything, with each field trimmed. Tabs, semicolons, commas or spaces separate the fields."""
-    text = "".join(read_chunks(path))
-    head = [line for line in text[:_HEAD_CHARACTERS].split("\n") if line.strip()]
-    separator = next((mark for mark in _SEPARATORS if 2 * sum(mark in line for line in head) > len(head)), " ")
-    rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    try:
-        for row in rows:
-            if any(fields := [field.strip() for field in row]) and not fields[0].startswith(("#", "sep=")):
-                yield fields
-    except csv.Error as error:
-        raise InputError(f"{path}, line {rows.line_num}: not a table: {error}. Look for an unclosed quote.") from None
+def read_rows(path: Path, *, spaces_separate: bool = True) -> Iterator[list[str]]:
+    """The rows that hold anything, with each field trimmed and without row numbers."""
+    with open_text(path, find_encoding(path)) as file:
+        lines = itertools.filterfalse(str.isspace, file)
+        head = list(itertools.islice(lines, _HEAD_LINES))
+        marks = [*_SEPARATORS, " " if spaces_separate else '" "']
+        separator = next((mark for mark in marks if 2 * sum(mark in line for line in head) > len(head)), "\t")
+        reader = csv.reader(itertools.chain(head, lines), delimiter=separator.strip('"'), skipinitialspace=True)
+        trimmed = ([field.strip() for field in row] for row in reader)
+        try:
+            yield from _unnumbered(row for row in trimmed if any(row) and not row[0].startswith(("#", "sep=")))
+        except csv.Error as error:
+            raise InputError(f"{path}: not a table: {error}. Look for an unclosed quote.") from None
+
+
+def find_encoding(path: Path) -> str | None:
+    """For `open_text`. Gene ids are ASCII, so a description saved by Excel in a code page does them no harm."""
+    encoding = None
+    with open_text(path) as file:
+        while chunk := file.read(_CHUNK_CHARACTERS):
+            if "\0" in chunk:
+                raise InputError(f"{path}: holds binary data. Save it as plain text, such as CSV.")
+            if find_fault(chunk):
+                notify_once(f"{path} is not UTF-8, and is read as Latin-1.")
+                encoding = "latin-1"
+    return encoding
+
+
+def _unnumbered(rows: Iterator[list[str]]) -> Iterator[list[str]]:
+    """pandas and R number the rows unless they are told not to."""
+    head = list(itertools.islice(rows, 4))
+    starts = [row[0] if len(row) > 1 else "" for row in head[1:]]
+    numbered = len(starts) > 1 and any(starts == [str(first + n) for n in range(len(starts))] for first in (0, 1, 2))
+    for row in itertools.chain(head, rows):
+        yield row[1:] if numbered and len(row) > 1 else row

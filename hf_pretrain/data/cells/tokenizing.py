@@ -21,7 +21,7 @@ from hf_pretrain.data.cells.inputs import PathLike, find_count_files
 from hf_pretrain.data.cells.medians import GeneMedians
 from hf_pretrain.data.cells.ranking import Ranker
 from hf_pretrain.data.cells.report import TokenizingReport
-from hf_pretrain.data.cells.vocabulary import CLS, EOS, MASK, PAD, GeneVocabulary
+from hf_pretrain.data.cells.vocabulary import CLS, EOS, MASK, MEDIANS_FILE, PAD, GeneVocabulary
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.formats.writing import STALE_TOKENIZER_FILES, check_destination, move_into_place, staging_for
 
@@ -56,7 +56,7 @@ def tokenize_cells(
     to new names. The other arguments are the flags of `hf-pretrain tokenize-cells`.
     """
     output = Path(output).expanduser()
-    check_destination(output, is_file=False, overwrite=overwrite)
+    _check_output(output, overwrite)
     vocabulary, max_length = _vocabulary_and_length(vocabulary, max_length, cls_and_eos)
     paths = find_count_files(inputs)
     columns = CellAttributes(attributes, paths)
@@ -78,8 +78,22 @@ def tokenize_cells(
         vocabulary.save(staged)
         saved = {"format_version": _FORMAT_VERSION, **dataclasses.asdict(report)}
         (staged / _REPORT_FILE).write_text(json.dumps(saved, indent=2), encoding="utf-8")
+        if not overwrite and is_tokenized(output):
+            raise InputError(
+                f"{output}: another run has written it meanwhile. Choose another name, or pass --overwrite."
+            )
         move_into_place(staged, output, stale=(*DATASET_FILES, *STALE_TOKENIZER_FILES))
     return report
+
+
+def _check_output(output: Path, overwrite: bool) -> None:
+    """Overwriting replaces a dataset. It never takes the tokenizer from a model, or a user's own dictionaries."""
+    check_destination(output, is_file=False, overwrite=overwrite)
+    if is_tokenized(output) or (output / _REPORT_FILE).is_file():
+        return
+    patterns = (*DATASET_FILES, *STALE_TOKENIZER_FILES, MEDIANS_FILE, "dataset_dict.json")
+    if found := next((file for pattern in patterns for file in output.glob(pattern)), None):
+        raise InputError(f"{output}: holds {found.name}, but no tokenised dataset to replace. Choose another name.")
 
 
 def _vocabulary_and_length(
@@ -89,7 +103,7 @@ def _vocabulary_and_length(
         folder = Path(vocabulary).expanduser()
         if (vocabulary := GeneVocabulary.from_folder(folder)) is None:
             raise InputError(
-                f"{folder}: not a folder with a gene vocabulary. Give its files with --token_dictionary and --gene_medians."
+                f"{folder}: not a folder with a gene vocabulary. Give files with --token_dictionary and --gene_medians."
             )
         for name, key in [("config.json", "max_position_embeddings"), (_REPORT_FILE, "max_length")]:
             if max_length is None and (folder / name).is_file():
@@ -152,6 +166,6 @@ def _batches(
 
 def _nothing_left(report: TokenizingReport) -> str:
     return (
-        f"No cell is left: {report.filtered_cells:,} failed the filter column, and {report.empty_cells:,} have no count "
-        "for a known gene. Check the inputs, or pass --no_filter."
+        f"No cell is left: {report.filtered_cells:,} failed the filter column, and {report.empty_cells:,} have no "
+        "count for a known gene. Check the inputs, or pass --no_filter."
     )

@@ -1,0 +1,20 @@
+"""A progress bar that spares short runs and log files."""
+
+import sys
+
+from tqdm.auto import tqdm
+
+QUIET_SECONDS = 2
+
+
+def progress_bar(activity: str, total: int, unit: str, *, leave: bool = True) -> tqdm:
+    interval = 0.1 if sys.stderr.isatty() else 30
+    return tqdm(
+        desc=activity,
+        total=total,
+        unit=f" {unit}",
+        unit_scale=total >= 1000,
+        leave=leave,
+        delay=QUIET_SECONDS,
+        mininterval=interval,
+    )
