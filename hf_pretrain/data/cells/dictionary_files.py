@@ -27,7 +27,7 @@ def _numpy_scalar(dtype: np.dtype, stored: bytes) -> Any:
     return np.frombuffer(stored, dtype.str)[0].item()
 
 
-class _DataUnpickler(pickle.Unpickler):
+class DataUnpickler(pickle.Unpickler):
     """Builds dictionaries of strings and numbers, and nothing else."""
 
     def find_class(self, module: str, name: str) -> Any:
@@ -73,7 +73,7 @@ def is_pickle(path: Path) -> bool:
 def _read_pickle(path: Path) -> Any:
     with path.open("rb") as file:
         try:
-            return _DataUnpickler(file).load()
+            return DataUnpickler(file).load()
         except Exception as error:  # A damaged pickle can raise nearly anything.
             raise InputError(
                 f"{path}: not a pickle of a plain dictionary: {error}. Copy it again, or save it as JSON."

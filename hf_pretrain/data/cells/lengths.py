@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_pretrain.data.cells.dictionary_files import _DataUnpickler, is_pickle
+from hf_pretrain.data.cells.dictionary_files import DataUnpickler, is_pickle
 from hf_pretrain.errors import InputError, notify_once
 
 _MOST_TOKENS_READ = 2**27
@@ -79,7 +79,7 @@ def check_lengths_file(file: str | os.PathLike[str], lengths: np.ndarray) -> Non
     is_pickle(path)
     with path.open("rb") as stream:
         try:
-            listed = np.fromiter(_DataUnpickler(stream).load(), np.int64)
+            listed = np.fromiter(DataUnpickler(stream).load(), np.int64)
         except Exception as error:  # A damaged pickle can raise nearly anything.
             raise InputError(
                 f"{path}: not a pickled list of lengths: {error}. Leave example_lengths_file out: it is not needed."
