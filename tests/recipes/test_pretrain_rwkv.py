@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+import signal
 import subprocess
 import sys
 from collections import Counter
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from tokenizers import ByteLevelBPETokenizer
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from hf_pretrain import Rwkv4Config, Rwkv4ForCausalLM, cli
 from hf_pretrain.data.text import demo_text
@@ -78,6 +79,40 @@ def test_another_run_needs_overwrite_which_spares_other_files(refusal, history):
     assert Path("run/notes.txt").read_text() == "mine"
     Path("run/run.json").unlink()
     assert "already holds" in refusal(run)
+
+
+def test_stop_lower_the_rate_and_go_on(history, refusal, caplog, capsys, monkeypatch):
+    def terminate_at_step_two(self, args, state, control, **kwargs):
+        if state.global_step == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+        patch.setattr(TrainerCallback, "on_step_end", terminate_at_step_two)
+        run("--learning_rate 1e-2")
+    assert stop.value.code == 143
+    assert not Path("run/model.safetensors").exists()
+
+    record = Path("run/run.json").read_text()
+    assert "seed was 42, now 1" in refusal(run, "--seed 1")
+    assert "global_batch_size was 4, now 8" in refusal(run, "--gradient_accumulation_steps 2")
+    assert "hidden_size was 16, now 32" in refusal(run, "--hidden_size 32 --allow_changes")
+    assert Path("run/run.json").read_text() == record
+
+    run("--learning_rate 1e-3")
+    assert "learning_rate was 0.01, now 0.001" in caplog.text
+    assert history("run", "learning_rate") == pytest.approx([1e-2, 1e-2 * 0.1**0.25, 1e-3 * 0.1**0.5, 1e-3 * 0.1**0.75])
+    run("--learning_rate 1e-3")
+    assert "is finished" in capsys.readouterr().out
+
+
+def test_a_finished_run_can_only_be_extended(history, refusal):
+    run()
+    assert "finished run with other settings" in refusal(run, "--learning_rate 1e-4")
+    run("--max_steps 6")
+    assert len(history("run", "loss")) == 6
+    shutil.rmtree("run/checkpoint-6")
+    shutil.rmtree("run/checkpoint-4")
+    assert "no checkpoint to extend it from" in refusal(run, "--max_steps 8")
 
 
 def test_a_runs_inputs_are_never_replaced(refusal):

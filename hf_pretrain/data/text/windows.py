@@ -79,6 +79,7 @@ class RandomWindows(_Windows):
                 f"{max_length + 1:,}. Add text, or lower --max_length."
             )
         self.tokens, self.max_length, self.rows_per_epoch, self.seed = tokens, max_length, rows_per_epoch, seed
+        self.digest = tokens.digest and f"{len(tokens):,} tokens ({tokens.digest}), window seed {seed}"
 
     def __len__(self) -> int:
         return self.rows_per_epoch

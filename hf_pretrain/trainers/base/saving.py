@@ -16,7 +16,7 @@ from hf_pretrain.errors import InputError
 from hf_pretrain.trainers.checkpoints import Manifest, discard, rotate
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_TORCH_WRITE_FAILURES = ("inline_container", "PytorchStreamWriter")
+_TORCH_WRITE_FAILURES = ("inline_container", "PytorchStreamWriter", "iostream error")
 
 
 class Saving(Trainer):

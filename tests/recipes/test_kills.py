@@ -1,0 +1,10 @@
+import pytest
+
+from benchmarks.kill import RECIPES, run_trials
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_killed_run_ends_on_the_unbroken_runs_weights(recipe, tmp_path):
+    outcome = run_trials(recipe, 1, tmp_path)
+    assert outcome.exact == 1
+    assert outcome.kills > 0
