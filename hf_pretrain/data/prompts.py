@@ -25,6 +25,7 @@ Prompt = dict[str, Any]
 _USUAL_FIELDS = ("prompt", "query", "question", "instruction", "text")
 _TAKEN_NAMES = ("prompt", "input_ids", "samples", "prompts", "outputs", "tokenizer")
 _ROWS_ABOVE_A_HEADER = 10
+_CODE_FENCE = "```"
 
 
 def read_prompts(
@@ -158,7 +159,7 @@ def _numbered_rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str] |
     reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True), 1
     try:
         for cells in reader:
-            if any(map(str.strip, cells)):
+            if any(map(str.strip, cells)) and cells != [_CODE_FENCE]:
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:

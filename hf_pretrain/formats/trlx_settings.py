@@ -179,6 +179,8 @@ def _batch(keys: Keys, current: Mapping[str, Any]) -> dict[str, Any]:
 
 def _count(keys: Keys, key: str) -> int | None:
     value, place, _ = keys.get(key, Setting(None, ""))
+    if isinstance(value, str) and value.isdecimal():
+        value = int(value)
     if value is not None and not (type(value) in (int, float) and 1 <= value < math.inf and value == int(value)):
         raise InputError(f"{place}: {key} is {value!r}, but must be a whole number above 0.")
     return None if value is None else int(value)

@@ -35,6 +35,7 @@ def read(tmp_path):
         ("p.csv", 'prompt,topic\n"A café, twice",food\n"He said ""no""",talk\n', ROWS),
         ("p.csv", 'My prompts;;\n;;\ntopic;Prompt;\nfood;A café, twice;\n;;\ntalk;"He said ""no""";\n', ROWS),
         ("p.csv", 'prompt\n"A café, twice"\nHe said "no"\n', BARE),
+        ("p.csv", '```csv\nprompt\n"A café, twice"\nHe said "no"\n```\n', BARE),
         ("p.tsv", 'prompt\ttopic\nA café, twice\tfood\nHe said "no"\ttalk\n', ROWS),
     ],
 )

@@ -78,7 +78,7 @@ def test_overrides_lie_between_the_preset_and_the_flags(argv):
             {"train.batch_size": 32, "train.minibatch_size": 8},
             {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4},
         ),
-        ({"train.batch_size": 24}, {"per_device_train_batch_size": 24, "gradient_accumulation_steps": 1}),
+        ({"train.batch_size": "24"}, {"per_device_train_batch_size": 24, "gradient_accumulation_steps": 1}),
         ({"train.minibatch_size": 25}, {"per_device_train_batch_size": 25, "gradient_accumulation_steps": 4}),
         ({"train.eval_interval": 1e6, "train.total_steps": None}, {"eval_steps": 10**6, "max_steps": -1}),
         ({"scheduler.name": "CosineAnnealing"}, {"lr_scheduler_type": "cosine"}),
