@@ -1,11 +1,17 @@
 import os
 from pathlib import Path
 
+from tests.mock_hub import TOKEN, MockHub
+
+HUB = MockHub()
+
 # Set before the libraries read them: tests never use the network, and parallel workers do not fight for cores.
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ |= {"HF_ENDPOINT": HUB.url, "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
+from huggingface_hub import constants as hub_constants
 from transformers.utils import logging as transformers_logging
 
 from hf_pretrain.errors import notify_once
@@ -29,3 +35,14 @@ def fresh_notices():
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HF_PRETRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    """An empty Hub on loopback, which is the only place that the client can reach."""
+    assert HUB.url == hub_constants.ENDPOINT
+    monkeypatch.setattr(hub_constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(hub_constants, "HF_HUB_CACHE", str(tmp_path_factory.mktemp("downloads")))
+    monkeypatch.setattr("hf_pretrain.formats.pushing._SECONDS_BEFORE_RETRIES", (0, 0))
+    with HUB.serving():
+        yield HUB
