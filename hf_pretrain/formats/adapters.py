@@ -1,7 +1,10 @@
 """Folders that hold a LoRA adapter and name its base model."""
 
+import copy
 import json
+import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -30,9 +33,13 @@ def base_of(folder: Path) -> str:
     return chain[1]
 
 
-def named_base(folder: Path) -> str:
+def _stored_base(folder: Path) -> str:
     with explained(f"{folder}: cannot read {CONFIG_NAME}"):
-        name = str(json.loads((folder / CONFIG_NAME).read_bytes()).get("base_model_name_or_path") or "")
+        return str(json.loads((folder / CONFIG_NAME).read_bytes()).get("base_model_name_or_path") or "")
+
+
+def named_base(folder: Path) -> str:
+    name = _stored_base(folder)
     cure = f"Set base_model_name_or_path in its {CONFIG_NAME} to the base model's folder."
     if not name:
         raise InputError(f"{folder}: holds an adapter that names no base model. {cure}")
@@ -42,6 +49,17 @@ def named_base(folder: Path) -> str:
     if not is_hub_name(name):
         raise InputError(f"{folder}: holds an adapter for {name}, which does not exist. {cure}")
     return name
+
+
+def hub_base_of(folder: Path) -> str | None:
+    """The base model's name, if it is one that others can load."""
+    name = _stored_base(folder)
+    return name if is_on_hub(name) and not (folder / name).exists() else None
+
+
+def is_on_hub(name: str) -> bool:
+    """By its looks alone."""
+    return bool(re.fullmatch(r"([\w.-]+/)?[\w.-]+", name)) and is_hub_name(name) and not Path(name).exists()
 
 
 def merge_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
@@ -61,6 +79,14 @@ def merge_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
     # An adapter trained on the result must name this folder as its base.
     merged.name_or_path = merged.config.name_or_path = str(folder.resolve())
     return merged.requires_grad_().eval()
+
+
+def merged_copy(adapted: Any) -> PreTrainedModel | None:
+    """Leaves the peft model as it is. None if merging is impossible, or would change what the model computes."""
+    head = adapted.get_output_embeddings()
+    if adapted.active_peft_config.is_prompt_learning or isinstance(getattr(head, "base_layer", None), NormHead):
+        return None
+    return copy.deepcopy(adapted).merge_and_unload()
 
 
 def saved_embedding_rows(folder: Path) -> int | None:

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import torch
+from huggingface_hub import snapshot_download
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -15,6 +16,7 @@ from transformers import (
 from transformers.utils import has_file
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.formats.adapters import CONFIG_NAME as ADAPTER_CONFIG_NAME
 from hf_pretrain.formats.adapters import base_of, is_adapter, merge_adapter
 from hf_pretrain.formats.reading import explained, is_hub_name
 from hf_pretrain.formats.rwkv_pth import read_pth, stand_ins_for
@@ -54,7 +56,8 @@ def load_pretrained(
     if local.is_dir():
         return read_pth(only_pth_in(local), dtype)
     if is_hub_name(name):
-        return read_transformers(name, dtype)
+        adapter = download_adapter(name)
+        return read_adapter(adapter, dtype) if adapter else read_transformers(name, dtype)
     siblings = [str(sibling) for sibling in local.parent.glob("*") if sibling.is_dir() or sibling.suffix == ".pth"]
     raise InputError(f"{local}: no such file or folder. {WHAT_TO_GIVE}{did_you_mean(str(local), siblings)}")
 
@@ -112,6 +115,17 @@ def read_adapter(folder: Path, dtype: torch.dtype | None) -> tuple[PreTrainedMod
     model, base_tokenizer = load_pretrained(base_of(folder), dtype=dtype)
     tokenizer = tokenizer_beside(str(folder))
     return merge_adapter(model, folder), base_tokenizer if tokenizer is None else tokenizer
+
+
+def download_adapter(name: str) -> Path | None:
+    """None if the repository holds anything else. `read_transformers` explains a name that leads nowhere."""
+    try:
+        if has_file(name, "config.json") or not has_file(name, ADAPTER_CONFIG_NAME):
+            return None
+    except (OSError, ValueError):
+        return None
+    with explained(f"{name}: cannot download the adapter"):
+        return Path(snapshot_download(name, ignore_patterns="*checkpoint*/*"))
 
 
 def tokenizer_beside(name: str) -> PreTrainedTokenizerBase | None:
