@@ -1,0 +1,158 @@
+"""Takes this machine's paths, and a stream's waiting tokens, out of a snapshot that is about to be published."""
+
+import contextlib
+import json
+import pickletools
+import re
+import shutil
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from safetensors.numpy import save_file
+
+from hf_pretrain.errors import notify_once
+from hf_pretrain.formats.adapters import CONFIG_NAME as ADAPTER_CONFIG_NAME
+from hf_pretrain.formats.adapters import hub_base_of
+from hf_pretrain.formats.sentencepiece_file import FIXED_SIZES, NORMALIZER, SIZED, TRAINER, VARINT, fields_of, varint_at
+
+_WHOLE_PATH = re.compile(r"(~?/|[A-Za-z]:[\\/]|file://)[^\n]*\w[^\n]*")
+_FOLDERS_IN_TEXT = re.compile(r"""(?<![^\s"'=(\[,:_])~?/([^/\s]+/)+""")
+# Tokens, labels and templates may look like paths, and must stay as they are.
+_VOCABULARIES = re.compile(r"(tokenizer|vocab|added_tokens|special_tokens_map|gene_medians|.*\.index)\.json")
+_VERBATIM_KEYS = re.compile(r".*(_token|_tokens|_tokens_decoder|_template|_strings)|id2label|label2id")
+# The corpus, the output prefix and the rules file that a sentencepiece model was trained with.
+_SENTENCEPIECE_PATHS = {TRAINER: {1, 2}, NORMALIZER: {6}}
+
+
+def scrub(folder: Path) -> None:
+    """Changed files are replaced, so the originals of hard links stay as they are. A second call changes nothing."""
+    for file in sorted(folder.rglob("*")):
+        if file.suffix == ".json" and not _VOCABULARIES.fullmatch(file.name):
+            _scrub_json(file)
+        elif file.suffix in (".pt", ".pth") and zipfile.is_zipfile(file):
+            _scrub_torch_file(file)
+        elif file.suffix == ".model":
+            with contextlib.suppress(ValueError, KeyError):  # Other kinds of vocabulary go by the same name.
+                _scrub_sentencepiece(file)
+        elif file.match("stream_*.safetensors"):
+            _scrub_stream_position(file)
+
+
+def without_paths(value: Any) -> Any:
+    """`value`, with each absolute path in it cut down to its last name."""
+    if isinstance(value, dict):
+        return {
+            without_paths(key): item if _VERBATIM_KEYS.fullmatch(str(key)) else without_paths(item)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [without_paths(item) for item in value]
+    if isinstance(value, Path):
+        return value.name
+    if not isinstance(value, str):
+        return value
+    if _WHOLE_PATH.fullmatch(value):
+        return re.split(r"[\\/]", value.rstrip("\\/"))[-1]
+    return _FOLDERS_IN_TEXT.sub("", value)
+
+
+@contextlib.contextmanager
+def _replacing(file: Path) -> Iterator[Path]:
+    draft = file.with_name(f".{file.name}")
+    try:
+        yield draft
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _scrub_json(file: Path) -> None:
+    stored = json.loads(file.read_bytes())
+    clean = without_paths(stored)
+    if file.name == ADAPTER_CONFIG_NAME:  # A folder's last name would be taken for a name on the Hub.
+        clean["base_model_name_or_path"] = hub_base_of(file.parent)
+    elif file.name == "config.json":
+        clean.pop("_name_or_path", None)
+    if clean != stored:
+        with _replacing(file) as draft:
+            draft.write_text(json.dumps(clean, indent=2) + "\n", encoding="utf-8")
+
+
+def _scrub_torch_file(file: Path) -> None:
+    """DeepSpeed stores its whole config, with any folders for logs or offloading. Nothing is unpickled here."""
+    with zipfile.ZipFile(file) as archive:
+        pickles = {name: archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl")}
+        clean = {name: _pickle_without_paths(pickle) for name, pickle in pickles.items()}
+        if clean == pickles:
+            return
+        with _replacing(file) as draft, zipfile.ZipFile(draft, "w") as copy:
+            for name in archive.namelist():
+                if name in clean:
+                    copy.writestr(name, clean[name])
+                    continue
+                with archive.open(name) as source, copy.open(name, "w", force_zip64=True) as target:
+                    shutil.copyfileobj(source, target)
+
+
+def _pickle_without_paths(pickle: bytes) -> bytes:
+    """torch writes protocol 2, where a string is an opcode, four bytes of length and UTF-8."""
+    parts, done = [], 0
+    for opcode, text, start in pickletools.genops(pickle):
+        if opcode.name == "BINUNICODE" and start and _looks_like_text(text) and without_paths(text) != text:
+            clean = without_paths(text).encode()
+            parts += [pickle[done : start + 1], len(clean).to_bytes(4, "little"), clean]
+            done = start + 5 + int.from_bytes(pickle[start + 1 : start + 5], "little")
+    return b"".join([*parts, pickle[done:]])
+
+
+def _looks_like_text(text: Any) -> bool:
+    """Protocol 2 also stores bytes as strings, such as a generator's state, and those must not be cut."""
+    return len(text) > 8 and text.isprintable()
+
+
+def _scrub_sentencepiece(file: Path) -> None:
+    model = file.read_bytes()
+    parts = []
+    for number, field, value in _fields_in_order(model):
+        paths = _SENTENCEPIECE_PATHS.get(number, set())
+        if paths and any(re.search(rb"[\\/]", text) for key in paths for text in fields_of(value).get(key, [])):
+            kept = b"".join(inner for key, inner, _ in _fields_in_order(value) if key not in paths)
+            field = _varint(number * 8 + SIZED) + _varint(len(kept)) + kept
+        parts.append(field)
+    if (clean := b"".join(parts)) != model:
+        with _replacing(file) as draft:
+            draft.write_bytes(clean)
+
+
+def _fields_in_order(message: bytes) -> Iterator[tuple[int, bytes, bytes]]:
+    """Each protobuf field's number, all of its bytes, and those of its value."""
+    start = 0
+    while start < len(message):
+        tag, value_start = varint_at(message, start)
+        number, wire_type = divmod(tag, 8)
+        if wire_type == VARINT:
+            end = varint_at(message, value_start)[1]
+        elif wire_type == SIZED:
+            size, value_start = varint_at(message, value_start)
+            end = value_start + size
+        else:
+            end = value_start + FIXED_SIZES[wire_type]
+        yield number, message[start:end], message[value_start:end]
+        start = end
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+
+
+def _scrub_stream_position(file: Path) -> None:
+    """Beside its place in the data, the file holds rows that were packed and not yet trained on."""
+    with safe_open(file, "numpy") as stored:
+        metadata, arrays = stored.metadata(), {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+    if any(array.size for array in arrays.values()):
+        notify_once("Pushed checkpoints leave out the rows that the stream has read ahead. Resuming one skips them.")
+        with _replacing(file) as draft:
+            save_file({name: array[:0] for name, array in arrays.items()}, draft, metadata=metadata)
