@@ -1,0 +1,134 @@
+"""README.md for a saved model. Its last line is a digest of the rest, which tells whether a person has edited it."""
+
+import hashlib
+import html
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from huggingface_hub import ModelCard, ModelCardData
+
+from hf_pretrain.errors import notify_once
+from hf_pretrain.formats.adapters import hub_base_of, is_adapter
+from hf_pretrain.formats.card_usage import genes_in, has_code, task_of, usage_snippet
+from hf_pretrain.formats.publishable import CARD_NAME, CURVES_NAME, count_weights, read_settings
+from hf_pretrain.formats.scrubbing import without_paths
+
+CUSTOM_CODE_TAG = "custom_code"
+_SEAL = "<!-- hf_pretrain card 1, {}: rewritten at each push, unless you change anything in this file. -->"
+_PARTS = re.compile(r"---\n(.*?)\n---\n\n# ([^\n]*)\n(?:.*?\n```\n)?(.*)\n<!--", re.DOTALL)
+_PEFT_FORM = re.compile(r"---\n(.*?)\n---\n(.*)### Framework versions\s+(- PEFT \S+\s*)+", re.DOTALL)
+_MARKUP = re.compile(r"[\\`*\[\]|#~$@{}]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
+_CURVES = f"\n![Training curves]({CURVES_NAME})\n"
+
+
+@dataclass
+class Card:
+    """What the folder cannot tell. `title` and `report` are Markdown, so users' text goes through `as_text` first."""
+
+    title: str
+    metadata: dict[str, Any] = field(default_factory=dict)
+    report: str = ""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        """None if a person has written in the folder's README.md. An empty card if there is nothing to keep."""
+        stored = (folder / CARD_NAME).read_bytes() if (folder / CARD_NAME).is_file() else b""
+        if not is_replaceable(stored):
+            return None
+        if not is_unedited(stored) or not (parts := _PARTS.match(_decoded(stored))):
+            return cls("")
+        return cls(parts[2], yaml.safe_load(parts[1]), parts[3].removesuffix(_CURVES).strip())
+
+    def write(self, folder: Path, repo_id: str | None = None, revision: str | None = None) -> None:
+        """Describe the model in `folder`, for use from `repo_id` or else from that folder."""
+        if self.read(folder) is None:
+            notify_once(f"The {CARD_NAME} beside the model is yours, and stays as it is. Delete it for a new card.")
+            return
+        metadata = self._metadata(folder)
+        text = f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---\n\n# {self.title}\n"
+        if is_adapter(folder) or (folder / "config.json").is_file():
+            snippet = usage_snippet(folder, repo_id or ".", revision, CUSTOM_CODE_TAG in metadata["tags"])
+            text += f"\n{_summary(folder)}\n\n## Use\n\n```python\n{snippet}\n```\n"
+        text += f"\n{self.report}\n" if self.report else ""
+        text += _CURVES if (folder / CURVES_NAME).is_file() else ""
+        draft = folder / f".{CARD_NAME}"
+        draft.write_bytes(f"{text}\n{_seal_of(text)}\n".encode())
+        draft.replace(folder / CARD_NAME)
+
+    def _metadata(self, folder: Path) -> dict[str, Any]:
+        tags = ["hf_pretrain", *self.metadata.get("tags", []), *([CUSTOM_CODE_TAG] if has_code(folder) else [])]
+        metadata = self.metadata | {"library_name": "transformers", "tags": list(dict.fromkeys(tags))}
+        if genes_in(folder):  # The Hub's pipelines and widgets take text.
+            metadata["tags"] = list(dict.fromkeys([*tags, "biology", "single-cell"]))
+        elif is_adapter(folder) or (folder / "config.json").is_file():
+            metadata.setdefault("pipeline_tag", task_of(folder)[1])
+        if is_adapter(folder):
+            metadata |= {"library_name": "peft", "base_model": hub_base_of(folder)}
+        return {key: value for key, value in metadata.items() if value}
+
+
+def is_unedited(card: bytes) -> bool:
+    text, _, seal = _decoded(card).rstrip().rpartition("\n")
+    return seal == _seal_of(text)
+
+
+def is_replaceable(card: bytes) -> bool:
+    """Whether no person has written in it: it is empty, ours, or the blank form that peft saves with an adapter."""
+    if form := _PEFT_FORM.fullmatch(_decoded(card)):
+        keys = set(re.findall(r"(?m)^(\w+):", form[1]))
+        is_blank = form[2].split() == ModelCard.from_template(ModelCardData()).text.split()
+        return is_blank and keys <= {"base_model", "library_name", "pipeline_tag", "tags"}
+    return not card.strip() or is_unedited(card)
+
+
+def _decoded(card: bytes) -> str:
+    """git and editors may change line ends, or add a byte order mark, without anyone having edited."""
+    return card.decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+
+
+def _seal_of(text: str) -> str:
+    return _SEAL.format(hashlib.sha256(text.encode()).hexdigest()[:16])
+
+
+def _summary(folder: Path) -> str:
+    size = f" of {count:,} parameters" if (count := count_weights(folder)) else ""
+    if is_adapter(folder):
+        base = hub_base_of(folder)
+        return f"An adapter{size} for {as_text(base) if base else 'a model that is not on the Hub'}."
+    architectures = read_settings(folder / "config.json").get("architectures") or ["A model"]
+    code = " Its code is in the files beside this one, so loading it needs `trust_remote_code=True`."
+    return f"{as_text(architectures[0])}{size}." + (code if has_code(folder) else "")
+
+
+def one_line(value: Any) -> str:
+    """Without paths, line breaks or control characters."""
+    text = str(without_paths(value))
+    return " ".join("".join(character if character.isprintable() else " " for character in text).split())
+
+
+def as_text(value: Any) -> str:
+    """Markdown that shows `value` and does nothing else."""
+    if isinstance(value, list | tuple):
+        return ", ".join(map(as_text, value))
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return f"{value:,}" if isinstance(value, int) else f"{value:.5g}"
+    return _MARKUP.sub(r"\\\g<0>", html.escape(one_line(value), quote=False))
+
+
+def tables(sections: Mapping[str, Mapping[str, Any]]) -> str:
+    """A heading and a table for each section that has a value."""
+    return "\n\n".join(
+        "\n".join([f"## {heading}", "", "| | |", "|---|---|", *rows])
+        for heading, values in sections.items()
+        if (rows := list(_rows(values)))
+    )
+
+
+def _rows(values: Mapping[str, Any]) -> Iterable[str]:
+    return (
+        f"| {as_text(name)} | {as_text(value)} |" for name, value in values.items() if value not in (None, "", {}, [])
+    )
