@@ -1,0 +1,29 @@
+"""Publish a saved model on the Hub, with its tokenizer, code and card."""
+
+import argparse
+from pathlib import Path
+
+from hf_pretrain.errors import notify_once
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", type=Path, help="a saved model, adapter or checkpoint")
+    parser.add_argument("repository", metavar="REPO", help="NAME or OWNER/NAME; it is made if it does not exist")
+    parser.add_argument("--private", action="store_true", help="make it private, and refuse one that is public")
+    parser.add_argument("--revision", help="the branch, which is made if it does not exist (default: main)")
+    parser.add_argument("--message", help="of the commit (default: Upload the model)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from hf_pretrain.formats.publishable import other_files, require_model
+    from hf_pretrain.formats.pushing import push_folder
+    from hf_pretrain.formats.uploading import Repository
+
+    folder = args.folder.expanduser()
+    require_model(folder)
+    repository = Repository(args.repository, private=args.private or None, revision=args.revision)
+    if others := other_files(folder):
+        listed = ", ".join(others[:5]) + (f" and {len(others) - 5:,} more" if len(others) > 5 else "")
+        notify_once(f"Left out, as no part of the model: {listed}. `hf upload` pushes any file.")
+    commit = push_folder(folder, repository, args.message or "Upload the model")
+    print(f"Pushed {folder} to {commit.commit_url}")

@@ -1,0 +1,143 @@
+"""A model repository on the Hub, which takes a folder as one commit."""
+
+import json
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_token, is_offline_mode
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.utils import validate_repo_id
+
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.formats.model_card import is_replaceable, is_unedited
+from hf_pretrain.formats.publishable import CARD_NAME, MODEL_FILES, TOKENIZER_PARTS
+
+_REFUSALS = (401, 402, 403)
+_TOKEN_CURE = "Run `hf auth login`, or set HF_TOKEN, with a token that may write"
+_TEXT_SUFFIXES = (".md", ".json", ".py", ".jinja")
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether the same request could succeed a little later."""
+    if isinstance(error, HfHubHTTPError):
+        return error.response.status_code >= 500 or error.response.status_code in (408, 429)
+    return not isinstance(error, ValueError) or isinstance(error, json.JSONDecodeError)  # A proxy's error page.
+
+
+@dataclass
+class Repository:
+    """`name` gains its owner, if it had none, on `connect`."""
+
+    name: str
+    token: str | None = field(default=None, repr=False)
+    private: bool | None = None
+    revision: str | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            validate_repo_id(self.name)
+        except HFValidationError:
+            raise InputError(
+                f"{self.name!r} cannot name a repository. Give NAME or OWNER/NAME, in letters, digits and any of -_."
+            ) from None
+        if is_offline_mode():
+            raise InputError(f"Cannot push to {self.name} while HF_HUB_OFFLINE is set. Unset it, or push later.")
+        self.token = self.token or get_token()
+        if not self.token:
+            raise InputError(f"Pushing to {self.name} needs a token. {_TOKEN_CURE}.")
+        if not (self.token.isascii() and self.token.isprintable() and " " not in self.token):
+            raise InputError(f"The Hub token holds a space or a stray character. {_TOKEN_CURE}.")
+        self._api = HfApi(token=self.token, library_name="hf_pretrain")
+        self._connected = False
+
+    def connect(self) -> None:
+        """Make the repository and the branch. A refusal is an `InputError`; any other error may pass with time."""
+        if self._connected:
+            return
+        try:
+            self._create()
+            if self.revision not in (None, "main") and not self._api.revision_exists(self.name, self.revision):
+                self._api.create_branch(self.name, branch=self.revision, exist_ok=True)
+        except HfHubHTTPError as error:
+            if may_pass(error):
+                raise
+            refused = error.response.status_code in _REFUSALS
+            cure = f"{_TOKEN_CURE} there." if refused else "Check the name, the owner and the revision."
+            raise InputError(f"The Hub refuses a push to {self.name} ({self.describe(error)}). {cure}") from None
+        self._connected = True
+
+    def _create(self) -> None:
+        try:
+            self.name = self._api.create_repo(self.name, private=self.private).repo_id
+            return
+        except HfHubHTTPError as error:
+            if (status := error.response.status_code) not in (409, *_REFUSALS):
+                raise
+        # A token for one repository may not create any. But `exist_ok` is content with a repository that it can read.
+        self.name = self._api.create_repo(self.name, private=self.private, exist_ok=True).repo_id
+        if status in _REFUSALS:
+            self._api.auth_check(self.name, write=True)
+        if self.private and self._api.model_info(self.name).private is False:
+            raise InputError(f"{self.name} exists and is public. Make it private on the Hub, or choose another name.")
+
+    def upload(self, folder: Path, message: str) -> CommitInfo:
+        """Commit everything in `folder`, and delete what a loader could mix with it, such as earlier shards."""
+        self.connect()
+        files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+        for name, path in files.items():
+            if path.suffix in _TEXT_SUFFIXES and self._holds_token(path):
+                raise InputError(f"{name} holds your Hub token. Take it out")
+        there = self._files()
+        if CARD_NAME in there and CARD_NAME in files and self._would_lose_edits(files[CARD_NAME]):
+            notify_once(f"The {CARD_NAME} of {self.name} was written or edited by hand, and stays as it is.")
+            del files[CARD_NAME]
+        folders = tuple(f"{path.name}/" for path in folder.iterdir() if path.is_dir())
+        replaced = [kind for kind in (MODEL_FILES, TOKENIZER_PARTS) if any(map(kind.fullmatch, files))]
+        stale = [
+            name
+            for name in there - files.keys()
+            if name.startswith(folders) or any(kind.fullmatch(name) for kind in replaced)
+        ]
+        operations = [
+            *(CommitOperationAdd(name, path) for name, path in files.items()),
+            *(CommitOperationDelete(name) for name in sorted(stale)),
+        ]
+        return self._api.create_commit(self.name, operations, commit_message=message, revision=self.revision)
+
+    def _holds_token(self, path: Path) -> bool:
+        """A very short token, as a private mirror may accept, would be found in any text."""
+        return len(token := str(self.token).encode()) >= 8 and token in path.read_bytes()
+
+    def _files(self) -> set[str]:
+        try:
+            return {file.rfilename for file in self._api.model_info(self.name, revision=self.revision).siblings or ()}
+        except HfHubHTTPError as error:
+            if error.response.status_code != 404:  # A mirror may not know a repository before its first commit.
+                raise
+            return set()
+
+    def _would_lose_edits(self, card: Path) -> bool:
+        return is_unedited(card.read_bytes()) and not is_replaceable(self._read(self.name, CARD_NAME, self.revision))
+
+    def config_of(self, other: str) -> dict[str, Any] | None:
+        """None if the Hub shows this user no such model."""
+        try:
+            return json.loads(self._read(other, "config.json"))
+        except HfHubHTTPError as error:
+            if may_pass(error):
+                raise
+            return None
+
+    def _read(self, repository: str, name: str, revision: str | None = None) -> bytes:
+        with tempfile.TemporaryDirectory() as cache:
+            return Path(self._api.hf_hub_download(repository, name, revision=revision, cache_dir=cache)).read_bytes()
+
+    def describe(self, error: BaseException) -> str:
+        """One line, without the token."""
+        if isinstance(error, HfHubHTTPError):
+            cause = f"{error.response.status_code} {error.server_message or error.response.reason_phrase}"
+        else:
+            cause = str(error) or type(error).__name__
+        return " ".join(cause.replace(str(self.token), "<token>").split()).rstrip(".")

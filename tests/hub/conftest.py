@@ -1,0 +1,17 @@
+import pytest
+
+from tests.mock_hub import TOKEN
+
+
+@pytest.fixture(autouse=True)
+def nothing_private_is_uploaded(hub, tmp_path, monkeypatch):
+    """Holds for every test here."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("hf_pretrain.trainers.curves.draw_curves", lambda *args: args[1].write_bytes(b"picture"))
+    monkeypatch.setattr("hf_pretrain.trainers.run._SAMPLE_TOKENS", 2)
+    yield
+    for name, data in hub.everything_received():
+        assert TOKEN.encode() not in data, name
+        assert str(tmp_path.parent).encode() not in data, name
+        assert not name.endswith(("training_args.bin", ".arrow")), name
+    assert not list(tmp_path.rglob(".pushing-*"))
