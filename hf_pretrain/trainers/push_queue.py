@@ -1,0 +1,153 @@
+"""Pushes in the background, one at a time and in order. A failure is reported and retried, and reaches no caller."""
+
+import shutil
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor  # noqa: F401  (See `_finish_at_exit`.)
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import CommitInfo
+
+from hf_pretrain.errors import InputError, logger
+from hf_pretrain.formats.publishable import CARD_NAME, checkpoint_files, model_files, report_files, snapshot
+from hf_pretrain.formats.pushing import Push, explaining_a_failed_push
+from hf_pretrain.trainers.checkpoints import Manifest
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 15.0, 600.0
+_ROOM_IN_CHECKPOINTS = 2
+
+
+class CheckpointPush(Push):
+    """A checkpoint's model at the top of the repository and, if it has a `place` there, the checkpoint itself."""
+
+    prefix = ".pushing-checkpoint-"
+    _place: str | None = None
+
+    def add_checkpoint(self, checkpoint: Path, place: str | None) -> None:
+        snapshot(checkpoint, [*model_files(checkpoint), *report_files(checkpoint)], self.files, link=True)
+        (self.files / CARD_NAME).unlink(missing_ok=True)  # peft's blank form.
+        reports = [name for name in report_files(self.source) if name != "trainer_state.json"]
+        snapshot(self.source, reports, self.files, link=False)
+        if place:
+            snapshot(checkpoint, checkpoint_files(checkpoint), self.files / place, link=True)
+        self.origin, self._place = checkpoint, place
+        self.checkpoint_bytes = sum(path.stat().st_size for path in checkpoint.rglob("*"))
+
+    def _clean(self) -> None:
+        super()._clean()
+        if self._place:  # Some files were left out or have changed their size.
+            Manifest.read(self.files / self._place).seal(self.files / self._place)
+
+
+@dataclass(eq=False)
+class _Job:
+    push: Push
+    replaceable: bool = False
+    future: Future[CommitInfo] | None = None
+
+
+class PushQueue:
+    def __init__(self) -> None:
+        self._waiting: list[_Job] = []
+        self._changed = threading.Condition()
+        self._working = self._finishing = False
+
+    def add_checkpoint(self, push: CheckpointPush, *, replaceable: bool) -> None:
+        """A `replaceable` push gives way to the next one, if it has not gone through by then."""
+        with self._changed:
+            self._make_room(push)
+            self._add(_Job(push, replaceable))
+
+    def add_model(self, push: Push) -> Future[CommitInfo]:
+        future = Future[CommitInfo]()
+        future.set_running_or_notify_cancel()
+        with self._changed:
+            self._add(_Job(push, future=future))
+        self._finish_at_exit()
+        return future
+
+    def finish(self) -> None:
+        """Wait for every push. Those that still fail are given up."""
+        with self._changed:
+            self._finishing = True
+            self._changed.notify_all()
+            try:
+                self._changed.wait_for(lambda: not self._working)
+            finally:
+                self._finishing = False
+
+    @property
+    def is_busy(self) -> bool:
+        return self._working
+
+    def _finish_at_exit(self) -> None:
+        """The client needs thread pools, which close before `atexit` runs. This hook runs before they close."""
+        threading._register_atexit(self.finish)  # type: ignore[attr-defined]
+
+    def _add(self, job: _Job) -> None:
+        for older in [older for older in self._waiting if older.replaceable]:
+            self._drop(older)
+        self._waiting.append(job)
+        self._changed.notify_all()
+        if not self._working:
+            threading.Thread(target=self._work, name="hf_pretrain push", daemon=True).start()
+            self._working = True
+
+    def _make_room(self, newest: CheckpointPush) -> None:
+        """Snapshots keep rotated checkpoints on the disk, which must not cost the run its next save."""
+        for job in [job for job in self._waiting if job.future is None and not job.replaceable]:
+            if shutil.disk_usage(newest.files).free < _ROOM_IN_CHECKPOINTS * newest.checkpoint_bytes:
+                logger.warning(f'The push "{job.push.message}" is given up, because the disk is nearly full.')
+                self._drop(job)
+
+    def _drop(self, job: _Job) -> None:
+        self._waiting.remove(job)
+        job.push.discard()
+
+    def _work(self) -> None:
+        pause = _FIRST_PAUSE
+        while job := self._next():
+            if self._settle(job):
+                job.push.discard()
+                pause = _FIRST_PAUSE
+            else:
+                self._put_back(job, pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _next(self) -> _Job | None:
+        with self._changed:
+            if self._waiting:
+                return self._waiting.pop(0)
+            self._working = False
+            self._changed.notify_all()
+            return None
+
+    def _settle(self, job: _Job) -> bool:
+        """False if the push is to be tried again later."""
+        push, is_last_chance = job.push, self._finishing or job.future is not None
+        if not is_last_chance:
+            try:
+                push.send()
+            except Exception as error:
+                push.report(error, "Training goes on, and the push will be tried again.")
+                return False
+            return True
+        try:
+            with explaining_a_failed_push(push.origin, push.repository):
+                commit = push.send_patiently()
+        except InputError as error:
+            logger.warning(str(error))
+            if job.future:
+                job.future.set_exception(error)
+        else:
+            if job.future:
+                job.future.set_result(commit)
+        return True
+
+    def _put_back(self, job: _Job, pause: float) -> None:
+        with self._changed:
+            self._waiting.insert(0, job)
+            if job.replaceable and len(self._waiting) > 1:
+                self._drop(job)
+            elif not self._finishing:
+                self._changed.wait(pause)  # A new push, or the end of the run, cuts this short.
