@@ -48,7 +48,7 @@ def measure(folder: Path, cells: int, layout: str, vocabulary: str) -> tuple[flo
     started = time.perf_counter()
     tokenize_cells(folder / f"{cells}-{layout}.h5ad", folder / "out", vocabulary=given, overwrite=True)
     seconds, peak = time.perf_counter() - started, resident_bytes(peak=True)
-    return seconds, peak, peak - before
+    return seconds, peak, max(peak - before, 2**20)
 
 
 def main() -> None:
@@ -71,9 +71,7 @@ def main() -> None:
         )
         for size, (seconds, peak, added) in zip(sizes, (small, large), strict=True):
             rows.append([*case, f"{size:,}", f"{seconds:.2f} s", f"{peak / 2**20:.0f} MiB", f"{added / 2**20:.0f} MiB"])
-        rows.append(
-            [*case, "10x", *(f"{more / max(less, 1e-9):.2f}x" for less, more in zip(small, large, strict=True))]
-        )
+        rows.append([*case, "10x", *(f"{more / less:.2f}x" for less, more in zip(small, large, strict=True))])
     print(describe_machine(["numpy", "h5py", "pyarrow"]), end="\n\n")
     print(markdown_table(["layout", "vocabulary", "cells", "time", "peak memory", "added by tokenising"], rows))
 

@@ -73,7 +73,7 @@ class CellCorpus:
         return genes
 
     def read(
-        self, activity: str, numbers: Mapping[str, int], report: TokenizingReport
+        self, activity: str | None, numbers: Mapping[str, int], report: TokenizingReport
     ) -> Generator[Counts, None, None]:
         """The counts of the genes in `numbers`, under those numbers, for the cells that passed the filter."""
         with progress_bar(activity, self.size, "cells") as progress:

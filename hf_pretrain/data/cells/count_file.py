@@ -15,7 +15,6 @@ from hf_pretrain.errors import InputError, did_you_mean, notify_once
 
 MAIN_LAYER = "X"
 _USUAL_COUNT_LAYERS = {"counts", "count", "raw", "raw_counts", "counts_raw", "rawcounts", "umi", "umis", "umi_counts"}
-_TYPE_COLUMNS = ("feature_types", "feature_type")
 _GENE_TYPE = "Gene Expression"
 
 Column = Callable[[slice], pa.Array]
@@ -38,9 +37,10 @@ class CountFile:
 
     def is_gene(self) -> np.ndarray:
         """False for the antibodies, guides and peaks that 10x lists among the genes."""
-        for name in _TYPE_COLUMNS:
-            if _GENE_TYPE in (types := self.gene_labels.get(name, [])):
-                return np.isin(types, [_GENE_TYPE, "", "nan"])  # Merging files leaves some genes without a type.
+        for labels in self.gene_labels.values():
+            if _GENE_TYPE in labels:
+                # Merging files leaves some genes without a type.
+                return np.array([" ".join(label.split()).title() in (_GENE_TYPE, "", "Nan") for label in labels])
         return np.ones(self.matrix.shape[1], bool)
 
     def blocks(self, scratch: Path, fractional_counts: bool) -> Generator[Block, None, None]:

@@ -87,7 +87,9 @@ FORMS = LAYOUTS | {
     "counts layer": lambda: h5ad(LOGGED, layers={"counts": sparse.csr_matrix(COUNTS)}),
     "no X": lambda: h5ad(None, layers={"counts": COUNTS}),
     "raw with all genes": lambda: h5ad(LOGGED[:, :5] - 1, IDS[:5], layers={"counts": COUNTS[:, :5]}, raw=COUNTS),
-    "merged feature types": lambda: h5ad(var={"feature_types": pd.Categorical(["Gene Expression", None] * 6)}),
+    "merged feature types": lambda: h5ad(
+        var={"feature_types": ["Gene Expression", None, "gene expression", "nan"] * 3}
+    ),
 }
 
 
@@ -171,6 +173,12 @@ def test_aliases_are_added_to_their_gene():
 def test_a_fitted_vocabulary_holds_neither_row_numbers_nor_missing_ids(genes, var, fitted):
     tokenize(h5ad(genes=genes, var=var), vocabulary=None)
     assert list(GeneVocabulary.from_folder("out").medians) == sorted(fitted)
+
+
+def test_antibodies_are_not_fitted_whatever_their_column_is_called():
+    ids, _, types = map(list, zip(*files.FEATURES, strict=True))
+    _, report = tokenize(h5ad(files.WITH_ANTIBODY, ids, var={"feature_types-0": types}), vocabulary=None)
+    assert (report.known_genes, report.other_features) == (12, 1)
 
 
 def test_named_layers_columns_and_genomes_are_obeyed():

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import anndata
@@ -14,7 +15,7 @@ from scipy import sparse
 
 from hf_pretrain import InputError
 from hf_pretrain.cli import main
-from hf_pretrain.data.cells import dataset_folder, matrices, progress, tokenizing
+from hf_pretrain.data.cells import dataset_folder, matrices, medians, progress, tokenizing
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from tests.data.cells import count_files as files
 from tests.data.cells.count_files import COUNTS, EXPECTED, GENES, IDS, MEDIANS, SYMBOLS, h5ad, loom, mtx, tokenize
@@ -128,6 +129,25 @@ def test_many_files_become_shards_in_input_order(monkeypatch):
     assert cells["input_ids"] == EXPECTED[::-1] + EXPECTED
     assert cells["years"] == [0.5] * 23 + [30] * 23 and cells["donor"] == [None] + ["d"] * 22 + ["7"] * 23
     assert cells["file"] == ["a/z.h5ad"] * 23 + ["b.h5ad"] * 23
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc"])
+def test_memory_does_not_grow_with_the_cells(layout, monkeypatch):
+    monkeypatch.setattr(matrices, "BLOCK_ENTRIES", 10_000)
+    monkeypatch.setattr(matrices, "_POINTERS_AT_ONCE", 2_000)
+    monkeypatch.setattr(medians, "EXACT_VALUES", 10_000)
+    tokenize(h5ad())  # Loads the libraries.
+    peaks = []
+    for copies in (200, 2000):
+        counts = sparse.csr_matrix(np.tile(COUNTS, (copies, 1))).asformat(layout)
+        anndata.AnnData(counts, var=pd.DataFrame(index=IDS)).write_h5ad("cells.h5ad")
+        tracemalloc.start()
+        try:
+            tokenizing.tokenize_cells("cells.h5ad", str(copies))
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+    assert peaks[1] <= 1.5 * peaks[0]
 
 
 def cut_short(path, keep=0.6):
