@@ -2,6 +2,7 @@
 
 import argparse
 
+from hf_pretrain.cli._devices import add_device_argument, find_device
 from hf_pretrain.errors import InputError
 
 
@@ -15,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top_p", type=float, default=0.9, help="1 samples from every token (default: %(default)s)")
     parser.add_argument("--repetition_penalty", type=float, default=1.0, help="1 is none (default: %(default)s)")
     parser.add_argument("--seed", type=int, help="makes the text repeatable")
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: the accelerator, if there is one)")
+    add_device_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -26,11 +27,7 @@ def run(args: argparse.Namespace) -> None:
 
     sampling = {name: getattr(args, name) for name in ("max_new_tokens", "temperature", "top_p", "repetition_penalty")}
     check_sampling(**sampling)
-    try:
-        device = torch.empty(0, device=args.device or torch.accelerator.current_accelerator(True) or "cpu").device
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"--device {args.device}: no such device here. hf-pretrain doctor lists them.") from error
+    device = find_device(args.device)
 
     # Many CPUs only emulate half precision.
     model, tokenizer = load_pretrained(args.model, dtype=torch.float32 if device.type == "cpu" else None)

@@ -1,0 +1,106 @@
+"""One vector for each cell, from a model that reads ranked genes."""
+
+import contextlib
+from collections.abc import Generator
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from datasets import Dataset
+from torch.nn.utils.rnn import pad_sequence
+from transformers import BertForSequenceClassification, PreTrainedConfig, PreTrainedModel
+
+from hf_pretrain.data.cells.progress import progress_bar
+from hf_pretrain.data.cells.sources import CountsSource, DatasetSource
+from hf_pretrain.data.cells.vocabulary import GeneVocabulary
+from hf_pretrain.errors import InputError
+
+__all__ = ["CellOutputs", "embed_cells"]
+
+Mode = Literal["cell", "cls"]
+
+
+class CellOutputs(NamedTuple):
+    """A row for each cell of the input. It is NaN for a cell that has no tokens."""
+
+    embeddings: np.ndarray
+    probabilities: np.ndarray | None
+    """Of each class, if the model is a classifier."""
+
+
+def check_choice(config: PreTrainedConfig, vocabulary: GeneVocabulary, mode: Mode, layer: int) -> None:
+    if mode not in ("cell", "cls"):
+        raise InputError(f"The mode is {mode!r}, but must be cell or cls.")
+    if mode == "cls" and vocabulary.cls_id is None:
+        raise InputError("--emb_mode cls: this model's cells have no <cls> token. Use --emb_mode cell.")
+    if not -(layers := config.num_hidden_layers) <= layer <= 0:
+        raise InputError(
+            f"--emb_layer {layer}: give 0 for the last layer, -1 for the one before it, and so on down to {-layers}."
+        )
+
+
+@torch.inference_mode()
+def embed_cells(
+    model: PreTrainedModel,
+    cells: Dataset | DatasetSource | CountsSource,
+    vocabulary: GeneVocabulary,
+    *,
+    mode: Mode = "cell",
+    layer: int = -1,
+    tokens_per_batch: int = 4096,
+) -> CellOutputs:
+    """Rows in the order of `cells`, a dataset with `input_ids`. The model is put in eval mode.
+
+    Args:
+        mode: "cell" is the mean over a cell's genes, and "cls" the state of its first token.
+        layer: 0 is the last layer's output, and -1 the one before it.
+    """
+    config = model.eval().config
+    check_choice(config, vocabulary, mode, layer)
+    source = DatasetSource(cells, vocabulary, config.max_position_embeddings) if isinstance(cells, Dataset) else cells
+    classifies = isinstance(model, BertForSequenceClassification)
+    network = model if classifies else model.base_model
+    special_ids = torch.tensor(vocabulary.special_ids, device=model.device)
+    embeddings = np.full((len(source), config.hidden_size), np.nan, np.float32)
+    probabilities = np.full((len(source), config.num_labels), np.nan, np.float32) if classifies else None
+
+    with contextlib.closing(_batches(source, vocabulary, tokens_per_batch)) as batches:
+        for rows, input_ids in batches:
+            input_ids = input_ids.to(model.device)
+            outputs = network(input_ids, attention_mask=input_ids != vocabulary.pad_id, output_hidden_states=True)
+            states = outputs.hidden_states[layer - 1].float()
+            is_gene = ~torch.isin(input_ids, special_ids)[..., None]
+            pooled = states[:, 0] if mode == "cls" else (states * is_gene).sum(1) / is_gene.sum(1).clamp(min=1)
+            embeddings[rows] = pooled.cpu().numpy()
+            if probabilities is not None:
+                probabilities[rows] = outputs.logits.float().softmax(-1).cpu().numpy()
+    return CellOutputs(embeddings, probabilities)
+
+
+def _batches(
+    source: DatasetSource | CountsSource, vocabulary: GeneVocabulary, tokens_per_batch: int
+) -> Generator[tuple[np.ndarray, torch.Tensor], None, None]:
+    """Row numbers and their padded tokens. Cells of like length go together, and a batch has at least one."""
+    with progress_bar("Embedding", len(source), "cells") as progress, contextlib.closing(source.blocks()) as blocks:
+        for rows, cells in blocks:
+            waiting = np.argsort([-len(cell) for cell in cells], kind="stable")
+            while len(waiting):
+                taken, waiting = np.split(waiting, [max(1, tokens_per_batch // len(cells[waiting[0]]))])
+                tokens = [torch.from_numpy(cells[at].astype(np.int64)) for at in taken]
+                input_ids = pad_sequence(tokens, batch_first=True, padding_value=vocabulary.pad_id)
+                if len(unknown := input_ids[(input_ids < 0) | (input_ids >= len(vocabulary))]):
+                    raise InputError(
+                        f"The cells hold the token id {int(unknown[0])}, but the vocabulary has {len(vocabulary):,} "
+                        "tokens. Give the counts, or cells tokenised for this model."
+                    )
+                yield rows[taken], input_ids
+                progress.update(len(taken))
+
+
+def principal_components(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's coordinates on the first axes, and each axis's share of the variance."""
+    centred = values - values.mean(0, dtype=np.float64).astype(values.dtype)
+    variances, axes = np.linalg.eigh((centred.T @ centred).astype(np.float64))
+    axes = axes[:, ::-1][:, :count]
+    axes = axes * np.sign(axes[np.abs(axes).argmax(0), range(axes.shape[1])])  # The same picture on every machine.
+    return centred @ axes.astype(values.dtype), variances[::-1][:count].clip(min=0) / (variances.sum() or 1)

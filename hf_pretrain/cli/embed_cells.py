@@ -1,0 +1,108 @@
+"""Write a Geneformer model's embedding of each cell into a new .h5ad file, with a picture."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from hf_pretrain.cli._devices import add_device_argument, find_device
+from hf_pretrain.cli.tokenize_cells import add_reading_arguments
+from hf_pretrain.errors import InputError, did_you_mean, notify_once
+
+_PREDICTIONS = ("predicted_label", "predicted_probability")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a pretrained model's or a classifier's folder, or a Hub name")
+    parser.add_argument("inputs", metavar="INPUT", nargs="+", help="files of counts, or one tokenised dataset")
+    parser.add_argument("--output", metavar="FILE", type=Path, required=True, help="the .h5ad; a .png goes beside it")
+    parser.add_argument("--overwrite", action="store_true", help="replace those two files")
+    parser.add_argument("--color_by", metavar="NAME", help="the attribute that colours the picture")
+    parser.add_argument(
+        "--emb_mode", choices=["cell", "cls"], default="cell", help="the mean over the genes (default), or <cls>"
+    )
+    parser.add_argument("--emb_layer", type=int, default=-1, help="0 is the last layer, -1 the one before (default)")
+    parser.add_argument("--tokens_per_batch", type=int, default=4096, help="bounds the memory (default: %(default)s)")
+    add_device_argument(parser)
+
+    group = parser.add_argument_group("vocabulary", "Only for a model that was saved without them.")
+    group.add_argument("--token_dictionary", metavar="FILE", help="gene -> token id, as a pickle or JSON")
+    group.add_argument("--gene_medians", metavar="FILE", help="gene -> median, as a pickle or JSON")
+    add_reading_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    import numpy as np
+    from transformers import BertForSequenceClassification, BertModel
+
+    from hf_pretrain.cell_embeddings import check_choice, embed_cells, principal_components
+    from hf_pretrain.formats.cell_models import load_cell_model, read_cell_config, read_cell_vocabulary
+    from hf_pretrain.formats.cell_picture import draw_cells
+    from hf_pretrain.formats.embedding_file import add_results, cell_table, require_anndata, write_embeddings
+    from hf_pretrain.formats.writing import check_destination, move_into_place, staging_for
+
+    output = args.output.expanduser()
+    if output.suffix.lower() != ".h5ad":
+        raise InputError(f"--output {output}: give a name that ends in .h5ad.")
+    if args.tokens_per_batch < 1:
+        raise InputError(f"--tokens_per_batch is {args.tokens_per_batch}, but must be above 0.")
+    picture = output.with_suffix(".png")
+    for path in (output, picture):
+        check_destination(path, is_file=True, overwrite=args.overwrite)
+    require_anndata()
+    device, config = find_device(args.device), read_cell_config(args.model)
+    vocabulary = read_cell_vocabulary(args.model, args.token_dictionary, args.gene_medians)
+    assert vocabulary is not None
+    check_choice(config, vocabulary, args.emb_mode, args.emb_layer)
+    classifies = BertForSequenceClassification.__name__ in (config.architectures or ())
+    classes = [str(config.id2label[number]) for number in range(config.num_labels)] if classifies else []
+
+    with staging_for(output.parent) as staged:
+        source = _open_source(args, vocabulary, config.max_position_embeddings, output, scratch=staged.parent)
+        table = cell_table(*source.names_and_attributes())
+        choices = [*table, *(_PREDICTIONS if classifies else ())]
+        if args.color_by and args.color_by not in choices:
+            raise InputError(
+                f"--color_by {args.color_by}: the cells have no such attribute. They have: "
+                f"{', '.join(choices[:30]) or 'none'}.{did_you_mean(args.color_by, choices)}"
+            )
+        if classifies:
+            model = load_cell_model(args.model, BertForSequenceClassification, config)
+        else:
+            model = load_cell_model(args.model, BertModel, config, add_pooling_layer=False)
+        choice = {"mode": args.emb_mode, "layer": args.emb_layer}
+        embeddings, probabilities = embed_cells(
+            model.to(device), source, vocabulary, tokens_per_batch=args.tokens_per_batch, **choice
+        )
+        embedded = np.isfinite(embeddings).all(1)
+        if not embedded.any():
+            raise InputError(f"{args.model}: gave no cell a finite embedding. Check the model and the cells.")
+
+        points = np.full((len(embeddings), 2), np.nan, np.float32)
+        points[embedded], shares = principal_components(embeddings[embedded], 2)
+        table = add_results(table, embedded, probabilities, classes)
+        matrices = {"X_pca": points} if probabilities is None else {"X_pca": points, "probabilities": probabilities}
+        write_embeddings(staged / output.name, embeddings, table, matrices, classes=classes, **choice)
+        colours = args.color_by or ("predicted_label" if classifies else None)
+        draw_cells(staged / picture.name, points[embedded], shares, colours and table[colours][embedded])
+        move_into_place(staged, output.parent, stale=())
+
+    if report := getattr(source, "report", None):
+        print(report)
+    if dropped := np.count_nonzero(~embedded):
+        notify_once(f"Cells without an embedding: {dropped:,}. Their rows hold NaN, and obs['embedded'] is False.")
+    print(f"Wrote {output}: {len(embeddings):,} cells by {embeddings.shape[1]:,} dimensions.\nPicture: {picture}")
+
+
+def _open_source(args: argparse.Namespace, vocabulary: Any, max_length: int, output: Path, scratch: Path) -> Any:
+    from hf_pretrain.data.cells.inputs import find_count_files
+    from hf_pretrain.data.cells.sources import CountOptions, CountsSource, DatasetSource
+    from hf_pretrain.data.cells.tokenized import open_tokenized, tokenized_folder
+
+    options = CountOptions.among(vars(args))
+    if folder := tokenized_folder(args.inputs):
+        options.notify_of_no_use(folder)
+        return DatasetSource(open_tokenized(folder, vocabulary).dataset, vocabulary, max_length)
+    paths = find_count_files(args.inputs)
+    if output.exists() and any(map(output.samefile, paths)):
+        raise InputError(f"--output {output}: is one of the inputs, which are never changed. Choose another place.")
+    return CountsSource(paths, vocabulary, max_length, options, scratch)

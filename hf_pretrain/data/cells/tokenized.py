@@ -1,0 +1,108 @@
+"""Opens a saved dataset of ranked genes, checks it against a vocabulary, and cuts its cells to a model's length."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Dataset
+from datasets.fingerprint import generate_random_fingerprint
+from datasets.table import InMemoryTable
+
+from hf_pretrain.data.cells.dataset_folder import is_tokenized
+from hf_pretrain.data.cells.vocabulary import GeneVocabulary
+from hf_pretrain.errors import InputError, notify_once
+
+_CELLS_AT_ONCE = 4096
+_CELLS_CHECKED = 256
+
+
+class TokenizedCells(NamedTuple):
+    dataset: Dataset
+    vocabulary: GeneVocabulary
+    digest: str
+
+
+def tokenized_folder(inputs: Sequence[str]) -> Path | None:
+    """The one tokenised dataset that `inputs` name, or None if they are counts."""
+    for path in (Path(name).expanduser() for name in inputs):
+        if (path / "dataset_dict.json").is_file() and (splits := sorted(filter(is_tokenized, path.iterdir()))):
+            raise InputError(f"{path}: holds several datasets. Give one of them, such as {splits[-1]}.")
+        if is_tokenized(path):
+            if len(inputs) > 1:
+                raise InputError(f"{path}: a tokenised dataset must be the only input. Tokenise all files in one call.")
+            return path
+    return None
+
+
+def open_tokenized(folder: Path, vocabulary: GeneVocabulary | None) -> TokenizedCells:
+    """`vocabulary` is the one that the ids must follow. With None it is the one saved in the folder."""
+    try:
+        dataset = Dataset.load_from_disk(str(folder)).with_format(None)
+        digest = json.loads((folder / "state.json").read_bytes())["_fingerprint"]
+    except (OSError, ValueError, KeyError, IndexError) as error:
+        raise InputError(f"{folder}: cannot be read as a dataset ({error}). Copy or tokenise it again.") from error
+    if not len(dataset):
+        raise InputError(f"{folder}: holds no cells.")
+
+    saved = GeneVocabulary.from_folder(folder)
+    if saved is not None and vocabulary is not None:
+        if saved.digest != vocabulary.digest:
+            raise InputError(
+                f"{folder}: was tokenised with another vocabulary ({len(saved):,} tokens, not {len(vocabulary):,}). "
+                "Give the counts, or tokenise them again with --vocabulary MODEL."
+            )
+        if saved.medians and vocabulary.medians and saved.medians != vocabulary.medians:
+            notify_once(f"{folder}: its genes were ranked by other medians than those given or saved with the model.")
+    vocabulary = saved or vocabulary
+    if vocabulary is None:
+        raise InputError(f"{folder}: does not say which gene each id stands for. Give its --token_dictionary.")
+    _check_style(dataset, vocabulary, folder)
+    return TokenizedCells(dataset, vocabulary, digest)
+
+
+def _check_style(dataset: Dataset, vocabulary: GeneVocabulary, folder: Path) -> None:
+    """Every V2 id is a valid V1 id, so only the first and last tokens show a mix-up."""
+    cells = dataset.data.column("input_ids")[:_CELLS_CHECKED].to_pylist()
+    ends = {(ids[0], ids[-1]) for ids in cells if ids}
+    if vocabulary.cls_id is not None and ends - {(vocabulary.cls_id, vocabulary.eos_id)}:
+        raise InputError(f"{folder}: its cells lack <cls> and <eos>, which the vocabulary has. Give V1's dictionary.")
+    if vocabulary.cls_id is None and len(cells) > 1 and ends == {(2, 3)}:
+        raise InputError(f"{folder}: its cells have V2's <cls> and <eos>, which the vocabulary lacks. Give V2's.")
+
+
+def count_longer(dataset: Dataset, max_length: int) -> int:
+    chunks = dataset.data.column("input_ids").chunks
+    return sum(int(np.count_nonzero(pc.list_value_length(chunk).to_numpy(False) > max_length)) for chunk in chunks)
+
+
+def cut_batches(dataset: Dataset, max_length: int, eos_id: int | None) -> Iterator[pa.RecordBatch]:
+    """The cells in order, as tokenising with `max_length` would have made them."""
+    for table in dataset.with_format("arrow").iter(_CELLS_AT_ONCE):
+        kept = pc.list_slice(table["input_ids"].combine_chunks(), 0, max_length, return_fixed_size_list=False)
+        tokens, lengths = kept.flatten().to_numpy().copy(), pc.list_value_length(kept).fill_null(0).to_numpy()
+        offsets = np.concatenate([[0], lengths.cumsum()], dtype=np.int32)
+        if eos_id is not None:
+            tokens[offsets[1:][lengths > 0] - 1] = eos_id
+        columns = {name: table[name].combine_chunks() for name in table.column_names}
+        columns |= {"input_ids": pa.ListArray.from_arrays(offsets, tokens), "length": lengths.astype(np.int64)}
+        yield pa.record_batch(columns)
+
+
+def attribute_of(dataset: Dataset, name: str) -> pa.Array:
+    """A whole column, with class numbers turned back into their names."""
+    column = dataset.data.column(name).combine_chunks()
+    if names := getattr(dataset.features[name], "names", None):
+        return pa.array(names).take(pc.if_else(pc.less(column, 0), None, column))
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def subset(dataset: Dataset, wanted: np.ndarray) -> Dataset:
+    """The rows where `wanted` is true. `Dataset.select` would make a Python integer of each."""
+    indices = InMemoryTable.from_pydict({"indices": np.flatnonzero(wanted).astype(np.uint64)})
+    return Dataset(
+        dataset.data, info=dataset.info.copy(), indices_table=indices, fingerprint=generate_random_fingerprint()
+    )
