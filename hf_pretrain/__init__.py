@@ -22,6 +22,7 @@ __all__ = [
     "BaichuanForCausalLM",
     "BaichuanModel",
     "CausalLMTrainer",
+    "CellClassifierTrainer",
     "CharTokenizer",
     "GeneformerPretrainer",
     "GeneformerTrainer",
@@ -71,6 +72,7 @@ if (_checkout / "setup.cfg").is_file():
 # Loaded on first use, because Trainer brings in much that using a model does not need.
 _LAZY_EXPORTS = {
     "CausalLMTrainer": "hf_pretrain.trainers.causal_lm",
+    "CellClassifierTrainer": "hf_pretrain.trainers.geneformer.classifier",
     "GeneformerPretrainer": "hf_pretrain.trainers.geneformer.trainer",
     "GeneformerTrainer": "hf_pretrain.trainers.geneformer.trainer",
     "LengthGroupedSampler": "hf_pretrain.data.cells.sampler",
@@ -85,6 +87,7 @@ if TYPE_CHECKING:
     from hf_pretrain.data.cells.sampler import LengthGroupedSampler
     from hf_pretrain.data.text.collator import PackingCollator
     from hf_pretrain.trainers.causal_lm import CausalLMTrainer
+    from hf_pretrain.trainers.geneformer.classifier import CellClassifierTrainer
     from hf_pretrain.trainers.geneformer.trainer import GeneformerPretrainer, GeneformerTrainer
     from hf_pretrain.trainers.older_arguments import training_arguments
     from hf_pretrain.trainers.ppo.config import PPOConfig

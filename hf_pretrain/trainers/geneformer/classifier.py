@@ -1,0 +1,100 @@
+"""Fine-tuning on one class for each cell."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+
+from hf_pretrain.data.cells.lengths import tokens_of
+from hf_pretrain.data.cells.rows import Collate, Seed
+from hf_pretrain.data.rows import IGNORED_LABEL, Batch
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.trainers.base import BaseTrainer
+from hf_pretrain.trainers.geneformer.class_metrics import accuracy_and_macro_f1
+from hf_pretrain.trainers.geneformer.trainer import GeneformerTrainer
+from hf_pretrain.trainers.geneformer.unpadded import model_obstacle, unpadded
+
+
+class CellClassifierTrainer(GeneformerTrainer):
+    """Trains a `BertForSequenceClassification` on cells with `input_ids` and a class number in `labels`.
+
+    It finds the vocabulary, checks the cells and orders them as `GeneformerTrainer` does, and masks nothing. Without
+    a `compute_metrics`, evaluation reports accuracy and macro F1.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.compute_loss_func is not None:
+            raise InputError("CellClassifierTrainer takes no compute_loss_func. Override compute_loss.")
+        if self.compute_metrics is None:
+            if self.args.batch_eval_metrics:
+                raise InputError("Macro F1 needs all predictions at once. Turn batch_eval_metrics off.")
+            self.compute_metrics: Any = accuracy_and_macro_f1
+
+    def _collate_with(self, collator: Any, probability: float) -> Collate:
+        if collator is not None:
+            raise InputError("CellClassifierTrainer pads the cells itself. Pass no data_collator.")
+        return _LabelledBatches(self.vocabulary.pad_id, self._bare_model.config.num_labels)
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: float | None = None,
+    ) -> Any:
+        outputs = self._classify(model, inputs)
+        labels, smoothing = inputs["labels"], self.args.label_smoothing_factor
+        total = F.cross_entropy(outputs.logits.float(), labels, reduction="sum", label_smoothing=smoothing)
+        num_labels = int((labels != IGNORED_LABEL).sum())
+        loss = total / max(num_labels, 1) * self._share_of_step(num_labels, num_items_in_batch)
+        return (loss, outputs) if return_outputs else loss
+
+    def _classify(self, model: nn.Module, inputs: dict[str, Any]) -> Any:
+        """The head reads only the first token, so the last layer need compute no other."""
+        encoder = self._bare_model.base_model
+        if obstacle := model_obstacle(encoder):
+            notify_once(f"{type(self._bare_model).__name__} runs on padded batches, which is slower: {obstacle}.")
+        first = torch.zeros_like(inputs["input_ids"], dtype=torch.bool)
+        first[:, 0] = True
+        with contextlib.nullcontext() if obstacle else unpadded(encoder, wanted=first):
+            return model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"])
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        return BaseTrainer.floating_point_ops(self, inputs)
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+        num_labels, batch = self._count_labels(inputs), self._on_device(inputs)
+        with torch.no_grad(), self.compute_loss_context_manager():
+            logits = self._classify(model, batch).logits.float()
+        nats = F.cross_entropy(logits, batch["labels"], reduction="sum")
+        self._add_to_evaluation(nats=nats.item(), labels=num_labels)
+        loss = nats / max(num_labels, 1)
+        return (loss, None, None) if prediction_loss_only else (loss, logits, batch["labels"])
+
+    def _summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
+        return {"loss": sums["nats"] / sums["labels"]}
+
+
+class _LabelledBatches:
+    def __init__(self, pad_id: int, num_classes: int) -> None:
+        self.pad_id, self.num_classes = pad_id, num_classes
+
+    def __call__(self, examples: Sequence[Any], seeds: Sequence[Seed]) -> dict[str, torch.Tensor]:
+        cells = [torch.from_numpy(tokens_of(example)) for example in examples]
+        labels = [example.get("labels") for example in examples]
+        for cell, label in zip(cells, labels, strict=True):
+            if label not in range(self.num_classes) or not len(cell):
+                raise InputError(
+                    f"A cell has {len(cell):,} tokens, and {label!r:.40} in `labels`. Each needs a token, and a class "
+                    f"number from 0 to {self.num_classes - 1}."
+                )
+        input_ids = pad_sequence(cells, batch_first=True, padding_value=self.pad_id)
+        mask = (input_ids != self.pad_id).long()
+        return {"input_ids": input_ids, "attention_mask": mask, "labels": torch.tensor(labels, dtype=torch.long)}

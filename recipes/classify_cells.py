@@ -1,0 +1,66 @@
+"""accelerate launch recipes/classify_cells.py --model_name_or_path MODEL --data COUNTS_OR_DATASET... --label NAME"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from transformers import AutoModelForSequenceClassification, PreTrainedModel
+from transformers.hf_argparser import HfArg
+
+from hf_pretrain import CellClassifierTrainer
+from hf_pretrain.errors import InputError, exit_on_input_error, notify_once
+from hf_pretrain.trainers import CellOptions, Run, cell_model, label_cells, load_cells, parse_arguments
+
+
+@dataclass
+class Options(CellOptions):
+    """Fine-tune Geneformer to tell classes of cells apart, and score it on held-out cells."""
+
+    label: str = HfArg(default="cell_type", help="The attribute that holds each cell's class.")
+    split_by: str | None = HfArg(default=None, help="Hold out whole groups of this attribute, such as donors.")
+    freeze_layers: int = HfArg(default=0, help="Leave this many of the lowest layers, and the embeddings, unchanged.")
+
+    not_negative = (*CellOptions.not_negative, "freeze_layers")
+
+
+def freeze(model: PreTrainedModel, count: int) -> None:
+    layers = model.bert.encoder.layer
+    if count > len(layers):
+        raise InputError(f"freeze_layers is {count}, but the model has {len(layers)} layers.")
+    for part in model.bert.embeddings, layers[:count]:
+        part.requires_grad_(False)
+
+
+@exit_on_input_error()
+def main(argv: Sequence[str] | None = None) -> None:
+    options, args = parse_arguments(Options, recipe="classify_cells", default_config="cell-classifier-tiny", argv=argv)
+    cells, other_cells = load_cells(options, attributes=list(filter(None, [options.label, options.split_by])))
+    train, held_out, classes = label_cells(cells, other_cells, options.held_out, options.label, options.split_by)
+    run = Run(args, options, {"data": cells.digest, "cells": len(train), "vocabulary": cells.vocabulary.digest})
+    if run.finished:
+        return
+
+    if options.model_name_or_path is None:
+        notify_once("No --model_name_or_path was given, so the classifier starts from random weights.")
+    model = cell_model(
+        AutoModelForSequenceClassification,
+        options,
+        cells.vocabulary,
+        id2label=dict(enumerate(classes)),
+        label2id={name: number for number, name in enumerate(classes)},
+    )
+    if options.freeze_layers:
+        freeze(model, options.freeze_layers)
+    trainer = CellClassifierTrainer(
+        model=model, args=args, train_dataset=train, eval_dataset=held_out, token_dictionary=cells.vocabulary
+    )
+    run.train(trainer)
+
+    scores = trainer.evaluate()
+    trainer.save_metrics("eval", scores, combined=False)
+    if trainer.is_world_process_zero():
+        accuracy, macro_f1 = scores["eval_accuracy"], scores["eval_macro_f1"]
+        print(f"On {len(held_out):,} held-out cells: accuracy {accuracy:.1%}, macro F1 {macro_f1:.3f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+# The defaults of pretrain_geneformer.py, beneath every other file: a minute or two on a laptop.
+num_hidden_layers: 2
+hidden_size: 64
+intermediate_size: 128
+num_attention_heads: 2
+max_length: 256
+dropout: 0.0
+initializer_range: 0.1 # From BERT's 0.02, a model this narrow learns only how common each gene is.
+
+per_device_train_batch_size: 16
+per_device_eval_batch_size: 16
+train_sampling_strategy: group_by_length
+max_steps: 600
+learning_rate: 3.0e-3
+warmup_steps: 0.05
+
+logging_steps: 10
+logging_first_step: true
+eval_strategy: steps
+eval_steps: 0.1
+save_steps: 200
+save_total_limit: 2

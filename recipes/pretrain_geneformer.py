@@ -1,0 +1,42 @@
+"""accelerate launch recipes/pretrain_geneformer.py [--config PRESET_OR_YAML] --data COUNTS_OR_DATASET..."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from transformers import AutoModelForMaskedLM
+from transformers.hf_argparser import HfArg
+
+from hf_pretrain import GeneformerTrainer
+from hf_pretrain.errors import exit_on_input_error
+from hf_pretrain.trainers import CellOptions, Run, cell_model, hold_out_cells, load_cells, parse_arguments
+
+
+@dataclass
+class Options(CellOptions):
+    """Pretrain Geneformer to predict the masked genes of cells."""
+
+    mlm_probability: float = HfArg(default=0.15, help="The share of genes to predict.")
+
+
+@exit_on_input_error()
+def main(argv: Sequence[str] | None = None) -> None:
+    options, args = parse_arguments(Options, recipe="pretrain_geneformer", default_config="geneformer-tiny", argv=argv)
+    cells, other_cells = load_cells(options)
+    train, held_out = hold_out_cells(cells, other_cells, options.held_out, args)
+    run = Run(args, options, {"data": cells.digest, "cells": len(train), "vocabulary": cells.vocabulary.digest})
+    if run.finished:
+        return
+
+    trainer = GeneformerTrainer(
+        model=cell_model(AutoModelForMaskedLM, options, cells.vocabulary),
+        args=args,
+        train_dataset=train,
+        eval_dataset=held_out,
+        token_dictionary=cells.vocabulary,
+        mlm_probability=options.mlm_probability,
+    )
+    run.train(trainer)
+
+
+if __name__ == "__main__":
+    main()
