@@ -31,6 +31,9 @@ _RIVALS = [
     ("final_learning_rate", "lr_scheduler_type"),
     ("save_every_epochs", "save_steps"),
     ("save_every_epochs", "save_strategy"),
+    ("num_rounds", "max_steps"),
+    ("num_rounds", "num_train_epochs"),
+    ("reward_fn", "reward_model"),
 ]
 _POSITIVE = (
     "per_device_train_batch_size",

@@ -36,7 +36,7 @@ def protect_inputs(output_dir: Path, inputs: Mapping[str, Any]) -> None:
     for name, value in inputs.items():
         for pattern in filter(None, value if isinstance(value, list) else [value]):
             for path in _matches(pattern):
-                searched = name.endswith("data") and folder.is_relative_to(path)
+                searched = name.endswith(("data", "prompts")) and folder.is_relative_to(path)
                 if searched or path == folder or any(map(path.is_relative_to, outputs)):
                     raise InputError(f"--{name} {pattern}: the run would write over it. Use another --output_dir.")
 

@@ -1,10 +1,12 @@
 """A small run with dropout, Adam and a falling rate, so that any state which a resume loses shows in the weights."""
 
+import signal
 from pathlib import Path
 
-from transformers import TrainerCallback, TrainingArguments
+from transformers import TrainerCallback
 
 from hf_pretrain import CausalLMTrainer
+from tests.launch import launched_arguments
 from tests.trainers.decoders import decoder, documents
 
 SETTINGS = {
@@ -14,7 +16,6 @@ SETTINGS = {
     "learning_rate": 0.01,
     "logging_steps": 1,
     "save_steps": 2,
-    "disable_tqdm": True,
 }
 
 
@@ -30,10 +31,15 @@ class At(TrainerCallback):
             self.action(model)
 
 
+def send(number):
+    return lambda model: signal.raise_signal(number)
+
+
 def trainer_in(folder, *callbacks, data=None, dropout=0.1, kind=CausalLMTrainer, **changes):
+    args = launched_arguments(folder, **SETTINGS | changes)
     return kind(
         model=decoder("gpt2", resid_pdrop=dropout),
-        args=TrainingArguments(str(folder), **SETTINGS | changes),
+        args=args,
         train_dataset=documents([16] * 10) if data is None else data,
         eval_dataset=documents([16], seed=1),
         callbacks=list(callbacks),

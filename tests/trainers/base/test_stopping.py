@@ -6,12 +6,8 @@ import pytest
 import torch
 
 from hf_pretrain import InputError, TrainingInterrupted
-from tests.trainers.base.runs import At, saved_steps, trained, trainer_in
+from tests.trainers.base.runs import At, saved_steps, send, trained, trainer_in
 from tests.trainers.decoders import assert_same_weights
-
-
-def send(number):
-    return lambda model: os.kill(os.getpid(), number)
 
 
 def spoil_gradient(model):
