@@ -60,7 +60,7 @@ def tokenize_cells(
     vocabulary, max_length = _vocabulary_and_length(vocabulary, max_length, cls_and_eos)
     paths = find_count_files(inputs)
     columns = CellAttributes(attributes, paths)
-    matcher = GeneMatcher(vocabulary and _genes_of(vocabulary), gene_names, gene_aliases, gene_column)
+    matcher = GeneMatcher(_genes_of(vocabulary) if vocabulary else None, gene_names, gene_aliases, gene_column)
     report = TokenizingReport(files=len(paths), max_length=max_length)
 
     with staging_for(output) as staged:
