@@ -13,6 +13,7 @@ from hf_pretrain.errors import InputError, TrainingInterrupted, notify_once
 from hf_pretrain.generation import generate_text
 from hf_pretrain.trainers.arguments import RecipeOptions
 from hf_pretrain.trainers.base import BaseTrainer
+from hf_pretrain.trainers.base.publishing import push_finished_run
 from hf_pretrain.trainers.checkpoints import checkpoints_in, newest_whole, read_json, require_resumable
 from hf_pretrain.trainers.curves import CURVES_NAME
 from hf_pretrain.trainers.run_folder import (
@@ -45,7 +46,8 @@ class Run:
         self._allow_changes = options.allow_changes or args.ignore_data_skip
         self._record = RunRecord.of(args, options, dict(fingerprints))
         self._record.resumed_from = self.checkpoint.name if self.checkpoint else None
-        inputs = {name: getattr(options, name) for name in (*options.inputs, *options.weights)}
+        self._inputs = {name: getattr(options, name) for name in options.inputs}
+        inputs = self._inputs | {name: getattr(options, name) for name in options.weights}
         inputs["resume_from_checkpoint"] = options.overwrite_output_dir and args.resume_from_checkpoint
         protect_inputs(self.folder, inputs)
 
@@ -57,6 +59,7 @@ class Run:
             require_resumable(self.checkpoint)
         if self.finished:
             self._say(f"The run in {self.folder} is finished. Pass --overwrite_output_dir to train it again.")
+            push_finished_run(args)
         elif args.save_only_model:
             notify_once("With save_only_model, an interrupted run cannot be resumed.")
 
@@ -70,6 +73,7 @@ class Run:
             notify_once(f"Resuming from {self.checkpoint}.")
         disable_progress_bar()  # transformers draws one at every save, across the trainer's own.
         trainer.add_callback(_OnSave(self._commit))
+        trainer._recipe_inputs = self._inputs
         trainer.accelerator.wait_for_everyone()
         starts_here = self._is_new and self.args.should_save
         try:
@@ -85,12 +89,13 @@ class Run:
         self._commit()
         trainer.save_state()
         if hasattr(trainer.model, "merge_and_unload"):  # An adapter alone is of no use if its base was never saved.
-            trainer.save_model(str(self.folder / ADAPTER_FOLDER), _internal_call=True)
+            trainer._save_without_pushing(self.folder / ADAPTER_FOLDER)
             trainer.merge_adapter()
-        trainer.save_model()
+        trainer._save_without_pushing(self.folder)
         self._record.finished = trainer.state.global_step >= trainer.state.max_steps
         self._commit()
         self._say(f"Model: {self.folder}\nCurves: {self.folder / CURVES_NAME}")
+        trainer._publish_saved_model()
 
     def show_sample(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str = "") -> None:
         """Print what the model writes after `prompt`. Every process must call this."""

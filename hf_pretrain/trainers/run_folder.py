@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_pretrain.errors import InputError
+from hf_pretrain.formats.writing import CODE_FILES
 from hf_pretrain.trainers.curves import CURVES_NAME
 from hf_pretrain.trainers.run_record import RECORD_NAME
 from hf_pretrain.trainers.samples import SAMPLES_NAME
@@ -18,14 +19,15 @@ REPORTS = (RECORD_NAME, CURVES_NAME, SAMPLES_NAME)
 _REPLACED_FOLDER = ".replaced"
 _RESULTS = re.compile(
     r"checkpoint-\d+|adapter|(adapter_|generation_|tokenizer_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors"
-    r"|model\.safetensors\.index\.json|tokenizer\.(json|model)|tokenization_sentencepiece\.py|vocab\.json|merges\.txt"
+    r"|model\.safetensors\.index\.json|tokenizer\.(json|model)|vocab\.json|merges\.txt"
     r"|chat_template\.jinja|(added_tokens|special_tokens_map|trainer_state|gene_medians|eval_results)\.json"
     r"|training_args\.bin|ppo_\w+\.(json|safetensors)"
 )
 
 
 def outputs_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("*") if path.name in REPORTS or _RESULTS.fullmatch(path.name))
+    named = {*REPORTS, *CODE_FILES}
+    return sorted(path for path in folder.glob("*") if path.name in named or _RESULTS.fullmatch(path.name))
 
 
 def protect_inputs(output_dir: Path, inputs: Mapping[str, Any]) -> None:

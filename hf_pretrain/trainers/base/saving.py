@@ -56,6 +56,9 @@ class Saving(Trainer):
         with self._explaining_a_failed_write(Path(output_dir or self.args.output_dir)):
             super().save_model(output_dir, _internal_call)
 
+    def _save_without_pushing(self, folder: Path) -> None:
+        self.save_model(str(folder), _internal_call=True)
+
     def _save_rng_state(self, output_dir: str) -> None:
         """The one hook that every process runs for a checkpoint that can be resumed."""
         super()._save_rng_state(output_dir)
