@@ -1,12 +1,13 @@
 """Runs any masked language model on a batch, by the shortest path that gives the same result."""
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from accelerate.utils import has_compiled_regions, is_compiled_module
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.models.bert import modeling_bert
@@ -55,7 +56,7 @@ class MaskedLM:
         """The model's outputs, with logits at every position."""
         with ExitStack() as stack:
             if self.is_fast:
-                stack.enter_context(unpadded(self.bare.bert))
+                stack.enter_context(self._unpadded())
             return self.model(**self.inputs)
 
     def loss(self, label_smoothing: float = 0.0, keep_outputs: bool = False) -> tuple[Tensor, Any]:
@@ -93,12 +94,21 @@ class MaskedLM:
     ) -> Tensor:
         """`of_hidden` stands in for the output layer, inside whose call a sharded weight is whole."""
         head = self.bare.get_output_embeddings()
-        with unpadded(self.bare.bert, wanted=self.labelled, flat=True):
+        with self._unpadded(wanted=self.labelled, flat=True):
             if changed_part(head, {"": nn.Linear}) or type(head.weight.data) is not Tensor:
                 notify_once("The output layer is not a plain linear one, so the masked positions' logits are stored.")
                 return of_logits(_logits_of(self.model(**self.inputs))[0])
             with swapped(head, "forward", lambda hidden: of_hidden(head, hidden.squeeze(0))):
                 return _logits_of(self.model(**self.inputs))
+
+    @contextmanager
+    def _unpadded(self, **options: Any) -> Iterator[None]:
+        with ExitStack() as stack:
+            if has_compiled_regions(self.model) or is_compiled_module(self.model):
+                notify_once("torch_compile is ignored: unpadded BERT has other shapes in every step.")
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(unpadded(self.bare.bert, **options))
+            yield
 
 
 def obstacle_in(bare: PreTrainedModel) -> str | None:

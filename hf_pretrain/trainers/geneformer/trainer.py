@@ -2,6 +2,7 @@
 
 import os
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.checks import check_keywords
 from hf_pretrain.trainers.geneformer import fitting
 from hf_pretrain.trainers.geneformer.masked_lm import MaskedLM
+from hf_pretrain.trainers.launching import first_process_first
 
 _DEFAULT_PROBABILITY = 0.15
 _PRIOR_COUNT = 0.5  # For each gene, so that one unseen in training has a finite unigram loss.
@@ -73,6 +75,8 @@ class GeneformerTrainer(BaseTrainer):
             token_dictionary, gene_medians, self.processing_class, self._main_dataset, config
         )
         fitting.check_model(config, self.vocabulary)
+        if self.vocabulary.eos_id is not None:  # Trainer would do the same, with a warning.
+            config.eos_token_id = self.vocabulary.eos_id
         if self.processing_class is None:
             self.processing_class: Any = self.vocabulary.tokenizer()
             self.callback_handler.processing_class = self.processing_class
@@ -83,14 +87,17 @@ class GeneformerTrainer(BaseTrainer):
         for dataset in self.train_dataset, *held_out.values():
             if dataset is not None:
                 self._survey(dataset)
-        # One process is enough: the list for 27 million cells takes a gigabyte.
-        if example_lengths_file is not None and self.train_dataset is not None and self.is_world_process_zero():
-            check_lengths_file(example_lengths_file, self._survey(self.train_dataset).lengths)
+        if example_lengths_file is not None and self.train_dataset is not None:
+            with first_process_first():
+                if self.is_world_process_zero():  # One is enough: the list for 27 million cells takes a gigabyte.
+                    check_lengths_file(example_lengths_file, self._survey(self.train_dataset).lengths)
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         """The vocabulary goes first, because Trainer may push the folder as soon as the weights are in it."""
         if self.args.should_save:
-            self.vocabulary.save(self.args.output_dir if output_dir is None else output_dir)
+            folder = Path(output_dir or self.args.output_dir)
+            with self._explaining_a_failed_write(folder):
+                self.vocabulary.save(folder)
             if self.vocabulary.medians is None:
                 notify_once("The model is saved without the medians that tokenise new cells. Pass gene_medians.")
         super().save_model(output_dir, *args, **kwargs)
@@ -109,9 +116,7 @@ class GeneformerTrainer(BaseTrainer):
         if probability != _DEFAULT_PROBABILITY:
             notify_once("mlm_probability is ignored, because the data_collator does the masking.")
         if getattr(collator, "seed", None) is not None:
-            notify_once(
-                "The data_collator has its own seed, so evaluating or resuming will not repeat its masks."
-            )
+            notify_once("The data_collator has its own seed, so evaluating or resuming will not repeat its masks.")
         return CollatedBatches(self._without_unused_columns(collator))
 
     def _survey(self, dataset: Any) -> _Survey:
@@ -127,9 +132,7 @@ class GeneformerTrainer(BaseTrainer):
                 batch = self._collate([longest], [(0, 0, 0)])  # A user's collator may cut it.
                 fitting.check_positions(batch, self._bare_model.config, f"The cell in row {row:,} of {name}")
                 if masks_itself and "labels" in longest:
-                    notify_once(
-                        "The dataset's labels are ignored. To use them, pass a data_collator."
-                    )
+                    notify_once("The dataset's labels are ignored. To use them, pass a data_collator.")
             self._surveys[id(dataset)] = _Survey(dataset, lengths, counts)
         return self._surveys[id(dataset)]
 

@@ -1,0 +1,109 @@
+import inspect
+
+import pytest
+import torch
+
+from hf_pretrain.ops import bidirectional_attention as module
+from hf_pretrain.ops.bidirectional_attention import (
+    SequenceLayout,
+    bidirectional_attention,
+    plain_bidirectional_attention,
+)
+from hf_pretrain.ops.dropout import dropout, plain_dropout
+from hf_pretrain.ops.dropout_pattern import DropoutPattern
+
+LAYOUTS = {
+    "all": SequenceLayout([7, 1, 0, 33]),
+    "some": SequenceLayout([7, 4, 33], [2, 0, 5]),
+    "blocks": SequenceLayout([401, 3]),
+}
+
+
+def problem(layout, spread=1):
+    torch.manual_seed(0)
+    return [spread * torch.randn(sum(counts), 3, 8) for counts in (layout.queries, layout.keys, layout.keys)]
+
+
+def result_and_gradients(function, inputs, *arguments, **options):
+    inputs = [tensor.clone().requires_grad_() for tensor in inputs]
+    torch.manual_seed(1)
+    output = function(*inputs, *arguments, **options)
+    return output, *torch.autograd.grad(output, inputs, torch.randn(output.shape).to(output.dtype))
+
+
+@pytest.fixture
+def three_threads():
+    before = torch.get_num_threads()
+    yield lambda: torch.set_num_threads(3)
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize(("rate", "spread"), [(0, 1), (0.02, 1), (0.5, 1), (0.1, 6)])
+def test_attention_equals_the_reference(layout, rate, spread):
+    inputs, options = problem(layout, spread), {"dropout": rate, "scale": 0.4}
+    actual = result_and_gradients(bidirectional_attention, inputs, layout, **options)
+    expected = result_and_gradients(plain_bidirectional_attention, [t.double() for t in inputs], layout, **options)
+    for ours, reference in zip(actual, expected, strict=True):
+        assert (ours - reference).norm() / reference.norm() < 1e-6 * spread**2
+
+
+def test_threads_change_nothing(three_threads):
+    def run():
+        attended = result_and_gradients(bidirectional_attention, problem(layout), layout, dropout=0.1)
+        return *attended, *result_and_gradients(dropout, [torch.ones(1001, 400)], 0.1)
+
+    layout = LAYOUTS["some"]
+    alone = run()
+    three_threads()
+    torch.testing.assert_close(run(), alone, atol=1e-6, rtol=0)
+
+
+def test_no_score_is_stored():
+    layout, sizes = SequenceLayout([300]), []
+    inputs = [tensor.requires_grad_() for tensor in problem(layout)]
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.numel()), lambda _: None):
+        bidirectional_attention(*inputs, layout, dropout=0.1)
+    assert max(sizes) == inputs[0].numel()
+
+
+def test_without_queries_every_input_still_gets_a_gradient():
+    layout = SequenceLayout([4, 2], [0, 0])
+    output, _, *gradients = result_and_gradients(bidirectional_attention, problem(layout), layout, dropout=0.1)
+    assert output.shape == (0, 3, 8)
+    assert all(gradient.shape == (6, 3, 8) and not gradient.any() for gradient in gradients)
+
+
+def test_a_score_that_is_not_a_number_shows():
+    query, key, value = problem(layout := LAYOUTS["all"])
+    key[0, 0, 0] = torch.nan
+    assert bidirectional_attention(query, key, value, layout, dropout=0.1)[:7, 0].isnan().all()
+
+
+def test_the_gpu_call_fits_the_installed_signature(monkeypatch):
+    from torch.nn.attention import varlen
+
+    signature, calls = inspect.signature(varlen.varlen_attn), []
+    monkeypatch.setattr(varlen, "varlen_attn", lambda *a, **k: calls.append(signature.bind(*a, **k).arguments) or a[0])
+    module._varlen_attention(*problem(LAYOUTS["some"]), LAYOUTS["some"], 0.5)
+    (call,) = calls
+    assert (call["cu_seq_q"].tolist(), call["cu_seq_k"].tolist()) == ([0, 2, 2, 7], [0, 7, 11, 44])
+    assert (call["max_q"], call["max_k"], call["scale"]) == (5, 33, 0.5)
+
+
+@pytest.mark.parametrize("shape", [(1, 37, 19), (1, 0, 8)])
+def test_dropout_equals_the_reference(shape):
+    values = [torch.randn(shape)]
+    torch.testing.assert_close(*(result_and_gradients(each, values, 0.3) for each in (dropout, plain_dropout)))
+
+
+@pytest.mark.parametrize("rate", [0.02, 0.1, 0.5])
+def test_drops_look_independent(rate):
+    torch.manual_seed(0)
+    size = 1000
+    scores = ((~DropoutPattern.draw(size, size, rate).kept()).float() - rate) / (rate * (1 - rate)) ** 0.5
+    assert scores.mean().abs() < 4 / size
+    for lines in scores, scores.T:
+        assert lines.sum(1).var() / size == pytest.approx(1, abs=0.2)
+        products = (lines @ lines.T)[~torch.eye(size, dtype=torch.bool)]  # Large where two lines drop alike.
+        assert products.var() / size == pytest.approx(1, abs=0.05)
