@@ -22,7 +22,7 @@ class PPOConfig:
         target: The KL per response that the weight adapts to reach, over about `horizon` samples. None fixes it.
         scale_reward: Divide rewards by a standard deviation: that of all so far ("running"), or `ref_std` ("ref").
         ref_mean: Never subtracted, here as in trlX.
-        ref_std: By default that of the first chunk.
+        ref_std: By default that of the first round.
         cliprange_reward: Rewards are clipped to plus or minus this before scaling. None or 0 turns it off.
         gen_kwargs: Any of `max_new_tokens`, `min_new_tokens`, `do_sample`, `temperature`, `top_k` and `top_p`.
         gen_experience_kwargs: What differs from `gen_kwargs` in training. Evaluation does not use it.
@@ -82,7 +82,7 @@ class PPOConfig:
             raise InputError(f"stop_sequences must be strings that are not empty, not {stops!r}.")
 
         self.gen_kwargs = _merged("gen_kwargs", _SAMPLING, self.gen_kwargs)
-        training = _merged("gen_experience_kwargs", self.gen_kwargs, self.gen_experience_kwargs or {})
+        training = self.training_gen_kwargs
         if not (training["do_sample"] and training["temperature"] > 0):
             raise InputError(
                 "PPO learns from sampled responses. To evaluate greedily, keep do_sample=False in gen_kwargs and set "
@@ -91,6 +91,10 @@ class PPOConfig:
         if self.seq_length is not None:
             longest = max(training["max_new_tokens"], self.gen_kwargs["max_new_tokens"])
             _require(f"seq_length, to hold a prompt and {longest} new tokens,", self.seq_length, Integral, longest + 1)
+
+    @property
+    def training_gen_kwargs(self) -> dict[str, Any]:
+        return _merged("gen_experience_kwargs", self.gen_kwargs, self.gen_experience_kwargs or {})
 
     def steps_per_round(self, batch_size: int) -> int:
         """`batch_size` is one process's: `per_device_train_batch_size` times `gradient_accumulation_steps`."""

@@ -1,0 +1,120 @@
+"""Finds a model's stack of layers, freezes its lower part, and replays what that part computed.
+
+No architecture is named. The stack is the largest list of modules, and what lies beneath it is whatever runs before it.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GradientCheckpointingLayer, PreTrainedModel
+
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.trainers.ppo.patching import forward_replaced
+
+
+@dataclass(frozen=True)
+class Trunk:
+    """The frozen layers. It holds no modules, and so serves the policy and its reference alike."""
+
+    stack: str
+    depth: int
+    tuple_length: int | None  # Of what a layer returns. None where that is a bare tensor.
+
+    def layers(self, model: nn.Module) -> list[nn.Module]:
+        return list(model.get_submodule(self.stack).children())[: self.depth]
+
+    @contextlib.contextmanager
+    def recording(self, model: nn.Module, outputs: list[Tensor]) -> Iterator[None]:
+        def record(module: nn.Module, inputs: Any, output: Any) -> None:
+            outputs.append((output if isinstance(output, Tensor) else output[0]).clone())
+
+        with self.layers(model)[-1].register_forward_hook(record):
+            yield
+
+    @contextlib.contextmanager
+    def replaying(self, model: nn.Module, hidden: Tensor) -> Iterator[None]:
+        def replay(*args: Any, **kwargs: Any) -> Any:
+            return hidden if self.tuple_length is None else (hidden, *[None] * (self.tuple_length - 1))
+
+        with contextlib.ExitStack() as stack:
+            for layer in self.layers(model):
+                stack.enter_context(forward_replaced(layer, replay))
+            yield
+
+
+def freeze_lower_layers(model: PreTrainedModel, unfrozen: int) -> Trunk | None:
+    """Leaves the top layers to train, with the final norm and the output layer, unless that is tied to the input."""
+    name, stack = _find_stack(model)
+    if unfrozen > len(stack):
+        notify_once(
+            f"num_layers_unfrozen is {unfrozen}, and the model has {len(stack)}. Only its embeddings are frozen."
+        )
+    depth = max(len(stack) - unfrozen, 0)
+    beneath, output = _run_to_first_layer(model, stack)
+    for weight in (*beneath, *stack[:depth].parameters()):
+        weight.requires_grad_(False)
+    return Trunk(name, depth, None if isinstance(output, Tensor) else len(output)) if depth else None
+
+
+@contextlib.contextmanager
+def checkpointing_without_dropout(model: nn.Module) -> Iterator[None]:
+    """transformers checkpoints a layer only in training mode, and PPO keeps the model in evaluation mode."""
+
+    def checkpointed(layer: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        if args and args[0].is_leaf:  # Or the reentrant kind would give the layer's weights no gradient.
+            args = args[0].detach().requires_grad_(), *args[1:]
+        return layer._gradient_checkpointing_func(functools.partial(forward, **kwargs), *args)
+
+    with contextlib.ExitStack() as stack:
+        for layer in model.modules() if torch.is_grad_enabled() else ():
+            if getattr(layer, "gradient_checkpointing", False) and isinstance(layer, GradientCheckpointingLayer):
+                stack.enter_context(forward_replaced(layer, functools.partial(checkpointed, layer, layer.forward)))
+        yield
+
+
+def gathered(weights: Iterable[nn.Parameter]) -> contextlib.AbstractContextManager[Any]:
+    """Makes weights whole that ZeRO-3 sharded as they were built."""
+    if not (sharded := [weight for weight in weights if hasattr(weight, "ds_id")]):
+        return contextlib.nullcontext()
+    from deepspeed.runtime.zero import GatheredParameters
+
+    return GatheredParameters(sharded)
+
+
+def _find_stack(model: PreTrainedModel) -> tuple[str, nn.ModuleList]:
+    stacks = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList) and module}
+    if not stacks:
+        raise InputError(f"{type(model).__name__} has no list of layers to freeze. Set num_layers_unfrozen to -1.")
+    name = max(stacks, key=lambda name: sum(getattr(w, "ds_numel", w.numel()) for w in stacks[name].parameters()))
+    return name, stacks[name]
+
+
+class _ReachedLayer(Exception):
+    pass
+
+
+@torch.no_grad()
+def _run_to_first_layer(model: PreTrainedModel, stack: nn.ModuleList) -> tuple[list[nn.Parameter], Any]:
+    """The weights outside the stack that have been used by then, and what the layer returns."""
+    used: list[nn.Parameter] = []
+    in_stack, later = set(stack.parameters()), set(stack[1:].parameters()) - set(stack[0].parameters())
+
+    def stop(module: nn.Module, inputs: Any, output: Any) -> None:
+        raise _ReachedLayer(output)
+
+    with contextlib.ExitStack() as context:
+        context.enter_context(gathered(weight for weight in model.parameters() if weight not in later))
+        for module in model.modules():
+            context.enter_context(module.register_forward_pre_hook(lambda each, _: used.extend(each.parameters(False))))
+        context.enter_context(stack[0].register_forward_hook(stop))
+        ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
+        try:
+            model.eval()(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+        except _ReachedLayer as reached:
+            return [weight for weight in used if weight not in in_stack], reached.args[0]
+    raise InputError(f"{type(model).__name__} does not run its layers in turn. Set num_layers_unfrozen to -1.")

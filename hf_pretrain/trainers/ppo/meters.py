@@ -1,0 +1,84 @@
+"""Adds up what happens between two logs."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from hf_pretrain.trainers.ppo.team import Team
+
+_PHASES = ("generate", "score", "reference", "update")
+
+
+class Meters(TrainerCallback):
+    """A figure with nothing new since the last log keeps its value, so that every log has the reward and the KL."""
+
+    def __init__(self) -> None:
+        self.latest: dict[str, float] = {}
+        self._sums: dict[str, Any] = defaultdict(float)
+        self._counts: dict[str, float] = defaultdict(float)
+        self._peaks: dict[str, list[Any]] = defaultdict(list)
+
+    def add(self, count: float, **sums: Any) -> None:
+        """Parts of means. Tensors stay on their device until the report."""
+        for name, value in sums.items():
+            self._sums[name] += value
+            self._counts[name] += count
+
+    def add_peak(self, name: str, value: Any) -> None:
+        self._peaks[name].append(value)
+
+    @contextlib.contextmanager
+    def timing(self, phase: str, samples: float) -> Iterator[None]:
+        started = _now()
+        yield
+        self.add(samples, **{phase: _now() - started})
+
+    def start_update(self, samples: float) -> None:
+        """`samples` is this step's share of the round, in which each is trained on several times."""
+        self._update = samples, _now()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        samples, started = self._update
+        self.add(samples, update=_now() - started)
+
+    def report(self, team: Team) -> dict[str, float]:
+        """Over all replicas. Every process must call it."""
+        sums = {name: (float(value), self._counts[name]) for name, value in self._sums.items()}
+        peaks = {name: max(map(float, values)) for name, values in self._peaks.items()}
+        for kept in (self._sums, self._counts, self._peaks):
+            kept.clear()
+        all_sums, all_peaks = zip(*team.from_all_replicas([(sums, peaks)]), strict=True)
+
+        seconds = {f"{phase}_seconds": 0.0 for phase in _PHASES}
+        for name in sums:
+            total, count = map(sum, zip(*(each[name] for each in all_sums), strict=True))
+            if name in _PHASES:
+                seconds[f"{name}_seconds"] = total / team.replicas
+                self.latest[f"{name}_samples_per_second"] = count * team.replicas / max(total, 1e-9)
+            else:
+                self.latest[name] = total / count
+        self.latest |= {name: max(each[name] for each in all_peaks) for name in peaks}
+        if all(rates := [self.latest.get(f"{phase}_samples_per_second", 0.0) for phase in _PHASES]):
+            self.latest["samples_per_second"] = 1 / sum(1 / rate for rate in rates)
+        return self.latest | seconds
+
+    def to_save(self) -> dict[str, float]:
+        """The current figures, which a run resumed in the middle of a round would otherwise lack."""
+        pending = {name: float(value) / self._counts[name] for name, value in self._sums.items() if name not in _PHASES}
+        return self.latest | pending
+
+    def restore(self, figures: dict[str, float]) -> None:
+        self.latest = figures
+        for kept in (self._sums, self._counts, self._peaks):
+            kept.clear()
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()

@@ -1,0 +1,168 @@
+"""A causal LM with a value head and a reference, and the three kinds of pass that PPO makes through them."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import PreTrainedModel
+from transformers.generation.utils import ALL_CACHE_NAMES
+
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.ops.precision import product_dtype
+from hf_pretrain.trainers.ppo.distribution import Distribution
+from hf_pretrain.trainers.ppo.heads import CentredProduct, ValueHead
+from hf_pretrain.trainers.ppo.layers import checkpointing_without_dropout, freeze_lower_layers
+from hf_pretrain.trainers.ppo.patching import forward_replaced, run_inside
+from hf_pretrain.trainers.ppo.probes import agree, some_tokens, trunk_can_be_replayed
+from hf_pretrain.trainers.ppo.reference import frozen_copy
+from hf_pretrain.trainers.ppo.rollouts import RolloutBatch
+
+
+class Step(NamedTuple):
+    logits: Tensor
+    values: Tensor
+    cache: dict[str, Any]  # Under the model's own name for it. Empty if the model keeps none.
+
+
+class Policy:
+    """The model's own forward pass makes every logit, so that any capping, scaling or special head applies.
+
+    Passes take a `wrapper`: the model itself, or the DDP module or DeepSpeed engine around it.
+    """
+
+    def __init__(self, model: Any, num_layers_unfrozen: int, seed: int) -> None:
+        self.model = model
+        has_adapter = hasattr(model, "disable_adapter")
+        self.bare: PreTrainedModel = model.get_base_model() if has_adapter else model
+        if (head := self.bare.get_output_embeddings()) is None or self.bare.config.is_encoder_decoder:
+            raise InputError(f"{self.name} is not a causal LM. Load it with AutoModelForCausalLM.")
+        self.vocab_size, width = getattr(head.weight, "ds_shape", head.weight.shape)
+        self.value_head = ValueHead(width, seed)
+
+        keywords = inspect.signature(self.bare.forward).parameters
+        self._takes_positions = "position_ids" in keywords
+        is_current = type(self.bare).forward.__module__.startswith(("transformers.", "hf_pretrain."))
+        self._selects_logits = is_current and "logits_to_keep" in keywords  # Older code takes no mask there.
+
+        self.trunk = None
+        if has_adapter and num_layers_unfrozen >= 0:
+            notify_once("num_layers_unfrozen is ignored: with an adapter, the adapter is what trains.")
+        elif num_layers_unfrozen >= 0:
+            self.trunk = freeze_lower_layers(self.bare, num_layers_unfrozen)
+        if not any(weight.requires_grad for weight in model.parameters()):
+            cure = "Load the adapter with is_trainable=True" if has_adapter else "Leave some layers unfrozen"
+            raise InputError(f"None of the policy's weights can train. {cure}.")
+        self.reference = None if has_adapter else frozen_copy(self.bare, self.trunk)
+        can_run = not hasattr(head.weight, "ds_id")  # A model built in shards waits for its engine.
+        if self.trunk and can_run and not trunk_can_be_replayed(self.bare, self.reference, self.trunk, self.vocab_size):
+            notify_once(f"{self.name}'s layers share more than hidden states, so the frozen ones run in every pass.")
+            self.trunk = self.reference = None
+            self.reference = frozen_copy(self.bare, None)
+        self._takes_padding: bool | None = None
+
+    @property
+    def name(self) -> str:
+        return type(self.bare).__name__
+
+    @property
+    def is_low_precision(self) -> bool:
+        return product_dtype(self.bare.get_input_embeddings().weight).itemsize < 4
+
+    def takes_padding(self, wrapper: nn.Module, device: torch.device) -> bool:
+        """Whether padding on the left changes nothing. Some models disregard the mask, or count positions their way."""
+        if self._takes_padding is None:
+            ids = some_tokens(self.vocab_size, device)
+            rows = [F.pad(row, (6, 0)) for row in (ids, torch.ones_like(ids))]
+            with self.sampling([]):
+                padded = self.step(wrapper, rows[0], rows[1], {}).logits
+                self._takes_padding = False
+                alone = self.step(wrapper, ids, torch.ones_like(ids), {}).logits
+            self._takes_padding = not alone.isfinite().all() or agree(padded, alone, self.is_low_precision)
+            if not self._takes_padding:
+                notify_once(
+                    f"Padding changes {self.name}'s logits, so only prompts of one length are sampled together."
+                )
+        return self._takes_padding
+
+    @contextlib.contextmanager
+    def sampling(self, trunk_outputs: list[Tensor]) -> Iterator[None]:
+        """Around a chunk's calls of `step`, each of which adds to `trunk_outputs` if layers are frozen."""
+        self.model.eval()
+        recording = self.trunk.recording(self.bare, trunk_outputs) if self.trunk else contextlib.nullcontext()
+        with recording, self._accurate_head(self.bare):
+            yield
+
+    def step(self, wrapper: nn.Module, input_ids: Tensor, attention_mask: Tensor, cache: dict[str, Any]) -> Step:
+        """What follows each row. The mask covers the cached tokens too."""
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "use_cache": True, **cache}
+        if self._takes_positions and self._takes_padding is not False:
+            inputs["position_ids"] = (attention_mask.cumsum(1) - 1).clamp(min=0)[:, -input_ids.shape[1] :]
+        caches: dict[str, Any] = {}
+
+        def work() -> tuple[Tensor, Tensor]:
+            output, hidden = self._forward(self.model, self.bare, inputs, None)
+            caches.update({name: output[name] for name in ALL_CACHE_NAMES if name in output.keys()})  # noqa: SIM118
+            return output.logits.flatten(0, -2), self.value_head(hidden)
+
+        return Step(*run_inside(wrapper, self.model, work), caches)
+
+    def logprobs_and_values(
+        self, wrapper: nn.Module, batch: RolloutBatch, distribution: Distribution
+    ) -> tuple[Tensor, Tensor]:
+        def work() -> tuple[Tensor, Tensor]:
+            with checkpointing_without_dropout(self.bare):
+                logprobs, hidden = self._score(self.model, self.bare, batch, distribution)
+            return logprobs, self.value_head(hidden)
+
+        return run_inside(wrapper, self.model, work)
+
+    def reference_logprobs(self, wrapper: nn.Module, batch: RolloutBatch, distribution: Distribution) -> Tensor:
+        def work() -> Tensor:
+            if self.reference is not None:
+                return self._score(self.reference, self.reference, batch, distribution)[0]
+            with self.model.disable_adapter():
+                return self._score(self.model, self.bare, batch, distribution)[0]
+
+        return run_inside(wrapper, self.model, work)
+
+    def _score(
+        self, model: nn.Module, bare: PreTrainedModel, batch: RolloutBatch, distribution: Distribution
+    ) -> tuple[Tensor, Tensor]:
+        model.eval()  # Dropout would make the ratio differ from 1 before anything is learnt.
+        inputs = {"input_ids": batch.input_ids, "attention_mask": torch.ones_like(batch.input_ids), "use_cache": False}
+        with contextlib.ExitStack() as context:
+            context.enter_context(self._accurate_head(bare))
+            if self.trunk and batch.trunk is not None:
+                context.enter_context(self.trunk.replaying(bare, batch.trunk.clone()))
+            output, hidden = self._forward(model, bare, inputs, batch.predicts)
+        return distribution.logprobs(output.logits.flatten(0, -2), batch.targets, batch.places), hidden
+
+    def _forward(
+        self, model: nn.Module, bare: PreTrainedModel, inputs: dict[str, Any], wanted: Tensor | None
+    ) -> tuple[Any, Tensor]:
+        """The output with logits at the `wanted` positions alone, or else the last, and the hidden states there."""
+        seen: list[Tensor] = []
+
+        def select(head: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            hidden = arguments[0]
+            if not self._selects_logits:
+                hidden = hidden[:, -1:] if wanted is None else hidden[wanted][None]
+            seen.append(hidden.flatten(0, -2))
+            return hidden, *arguments[1:]
+
+        if self._selects_logits:
+            inputs = inputs | {"logits_to_keep": 1 if wanted is None else wanted}
+        forward: Callable[..., Any] = model.forward if model is self.model else model  # Its hooks have run already.
+        with bare.get_output_embeddings().register_forward_pre_hook(select, prepend=True):
+            output = forward(**inputs, return_dict=True)
+        return output, seen[0]
+
+    def _accurate_head(self, bare: PreTrainedModel) -> contextlib.AbstractContextManager[None]:
+        head = bare.get_output_embeddings()
+        if self.is_low_precision and type(head) is nn.Linear and "forward" not in vars(head):
+            return forward_replaced(head, CentredProduct(head))
+        return contextlib.nullcontext()

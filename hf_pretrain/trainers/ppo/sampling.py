@@ -1,0 +1,130 @@
+"""Samples responses, and keeps the log-probabilities, the values and the trunk's output that arise on the way.
+
+`generate` returns none of these without storing every logit, and applies whatever a model's generation config holds.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import Cache
+
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.trainers.ppo.distribution import Distribution
+from hf_pretrain.trainers.ppo.policy import Policy
+from hf_pretrain.trainers.ppo.prompt_set import Prompt
+from hf_pretrain.trainers.ppo.rollouts import Rollout
+from hf_pretrain.trainers.ppo.team import Team
+from hf_pretrain.trainers.ppo.texts import Texts
+
+_WORTH_SHRINKING = 0.75  # Dropping finished rows copies the cache, so it waits until this share of them is left.
+
+
+def sample(
+    policy: Policy,
+    wrapper: nn.Module,
+    prompts: Sequence[Prompt],
+    distribution: Distribution,
+    texts: Texts,
+    team: Team,
+    seed: Sequence[int],
+) -> list[Rollout]:
+    """A rollout for each prompt, in their order."""
+    together = policy.takes_padding(wrapper, team.device)
+    by_length = defaultdict(list)
+    for prompt in prompts:
+        by_length[together or len(prompt.ids)].append(prompt)
+    groups, rollouts = list(by_length.values()), {}
+    while team.anyone_needs_a_pass(bool(groups)):
+        group = groups.pop() if groups else list(prompts[:1])
+        sampled = _Chunk(group, distribution, texts, team, seed).sample(policy, wrapper)
+        rollouts = {prompt.position: rollout for prompt, rollout in zip(group, sampled, strict=True)} | rollouts
+    return [rollouts[prompt.position] for prompt in prompts]
+
+
+class _Chunk:
+    """Prompts that are continued together. They are padded on the left, so that all responses start in one column."""
+
+    def __init__(
+        self, prompts: Sequence[Prompt], distribution: Distribution, texts: Texts, team: Team, seed: Sequence[int]
+    ) -> None:
+        self._prompts, self._distribution, self._texts, self._team = prompts, distribution, texts, team
+        self._responses: list[list[int]] = [[] for _ in prompts]
+        self._finished = [False] * len(prompts)
+
+        steps, rows = distribution.max_new_tokens, [torch.tensor(prompt.ids) for prompt in prompts]
+        self._start = max(map(len, rows))
+        self._tokens = self._padded(rows, steps, 0)
+        self._mask = self._padded([torch.ones_like(row) for row in rows], steps, 1)
+        uniforms = [np.random.default_rng([*seed, prompt.position]).random(steps, np.float32) for prompt in prompts]
+        self._uniforms = torch.from_numpy(np.stack(uniforms)).to(team.device)
+        self._logprobs, self._values = torch.zeros(2, len(prompts), steps, device=team.device)
+        self._trunk: Tensor | None = None
+        self._cache: dict[str, Any] = {}
+        self._rows = list(range(len(prompts)))  # Those that the cache still holds.
+
+    def sample(self, policy: Policy, wrapper: nn.Module) -> list[Rollout]:
+        trunk_outputs: list[Tensor] = []
+        with policy.sampling(trunk_outputs):
+            for place in range(self._distribution.max_new_tokens):
+                if not self._team.anyone_needs_a_pass(not all(self._finished)):
+                    break
+                self._drop_finished_rows()
+                self._add_token(policy, wrapper, place, trunk_outputs)
+        self._cache = {}
+        return self._rollouts()
+
+    def _padded(self, rows: list[Tensor], steps: int, value: int) -> Tensor:
+        padded = pad_sequence(rows, batch_first=True, padding_side="left")
+        return nn.functional.pad(padded, (0, steps), value=value).to(self._team.device)
+
+    def _drop_finished_rows(self) -> None:
+        """One row always stays, for the passes that other processes still need."""
+        kept = [index for index, row in enumerate(self._rows) if not self._finished[row]] or [0]
+        if len(kept) <= _WORTH_SHRINKING * len(self._rows) and all(isinstance(c, Cache) for c in self._cache.values()):
+            for cache in self._cache.values():
+                cache.reorder_cache(torch.tensor(kept, device=self._team.device))
+            self._rows = [self._rows[index] for index in kept]
+
+    def _add_token(self, policy: Policy, wrapper: nn.Module, place: int, trunk_outputs: list[Tensor]) -> None:
+        rows, end = torch.tensor(self._rows, device=self._team.device), self._start + place
+        new = slice(end - 1 if self._cache else 0, end)
+        logits, values, self._cache = policy.step(wrapper, self._tokens[rows, new], self._mask[rows, :end], self._cache)
+        if not self._cache:
+            notify_once(f"{policy.name} keeps no cache, so sampling rereads the text at every token.")
+        if trunk_outputs:
+            hidden = trunk_outputs.pop()
+            if self._trunk is None:
+                self._trunk = hidden.new_empty(*self._tokens.shape, *hidden.shape[2:])
+            self._trunk[rows, new] = hidden
+
+        logprobs = self._distribution.scores(logits, torch.full_like(rows, place)).log_softmax(1)
+        self._tokens[rows, end] = self._distribution.draw(logprobs, self._uniforms[rows, place])
+        self._tokens[:, end] = tokens = self._team.same_in_replica(self._tokens[:, end].clone())
+        self._logprobs[rows, place] = logprobs.gather(1, tokens[rows, None]).squeeze(1).float()
+        self._values[rows, place] = values
+
+        for row, token in enumerate(tokens.tolist()):
+            if not self._finished[row]:
+                self._responses[row].append(token)
+                self._finished[row] = self._texts.has_ended(self._prompts[row].ids, self._responses[row])
+
+    def _rollouts(self) -> list[Rollout]:
+        rollouts = []
+        logprobs, values = self._logprobs.cpu(), self._values.cpu()
+        for row, (prompt, response) in enumerate(zip(self._prompts, self._responses, strict=True)):
+            read = slice(self._start - len(prompt.ids), self._start + len(response) - 1)
+            sampled = logprobs[row, : len(response)]
+            if not sampled.isfinite().all():
+                raise InputError(
+                    f"The policy's logits are not finite after prompt {prompt.index}. Lower learning_rate, or use "
+                    "bf16 in place of fp16."
+                )
+            tokens = torch.tensor(prompt.ids + response)
+            trunk = None if self._trunk is None else self._trunk[row, read]
+            rollouts.append(Rollout(tokens, trunk, sampled, sampled, values[row, : len(response)]))
+        return rollouts

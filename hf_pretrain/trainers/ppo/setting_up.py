@@ -1,0 +1,79 @@
+"""What PPOTrainer makes of its arguments before any training."""
+
+from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, set_seed
+
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.trainers.ppo.config import PPOConfig
+
+
+def with_adapter(model: Any, peft_config: Any, seed: int) -> Any:
+    if not hasattr(model, "get_output_embeddings"):
+        raise InputError(f"model is a {type(model).__name__}. Load the policy with AutoModelForCausalLM.")
+    if peft_config is not None:
+        from peft import get_peft_config, get_peft_model
+
+        if hasattr(model, "peft_config"):
+            raise InputError("The model has an adapter already. Leave out peft_config, or merge the adapter first.")
+        set_seed(seed)
+        model = get_peft_model(model, get_peft_config(peft_config) if isinstance(peft_config, dict) else peft_config)
+    if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
+        raise InputError("PPO cannot train virtual tokens, which shift every position. Use an adapter such as LoRA.")
+    return model
+
+
+def check_trainer(trainer: Trainer, config: PPOConfig, has_collator: bool) -> None:
+    args = trainer.args
+    if trainer.is_fsdp_enabled or trainer.is_distributed_loading_by_transformers:
+        raise InputError("PPO shards a model only with DeepSpeed. Use its ZeRO stage 3, as in --deepspeed zero3.")
+    if trainer.get_cp_size() * trainer.get_sp_size() > 1:
+        raise InputError("PPO cannot sample with a sequence split between processes. Use ZeRO or tensor parallelism.")
+    if config.stop_sequences and not isinstance(trainer.processing_class, PreTrainedTokenizerBase):
+        raise InputError("stop_sequences needs a tokenizer. Pass one as processing_class.")
+
+    ignored = {
+        "data_collator": has_collator,
+        "compute_loss_func": trainer.compute_loss_func,
+        "label_smoothing_factor": args.label_smoothing_factor,
+        "neftune_noise_alpha": args.neftune_noise_alpha,
+        "torch_compile": args.torch_compile,
+    }
+    for name in filter(ignored.get, ignored):
+        notify_once(f"{name} is ignored: PPO makes its own batches, passes and loss.")
+    if trainer.compute_metrics:
+        notify_once("compute_metrics is ignored: PPO takes its metrics from metric_fn.")
+    sampling = config.training_gen_kwargs
+    if sampling["top_k"] or sampling["top_p"] < 1:
+        notify_once(
+            "With top_k or top_p, rollouts do not follow the distribution that is trained, which biases the KL."
+        )
+    if args.metric_for_best_model in ("loss", "eval_loss"):  # Trainer's default.
+        notify_once("PPO's evaluation has no loss, so the best model is the one with the highest reward.")
+        args.metric_for_best_model, args.greater_is_better = "reward", True
+
+
+def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, vocab_size: int) -> tuple[int, ...]:
+    """The tokenizer's, and those at which the model's own `generate` would stop."""
+    listed = getattr(getattr(model, "generation_config", model.config), "eos_token_id", None)
+    tokens = {getattr(tokenizer, "eos_token_id", None), *(listed if isinstance(listed, list | tuple) else [listed])}
+    return tuple(sorted(token for token in tokens if token is not None and 0 <= token < vocab_size))
+
+
+def start_token(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, vocab_size: int) -> int | None:
+    tokens = (
+        getattr(owner, f"{name}_token_id", None) for owner in (tokenizer, model.config) for name in ("bos", "eos")
+    )
+    return next((token for token in tokens if isinstance(token, int) and 0 <= token < vocab_size), None)
+
+
+def longest_prompt(model: PreTrainedModel, config: PPOConfig, max_new_tokens: int) -> int | None:
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if context and config.seq_length and config.seq_length > context:
+        notify_once(f"seq_length is lowered to the model's context of {context:,} tokens.")
+    length = min(filter(None, (config.seq_length, context)), default=None)
+    if length is not None and length <= max_new_tokens:
+        raise InputError(
+            f"max_new_tokens is {max_new_tokens}, which leaves no room for a prompt in {length}. Lower it."
+        )
+    return length and length - max_new_tokens

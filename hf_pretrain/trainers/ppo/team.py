@@ -1,0 +1,52 @@
+"""What the processes tell each other while they sample and score."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from accelerate.utils import gather, gather_object
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Team:
+    """Processes form replicas, which see different prompts. Under tensor parallelism a replica has several.
+
+    Args:
+        in_step: Whether a forward pass needs other processes, so that all must run the same number.
+    """
+
+    device: torch.device
+    process: int = 0
+    processes: int = 1
+    replicas: int = 1
+    in_step: bool = False
+
+    @property
+    def replica(self) -> int:
+        return self.process // self._width
+
+    @property
+    def _width(self) -> int:
+        return self.processes // self.replicas
+
+    def anyone_needs_a_pass(self, needed: bool) -> bool:
+        return bool(gather(torch.tensor([int(needed)], device=self.device)).any()) if self.in_step else needed
+
+    def same_in_replica(self, tensor: Tensor) -> Tensor:
+        return tensor if self._width == 1 else gather(tensor[None])[self.replica * self._width]
+
+    def once_in_replica(self, compute: Callable[[], T]) -> T:
+        """A reward may be random or dear, and the parts of one model must all learn from the same."""
+        if self._width == 1:
+            return compute()
+        return gather_object([None if self.process % self._width else compute()])[self.replica * self._width]
+
+    def once(self, compute: Callable[[], T]) -> T:
+        return gather_object([None if self.process else compute()])[0]
+
+    def from_all_replicas(self, items: list[Any]) -> list[Any]:
+        return items if self.processes == 1 else gather_object([] if self.process % self._width else items)

@@ -1,0 +1,232 @@
+"""PPO in Trainer's own loop: the rollout buffer is the data loader, and one step is one optimizer update."""
+
+import contextlib
+import copy
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from tqdm.auto import tqdm
+from transformers import PreTrainedTokenizerBase, TrainingArguments
+from transformers.trainer_utils import EvalLoopOutput
+
+from hf_pretrain.data.rows import Batch
+from hf_pretrain.errors import InputError
+from hf_pretrain.trainers.base.side_modules import SideModules
+from hf_pretrain.trainers.ppo import setting_up
+from hf_pretrain.trainers.ppo.buffer import RolloutBuffer
+from hf_pretrain.trainers.ppo.config import PPOConfig
+from hf_pretrain.trainers.ppo.distribution import Distribution
+from hf_pretrain.trainers.ppo.evaluation import Result, evaluate_prompts, summarize, table
+from hf_pretrain.trainers.ppo.experience import Experience
+from hf_pretrain.trainers.ppo.losses import kl_estimate, policy_losses, value_losses, whitened
+from hf_pretrain.trainers.ppo.meters import Meters
+from hf_pretrain.trainers.ppo.policy import Policy
+from hf_pretrain.trainers.ppo.prompt_set import PromptSet
+from hf_pretrain.trainers.ppo.rollouts import RolloutBatch
+from hf_pretrain.trainers.ppo.scoring import UserFunction
+from hf_pretrain.trainers.ppo.team import Team
+from hf_pretrain.trainers.ppo.texts import Texts
+from hf_pretrain.trainers.throughput import FlopCounter
+
+_VALUE_HEAD, _REFERENCE = "ppo_value_head", "ppo_reference"
+
+
+class PPOTrainer(SideModules):
+    """Trains a causal LM to earn a reward, with a penalty for straying from where it started.
+
+    A dataset holds prompts: strings, or rows with `prompt` (or `input_ids`) and any metadata.
+
+    Args:
+        reward_fn: Called with those that it takes of `samples`, `prompts`, `outputs`, `tokenizer` and the metadata
+            columns. It returns a number for each sample, or a list with one for each token.
+        metric_fn: Called in the same way in evaluation. It returns names, each with a number or one for each sample.
+        peft_config: Train this adapter. The reference is then the model without it.
+    """
+
+    _metrics_to_minimize = ("kl",)
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        args: TrainingArguments | None = None,
+        data_collator: Any = None,
+        *trainer_args: Any,
+        reward_fn: Callable[..., Any],
+        ppo_config: PPOConfig | None = None,
+        metric_fn: Callable[..., Any] | None = None,
+        peft_config: Any = None,
+        **trainer_kwargs: Any,
+    ) -> None:
+        if not isinstance(ppo_config, PPOConfig | None):
+            raise InputError(f"ppo_config must be a PPOConfig, not a {type(ppo_config).__name__}.")
+        self.ppo_config, self._peft_config = copy.copy(ppo_config) or PPOConfig(), peft_config
+        self.ppo_config.__post_init__()  # Its fields may have been set since it was made.
+        if model is not None:
+            model = setting_up.with_adapter(model, peft_config, args.seed if args else TrainingArguments.seed)
+        super().__init__(model, args, data_collator, *trainer_args, **trainer_kwargs)
+        setting_up.check_trainer(self, self.ppo_config, has_collator=data_collator is not None)
+        if peft_config is not None and self.optimizer is not None:
+            raise InputError(
+                "The optimizer was made before the adapter. Call get_peft_model first, without peft_config."
+            )
+
+        is_tokenizer = isinstance(self.processing_class, PreTrainedTokenizerBase)
+        self._tokenizer = self.processing_class if is_tokenizer else None
+        self._reward_fn = UserFunction(reward_fn, "reward_fn", self._tokenizer)
+        self._metric_fn = None if metric_fn is None else UserFunction(metric_fn, "metric_fn", self._tokenizer)
+        self._meters = Meters()
+        self.add_callback(self._meters)
+        self._adopt(self.model)
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        model = setting_up.with_adapter(super().call_model_init(trial), self._peft_config, self.args.seed)
+        if getattr(self, "is_in_train", False):
+            self.optimizer = None
+            self._adopt(model)
+        return model
+
+    def _adopt(self, model: nn.Module) -> None:
+        for name in {_VALUE_HEAD, _REFERENCE} & dict(model.named_children()).keys():  # An earlier trainer's.
+            delattr(model, name)
+        self._policy = policy = Policy(model, self.ppo_config.num_layers_unfrozen, self.args.seed)
+        self._flop_counter = FlopCounter(model, causal=True)
+        if self.is_deepspeed_enabled:  # It wants one dtype throughout.
+            policy.value_head.to(policy.bare.dtype)
+        frozen = {} if policy.reference is None else {_REFERENCE: policy.reference}
+        self._keep_beside(model, {_VALUE_HEAD: policy.value_head}, frozen)
+
+    # Rollouts
+
+    @property
+    def _team(self) -> Team:
+        args, replicas = self.args, self._replica[1]
+        is_sharded = replicas < args.world_size or (self.is_deepspeed_enabled and self._zero_stage == 3)
+        return Team(args.device, args.process_index, args.world_size, replicas, is_sharded and args.world_size > 1)
+
+    @contextlib.contextmanager
+    def _inference(self) -> Iterator[nn.Module]:
+        """It passes by DDP, whose forward pass would wait for the other processes."""
+        with torch.no_grad(), self.accelerator.autocast():
+            yield self._policy.model if self.deepspeed is None else self.deepspeed
+
+    def _experience(self, training: bool) -> Experience:
+        config, policy, tokenizer = self.ppo_config, self._policy, self._tokenizer
+        ends = setting_up.end_tokens(policy.bare, tokenizer, policy.vocab_size)
+        distribution = Distribution(
+            **config.training_gen_kwargs if training else config.gen_kwargs,
+            end_tokens=ends,
+            vocab_size=None if tokenizer is None else max(tokenizer.get_vocab().values()) + 1,
+        )
+        texts, seed = Texts(tokenizer, config.stop_sequences, ends), (self.args.seed, int(training))
+        return Experience(policy, self._inference, distribution, texts, self._reward_fn, self._team, seed)
+
+    def _build_rows(self, dataset: Any, seed: int | None, training: bool) -> PromptSet:
+        config, policy = self.ppo_config, self._policy
+        max_new_tokens = (config.training_gen_kwargs if training else config.gen_kwargs)["max_new_tokens"]
+        prompts = PromptSet(
+            dataset,
+            "train_dataset" if training else "eval_dataset",
+            self._tokenizer,
+            seed=seed,
+            longest=setting_up.longest_prompt(policy.bare, config, max_new_tokens),
+            start_token=setting_up.start_token(policy.bare, self._tokenizer, policy.vocab_size),
+            vocab_size=policy.vocab_size,
+        )
+        self._reward_fn.check_keywords(prompts.columns)
+        if self._metric_fn and not training:
+            self._metric_fn.check_keywords(prompts.columns)
+        return prompts
+
+    def _rows(self, dataset: Any, training: bool) -> Any:
+        prompts = super()._rows(dataset, training)
+        if not training:
+            return prompts
+        held_out = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        for each in held_out:  # So that a fault in them shows now.
+            if each is not None:
+                super()._rows(each, training=False)
+        experience = self._experience(training=True)
+        self._distribution = experience.distribution
+        self._meters.restore({})
+        self._buffer = RolloutBuffer(prompts, experience, self.ppo_config, self._meters)
+        return self._buffer
+
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
+        """Without `max_steps`, there are as many rounds as it takes to use each prompt `num_train_epochs` times."""
+        if args.max_steps <= 0:
+            args, buffer = copy.copy(args), self._buffer
+            rounds = math.ceil(args.num_train_epochs * len(buffer.prompts) / (buffer.round_size * self._replica[1]))
+            step_size = self._train_batch_size * args.gradient_accumulation_steps
+            args.max_steps = rounds * self.ppo_config.steps_per_round(step_size)
+        return super().set_initial_training_values(args, dataloader)
+
+    # Updates
+
+    def _count_labels(self, batch: Batch) -> int:
+        return len(batch["rollouts"].targets)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Batch], float]:
+        batches, count = super().get_batch_samples(*args, **kwargs)
+        if batches:
+            parts = [batch["rollouts"] for batch in batches]
+            advantages = torch.cat([part.advantages for part in parts]).cpu().double()
+            sums = self._sum_over_replicas(total=advantages.sum().item(), squares=advantages.square().sum().item())
+            for part in parts:
+                part.advantages = whitened(part.advantages, count, sums["total"], sums["squares"])
+            self._meters.start_update(sum(len(part.input_ids) for part in parts) / self.ppo_config.ppo_epochs)
+        return batches, count
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Tensor:
+        config, wrapper = self.ppo_config, getattr(model, "_orig_mod", model)
+        batch: RolloutBatch = inputs["rollouts"]
+        with self.accelerator.autocast():
+            logprobs, values = self._policy.logprobs_and_values(wrapper, batch, self._distribution)
+        policy_loss, clipped = policy_losses(logprobs, batch.logprobs, batch.advantages, config.cliprange)
+        value_loss, value_clipped = value_losses(values, batch.values, batch.returns, config.cliprange_value)
+
+        with torch.no_grad():
+            figures = {
+                "policy_loss": policy_loss,
+                "value_loss": value_loss,
+                "clip_fraction": clipped,
+                "value_clip_fraction": value_clipped,
+                "ratio": (logprobs - batch.logprobs).exp(),
+                "approx_kl": kl_estimate(batch.logprobs - logprobs),
+            }
+            if self._buffer.progress.steps_in_round == 1:  # The weights are still those that sampled.
+                figures["logprob_gap"] = (logprobs - batch.sampled_logprobs).abs()
+                self._meters.add_peak("logprob_gap_max", figures["logprob_gap"].max())
+            self._meters.add(len(logprobs), **{name: each.sum() for name, each in figures.items()})
+        loss = (policy_loss + config.vf_coef * value_loss).mean()
+        return loss * self._share_of_step(len(logprobs), num_items_in_batch)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            logs.update(self._meters.report(self._team) | self._buffer.progress.counts)
+        super().log(logs, start_time)
+
+    # Evaluation
+
+    def evaluation_loop(self, dataloader: DataLoader, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+        """Its predictions are a dictionary for each prompt, with the output, the reward, the KL and any metrics."""
+        self._results: list[Result] = []
+        self._evaluating = self._experience(training=False)
+        output = super().evaluation_loop(dataloader, *args, **kwargs)
+        if self.is_world_process_zero():
+            tqdm.write(f"Samples at step {self.state.global_step}:\n{table(self._samples)}")
+        return output._replace(predictions=self._samples)
+
+    def prediction_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        self._results += evaluate_prompts(self._evaluating, inputs["prompts"], inputs["count"], self._train_batch_size)
+        return None, None, None
+
+    def _summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
+        results = sorted(self._team.from_all_replicas(self._results), key=lambda result: result.sample.source.position)
+        metrics, self._samples = self._team.once(lambda: summarize(results, self._metric_fn))
+        return metrics
