@@ -91,8 +91,17 @@ def merged_copy(adapted: Any) -> PreTrainedModel | None:
 
 def saved_embedding_rows(folder: Path) -> int | None:
     """peft saves the embeddings with an adapter whose vocabulary was resized."""
+    return _saved_rows(folder, "lm_head.weight")
+
+
+def saved_classes(folder: Path) -> int | None:
+    """peft saves a classifier's head with the adapter, but not its config."""
+    return _saved_rows(folder, ".classifier.weight", ".score.weight", ".classifier.out_proj.weight")
+
+
+def _saved_rows(folder: Path, *ends: str) -> int | None:
     if not (folder / WEIGHTS_NAME).is_file():
         return None
     with safe_open(folder / WEIGHTS_NAME, "pt") as weights:
-        names = (name for name in weights.keys() if name.endswith("lm_head.weight"))  # noqa: SIM118
+        names = (name for name in weights.keys() if name.endswith(ends))  # noqa: SIM118
         return next((weights.get_slice(name).get_shape()[0] for name in names), None)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from hf_pretrain.formats.adapters import CONFIG_NAME as ADAPTER_CONFIG_NAME
-from hf_pretrain.formats.adapters import hub_base_of, is_adapter
+from hf_pretrain.formats.adapters import hub_base_of, is_adapter, saved_classes, saved_embedding_rows
 from hf_pretrain.formats.publishable import read_settings
 from hf_pretrain.formats.tokenizers import TOKENIZER_FILES
 
@@ -45,9 +45,7 @@ def usage_snippet(folder: Path, name: str, revision: str | None, trust_code: boo
     lines += [f"name = {_literal(name)}" + ("  # This folder." if name == "." else "")]
     lines += [f"tokenizer = AutoTokenizer.from_pretrained({place}{trust})"] if has_tokenizer else []
     if is_adapter(folder):
-        base = hub_base_of(folder)
-        lines += [f"base = {_literal(base)}" if base else 'base = "BASE_MODEL"  # Its folder: it is not on the Hub.']
-        lines += [f"model = PeftModel.from_pretrained({auto_class}.from_pretrained(base{trust}), {place})"]
+        lines += [*_load_base(folder, auto_class, trust), f"model = PeftModel.from_pretrained(base, {place})"]
     else:
         lines += [f"model = {auto_class}.from_pretrained({place}{trust})"]
 
@@ -59,6 +57,14 @@ def usage_snippet(folder: Path, name: str, revision: str | None, trust_code: boo
     else:
         lines += ["", "input_ids = torch.tensor([[1, 2, 3]])"]
     return "\n".join([*lines, *_use(folder, pipeline, has_tokenizer)])
+
+
+def _load_base(adapter: Path, auto_class: str, trust: str) -> list[str]:
+    name, classes, rows = hub_base_of(adapter), saved_classes(adapter), saved_embedding_rows(adapter)
+    options = trust + (f", num_labels={classes}" if classes else "")
+    line = f"base = {auto_class}.from_pretrained({_literal(name or 'BASE_MODEL')}{options})"
+    line += "" if name else "  # Its folder: it is not on the Hub."
+    return [line, f"base.resize_token_embeddings({rows})"] if rows else [line]
 
 
 def genes_in(folder: Path) -> list[str]:

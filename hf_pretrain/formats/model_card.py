@@ -20,7 +20,10 @@ from hf_pretrain.formats.scrubbing import without_paths
 CUSTOM_CODE_TAG = "custom_code"
 _SEAL = "<!-- hf_pretrain card 1, {}: rewritten at each push, unless you change anything in this file. -->"
 _PARTS = re.compile(r"---\n(.*?)\n---\n\n# ([^\n]*)\n(?:.*?\n```\n)?(.*)\n<!--", re.DOTALL)
-_PEFT_FORM = re.compile(r"---\n(.*?)\n---\n(.*)### Framework versions\s+(- PEFT \S+\s*)+", re.DOTALL)
+_FILLED_IN_BY_LIBRARIES = re.compile(
+    r"### Framework versions\s+(- PEFT \S+\s*)+$|This is the model card of a . transformers model .* generated\."
+)
+_DERIVED_METADATA = ("base_model", "datasets", "library_name", "pipeline_tag", "tags")
 _MARKUP = re.compile(r"[\\`*\[\]|#~$@{}]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", re.IGNORECASE)
 _CURVES = f"\n![Training curves]({CURVES_NAME})\n"
 
@@ -40,15 +43,16 @@ class Card:
         if not is_replaceable(stored):
             return None
         if not is_unedited(stored) or not (parts := _PARTS.match(_decoded(stored))):
-            return cls("")
+            return cls("", chosen_metadata(stored))
         return cls(parts[2], yaml.safe_load(parts[1]), parts[3].removesuffix(_CURVES).strip())
 
     def write(self, folder: Path, repo_id: str | None = None, revision: str | None = None) -> None:
         """Describe the model in `folder`, for use from `repo_id` or else from that folder."""
-        if self.read(folder) is None:
+        if (earlier := self.read(folder)) is None:
             notify_once(f"The {CARD_NAME} beside the model is yours, and stays as it is. Delete it for a new card.")
             return
-        metadata = self._metadata(folder)
+        kept = {key: value for key, value in earlier.metadata.items() if key not in _DERIVED_METADATA}
+        metadata = kept | self._metadata(folder)
         text = f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---\n\n# {self.title}\n"
         if is_adapter(folder) or (folder / "config.json").is_file():
             snippet = usage_snippet(folder, repo_id or ".", revision, CUSTOM_CODE_TAG in metadata["tags"])
@@ -77,12 +81,27 @@ def is_unedited(card: bytes) -> bool:
 
 
 def is_replaceable(card: bytes) -> bool:
-    """Whether no person has written in it: it is empty, ours, or the blank form that peft saves with an adapter."""
-    if form := _PEFT_FORM.fullmatch(_decoded(card)):
-        keys = set(re.findall(r"(?m)^(\w+):", form[1]))
-        is_blank = form[2].split() == ModelCard.from_template(ModelCardData()).text.split()
-        return is_blank and keys <= {"base_model", "library_name", "pipeline_tag", "tags"}
-    return not card.strip() or is_unedited(card)
+    """Whether no person has written in it: it is ours, has no text, or is the blank form of peft or transformers."""
+    if is_unedited(card):
+        return True
+    if (parsed := _parsed(card)) is None:
+        return False
+    words = _FILLED_IN_BY_LIBRARIES.sub("", parsed.text).split()
+    return not words or words == ModelCard.from_template(ModelCardData()).text.split()
+
+
+def chosen_metadata(card: bytes) -> dict[str, Any]:
+    """What a new card should keep of the one that it replaces, such as a licence chosen on the Hub."""
+    metadata = parsed.data.to_dict() if (parsed := _parsed(card)) else {}
+    return {key: without_paths(value) for key, value in metadata.items() if key not in _DERIVED_METADATA}
+
+
+def _parsed(card: bytes) -> ModelCard | None:
+    text = _decoded(card)
+    try:
+        return ModelCard(text if text.lstrip().startswith("---") else f"---\n{{}}\n---\n{text}")
+    except (ValueError, TypeError, yaml.YAMLError):
+        return None
 
 
 def _decoded(card: bytes) -> str:

@@ -1,12 +1,10 @@
 """From a saved model's folder to the Hub: take a snapshot, make it fit for strangers, and commit it."""
 
-import contextlib
 import re
 import shlex
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,7 @@ from transformers import CONFIG_MAPPING
 from hf_pretrain.errors import InputError, logger, notify_once
 from hf_pretrain.formats import adapters
 from hf_pretrain.formats.loading import load_pretrained
-from hf_pretrain.formats.model_card import CUSTOM_CODE_TAG, Card, as_text
+from hf_pretrain.formats.model_card import CUSTOM_CODE_TAG, Card, as_text, chosen_metadata
 from hf_pretrain.formats.publishable import CARD_NAME, model_files, read_settings, report_files, require_model, snapshot
 from hf_pretrain.formats.scrubbing import scrub
 from hf_pretrain.formats.uploading import Repository, may_pass
@@ -34,7 +32,7 @@ class Push:
         self.source, self.repository, self.message = folder, repository, message
         self.origin = folder  # Where the model stays if the push fails.
         try:
-            self.files = Path(tempfile.mkdtemp(prefix=self.prefix, dir=folder))
+            self.files = Path(tempfile.mkdtemp(prefix=self.prefix, dir=folder.absolute()))
         except OSError:  # A folder that can only be read.
             self.files = Path(tempfile.mkdtemp(prefix=self.prefix))
 
@@ -101,6 +99,7 @@ class Push:
     def _clean(self) -> None:
         if card := Card.read(self.files):
             card.title = card.title or as_text(self.repository.name.rpartition("/")[2])
+            card.metadata = chosen_metadata(self.repository.card()) | card.metadata
             if self._base_has_code():
                 card.metadata["tags"] = [*card.metadata.get("tags", []), CUSTOM_CODE_TAG]
             card.write(self.files, self.repository.name, self.repository.revision)
@@ -134,23 +133,20 @@ def push_folder(folder: Path, repository: Repository, message: str, adapted: Any
     require_model(folder)
     push = Push(folder, repository, message)
     try:
-        with explaining_a_failed_push(folder, repository):
-            push.add_model(link=True, adapted=adapted)
-            return push.send_patiently()
+        push.add_model(link=True, adapted=adapted)
+        return push.send_patiently()
+    except Exception as error:
+        raise failure(folder, repository, error) from error
     finally:
         push.discard()
 
 
-@contextlib.contextmanager
-def explaining_a_failed_push(folder: Path, repository: Repository) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        place = str(folder.absolute()) if str(folder).startswith("-") else str(folder)
-        command = ["hf-pretrain", "push", place, repository.name]
-        command += ["--private"] if repository.private else []
-        command += [f"--revision={repository.revision}"] if repository.revision else []
-        raise InputError(
-            f"The push to {repository.name} failed: {repository.describe(error)}. The model is safe in {folder}. "
-            f"To push it, run: {shlex.join(command)}"
-        ) from error
+def failure(folder: Path, repository: Repository, error: BaseException) -> InputError:
+    place = str(folder.absolute()) if str(folder).startswith("-") else str(folder)
+    command = ["hf-pretrain", "push", place, repository.name]
+    command += ["--private"] if repository.private else []
+    command += [f"--revision={repository.revision}"] if repository.revision else []
+    return InputError(
+        f"The push to {repository.name} failed: {repository.describe(error)}. The model is safe in {folder}. "
+        f"To push it, run: {shlex.join(command)}"
+    )

@@ -90,7 +90,7 @@ class Repository:
             if path.suffix in _TEXT_SUFFIXES and self._holds_token(path):
                 raise InputError(f"{name} holds your Hub token. Take it out")
         there = self._files()
-        if CARD_NAME in there and CARD_NAME in files and self._would_lose_edits(files[CARD_NAME]):
+        if is_unedited(files[CARD_NAME].read_bytes()) and not is_replaceable(self.card()):
             notify_once(f"The {CARD_NAME} of {self.name} was written or edited by hand, and stays as it is.")
             del files[CARD_NAME]
         folders = tuple(f"{path.name}/" for path in folder.iterdir() if path.is_dir())
@@ -118,8 +118,8 @@ class Repository:
                 raise
             return set()
 
-    def _would_lose_edits(self, card: Path) -> bool:
-        return is_unedited(card.read_bytes()) and not is_replaceable(self._read(self.name, CARD_NAME, self.revision))
+    def card(self) -> bytes:
+        return self._read(self.name, CARD_NAME, self.revision) if CARD_NAME in self._files() else b""
 
     def config_of(self, other: str) -> dict[str, Any] | None:
         """None if the Hub shows this user no such model."""

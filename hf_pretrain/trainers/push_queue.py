@@ -10,7 +10,7 @@ from huggingface_hub import CommitInfo
 
 from hf_pretrain.errors import InputError, logger
 from hf_pretrain.formats.publishable import CARD_NAME, checkpoint_files, model_files, report_files, snapshot
-from hf_pretrain.formats.pushing import Push, explaining_a_failed_push
+from hf_pretrain.formats.pushing import Push, failure
 from hf_pretrain.trainers.checkpoints import Manifest
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 15.0, 600.0
@@ -124,25 +124,28 @@ class PushQueue:
 
     def _settle(self, job: _Job) -> bool:
         """False if the push is to be tried again later."""
-        push, is_last_chance = job.push, self._finishing or job.future is not None
-        if not is_last_chance:
-            try:
-                push.send()
-            except Exception as error:
-                push.report(error, "Training goes on, and the push will be tried again.")
-                return False
-            return True
+        is_last_chance = self._finishing or job.future is not None
         try:
-            with explaining_a_failed_push(push.origin, push.repository):
-                commit = push.send_patiently()
-        except InputError as error:
-            logger.warning(str(error))
-            if job.future:
-                job.future.set_exception(error)
-        else:
-            if job.future:
-                job.future.set_result(commit)
+            commit = job.push.send_patiently() if is_last_chance else job.push.send()
+        except BaseException as error:  # Even a panic in the client's Rust: if this thread died, `finish` would hang.
+            if is_last_chance:
+                self._give_up(job, failure(job.push.origin, job.push.repository, error))
+            else:
+                job.push.report(error, "Training goes on, and the push will be tried again.")
+            return is_last_chance
+        if job.future:
+            job.future.set_result(commit)
         return True
+
+    def _give_up(self, job: _Job, error: InputError) -> None:
+        logger.warning(str(error))
+        if job.future:
+            job.future.set_exception(error)
+            return
+        with self._changed:  # Only the newest is worth the wait for a Hub that is down.
+            for older in [older for older in self._waiting[:-1] if older.future is None]:
+                logger.warning(f'The push "{older.push.message}" is given up too.')
+                self._drop(older)
 
     def _put_back(self, job: _Job, pause: float) -> None:
         with self._changed:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from hf_pretrain.cli import main
 from hf_pretrain.formats import load_pretrained
@@ -10,8 +10,8 @@ from tests.hub.runs import NAME, assert_same_logits, follow_the_card, tokenizer,
 from tests.trainers.decoders import decoder
 
 
-def with_lora(model):
-    lora = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], r=2, init_lora_weights=False)
+def with_lora(model, task="CAUSAL_LM"):
+    lora = LoraConfig(task_type=task, target_modules=["q_proj", "v_proj"], r=2, init_lora_weights=False)
     return get_peft_model(model, lora)
 
 
@@ -64,3 +64,15 @@ def test_a_folder_from_peft_itself_gets_a_card_that_works(hub, base, caplog):
     main(["push", "adapter", NAME])
     assert b"trust_remote_code=True" in hub.files(NAME)["README.md"]
     assert_same_logits(follow_the_card(hub), model)
+
+
+def test_the_snippet_gives_the_base_the_adapters_vocabulary_and_classes(hub):
+    decoder("llama", pad_token_id=0).save_pretrained("base")
+    main(["push", "base", "ada/base"])
+    grown = AutoModelForCausalLM.from_pretrained("ada/base")
+    grown.resize_token_embeddings(60)
+    classifier = AutoModelForSequenceClassification.from_pretrained("ada/base", num_labels=5)
+    for name, model in [("grown", with_lora(grown)), ("classifier", with_lora(classifier, "SEQ_CLS"))]:
+        model.save_pretrained(name, save_embedding_layers=name == "grown")
+        main(["push", name, name])
+        assert_same_logits(follow_the_card(hub, f"ada/{name}"), model)

@@ -93,6 +93,25 @@ def test_a_card_that_a_person_edited_stays(hub, tmp_path, caplog):
     assert Path("run/README.md").read_text() == f"Mine, from {tmp_path}/books.txt"
 
 
+def test_a_card_with_no_words_of_a_persons_is_replaced_and_its_licence_kept(hub, tmp_path):
+    trainer = trainer_for(tmp_path)
+    HfApi().upload_file(path_or_fileobj=b"---\nlicense: mit\n---\n", path_in_repo="README.md", repo_id=NAME)
+    trainer.push_to_hub()
+    trainer.push_to_hub()
+    assert ModelCard.load(NAME).data.license == "mit" and b"## Use\n" in hub.files(NAME)["README.md"]
+
+    trainer.model.push_to_hub("ada/stock")
+    main(["push", ".", "ada/stock"])
+    assert b"More Information Needed" not in hub.files("ada/stock")["README.md"]
+
+
+@pytest.mark.parametrize("card", [b"---\n: [\n---\n", b"---\n- a list\n---\n", "Mine".encode("utf-16"), b"caf\xe9"])
+def test_a_card_that_cannot_be_read_is_a_persons(tmp_path, card):
+    Path("README.md").write_bytes(card)
+    trainer_for(tmp_path, push_to_hub=False).create_model_card()
+    assert Path("README.md").read_bytes() == card
+
+
 def test_new_line_ends_are_no_edit(hub, tmp_path):
     trainer = trainer_for(tmp_path)
     trainer.push_to_hub()

@@ -1,3 +1,4 @@
+import inspect
 import shutil
 import signal
 import threading
@@ -9,7 +10,7 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.numpy import load as load_arrays
 from safetensors.torch import load
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 
 from hf_pretrain import InputError
 from hf_pretrain.errors import TrainingInterrupted
@@ -116,8 +117,9 @@ def test_a_failed_push_is_reported_and_retried_before_the_next_save(hub, tmp_pat
 
 def test_a_hub_that_is_down_throughout_costs_no_training(hub, tmp_path, caplog):
     hub.failures["create"] = [503] * 100
-    trainer = trainer_for(tmp_path)
+    trainer = trainer_for(tmp_path, hub_strategy="all_checkpoints")
     assert trainer.train().global_step == 3
+    assert 'step 2" is given up too' in caplog.text
     assert f"hf-pretrain push {tmp_path}/checkpoint-3 ada/model" in caplog.text
     with pytest.raises(InputError, match=f"failed: 503.*hf-pretrain push {tmp_path} ada/model"):
         trainer.push_to_hub()
@@ -184,3 +186,11 @@ def test_a_push_that_cannot_work_is_refused_before_training(tmp_path, settings, 
     with pytest.raises(InputError, match=message) as refusal:
         trainer_for(tmp_path, **settings)
     assert "hf_" not in str(refusal.value)
+
+
+def test_trainer_still_pushes_only_through_the_methods_that_we_replace():
+    methods = inspect.getmembers(Trainer, inspect.isfunction)
+    uses_the_hub = {name for name, method in methods if "hf_api()" in inspect.getsource(method)}
+    assert uses_the_hub == {"init_hf_repo", "push_to_hub", "_push_from_checkpoint"}
+    assert "self._finish_current_push()" in inspect.getsource(Trainer._finalize_training)
+    assert "push_to_hub and not _internal_call" in inspect.getsource(Trainer.save_model)
