@@ -23,11 +23,11 @@ def arguments(folder, **changes):
     return TrainingArguments(str(folder), **settings | changes)
 
 
-def trainer_for(folder, model=None, dataset=TEXTS, callbacks=None, **changes):
+def trainer_for(folder, model=None, dataset=TEXTS, callbacks=None, args=None, **changes):
     characters = tokenizer()
     return CausalLMTrainer(
         model=decoder("rwkv", vocab_size=len(characters)) if model is None else model,
-        args=arguments(folder, **changes),
+        args=args or arguments(folder, **changes),
         train_dataset=dataset,
         eval_dataset=TEXTS[:2],
         processing_class=characters,

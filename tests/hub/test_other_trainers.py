@@ -1,0 +1,76 @@
+import json
+
+import pytest
+import torch
+from huggingface_hub import constants, snapshot_download
+from transformers import AutoModelForCausalLM, BertConfig, BertForMaskedLM
+
+from hf_pretrain import GeneformerTrainer
+from hf_pretrain.data.cells.vocabulary import GeneVocabulary
+from tests.hub.runs import NAME, arguments, assert_same_logits, follow_the_card, tokenizer, trainer_for
+from tests.launch import launch, launched_arguments
+from tests.trainers.decoders import assert_same_weights, decoder
+
+GENES = [f"ENSG{number:011}" for number in range(12)]
+TOKEN_IDS = {token: index for index, token in enumerate(["<pad>", "<mask>", *GENES])}
+BERT = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def geneformer(folder, **changes):
+    torch.manual_seed(0)
+    return GeneformerTrainer(
+        model=BertForMaskedLM(BertConfig(vocab_size=len(TOKEN_IDS), max_position_embeddings=16, **BERT)),
+        args=arguments(folder, **changes),
+        train_dataset=[{"input_ids": list(range(2 + cell, 14))} for cell in range(6)],
+        token_dictionary=TOKEN_IDS,
+        gene_medians=dict.fromkeys(GENES, 1.5),
+        mlm_probability=0.4,
+    )
+
+
+def test_a_cell_model_is_published_with_its_genes_and_medians(hub, tmp_path):
+    trainer = geneformer(tmp_path / "run", hub_strategy="all_checkpoints", max_steps=2)
+    trainer.train()
+    trainer.save_model()
+    assert all("gene_medians.json" in commit.files for commit in hub.commits(NAME))
+    assert GeneVocabulary.from_folder(snapshot_download(NAME)) == trainer.vocabulary
+    assert_same_logits(follow_the_card(hub), trainer.model)
+    card = hub.files(NAME)["README.md"].decode()
+    assert GENES[0] in card and "| mlm_probability | 0.4 |" in card
+    assert "pipeline_tag" not in card and "trust_remote_code" not in card
+
+    resumed = geneformer(tmp_path / "resumed", push_to_hub=False, max_steps=2)
+    resumed.train(f"{snapshot_download(NAME)}/checkpoint-1")
+    assert_same_weights(resumed.model, trainer.model, atol=0)
+
+
+def train_under_zero3(folder, endpoint, checkpoint=None):
+    assert endpoint == constants.ENDPOINT
+    constants.HF_HUB_OFFLINE = False
+    config = json.loads((folder / "zero3.json").read_text())
+    settings = {"max_steps": 2, "save_steps": 1, "hub_model_id": NAME, "hub_strategy": "all_checkpoints"}
+    args = launched_arguments(
+        folder / ("resumed" if checkpoint else "run"), deepspeed=config, push_to_hub=not checkpoint, **settings
+    )
+    trainer = trainer_for(folder, AutoModelForCausalLM.from_pretrained(folder / "start"), args=args)
+    trainer.train(checkpoint)
+    commit = trainer.save_model() if checkpoint else trainer.push_to_hub()
+    return commit and commit.oid
+
+
+def test_under_zero3_the_main_process_pushes_whole_weights_and_checkpoints(hub, tmp_path):
+    pytest.importorskip("deepspeed")
+    start = decoder("baichuan2-7b", vocab_size=len(tokenizer()))
+    start.save_pretrained("start")
+    logs = {"enabled": False, "output_path": str(tmp_path / "logs")}  # DeepSpeed pickles this into its checkpoints.
+    config = {"zero_optimization": {"stage": 3}, "train_micro_batch_size_per_gpu": "auto", "csv_monitor": logs}
+    (tmp_path / "zero3.json").write_text(json.dumps(config))
+
+    assert launch(train_under_zero3, tmp_path, hub.url) == [hub.commits(NAME)[-1].sha, None]
+    assert len(hub.commits(NAME)) == 3
+    pushed = follow_the_card(hub)
+    assert not pushed.lm_head.weight.equal(start.lm_head.weight)
+    assert f"{start.num_parameters():,} parameters" in hub.files(NAME)["README.md"].decode()
+
+    launch(train_under_zero3, tmp_path, hub.url, f"{snapshot_download(NAME)}/checkpoint-1")
+    assert_same_logits(AutoModelForCausalLM.from_pretrained("resumed"), pushed)
