@@ -30,16 +30,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     if run.finished:
         return
 
+    reward_fn, metric_fn = task.reward_fn(), task.metric_fn()  # A mistake in these shows before a policy is built.
+    policy = task.policy()
     trainer = PPOTrainer(
+        model=policy,
         args=args,
         train_dataset=task.prompts,
         eval_dataset=task.eval_prompts,
         processing_class=task.tokenizer,
-        reward_fn=task.reward_fn(),
-        metric_fn=task.metric_fn(),
-        model=task.policy(),
+        reward_fn=reward_fn,
+        metric_fn=metric_fn,
         ppo_config=options.ppo_config(),
-        peft_config=options.peft_config(),
+        peft_config=options.peft_config(policy),
         callbacks=[Summary()],
     )
     run.train(trainer)

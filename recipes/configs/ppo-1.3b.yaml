@@ -28,7 +28,7 @@ adam_beta1: 0.9
 adam_beta2: 0.95
 weight_decay: 1.0e-6
 
-logging_steps: 8
+logging_steps: 1
 eval_strategy: "no"
 eval_on_start: false
 save_strategy: "no"

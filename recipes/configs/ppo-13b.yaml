@@ -9,4 +9,3 @@ num_rollouts: 16
 chunk_size: 16
 per_device_train_batch_size: 4
 gradient_accumulation_steps: 4
-logging_steps: 1

@@ -9,4 +9,3 @@ num_rollouts: 16
 chunk_size: 16
 per_device_train_batch_size: 2
 gradient_accumulation_steps: 8
-logging_steps: 1

@@ -8,7 +8,6 @@ num_rollouts: 16
 chunk_size: 16
 per_device_train_batch_size: 4
 gradient_accumulation_steps: 1
-logging_steps: 4
 
 on_gpu:
   deepspeed: zero1

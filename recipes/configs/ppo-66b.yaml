@@ -10,4 +10,3 @@ num_rollouts: 32
 chunk_size: 32
 per_device_train_batch_size: 2
 gradient_accumulation_steps: 16
-logging_steps: 1

@@ -1,4 +1,4 @@
-# Teaches distilgpt2 to write kindly of films. About ten minutes on two CPU cores.
+# Teaches distilgpt2 to write kindly of films. A few minutes on a CPU that has bf16.
 model_name_or_path: distilbert/distilgpt2
 reward_model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
 reward_label: POSITIVE
@@ -14,15 +14,19 @@ inline_prompts: # --prompts takes their place.
 output_dir: runs/ppo-sentiment
 
 num_layers_unfrozen: 2
-max_new_tokens: 24
-num_rounds: 64
+max_new_tokens: 20
+num_rounds: 48
 num_rollouts: 32
 chunk_size: 32
 ppo_epochs: 2
-init_kl_coef: 0.02
+init_kl_coef: 0.03
 per_device_train_batch_size: 16
 per_device_eval_batch_size: 64
-learning_rate: 1.0e-4
+learning_rate: 2.0e-4
+lr_scheduler_type: linear
+warmup_steps: 8
+bf16: true
 
-eval_steps: 128
-save_steps: 64
+logging_steps: 4
+eval_steps: 96
+save_steps: 48

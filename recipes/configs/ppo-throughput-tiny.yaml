@@ -16,4 +16,3 @@ num_rollouts: 16
 chunk_size: 16
 per_device_train_batch_size: 4
 gradient_accumulation_steps: 2
-logging_steps: 2

@@ -4,7 +4,10 @@ import dataclasses
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from torch import nn
+from transformers import PreTrainedModel
 from transformers.hf_argparser import HfArg
+from transformers.pytorch_utils import Conv1D
 
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.formats.trlx_settings import SAMPLING_OPTIONS
@@ -13,6 +16,8 @@ from hf_pretrain.trainers.ppo.config import PPOConfig
 
 if TYPE_CHECKING:
     from peft import LoraConfig
+
+_ADAPTABLE = (nn.Linear, nn.Embedding, nn.Conv1d, Conv1D)
 
 
 @dataclass
@@ -59,7 +64,7 @@ class PPOOptions(RecipeOptions):
     vf_coef: float = HfArg(default=PPOConfig.vf_coef, help="Weight of the value loss.")
     scale_reward: str | None = HfArg(default=None, help="Divide rewards by a deviation: ref, running or none.")
     ref_mean: float | None = HfArg(default=None, help="Never subtracted, here as in trlX.")
-    ref_std: float | None = HfArg(default=None, help="The deviation for `ref`. By default, the first chunk's.")
+    ref_std: float | None = HfArg(default=None, help="The deviation for `ref`. By default, the first round's.")
     num_layers_unfrozen: int = HfArg(default=-1, help="Train only this many top layers. -1 for the whole model.")
     num_value_layers_unfrozen: int = HfArg(default=0, help="Must be 0.")
     seq_length: int | None = HfArg(default=None, help="Tokens in a prompt and its response. By default, the context.")
@@ -119,17 +124,23 @@ class PPOOptions(RecipeOptions):
             settings["gen_experience_kwargs"] = {"do_sample": True, **(settings["gen_experience_kwargs"] or {})}
         return PPOConfig(**settings)
 
-    def peft_config(self) -> "LoraConfig | None":
+    def peft_config(self, policy: PreTrainedModel) -> "LoraConfig | None":
         if not self.lora_rank:
             return None
         from peft import LoraConfig
 
-        targets = self.lora_target_modules or ["all-linear"]
+        layers = {name: layer for name, layer in policy.named_modules() if isinstance(layer, _ADAPTABLE)}
+        targets = [target for target in self.lora_target_modules or () if target != "all-linear"]
+        for target in targets:  # peft passes over a wrong name if another is right.
+            if not any(f".{name}".endswith(f".{target}") for name in layers):
+                names = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+                raise InputError(f"--lora_target_modules: the policy has no layer {target}. It has {names}.")
         return LoraConfig(
             task_type="CAUSAL_LM",
             r=self.lora_rank,
             lora_alpha=self.lora_alpha or 8,
-            target_modules=targets[0] if targets == ["all-linear"] else targets,
+            target_modules=targets or "all-linear",
+            fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
         )
 
     def notify_of_unused(self, needed: str, *names: str) -> None:

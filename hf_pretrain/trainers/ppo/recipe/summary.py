@@ -28,8 +28,11 @@ def describe_reward(history: History) -> list[str]:
 
 
 def describe_speed(history: History) -> list[str]:
-    """Medians over the logs, less the first, which includes warming up."""
-    names = {**{phase: f"{phase}_samples_per_second" for phase in _PHASES}, "in all": "samples_per_second"}
-    rates = {phase: [entry[name] for entry in history if name in entry] for phase, name in names.items()}
-    parts = [f"{phase} {statistics.median(each[1:] or each):,.2f}" for phase, each in rates.items() if each]
-    return [f"Samples per second: {', '.join(parts)}"] if parts else []
+    """Medians over the logs in which a phase ran, less the first, which includes warming up."""
+    rates = {}
+    for phase in _PHASES:
+        if not (logged := [entry[f"{phase}_samples_per_second"] for entry in history if entry.get(f"{phase}_seconds")]):
+            return []
+        rates[phase] = statistics.median(logged[1:] or logged)
+    rates["in all"] = 1 / sum(1 / rate for rate in rates.values())
+    return [f"Samples per second: {', '.join(f'{phase} {rate:,.2f}' for phase, rate in rates.items())}"]
