@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,15 @@ from huggingface_hub import constants as hub_constants
 from transformers.utils import logging as transformers_logging
 
 from hf_pretrain.errors import notify_once
+
+
+def pytest_collection_finish():
+    """Every `train()` runs a full garbage collection, which would otherwise walk all that the libraries import."""
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

@@ -10,10 +10,18 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 CURVES_NAME = "training_curves.png"
 _SECONDS_BETWEEN_DRAWINGS = 60
+_LARGE_PANELS = {"loss": "Loss"}
 _SMALL_PANELS = {
     "learning_rate": "Learning rate",
     "grad_norm": "Gradient norm",
     "tokens_per_second": "Tokens per second",
+}
+_LARGE_PPO_PANELS = {"reward": "Reward", "kl": "KL from the reference (nats a response)"}
+_SMALL_PPO_PANELS = {
+    "clip_fraction": "Clip fraction",
+    "value_loss": "Value loss",
+    "response_length": "Tokens in a response",
+    "samples_per_second": "Samples per second",
 }
 
 History = Sequence[Mapping[str, Any]]
@@ -40,22 +48,26 @@ class TrainingCurves(TrainerCallback):
 def draw_curves(history: History, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 6.5), layout="constrained")
-    panels = figure.subplot_mosaic([["loss"] * len(_SMALL_PANELS), list(_SMALL_PANELS)], height_ratios=[2, 1])
+    has_reward = any("reward" in entry or "eval_reward" in entry for entry in history)
+    large, small = (_LARGE_PPO_PANELS, _SMALL_PPO_PANELS) if has_reward else (_LARGE_PANELS, _SMALL_PANELS)
+    figure = Figure(figsize=(11 if has_reward else 10, 6.5), layout="constrained")
+    top_row = [name for name in large for _ in range(len(small) // len(large))]
+    panels = figure.subplot_mosaic([top_row, list(small)], height_ratios=[2, 1])
 
     # A run shorter than `logging_steps` has only its mean loss.
-    training = "loss" if any("loss" in entry for entry in history) else "train_loss"
-    steps, losses = _series(history, training)
-    marker = "." if len(steps) < 30 else None
-    panels["loss"].plot(steps, losses, label="training", marker=marker)
-    for name in sorted({name for entry in history for name in entry}):
-        if name.startswith("eval_") and name.endswith("_loss"):
-            label = name.removesuffix("_loss").replace("eval", "held-out", 1)
-            panels["loss"].plot(*_series(history, name), label=label, marker="o")
-    panels["loss"].set_title("Loss")
-    panels["loss"].legend(frameon=False)
+    num_logs = sum("loss" in entry for entry in history)
+    marker = "." if num_logs < 30 else None
+    for metric, title in large.items():
+        panel = panels[metric]
+        panel.plot(*_series(history, metric if num_logs else f"train_{metric}"), label="training", marker=marker)
+        for name in sorted({name for entry in history for name in entry}):
+            if name.startswith("eval_") and name.endswith(f"_{metric}"):
+                label = name.removesuffix(f"_{metric}").replace("eval", "evaluation" if has_reward else "held-out", 1)
+                panel.plot(*_series(history, name), label=label, marker="o")
+        panel.set_title(title)
+        panel.legend(frameon=False)
 
-    for name, title in _SMALL_PANELS.items():
+    for name, title in small.items():
         steps, values = _series(history, name)
         panels[name].plot(steps, values, marker=marker)
         panels[name].set_title(title)

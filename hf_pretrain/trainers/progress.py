@@ -7,6 +7,12 @@ from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerControl, TrainerState, TrainingArguments
 
 _ON_THE_BAR = {"loss": "loss {:.3f}", "tokens_per_second": "{:,.0f} tokens/s", "mfu": "MFU {:.0%}"}
+_ON_THE_PPO_BAR = {
+    "reward": "reward {:.3f}",
+    "kl": "KL {:.2f}",
+    "clip_fraction": "clipped {:.0%}",
+    "samples_per_second": "{:,.1f} samples/s",
+}
 _TIMINGS = ("_runtime", "_per_second", "_preparation_time")
 _BOOKKEEPING = {"epoch", "num_input_tokens_seen", "total_flos"}
 
@@ -34,7 +40,8 @@ class ProgressBar(ProgressCallback):
         if not state.is_world_process_zero or self.training_bar is None or "train_runtime" in logs:
             return
         if "loss" in logs:
-            figures = [form.format(logs[name]) for name, form in _ON_THE_BAR.items() if name in logs]
+            forms = _ON_THE_PPO_BAR if "reward" in logs else _ON_THE_BAR
+            figures = [form.format(logs[name]) for name, form in forms.items() if name in logs]
             self.training_bar.set_postfix_str(", ".join(figures))
             return
         results = [

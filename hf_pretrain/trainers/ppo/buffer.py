@@ -37,14 +37,15 @@ class Progress:
 
 class RolloutBuffer(RowStream):
     def __init__(self, prompts: PromptSet, experience: Experience, config: PPOConfig, meters: Meters) -> None:
-        self.prompts, self._experience, self._config, self._meters = prompts, experience, config, meters
+        self._prompts, self._experience, self._config, self._meters = prompts, experience, config, meters
         self._team = experience.team
 
     def start(self, settings: StreamSettings) -> None:
         self._batch_size, self._step_size = settings.batch_size, settings.batch_size * settings.batches_per_step
-        self.round_size = math.ceil(self._config.num_rollouts / self._step_size) * self._step_size
-        if self.round_size != self._config.num_rollouts:
-            notify_once(f"num_rollouts is raised to {self.round_size}, to fill whole batches of {self._step_size}.")
+        self._round_size = math.ceil(self._config.num_rollouts / self._step_size) * self._step_size
+        if self._round_size != self._config.num_rollouts:
+            notify_once(f"num_rollouts is raised to {self._round_size}, to fill whole batches of {self._step_size}.")
+        self._prompts_in_round = self._round_size * self._team.replicas
         self.progress = Progress(self._config.init_kl_coef)
         self._rollouts: list[Rollout] = []
 
@@ -62,6 +63,21 @@ class RolloutBuffer(RowStream):
             if progress.steps_in_round >= steps_per_epoch * self._config.ppo_epochs:
                 self._rollouts = []
             yield from batches
+
+    @property
+    def epoch(self) -> float:
+        """Passes over the prompts. A round counts as far as it has been trained on."""
+        left = 1 - self.progress.steps_in_round / self._config.steps_per_round(self._step_size) if self._rollouts else 0
+        return (self.progress.prompts_used - left * self._prompts_in_round) / len(self._prompts)
+
+    @property
+    def has_ended_epoch(self) -> bool:
+        """Whether the last step ended a round that took the last prompt of a pass."""
+        return not self._rollouts and self.progress.prompts_used % len(self._prompts) < self._prompts_in_round
+
+    def steps_for(self, epochs: float) -> int:
+        rounds = math.ceil(epochs * len(self._prompts) / self._prompts_in_round)
+        return rounds * self._config.steps_per_round(self._step_size)
 
     def dropped(self) -> dict[str, float]:
         return {}
@@ -85,11 +101,11 @@ class RolloutBuffer(RowStream):
 
     def _collect(self) -> None:
         config, experience, progress, timing = self._config, self._experience, self.progress, self._meters.timing
-        first = progress.prompts_used + self._team.replica * self.round_size
-        prompts = [self.prompts.at(first + index) for index in range(self.round_size)]
+        first = progress.prompts_used + self._team.replica * self._round_size
+        prompts = [self._prompts.at(first + index) for index in range(self._round_size)]
         if config.chunk_size < len(prompts):
             prompts.sort(key=lambda prompt: -len(prompt.ids))
-        progress.prompts_used += self.round_size * self._team.replicas
+        progress.prompts_used += self._prompts_in_round
         progress.steps_in_round = 0
 
         samples: list[Sample] = []
@@ -151,10 +167,10 @@ class RolloutBuffer(RowStream):
             "rollouts": len(self._rollouts),
             "settings": self._settings(),
         }
-        write_side_file(self._file(checkpoint), tensors, state=json.dumps(state))
+        write_side_file(_file(checkpoint, self._team.process), tensors, state=json.dumps(state))
 
-    def load(self, checkpoint: Path) -> None:
-        tensors, metadata = read_side_file(self._file(checkpoint))
+    def load(self, checkpoint: Path, restart_prompts: bool = False) -> None:
+        tensors, metadata = read_side_file(_file(checkpoint, 0 if restart_prompts else self._team.process))
         state = json.loads(metadata["state"])
         self.progress = Progress(**state["progress"] | {"moments": Moments(**state["progress"]["moments"])})
         self._meters.restore(state["figures"])
@@ -163,6 +179,8 @@ class RolloutBuffer(RowStream):
             Rollout(**{name: tensors.get(f"{index}.{name}") for name in names}) for index in range(state["rollouts"])
         ]
         self._apply_changes(state["settings"])
+        if restart_prompts:
+            self._rollouts, self.progress.prompts_used = [], 0
 
     def _apply_changes(self, earlier: dict[str, object]) -> None:
         now = self._settings()
@@ -179,5 +197,6 @@ class RolloutBuffer(RowStream):
         del settings["chunk_size"]
         return json.loads(json.dumps(settings, default=float))
 
-    def _file(self, checkpoint: Path) -> Path:
-        return checkpoint / f"ppo_rollouts_{self._team.process}.safetensors"
+
+def _file(checkpoint: Path, process: int) -> Path:
+    return checkpoint / f"ppo_rollouts_{process}.safetensors"

@@ -42,6 +42,7 @@ class Policy:
             raise InputError(f"{self.name} is not a causal LM. Load it with AutoModelForCausalLM.")
         self.vocab_size, width = getattr(head.weight, "ds_shape", head.weight.shape)
         self.value_head = ValueHead(width, seed)
+        _stop_rescaling(self.bare)
 
         keywords = inspect.signature(self.bare.forward).parameters
         self._takes_positions = "position_ids" in keywords
@@ -97,10 +98,13 @@ class Policy:
             yield
 
     def step(self, wrapper: nn.Module, input_ids: Tensor, attention_mask: Tensor, cache: dict[str, Any]) -> Step:
-        """What follows each row. The mask covers the cached tokens too."""
-        inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "use_cache": True, **cache}
+        """What follows each row. A cache holds all of its tokens but the last."""
+        inputs = {"attention_mask": attention_mask, "use_cache": True, **cache}
         if self._takes_positions and self._takes_padding is not False:
-            inputs["position_ids"] = (attention_mask.cumsum(1) - 1).clamp(min=0)[:, -input_ids.shape[1] :]
+            inputs["position_ids"] = (attention_mask.cumsum(1) - 1).clamp(min=0)
+        inputs = self.bare.prepare_inputs_for_generation(
+            input_ids, next_sequence_length=1 if cache else None, is_first_iteration=not cache, **inputs
+        )
         caches: dict[str, Any] = {}
 
         def work() -> tuple[Tensor, Tensor]:
@@ -166,3 +170,11 @@ class Policy:
         if self.is_low_precision and type(head) is nn.Linear and "forward" not in vars(head):
             return forward_replaced(head, CentredProduct(head))
         return contextlib.nullcontext()
+
+
+def _stop_rescaling(model: PreTrainedModel) -> None:
+    """In evaluation mode transformers' own RWKV divides its weights in place, and they would be saved that way."""
+    if getattr(model.config, "rescale_every", 0) and hasattr(model.base_model, "_rescale_layers"):
+        notify_once("rescale_every is set to 0, so that the weights which are saved are the true ones.")
+        model.base_model.train()._rescale_layers()
+        model.config.rescale_every = 0

@@ -92,15 +92,16 @@ class _Chunk:
 
     def _add_token(self, policy: Policy, wrapper: nn.Module, place: int, trunk_outputs: list[Tensor]) -> None:
         rows, end = torch.tensor(self._rows, device=self._team.device), self._start + place
-        new = slice(end - 1 if self._cache else 0, end)
-        logits, values, self._cache = policy.step(wrapper, self._tokens[rows, new], self._mask[rows, :end], self._cache)
+        logits, values, self._cache = policy.step(
+            wrapper, self._tokens[rows, :end], self._mask[rows, :end], self._cache
+        )
         if not self._cache:
             notify_once(f"{policy.name} keeps no cache, so sampling rereads the text at every token.")
         if trunk_outputs:
             hidden = trunk_outputs.pop()
             if self._trunk is None:
                 self._trunk = hidden.new_empty(*self._tokens.shape, *hidden.shape[2:])
-            self._trunk[rows, new] = hidden
+            self._trunk[rows, end - hidden.shape[1] : end] = hidden
 
         logprobs = self._distribution.scores(logits, torch.full_like(rows, place)).log_softmax(1)
         self._tokens[rows, end] = self._distribution.draw(logprobs, self._uniforms[rows, place])

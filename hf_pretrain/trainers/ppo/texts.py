@@ -1,5 +1,6 @@
 """From sampled tokens to what a reward function reads. Text never turns back into tokens."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -35,10 +36,16 @@ class Texts:
             return True
         if not self.stop_sequences:
             return False
-        window = max(len(stop.encode()) for stop in self.stop_sequences) + 1
-        before = prompt[-_CONTEXT:] + response[:-window]
-        tail = self._continuation(before, response[-window:], skip_special_tokens=False)
-        return any(stop in tail for stop in self.stop_sequences)
+        window = max(len(stop.encode()) for stop in self.stop_sequences) + _CONTEXT
+        before, tail = prompt[-_CONTEXT:] + response[:-window], response[-window:]
+        text = self._continuation(before, tail, skip_special_tokens=not self._stops_at_special_tokens)
+        return any(stop in text for stop in self.stop_sequences)
+
+    @functools.cached_property
+    def _stops_at_special_tokens(self) -> bool:
+        assert self.tokenizer is not None
+        specials = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        return any(special in stop for special in specials for stop in self.stop_sequences)
 
     def _continuation(self, before: list[int], ids: list[int], **options: bool) -> str:
         """SentencePiece drops the space at the start of whatever it decodes, so this decodes some context too."""

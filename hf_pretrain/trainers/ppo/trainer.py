@@ -2,8 +2,8 @@
 
 import contextlib
 import copy
-import math
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,12 +14,13 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
 
 from hf_pretrain.data.rows import Batch
-from hf_pretrain.errors import InputError
+from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.trainers.base.side_modules import SideModules
 from hf_pretrain.trainers.ppo import setting_up
 from hf_pretrain.trainers.ppo.buffer import RolloutBuffer
 from hf_pretrain.trainers.ppo.config import PPOConfig
 from hf_pretrain.trainers.ppo.distribution import Distribution
+from hf_pretrain.trainers.ppo.epochs import Epochs
 from hf_pretrain.trainers.ppo.evaluation import Result, evaluate_prompts, summarize, table
 from hf_pretrain.trainers.ppo.experience import Experience
 from hf_pretrain.trainers.ppo.losses import kl_estimate, policy_losses, value_losses, whitened
@@ -33,6 +34,7 @@ from hf_pretrain.trainers.ppo.texts import Texts
 from hf_pretrain.trainers.throughput import FlopCounter
 
 _VALUE_HEAD, _REFERENCE = "ppo_value_head", "ppo_reference"
+_WORRYING_GAP = 0.05
 
 
 class PPOTrainer(SideModules):
@@ -80,6 +82,7 @@ class PPOTrainer(SideModules):
         self._metric_fn = None if metric_fn is None else UserFunction(metric_fn, "metric_fn", self._tokenizer)
         self._meters = Meters()
         self.add_callback(self._meters)
+        self.callback_handler.callbacks.insert(0, Epochs())  # Ahead of all that read the epoch.
         self._adopt(self.model)
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
@@ -141,27 +144,27 @@ class PPOTrainer(SideModules):
             self._metric_fn.check_keywords(prompts.columns)
         return prompts
 
-    def _rows(self, dataset: Any, training: bool) -> Any:
-        prompts = super()._rows(dataset, training)
-        if not training:
-            return prompts
-        held_out = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
-        for each in held_out:  # So that a fault in them shows now.
-            if each is not None:
-                super()._rows(each, training=False)
-        experience = self._experience(training=True)
+    def get_train_dataloader(self) -> RolloutBuffer:
+        if self.train_dataset is None:
+            raise InputError("Training needs a train_dataset of prompts.")
+        prompts, experience = self._rows(self.train_dataset, training=True), self._experience(training=True)
+        for held_out in self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]:
+            if held_out is not None:
+                self._rows(held_out, training=False)  # So that a fault in them shows now.
+
         self._distribution = experience.distribution
         self._meters.restore({})
-        self._buffer = RolloutBuffer(prompts, experience, self.ppo_config, self._meters)
+        self._stream = self._buffer = RolloutBuffer(prompts, experience, self.ppo_config, self._meters)
+        self._buffer.start(self._stream_settings())
+        if self._checkpoint and self.args.ignore_data_skip:
+            self._buffer.load(Path(self._checkpoint), restart_prompts=True)
         return self._buffer
 
-    def set_initial_training_values(self, args: TrainingArguments, dataloader: Any) -> Any:
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: RolloutBuffer) -> Any:
         """Without `max_steps`, there are as many rounds as it takes to use each prompt `num_train_epochs` times."""
         if args.max_steps <= 0:
-            args, buffer = copy.copy(args), self._buffer
-            rounds = math.ceil(args.num_train_epochs * len(buffer.prompts) / (buffer.round_size * self._replica[1]))
-            step_size = self._train_batch_size * args.gradient_accumulation_steps
-            args.max_steps = rounds * self.ppo_config.steps_per_round(step_size)
+            args = copy.copy(args)
+            args.max_steps = dataloader.steps_for(args.num_train_epochs)
         return super().set_initial_training_values(args, dataloader)
 
     # Updates
@@ -209,6 +212,8 @@ class PPOTrainer(SideModules):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             logs.update(self._meters.report(self._team) | self._buffer.progress.counts)
+            if logs.get("logprob_gap", 0) > _WORRYING_GAP:
+                notify_once(f"Sampling and training disagree by over {_WORRYING_GAP} nats a token. See logprob_gap.")
         super().log(logs, start_time)
 
     # Evaluation
