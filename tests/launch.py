@@ -8,6 +8,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import socket
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -18,7 +19,8 @@ import torch
 from hf_pretrain.trainers.launching import prepare_launch
 
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["hf_pretrain.trainers", "hf_pretrain.trainers.causal_lm", "datasets", "deepspeed"])
+_LIBRARIES = ["datasets", "deepspeed", "numba", "peft", "pytest", "torch._inductor.compile_fx"]
+_SERVER.set_forkserver_preload(["hf_pretrain.trainers", "hf_pretrain.trainers.causal_lm", *_LIBRARIES])
 
 
 class Outcome(NamedTuple):
@@ -89,6 +91,8 @@ def _run(function, arguments, environment, result, log):
     os.environ.clear()
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)
+    if ops := sys.modules.get("deepspeed.ops"):
+        ops.__compatible_ops__ = {}  # Filling this table takes seconds, and only an inference kernel is looked up.
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

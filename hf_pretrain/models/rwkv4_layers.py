@@ -133,7 +133,8 @@ class Rwkv4Block(GradientCheckpointingLayer):
         """The stream and the state go in and out flat, because reentrant checkpointing sees no nested tensors."""
         state = last_ln1, last_ln2, wkv_state
         length = max(SEGMENT_ELEMENTS // (max(len(stream), 1) * self.feed_forward.key.out_features), 64)
-        if not stream.is_cpu or torch.compiler.is_compiling() or stream.shape[1] <= length:
+        sharded = hasattr(self.ln1.weight, "ds_id")  # Under ZeRO-3 all processes must call a layer equally often.
+        if not stream.is_cpu or sharded or torch.compiler.is_compiling() or stream.shape[1] <= length:
             return self.advance(stream, *state, layout)
         segments = []
         for index, segment in enumerate(stream.split(length, dim=1)):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedTokenizerBase, TrainingArguments
+from transformers import PreTrainedTokenizerBase, Trainer, TrainingArguments
 
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch
 from hf_pretrain.data.text.collator import PackingCollator
@@ -13,6 +13,7 @@ from hf_pretrain.data.text.document_rows import rows_for
 from hf_pretrain.data.text.token_bytes import TokenBytes
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.trainers.base import BaseTrainer
+from hf_pretrain.trainers.checks import check_keywords
 from hf_pretrain.trainers.decoder_paths.decoder import Decoder, Objective, count_labels, targets_of
 from hf_pretrain.trainers.decoder_paths.probe import Probe
 
@@ -43,6 +44,7 @@ class CausalLMTrainer(BaseTrainer):
         final_learning_rate: float | None = None,
         **trainer_kwargs: Any,
     ) -> None:
+        check_keywords(trainer_kwargs, Trainer, CausalLMTrainer)
         super().__init__(
             model, args, data_collator, *trainer_args, final_learning_rate=final_learning_rate, **trainer_kwargs
         )
@@ -53,6 +55,7 @@ class CausalLMTrainer(BaseTrainer):
         self._tokenizer = self.processing_class if is_tokenizer else None
         self._token_bytes = TokenBytes(self._tokenizer) if is_tokenizer else None
         self._probed: Decoder | None = None
+        self._probed_engine: Any = None
 
     # Data
 
@@ -108,8 +111,10 @@ class CausalLMTrainer(BaseTrainer):
     # Loss
 
     def _decoder(self) -> Decoder:
-        """Made on first use, when the model is on its device and ready to run, and again for a new model."""
-        if self._probed is None or self._probed.bare is not self._bare_model:
+        """Made on first use, when the model is on its device and ready to run, and again for a new model or engine."""
+        stale = self._probed_engine is not self.deepspeed  # Tensor parallelism puts layers of its own in.
+        if self._probed is None or self._probed.bare is not self._bare_model or stale:
+            self._probed_engine = self.deepspeed
             model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
             dtype = _MIXED_PRECISIONS.get(self.accelerator.mixed_precision, torch.float32)
             with torch.inference_mode(False), self._from_the_shards():

@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import sysconfig
+import warnings
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import Any
@@ -54,6 +55,12 @@ def prepare_launch(settings: dict[str, Any]) -> None:
         _fit_to_cpu(file.config, settings)
     settings["deepspeed"] = file.config
     _start_deepspeed(settings)
+    quieten_deepspeed()
+
+
+def quieten_deepspeed() -> None:
+    """ZeRO-3 draws this warning from torch for every layer of every step."""
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
 
 @contextlib.contextmanager

@@ -11,10 +11,12 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.formats.deepspeed_settings import tensor_parallel_size
-from hf_pretrain.trainers.launching import check_tensor_parallel_layout, launched_processes
+from hf_pretrain.trainers.launching import check_tensor_parallel_layout, launched_processes, quieten_deepspeed
 from hf_pretrain.trainers.tensor_parallel import plan_tensor_parallelism
 
 _ADAPTER_PREFIX = "base_model.model."
+# ZeRO gives an optimizer flat slices of the weights, and these need whole matrices.
+_MATRIX_OPTIMIZERS = ("adafactor", "galore", "apollo", "lomo", "stable_adamw")
 
 
 class Sharding(Trainer):
@@ -25,8 +27,12 @@ class Sharding(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.is_deepspeed_enabled:
+            self._check_optimizer()
             self._complete_deepspeed_config()
             self._unused_deepspeed_config = copy.deepcopy(self._deepspeed_config)
+            # accelerate would warn of the difference, and then do this.
+            self.accelerator.gradient_accumulation_steps = self.args.gradient_accumulation_steps
+            quieten_deepspeed()
 
     # Setting up
 
@@ -40,8 +46,8 @@ class Sharding(Trainer):
                 )
             notify_once("use_cpu is turned on, because the processes would otherwise each train alone.")
             args.use_cpu = True
-            del args._setup_devices  # A cached property, which the next line computes again.
-            assert args.world_size == launched_processes()
+            del args._setup_devices  # A cached property. Asking for the device makes the processes meet.
+            _ = args.device
         if args.fsdp and args.device.type == "cpu":
             raise InputError("FSDP shards nothing on a CPU. Use DeepSpeed's ZeRO stage 3.")
         super().create_accelerator_and_postprocess()
@@ -54,7 +60,8 @@ class Sharding(Trainer):
 
     @property
     def _zero_stage(self) -> int:
-        return self._deepspeed_config["zero_optimization"].get("stage", 0) if self.is_deepspeed_enabled else 0
+        plugin = self.accelerator.state.deepspeed_plugin
+        return 0 if plugin is None else plugin.deepspeed_config.get("zero_optimization", {}).get("stage", 0)
 
     def get_tp_size(self) -> int:
         """Trainer does not look at a DeepSpeed file that came through accelerate."""
@@ -62,12 +69,21 @@ class Sharding(Trainer):
             return super().get_tp_size()
         return tensor_parallel_size(self._deepspeed_config)
 
+    def _check_optimizer(self) -> None:
+        if self.optimizer is not None or self.lr_scheduler is not None:
+            raise InputError("Under DeepSpeed, Trainer would discard `optimizers`. Use optimizer_cls_and_kwargs.")
+        if self._zero_stage and any(word in self.args.optim.value for word in _MATRIX_OPTIMIZERS):
+            raise InputError(f"optim {self.args.optim.value} needs whole matrices, which ZeRO cuts up. Use AdamW.")
+
     def _complete_deepspeed_config(self) -> None:
         config = self._deepspeed_config
         config.pop("train_batch_size", None)  # Trainer counts tensor-parallel processes into it. DeepSpeed derives it.
         config.setdefault("train_micro_batch_size_per_gpu", self.args.per_device_train_batch_size)
         config.setdefault("gradient_clipping", self.args.max_grad_norm)
         config["gradient_accumulation_steps"] = self.args.gradient_accumulation_steps
+        config.setdefault("zero_optimization", {"stage": 0})
+        if self.optimizer_cls_and_kwargs or not self.args.optim.value.startswith("adamw_torch"):
+            config["zero_force_ds_cpu_optimizer"] = False  # To offload it, accelerate would exchange it for Adam.
         if self._zero_stage == 3 or self.get_tp_size() > 1:  # Or a saved folder would hold no weights.
             config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
         if self.get_tp_size() > 1:
@@ -83,7 +99,10 @@ class Sharding(Trainer):
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         if self.deepspeed is not None:
+            if self.get_tp_size() > 1:
+                raise InputError("Tensor parallelism has split this model already. Save it, and load it anew.")
             # Trainer would keep the earlier engine, which has no optimizer or one that no schedule reaches.
+            self.deepspeed.destroy()
             self._deepspeed_config.clear()
             self._deepspeed_config.update(copy.deepcopy(self._unused_deepspeed_config))
             self.deepspeed, self.model_wrapped = None, self.model
@@ -94,10 +113,20 @@ class Sharding(Trainer):
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         """Before training, Trainer makes an engine only for stage 3, and fails for the stages that need none."""
-        enabled = self.is_deepspeed_enabled
-        self.is_deepspeed_enabled = enabled and (self.deepspeed is not None or self._zero_stage == 3)
-        try:
+        with self._without_deepspeed_if(self.deepspeed is None and self._zero_stage < 3):
             return super().evaluation_loop(*args, **kwargs)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        """Before training there is no engine, which Trainer would ask for the weights."""
+        with self._without_deepspeed_if(self.deepspeed is None):
+            super().save_model(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _without_deepspeed_if(self, condition: bool) -> Iterator[None]:
+        enabled = self.is_deepspeed_enabled
+        self.is_deepspeed_enabled = enabled and not condition
+        try:
+            yield
         finally:
             self.is_deepspeed_enabled = enabled
 
@@ -136,7 +165,19 @@ class Sharding(Trainer):
         self.model = self.model.unload()
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
-        if state_dict and self.deepspeed is not None and self.deepspeed.module is not self.model:
+        if self.deepspeed is None and self._zero_stage == 3:
+            state_dict = self._gathered_state()
+        elif state_dict and self.deepspeed is not None and self.deepspeed.module is not self.model:
             # The engine still names the weights as the adapter's wrapper did.
             state_dict = {name.removeprefix(_ADAPTER_PREFIX): weights for name, weights in state_dict.items()}
         super()._save(output_dir, state_dict)
+
+    def _gathered_state(self) -> dict[str, Any]:
+        """The whole weights, on the processes that save them, gathered one at a time."""
+        from deepspeed.runtime.zero import GatheredParameters
+
+        whole = {}
+        for weight in self.model.parameters():
+            with GatheredParameters([weight]):
+                whole[id(weight)] = weight.detach().to("cpu", copy=True) if self.args.should_save else None
+        return {name: whole.get(id(value), value) for name, value in self.model.state_dict(keep_vars=True).items()}

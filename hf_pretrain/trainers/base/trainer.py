@@ -32,12 +32,13 @@ class BaseTrainer(Publishing, Recovery, Sharding):
 
     loss_is_scaled_for_ga = True
     _attention_is_causal = True
+    _groups_by_length = False
     _metrics_to_minimize: tuple[str, ...] = ("loss", "perplexity", "bits_per_byte")
 
     def __init__(self, *args: Any, final_learning_rate: float | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.final_learning_rate = final_learning_rate
-        check_arguments(self.args, final_learning_rate, has_scheduler=self.lr_scheduler is not None)
+        check_arguments(self.args, final_learning_rate, self.lr_scheduler is not None, self._groups_by_length)
         check_best_metric(self.args, self._metrics_to_minimize)
         self._keep_to_one_gpu()
         self._rows_by_dataset: dict[tuple[int, bool], tuple[Any, Any]] = {}
