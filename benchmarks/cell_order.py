@@ -24,7 +24,7 @@ SIDES = {"transformers": False, "hf_pretrain": True}
 
 def read_lengths(folder: str | None) -> np.ndarray:
     if folder is None:  # About those of blood cells in droplet data.
-        return np.random.default_rng(0).lognormal(np.log(600), 0.45, 10_000).clip(150, 2048).astype(np.int32)
+        return np.random.default_rng(0).lognormal(np.log(600), 0.45, 10_000).clip(150, 2048).astype(np.int16)
     from datasets import load_from_disk
 
     return cell_lengths(load_from_disk(folder))

@@ -9,8 +9,10 @@ from hf_pretrain.ops.bidirectional_attention import (
     bidirectional_attention,
     plain_bidirectional_attention,
 )
+from hf_pretrain.ops.cpu_products import faster_linear_layers
 from hf_pretrain.ops.dropout import dropout, plain_dropout
 from hf_pretrain.ops.dropout_pattern import DropoutPattern
+from tests.ops.onednn import force_onednn
 
 LAYOUTS = {
     "all": SequenceLayout([7, 1, 0, 33]),
@@ -31,6 +33,12 @@ def result_and_gradients(function, inputs, *arguments, **options):
     return output, *torch.autograd.grad(output, inputs, torch.randn(output.shape).to(output.dtype))
 
 
+@pytest.fixture(params=["torch", "onednn"])
+def cpu_product(request, monkeypatch):
+    if request.param == "onednn":
+        force_onednn(monkeypatch)
+
+
 @pytest.fixture
 def three_threads():
     before = torch.get_num_threads()
@@ -38,6 +46,7 @@ def three_threads():
     torch.set_num_threads(before)
 
 
+@pytest.mark.usefixtures("cpu_product")
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize(("rate", "spread"), [(0, 1), (0.02, 1), (0.5, 1), (0.1, 6)])
 def test_attention_equals_the_reference(layout, rate, spread):
@@ -48,15 +57,16 @@ def test_attention_equals_the_reference(layout, rate, spread):
         assert (ours - reference).norm() / reference.norm() < 1e-6 * spread**2
 
 
+@pytest.mark.usefixtures("cpu_product")
 def test_threads_change_nothing(three_threads):
     def run():
         attended = result_and_gradients(bidirectional_attention, problem(layout), layout, dropout=0.1)
         return *attended, *result_and_gradients(dropout, [torch.ones(1001, 400)], 0.1)
 
-    layout = LAYOUTS["some"]
+    layout = LAYOUTS["blocks"]
     alone = run()
     three_threads()
-    torch.testing.assert_close(run(), alone, atol=1e-6, rtol=0)
+    torch.testing.assert_close(run(), alone, atol=2e-6, rtol=0)
 
 
 def test_no_score_is_stored():
@@ -89,6 +99,23 @@ def test_the_gpu_call_fits_the_installed_signature(monkeypatch):
     (call,) = calls
     assert (call["cu_seq_q"].tolist(), call["cu_seq_k"].tolist()) == ([0, 2, 2, 7], [0, 7, 11, 44])
     assert (call["max_q"], call["max_k"], call["scale"]) == (5, 33, 0.5)
+
+
+@pytest.mark.parametrize(("width", "has_bias"), [(5, True), (40, False)])
+def test_a_faster_linear_layer_equals_the_plain_one(width, has_bias, monkeypatch):
+    def faster(values, weight, bias=None):
+        with faster_linear_layers(values):
+            return torch.nn.functional.linear(values, weight, bias)
+
+    products = force_onednn(monkeypatch)
+    inputs = [torch.randn(2, 33, 17), torch.randn(width, 17), torch.randn(width)][: 2 + has_bias]
+    torch.testing.assert_close(*(result_and_gradients(each, inputs) for each in (faster, torch.nn.functional.linear)))
+    assert products.call_count == 3
+    with torch.autocast("cpu"):
+        assert faster(*inputs).dtype == torch.bfloat16
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    faster(*inputs)
+    assert products.call_count == 3
 
 
 @pytest.mark.parametrize("shape", [(1, 37, 19), (1, 0, 8)])

@@ -49,7 +49,7 @@ def cell_lengths(dataset: Any) -> np.ndarray:
     lengths = lengths if rows is None else lengths[rows]
     if lengths.min(initial=0) < 0:
         raise InputError(f"Row {lengths.argmin():,} of the dataset has no `input_ids`. Filter such rows out.")
-    return lengths
+    return lengths.astype(np.int16) if lengths.max(initial=0) < 2**15 else lengths
 
 
 def sample_cells(dataset: Any, lengths: np.ndarray) -> Iterator[Piece]:

@@ -1,9 +1,9 @@
 """An order of rows in which each batch holds rows of nearly one length."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import torch
 from torch.utils.data import Sampler
 
 from hf_pretrain.errors import InputError
@@ -14,9 +14,10 @@ _ROWS_AT_ONCE = 2**16  # Keeps temporary arrays small, however many rows there a
 
 
 def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
-    order = np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
-    np.random.default_rng([seed, epoch]).shuffle(order)
-    return order
+    """torch shuffles in little more than half of numpy's time."""
+    generator = torch.Generator().manual_seed(int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0]))
+    dtype = torch.int32 if count < 2**31 else torch.int64
+    return torch.randperm(count, generator=generator, dtype=dtype, device="cpu").numpy()
 
 
 class LengthGroupedSampler(Sampler[int]):
@@ -35,7 +36,9 @@ class LengthGroupedSampler(Sampler[int]):
     ) -> None:
         if batch_size < 1 or world_size < 1:
             raise InputError(f"batch_size and world_size must be at least 1, not {batch_size} and {world_size}.")
-        self.lengths = lengths if isinstance(lengths, np.ndarray) else np.fromiter(lengths, np.int32, len(lengths))
+        self.lengths = (
+            np.ascontiguousarray(lengths) if isinstance(lengths, np.ndarray) else np.fromiter(lengths, np.int32)
+        )
         self.global_batch_size = batch_size * world_size
         self.seed, self.epoch = seed, 0
 
@@ -46,9 +49,7 @@ class LengthGroupedSampler(Sampler[int]):
         return len(self.lengths)
 
     def __iter__(self) -> Iterator[int]:
-        order = self.order(self.epoch)
-        pieces = (order[start : start + _ROWS_AT_ONCE].tolist() for start in range(0, len(order), _ROWS_AT_ONCE))
-        return itertools.chain.from_iterable(pieces)
+        return iter(self.order(self.epoch).data)  # A memoryview yields Python's own integers, one at a time.
 
     def order(self, epoch: int) -> np.ndarray:
         """Every row's index, once."""
@@ -71,7 +72,9 @@ class LengthGroupedSampler(Sampler[int]):
         return order
 
     def _sort(self, megabatches: np.ndarray) -> None:
-        lengths = self.lengths[megabatches]
+        lengths = self.lengths.take(megabatches)
         longest = lengths.max()
         shortfall = (longest - lengths).astype(np.min_scalar_type(int(longest)))  # Up to 16 bits get a radix sort.
-        megabatches[:] = np.take_along_axis(megabatches, shortfall.argsort(kind="stable"), axis=1)
+        places = shortfall.argsort(kind="stable")
+        places += np.arange(0, megabatches.size, megabatches.shape[1])[:, None]
+        megabatches[:] = megabatches.take(places)

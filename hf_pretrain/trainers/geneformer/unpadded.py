@@ -17,6 +17,7 @@ from transformers.models.bert import modeling_bert
 
 from hf_pretrain.ops import DocumentLayout
 from hf_pretrain.ops.bidirectional_attention import SequenceLayout, bidirectional_attention
+from hf_pretrain.ops.cpu_products import faster_linear_layers
 from hf_pretrain.ops.dropout import dropout
 from hf_pretrain.trainers.decoder_paths.probe import swapped
 
@@ -168,14 +169,14 @@ def _layer(layer: Any, layout: SequenceLayout, rows: Tensor | None, hidden: Tens
     """A `BertLayer` on (1, tokens, width). All tokens are keys, and those at `rows` are queries."""
     attention = layer.attention.self
     asking = hidden if rows is None else hidden.index_select(1, rows)
-    query, key, value = (
-        states.squeeze(0).unflatten(1, (-1, attention.attention_head_size))
-        for states in (attention.query(asking), attention.key(hidden), attention.value(hidden))
-    )
+    with faster_linear_layers(hidden):
+        projected = attention.query(asking), attention.key(hidden), attention.value(hidden)
+    query, key, value = (states.squeeze(0).unflatten(1, (-1, attention.attention_head_size)) for states in projected)
     rate = attention.dropout.p if attention.training else 0.0
     context = bidirectional_attention(query, key, value, layout, scale=attention.scaling, dropout=rate)
-    hidden = _add_and_norm(layer.attention.output, context.flatten(1)[None], asking)
-    return _add_and_norm(layer.output, layer.intermediate(hidden), hidden)
+    with faster_linear_layers(hidden):
+        hidden = _add_and_norm(layer.attention.output, context.flatten(1)[None], asking)
+        return _add_and_norm(layer.output, layer.intermediate(hidden), hidden)
 
 
 def _add_and_norm(output: Any, update: Tensor, residual: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
 from transformers import BertForMaskedLM, RobertaConfig, RobertaForMaskedLM
 
+from tests.ops.onednn import force_onednn
 from tests.trainers.decoders import assert_same_weights, logged, stepped
 from tests.trainers.geneformer.berts import DROPOUT, LENGTHS, bert, cells, hide_thirds, train
 
@@ -121,6 +122,13 @@ def test_batches_on_the_fast_path(collator, arguments, caplog):
 def test_a_fallback_is_exact_and_said_once(model, collator, notice, arguments, caplog):
     check_step(model(), arguments(**WHOLE), collator)
     assert caplog.text.count(notice) == 1
+
+
+@pytest.mark.parametrize("model", [bert, lambda: with_lora(bert())])
+def test_products_through_onednn(model, arguments, monkeypatch):
+    products = force_onednn(monkeypatch)
+    check_step(model(), arguments(**WHOLE, activation_checkpointing=True))
+    assert products.called
 
 
 def test_compiling_is_left_out_with_a_notice(arguments, caplog, monkeypatch):

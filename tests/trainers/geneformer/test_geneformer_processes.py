@@ -1,12 +1,11 @@
 """Two real processes against one."""
 
-from unittest.mock import patch
-
 import pytest
 from transformers import BertForMaskedLM
 
 from hf_pretrain import InputError
 from tests.launch import launch, launched_arguments
+from tests.ops.onednn import HAS_ONEDNN, force_onednn
 from tests.trainers.decoders import assert_same_weights, logged
 from tests.trainers.geneformer.berts import bert, cells, epoch_of, masked_cells, trainer_for
 
@@ -30,7 +29,10 @@ def run(folder, settings, resume=None):
     args = launched_arguments(folder, **SETTINGS | settings)
     trainer = trainer_for(bert(), args, CELLS)
     batches = epoch_of(trainer, 1)
-    with patch("hf_pretrain.trainers.curves.draw_curves"):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr("hf_pretrain.trainers.curves.draw_curves", lambda history, path: None)
+        if HAS_ONEDNN and args.world_size > 1:  # As for a model of real size, whose weights that path must find.
+            force_onednn(monkeypatch)
         trainer.train(resume)
     metrics = trainer.evaluate(CELLS)
     trainer.save_model()
