@@ -47,7 +47,11 @@ def linear_cross_entropy(
     labelled = (targets != IGNORE_INDEX).nonzero().squeeze(1)
     rows = hidden.reshape(-1, hidden.shape[-1]).index_select(0, labelled)
     options = _Options(
-        label_smoothing, z_loss_weight, report_z_loss, chunk_size or _chunk_size(weight), product_dtype(weight)
+        label_smoothing,
+        z_loss_weight,
+        report_z_loss,
+        chunk_size or rows_per_chunk(len(weight), weight.is_cpu),
+        product_dtype(weight),
     )
     if not torch.is_grad_enabled():
         return _sweep(rows, weight, bias, targets[labelled], options)[0]
@@ -185,6 +189,6 @@ def _losses_leaving_gradient(logits: Tensor, targets: Tensor, options: _Options)
     return losses
 
 
-def _chunk_size(weight: Tensor) -> int:
-    logits = _CPU_LOGITS_PER_CHUNK if weight.is_cpu else _GPU_LOGITS_PER_CHUNK
-    return max(logits // len(weight) // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
+def rows_per_chunk(vocab_size: int, on_cpu: bool) -> int:
+    logits = _CPU_LOGITS_PER_CHUNK if on_cpu else _GPU_LOGITS_PER_CHUNK
+    return max(logits // vocab_size // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE

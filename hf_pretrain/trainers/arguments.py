@@ -7,7 +7,6 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, TypeVar, get_type_hints
 
@@ -18,23 +17,12 @@ from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_rep
 from transformers.utils import is_torch_tf32_available
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
-from hf_pretrain.formats.settings import Setting, read_settings
+from hf_pretrain.formats.settings import Setting
 from hf_pretrain.trainers.launching import deepspeed_layer, prepare_launch
+from hf_pretrain.trainers.presets import Layer, lineage, merge, presets
 
-Layer = dict[str, Any]
 Names = tuple[str, ...]
 
-# Ways of saying one thing. Setting either side withdraws what earlier layers said on the other.
-_RIVALS = [
-    ("max_steps", "num_train_epochs"),
-    ("fp16", "bf16"),
-    ("final_learning_rate", "lr_scheduler_type"),
-    ("save_every_epochs", "save_steps"),
-    ("save_every_epochs", "save_strategy"),
-    ("num_rounds", "max_steps"),
-    ("num_rounds", "num_train_epochs"),
-    ("reward_fn", "reward_model"),
-]
 _POSITIVE = (
     "per_device_train_batch_size",
     "per_device_eval_batch_size",
@@ -90,24 +78,24 @@ def parse_arguments(
             override `--config`, and flags override them.
     """
     parser = _Parser([options_class, TrainingArguments], description=options_class.__doc__, allow_abbrev=False)
-    presets = [name for name in _presets() if name.startswith(default_config.removesuffix("-tiny"))]
-    parser.usage = f"%(prog)s [--config {{{','.join(presets)}}} or FILE] [options]"
+    own_presets = [name for name in presets() if name.startswith(default_config.removesuffix("-tiny"))]
+    parser.usage = f"%(prog)s [--config {{{','.join(own_presets)}}} or FILE] [options]"
     defaults = [{"output_dir": f"runs/{recipe}"}, *parser.read_config(default_config, on_gpu=torch.cuda.is_available())]
-    parser.set_defaults(**_merge(defaults))  # Only for --help to show.
+    parser.set_defaults(**merge(defaults))  # Only for --help to show.
     flags = parser.read_flags(argv)
     config = flags.get("config")
-    if config in _presets() and config not in presets and not Path(config).is_file():
-        raise InputError(f"{config} is a preset of another recipe. This one's are {', '.join(presets)}.")
+    if config in presets() and config not in own_presets and not Path(config).is_file():
+        raise InputError(f"{config} is a preset of another recipe. This one's are {', '.join(own_presets)}.")
     on_gpu = torch.cuda.is_available() and not flags.get("use_cpu")
     chosen = [*(parser.read_config(config, on_gpu) if config else []), flags]
     for source in filter(None, (deepspeed_layer, translate)):
-        chosen.insert(-1, {name: parser.convert(name, given) for name, given in source(_merge(chosen)).items()})
-    settings = _merge([*defaults, *chosen])
+        chosen.insert(-1, {name: parser.convert(name, given) for name, given in source(merge(chosen)).items()})
+    settings = merge([*defaults, *chosen])
     _check_ranges(settings, options_class)
 
     own = {option.name for option in dataclasses.fields(options_class)}
     options = options_class(**{name: value for name, value in settings.items() if name in own})
-    options.chosen = frozenset(_merge(chosen))
+    options.chosen = frozenset(merge(chosen))
     args = _training_arguments({name: value for name, value in settings.items() if name not in own})
     set_seed(args.seed)
     return options, args
@@ -126,25 +114,18 @@ class _Parser(HfArgumentParser):
             raise InputError(f"{flag} is not an option.{did_you_mean(meant, self._option_string_actions)}")
         return {name: value for name, value in vars(found).items() if value is not unset}
 
-    def read_config(self, name: str, on_gpu: bool, heirs: tuple[Path, ...] = ()) -> Iterator[Layer]:
-        """The layers of one file: what it `extends`, its own settings, and its `on_gpu` section where that applies."""
-        path = _find_config(name, heirs[-1].parent if heirs else Path())
-        settings = read_settings(path, sections=["on_gpu"])
-        if parent := settings.pop("extends", None):
-            if path.resolve() in map(Path.resolve, heirs):
-                raise InputError(f"{parent.place}: the file extends itself.")
-            yield from self.read_config(str(parent.value), on_gpu, (*heirs, path))
-        section = {name: settings.pop(name) for name in list(settings) if name.startswith("on_gpu.")}
-        own = {name: self.convert(name, setting) for name, setting in settings.items()}
-        gpu_only = {(key := name.removeprefix("on_gpu.")): self.convert(key, value) for name, value in section.items()}
-        yield own
-        if on_gpu and not own.get("use_cpu"):
-            if gpu_only.get("tf32") and not is_torch_tf32_available():
-                notify_once(f"This GPU has no TF32, so {path.stem} runs without it.")
-                del gpu_only["tf32"]
-            yield gpu_only
-        elif gpu_only:
-            notify_once(f"Not on a GPU, so {path.stem} runs without its settings for one: {', '.join(gpu_only)}.")
+    def read_config(self, name: str, on_gpu: bool) -> Iterator[Layer]:
+        """For each file that `name` builds on, its own settings and, where it applies, its `on_gpu` section."""
+        for path, *sections in lineage(name):
+            own, gpu_only = ({key: self.convert(key, value) for key, value in part.items()} for part in sections)
+            yield own
+            if on_gpu and not own.get("use_cpu"):
+                if gpu_only.get("tf32") and not is_torch_tf32_available():
+                    notify_once(f"This GPU has no TF32, so {path.stem} runs without it.")
+                    del gpu_only["tf32"]
+                yield gpu_only
+            elif gpu_only:
+                notify_once(f"Not on a GPU, so {path.stem} runs without its settings for one: {', '.join(gpu_only)}.")
 
     def convert(self, name: str, setting: Setting) -> Any:
         """Give a file's value the checks and the type of the flag with the same name."""
@@ -184,17 +165,6 @@ def _convert_one(action: Any, value: Any) -> Any:
     return converted
 
 
-def _merge(layers: Sequence[Layer]) -> Layer:
-    merged: Layer = {}
-    for layer in layers:
-        for first, second in _RIVALS:
-            for name, rival in (first, second), (second, first):
-                if layer.get(name) not in (None, False, -1):
-                    merged.pop(rival, None)
-        merged.update(layer)
-    return {name: value for name, value in merged.items() if value is not None}
-
-
 def _check_ranges(settings: Layer, options_class: type[RecipeOptions]) -> None:
     for name, value in settings.items():
         if isinstance(value, float) and not math.isfinite(value):
@@ -232,19 +202,3 @@ def _training_arguments(settings: Layer) -> TrainingArguments:
             "`accelerate launch` the option --num_cpu_threads_per_process."
         )
     return args
-
-
-@functools.cache
-def _presets() -> dict[str, Path]:
-    folder = Path(str(files("hf_pretrain.recipes"))) / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
-
-
-def _find_config(name: str, folder: Path) -> Path:
-    path = folder / Path(name).expanduser()
-    if path.is_file():
-        return path
-    if name in _presets():
-        return _presets()[name]
-    hint = did_you_mean(name, _presets()) or f" The presets are {', '.join(_presets())}."
-    raise InputError(f"{name}: neither a file nor a preset.{hint}")

@@ -3,8 +3,8 @@ import torch
 from transformers import Starcoder2ForCausalLM
 
 from hf_pretrain.formats.settings import read_settings
-from hf_pretrain.trainers.arguments import _presets
 from hf_pretrain.trainers.ppo.recipe import PPOOptions, ThroughputTask, parse_ppo_arguments
+from hf_pretrain.trainers.presets import presets
 
 
 def task_of(preset, *flags):
@@ -30,7 +30,7 @@ def test_presets(preset, billions, heads, tensor_parallel, batch, minibatch, chu
     args, config = task.args, task.options.ppo_config()
     assert policy.num_parameters() / 1e9 == pytest.approx(billions, abs=0.005)
     assert policy.config.num_attention_heads == heads
-    assert read_settings(_presets()[f"ppo-{preset}"]).get("tensor_parallel_size", [1])[0] == tensor_parallel
+    assert read_settings(presets()[f"ppo-{preset}"]).get("tensor_parallel_size", [1])[0] == tensor_parallel
     assert (args.per_device_train_batch_size, args.gradient_accumulation_steps) == (minibatch, batch // minibatch)
     assert (config.chunk_size, config.num_rollouts, config.num_layers_unfrozen) == (chunk, chunk, unfrozen)
     assert (config.init_kl_coef, config.scale_reward, config.ppo_epochs) == (0.05, "ref", 1)

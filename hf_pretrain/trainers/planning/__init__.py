@@ -1,0 +1,1 @@
+"""What `hf-pretrain plan` works out from a model's shapes alone."""

@@ -1,0 +1,82 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from benchmarks.plan import planned_and_measured
+from hf_pretrain import BaichuanConfig
+from hf_pretrain.cli import main
+from hf_pretrain.recipes.pretrain_baichuan import Options
+from hf_pretrain.trainers import parse_arguments
+
+
+@pytest.fixture
+def plan(capsys, tmp_path, monkeypatch):
+    def run(arguments):
+        main(["plan", *arguments.split()])
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+def row(printed, engine):
+    return [float(size.replace(",", "")) for size in re.search(rf"(?m)^{engine} .*", printed)[0].split()[1:4]]
+
+
+def test_memory_steps_and_flops_of_a_published_size(plan):
+    printed = plan("baichuan-7b --devices 8 --device_memory 80GB --tokens 1.2T")
+    parameters = 7_000_559_616
+    assert f"{parameters:,} parameters" in printed
+    bytes_per_parameter = {"ddp": (4, 8, 8), "zero1": (2, 2, 1.5), "zero2": (2, 0.25, 1.5), "zero3": (0.25, 0.25, 1.5)}
+    for engine, sizes in bytes_per_parameter.items():
+        assert row(printed, engine) == pytest.approx([size * parameters / 2**30 for size in sizes], abs=0.005)
+    per_token = 6 * (parameters - 64000 * 4096) + 6 * 32 * 4096 * 4096
+    assert f"36,621,094 steps, 1,200,000,008,192 tokens, {1.2e12 * per_token:.3g} FLOPs" in printed
+
+
+def test_the_advice_keeps_the_global_batch_and_is_made_of_real_flags(plan):
+    flags = plan("open-llama-65b --devices 64 --device_memory 40").partition("Settings that fit: --deepspeed zero3")[2]
+    _, args = parse_arguments(Options, recipe="x", default_config="baichuan-tiny", argv=flags.split())
+    assert args.activation_checkpointing
+    assert args.per_device_train_batch_size * args.gradient_accumulation_steps == 2 * 12
+    assert "Nothing fits" in plan("open-llama-65b --device_memory 2")
+
+
+def test_a_model_needs_only_its_config_and_a_file_only_a_preset(plan):
+    BaichuanConfig(hidden_size=64, num_attention_heads=2, max_position_embeddings=100).save_pretrained("model")
+    assert "of 100 tokens = 400 tokens" in plan("model --devices 4")
+    Path("mine.yaml").write_text("extends: baichuan-7b\nmax_length: 1e3\nmax_steps: 10\n")
+    assert "10 steps, 10,000 tokens" in plan("mine.yaml")
+
+
+@pytest.mark.parametrize(
+    "preset", ["rwkv-L12-D768", "baichuan2-13b", "open-llama-tiny", "geneformer-v2-104m", "ppo-20b"]
+)
+def test_every_family_of_presets_has_a_plan(preset, plan):
+    assert "Settings that fit" in plan(f"{preset} --devices 16")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("baichuan-7", "Did you mean baichuan-7b?"),
+        ("baichuan-7b --devices 0", "--devices"),
+        ("baichuan-7b --device_memory nan", "--device_memory"),
+        ("ppo-20b --devices 6", "Give a multiple"),
+        ("cell-classifier-v1", "does not set a model's size"),
+        ("unknown.yaml", "Let it extend a preset"),
+        ("wrong.yaml", "line 2: hidden_size is 'wide'"),
+    ],
+)
+def test_mistakes(arguments, message, plan, capsys):
+    Path("unknown.yaml").write_text("hidden_size: 8")
+    Path("wrong.yaml").write_text("extends: rwkv-tiny\nhidden_size: wide")
+    with pytest.raises(SystemExit, match="2"):
+        plan(arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_the_estimate_is_near_a_measured_run():
+    planned, measured = planned_and_measured("baichuan", "ddp", 1, 2, {})
+    assert planned == pytest.approx(measured, rel=0.2)
