@@ -3,8 +3,6 @@
 import argparse
 from pathlib import Path
 
-from hf_pretrain.errors import notify_once
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path, help="a saved model, adapter or checkpoint")
@@ -15,15 +13,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from hf_pretrain.formats.publishable import other_files, require_model
+    from hf_pretrain.formats.publishable import notify_of_other_files, require_model
     from hf_pretrain.formats.pushing import push_folder
     from hf_pretrain.formats.uploading import Repository
 
     folder = args.folder.expanduser()
     require_model(folder)
     repository = Repository(args.repository, private=args.private or None, revision=args.revision)
-    if others := other_files(folder):
-        listed = ", ".join(others[:5]) + (f" and {len(others) - 5:,} more" if len(others) > 5 else "")
-        notify_once(f"Left out, as no part of the model: {listed}. `hf upload` pushes any file.")
+    notify_of_other_files(folder)
     commit = push_folder(folder, repository, args.message or "Upload the model")
     print(f"Pushed {folder} to {commit.commit_url}")

@@ -149,5 +149,7 @@ def tables(sections: Mapping[str, Mapping[str, Any]]) -> str:
 
 def _rows(values: Mapping[str, Any]) -> Iterable[str]:
     return (
-        f"| {as_text(name)} | {as_text(value)} |" for name, value in values.items() if value not in (None, "", {}, [])
+        f"| {as_text(name)} | {as_text(value)} |"
+        for name, value in values.items()
+        if value not in (None, "", {}, [], ())
     )

@@ -12,7 +12,7 @@ from typing import Any
 from safetensors import safe_open
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from hf_pretrain.errors import InputError
+from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.formats.reading import explained
 
 CARD_NAME, CURVES_NAME = "README.md", "training_curves.png"
@@ -21,20 +21,24 @@ _WEIGHTS = re.compile(
     r"(adapter_)?model(-\d+-of-\d+)?\.safetensors|(pytorch|adapter)_model(-\d+-of-\d+)?\.bin"
     r"|(model\.safetensors|pytorch_model\.bin)\.index\.json"
 )
-MODEL_FILES = re.compile(rf"(adapter/)?({_WEIGHTS.pattern}|adapter_config\.json)|(generation_)?config\.json")
+MODEL_FILES = re.compile(
+    rf"(adapter/)?({_WEIGHTS.pattern}|adapter_config\.json)|(generation_)?config\.json|ppo_value_head\.safetensors"
+)
 TOKENIZER_PARTS = re.compile(
     r"(tokenizer|(pre)?processor)_config\.json|tokenizer\.(json|model)|vocab\.(json|txt)|merges\.txt|\w+\.tiktoken"
     r"|(spiece|sentencepiece\.bpe)\.model|(added_tokens|special_tokens_map|gene_medians)\.json"
     r"|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
 )
-_REPORTS = re.compile(rf"{CARD_NAME}|{CURVES_NAME}|(run|trainer_state)\.json|(LICENSE|NOTICE)(\.md|\.txt)?")
+_REPORTS = re.compile(
+    rf"{CARD_NAME}|{CURVES_NAME}|(run|trainer_state|eval_results)\.json|(LICENSE|NOTICE)(\.md|\.txt)?"
+)
 _TRAINING_STATE = re.compile(
     r"(checkpoint|trainer_state)\.json|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth|stream_\d+\.safetensors"
-    r"|ppo_\w+\.(json|safetensors|pt)"
+    r"|ppo_(reference|rollouts_\d+)\.safetensors"
     r"|latest|global_step\d+/\w+_states\.pt"  # DeepSpeed
     r"|(optimizer|pytorch_model_fsdp)\.bin|(optimizer|pytorch_model_fsdp)_\d+/(\.metadata|\w+\.distcp)"  # FSDP
 )
-_NEVER_MISSED = re.compile(r"[._].*|checkpoint-\d+|global_step\d+|training_args\.bin")
+_NEVER_MISSED = re.compile(r"[._].*|checkpoint-\d+|global_step\d+|training_args\.bin|zero_to_fp32\.py")
 _LARGE_SUFFIXES = (".safetensors", ".bin", ".pt", ".distcp")
 
 
@@ -51,12 +55,13 @@ def checkpoint_files(folder: Path) -> list[str]:
     return [*model_files(folder), *_matching(folder, _TRAINING_STATE)]
 
 
-def other_files(folder: Path) -> list[str]:
-    """What stays behind, though its owner may expect it to be pushed."""
+def notify_of_other_files(folder: Path) -> None:
+    """Name what stays behind, though its owner may expect it to be pushed."""
     known = {name.partition("/")[0] for name in [*checkpoint_files(folder), *report_files(folder)]}
-    return sorted(
-        path.name for path in folder.iterdir() if not (path.name in known or _NEVER_MISSED.fullmatch(path.name))
-    )
+    names = sorted(path.name for path in folder.iterdir())
+    if others := [name for name in names if not (name in known or _NEVER_MISSED.fullmatch(name))]:
+        listed = ", ".join(others[:5]) + (f" and {len(others) - 5:,} more" if len(others) > 5 else "")
+        notify_once(f"Not pushed, as no part of the model: {listed}. `hf upload` pushes any file.")
 
 
 def count_weights(folder: Path) -> int:

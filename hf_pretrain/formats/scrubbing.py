@@ -1,4 +1,4 @@
-"""Takes this machine's paths, and a stream's waiting tokens, out of a snapshot that is about to be published."""
+"""Takes this machine's paths, and any tokens that wait to be trained on, out of a snapshot for the Hub."""
 
 import contextlib
 import json
@@ -39,6 +39,8 @@ def scrub(folder: Path) -> None:
                 _scrub_sentencepiece(file)
         elif file.match("stream_*.safetensors"):
             _scrub_stream_position(file)
+        elif file.match("ppo_rollouts_*.safetensors"):
+            _scrub_rollouts(file)
 
 
 def without_paths(value: Any) -> Any:
@@ -156,3 +158,13 @@ def _scrub_stream_position(file: Path) -> None:
         notify_once("Pushed checkpoints leave out the rows that the stream has read ahead. Resuming one skips them.")
         with _replacing(file) as draft:
             save_file({name: array[:0] for name, array in arrays.items()}, draft, metadata=metadata)
+
+
+def _scrub_rollouts(file: Path) -> None:
+    """Beside PPO's progress, the file holds the round's rollouts, each of which begins with a user's prompt."""
+    with safe_open(file, "numpy") as stored:
+        metadata = stored.metadata()
+    if (state := json.loads(metadata["state"]))["rollouts"]:
+        notify_once("Pushed checkpoints leave out the rollouts, which hold prompts. Resuming one starts a new round.")
+        with _replacing(file) as draft:
+            save_file({}, draft, metadata=metadata | {"state": json.dumps(state | {"rollouts": 0})})

@@ -9,7 +9,14 @@ from pathlib import Path
 from huggingface_hub import CommitInfo
 
 from hf_pretrain.errors import InputError, logger
-from hf_pretrain.formats.publishable import CARD_NAME, checkpoint_files, model_files, report_files, snapshot
+from hf_pretrain.formats.publishable import (
+    CARD_NAME,
+    checkpoint_files,
+    model_files,
+    notify_of_other_files,
+    report_files,
+    snapshot,
+)
 from hf_pretrain.formats.pushing import Push, failure
 from hf_pretrain.trainers.checkpoints import Manifest
 
@@ -29,6 +36,7 @@ class CheckpointPush(Push):
         reports = [name for name in report_files(self.source) if name != "trainer_state.json"]
         snapshot(self.source, reports, self.files, link=False)
         if place:
+            notify_of_other_files(checkpoint)
             snapshot(checkpoint, checkpoint_files(checkpoint), self.files / place, link=True)
         self.origin, self._place = checkpoint, place
         self.checkpoint_bytes = sum(path.stat().st_size for path in checkpoint.rglob("*"))

@@ -82,6 +82,8 @@ def _data(trainer: Any, options: CardOptions, inputs: Mapping[str, Any]) -> dict
             data[f"{role} tokens"] = len(examples.tokens)
         elif hasattr(examples, "__len__") and not isinstance(examples, dict):
             data |= {f"{role} examples": len(examples), f"{role} tokens": getattr(examples, "num_tokens", None)}
+    if type(trainer._bare_model).__name__.endswith("Classification"):
+        data["Classes"] = list(trainer._bare_model.config.id2label.values())
     return data
 
 
@@ -107,11 +109,12 @@ def _settings(trainer: Any) -> dict[str, Any]:
     settings |= {name: getattr(trainer, name, None) for name in _TRAINER_SETTINGS}
     if masking := getattr(getattr(trainer, "_collate", None), "masking", None):
         settings["mlm_probability"] = masking.probability
+    settings["max_length"] = settings["max_length"] or getattr(trainer.train_dataset, "max_length", None)
     settings["precision"] = "bf16" if args.bf16 else "fp16" if args.fp16 else None
     if settings["final_learning_rate"] is not None:
         settings["lr_scheduler_type"] = "exponential"
     if ppo_config := getattr(trainer, "ppo_config", None):
-        settings |= dataclasses.asdict(ppo_config)
+        settings |= {name: value for name, value in dataclasses.asdict(ppo_config).items() if name != "name"}
     return {name: getattr(value, "value", value) for name, value in settings.items()}
 
 
@@ -124,7 +127,9 @@ def _results(history: list[dict[str, Any]]) -> dict[str, Any]:
         if (name in ("loss", "train_loss", "reward") or name.startswith("eval_")) and not name.endswith(_TIMINGS)
         if isinstance(value, int | float) and math.isfinite(value)
     }
-    if "loss" in latest:  # The mean over the whole run says less.
+    if "reward" in latest:  # PPO's loss says nothing about the model.
+        latest.pop("loss", None)
+    if latest.keys() & {"loss", "reward"}:  # The mean over the whole run says less.
         latest.pop("train_loss", None)
     return {
         name if step == history[-1]["step"] else f"{name} (step {step:,})": value

@@ -3,13 +3,16 @@ import json
 import pytest
 import torch
 from huggingface_hub import constants, snapshot_download
-from transformers import AutoModelForCausalLM, BertConfig, BertForMaskedLM
+from peft import LoraConfig
+from safetensors.torch import load
+from transformers import AutoModelForCausalLM, BertConfig, BertForMaskedLM, BertForSequenceClassification
 
-from hf_pretrain import GeneformerTrainer
+from hf_pretrain import CellClassifierTrainer, GeneformerTrainer, PPOConfig, PPOTrainer
+from hf_pretrain.cli import main
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from tests.hub.runs import NAME, arguments, assert_same_logits, follow_the_card, tokenizer, trainer_for
 from tests.launch import launch, launched_arguments
-from tests.trainers.decoders import assert_same_weights, decoder
+from tests.trainers.decoders import assert_same_weights, decoder, logged
 
 GENES = [f"ENSG{number:011}" for number in range(12)]
 TOKEN_IDS = {token: index for index, token in enumerate(["<pad>", "<mask>", *GENES])}
@@ -42,6 +45,63 @@ def test_a_cell_model_is_published_with_its_genes_and_medians(hub, tmp_path):
     resumed = geneformer(tmp_path / "resumed", push_to_hub=False, max_steps=2)
     resumed.train(f"{snapshot_download(NAME)}/checkpoint-1")
     assert_same_weights(resumed.model, trainer.model, atol=0)
+
+
+def test_a_cell_classifiers_card_has_its_classes_and_scores(hub, tmp_path, capsys):
+    classes = {0: "B cell", 1: "/T/ *cell*"}
+    config = BertConfig(vocab_size=len(TOKEN_IDS), max_position_embeddings=16, id2label=classes, **BERT)
+    cells = [{"input_ids": list(range(2 + cell, 14)), "labels": cell % 2} for cell in range(6)]
+    trainer = CellClassifierTrainer(
+        model=BertForSequenceClassification(config),
+        args=arguments(tmp_path, max_steps=1),
+        train_dataset=cells,
+        eval_dataset=cells,
+        token_dictionary=TOKEN_IDS,
+    )
+    trainer.train()
+    accuracy = trainer.evaluate()["eval_accuracy"]
+    trainer.push_to_hub()
+    loaded = follow_the_card(hub)
+    assert capsys.readouterr().out.splitlines()[-1] in classes.values() and loaded.config.id2label == classes
+    assert_same_logits(loaded, trainer.model)
+    card = hub.files(NAME)["README.md"].decode()
+    assert f"| eval_accuracy | {accuracy:.5g} |" in card and "| Classes | B cell, " in card
+
+
+def ppo(folder, peft_config, **changes):
+    return PPOTrainer(
+        model=AutoModelForCausalLM.from_pretrained("ada/base"),
+        args=arguments(folder, **changes),
+        train_dataset=["The 1", "The 2 and", "3 and 3", "4"],
+        eval_dataset=["The 5"],
+        processing_class=tokenizer(),
+        reward_fn=lambda outputs: [float(len(set(output))) for output in outputs],
+        ppo_config=PPOConfig(num_rollouts=4, ppo_epochs=1, gen_kwargs={"max_new_tokens": 3}),
+        peft_config=peft_config,
+    )
+
+
+@pytest.mark.parametrize("lora", [None, LoraConfig(task_type="CAUSAL_LM", r=2)], ids=["whole", "adapter"])
+def test_a_ppo_policy_is_published_and_its_checkpoints_resume(hub, tmp_path, caplog, lora):
+    decoder("llama", vocab_size=len(tokenizer())).save_pretrained("base")
+    main(["push", "base", "ada/base"])
+    trainer = ppo(tmp_path / "run", lora, hub_strategy="all_checkpoints")
+    trainer.train()
+    reward = trainer.evaluate()["eval_reward"]
+    trainer.push_to_hub()
+    files = hub.files(NAME)
+    assert_same_logits(follow_the_card(hub), trainer.model)
+    assert ("adapter_config.json" in files) == bool(lora) and "Not pushed" not in caplog.text
+    for row in (f"| eval_reward | {reward:.5g} |", "| num_rollouts | 4 |", "base_model: ada/base"):
+        assert row in files["README.md"].decode()
+
+    rollouts = "checkpoint-1/ppo_rollouts_0.safetensors"
+    assert load((tmp_path / "run" / rollouts).read_bytes()) and not load(files[rollouts])
+    within_a_round, between_rounds = (ppo(tmp_path / name, lora, push_to_hub=False) for name in "ab")
+    within_a_round.train(f"{snapshot_download(NAME)}/checkpoint-1")
+    assert len(logged(within_a_round, "loss")) == 3
+    between_rounds.train(f"{snapshot_download(NAME)}/checkpoint-2")
+    assert_same_weights(between_rounds.model, trainer.model, atol=0)
 
 
 def train_under_zero3(folder, endpoint, checkpoint=None):
