@@ -15,6 +15,7 @@ from transformers.models.bert import modeling_bert
 from hf_pretrain.data.rows import IGNORED_LABEL
 from hf_pretrain.errors import notify_once
 from hf_pretrain.ops import linear_cross_entropy
+from hf_pretrain.ops.cpu_memory import release_freed_memory
 from hf_pretrain.ops.linear_cross_entropy import summed_cross_entropy
 from hf_pretrain.trainers.decoder_paths.probe import swapped
 from hf_pretrain.trainers.geneformer.unpadded import (
@@ -30,7 +31,8 @@ _PARTS_OF_HEAD = {
     "predictions": modeling_bert.BertLMPredictionHead,
     "predictions.transform": modeling_bert.BertPredictionHeadTransform,
 }
-_SCORED_AT_ONCE = 512
+_SCORED_AT_ONCE = 256  # On a CPU, these logits fit in memory that the layers have just freed.
+_MANY_STATES = 2**22  # With fewer hidden values in all layers, the heap's holes are too small to matter.
 
 
 class MaskedLM:
@@ -71,8 +73,15 @@ class MaskedLM:
             outputs = self.outputs()
             return summed(_logits_of(outputs), self.labels), outputs
 
+        config = self.bare.config
+        if self.labels.is_cpu and self.labels.numel() * config.hidden_size * config.num_hidden_layers >= _MANY_STATES:
+            release_freed_memory()
+
         def fused(head: nn.Linear, hidden: Tensor) -> Tensor:
-            return linear_cross_entropy(hidden, head.weight, self.targets, head.bias, label_smoothing=label_smoothing)
+            size = _SCORED_AT_ONCE if hidden.is_cpu else None
+            return linear_cross_entropy(
+                hidden, head.weight, self.targets, head.bias, label_smoothing=label_smoothing, chunk_size=size
+            )
 
         return self._at_labels(fused, lambda logits: summed(logits, self.targets)), None
 
