@@ -148,8 +148,5 @@ def tables(sections: Mapping[str, Mapping[str, Any]]) -> str:
 
 
 def _rows(values: Mapping[str, Any]) -> Iterable[str]:
-    return (
-        f"| {as_text(name)} | {as_text(value)} |"
-        for name, value in values.items()
-        if value not in (None, "", {}, [], ())
-    )
+    empty: tuple[Any, ...] = (None, "", {}, [], ())
+    return (f"| {as_text(name)} | {as_text(value)} |" for name, value in values.items() if value not in empty)

@@ -3,6 +3,7 @@
 import re
 
 import torch
+from huggingface_hub import snapshot_download
 from transformers import TrainingArguments
 
 from hf_pretrain import CausalLMTrainer, CharTokenizer
@@ -43,6 +44,10 @@ def logits(model):
 
 def assert_same_logits(actual, expected, atol=0):
     torch.testing.assert_close(logits(actual), logits(expected), atol=atol, rtol=0)
+
+
+def fetch(checkpoint):
+    return f"{snapshot_download(NAME, allow_patterns=f'{checkpoint}/*')}/{checkpoint}"
 
 
 def snippet_in(card):

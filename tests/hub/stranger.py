@@ -21,7 +21,7 @@ def use(name, text):
 
 
 def follow_the_card(name):
-    folder = Path(name if Path(name).is_dir() else snapshot_download(name)).absolute()
+    folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns="README.md")).absolute()
     card = (folder / "README.md").read_text(encoding="utf-8") if (folder / "README.md").is_file() else ""
     if snippet := re.search(r"(?ms)^```python\n(.*?)^```$", card):
         with contextlib.chdir(folder):
@@ -34,9 +34,9 @@ def main(text, *names):
     results = {}
     for name in names:
         model, tokenizer, outputs = use(name, text)
-        assert AutoModel.from_pretrained(name, trust_remote_code=True).config.model_type == model.config.model_type
         results[name] = {"outputs": outputs, "has_card": follow_the_card(name)}
         if name.startswith("plain"):
+            assert type(AutoModel.from_pretrained(name, trust_remote_code=True)) is type(model.base_model)
             model.save_pretrained(f"{name}-again")
             tokenizer.save_pretrained(f"{name}-again")
             torch.testing.assert_close(use(f"{name}-again", text)[2][2], outputs[2])

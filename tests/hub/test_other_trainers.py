@@ -1,3 +1,4 @@
+import gc
 import json
 
 import pytest
@@ -10,7 +11,8 @@ from transformers import AutoModelForCausalLM, BertConfig, BertForMaskedLM, Bert
 from hf_pretrain import CellClassifierTrainer, GeneformerTrainer, PPOConfig, PPOTrainer
 from hf_pretrain.cli import main
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
-from tests.hub.runs import NAME, arguments, assert_same_logits, follow_the_card, tokenizer, trainer_for
+from hf_pretrain.trainers import curves
+from tests.hub.runs import NAME, arguments, assert_same_logits, fetch, follow_the_card, tokenizer, trainer_for
 from tests.launch import launch, launched_arguments
 from tests.trainers.decoders import assert_same_weights, decoder, logged
 
@@ -36,14 +38,14 @@ def test_a_cell_model_is_published_with_its_genes_and_medians(hub, tmp_path):
     trainer.train()
     trainer.save_model()
     assert all("gene_medians.json" in commit.files for commit in hub.commits(NAME))
-    assert GeneVocabulary.from_folder(snapshot_download(NAME)) == trainer.vocabulary
+    assert GeneVocabulary.from_folder(snapshot_download(NAME, ignore_patterns="*/*")) == trainer.vocabulary
     assert_same_logits(follow_the_card(hub), trainer.model)
     card = hub.files(NAME)["README.md"].decode()
     assert GENES[0] in card and "| mlm_probability | 0.4 |" in card
     assert "pipeline_tag" not in card and "trust_remote_code" not in card
 
     resumed = geneformer(tmp_path / "resumed", push_to_hub=False, max_steps=2)
-    resumed.train(f"{snapshot_download(NAME)}/checkpoint-1")
+    resumed.train(fetch("checkpoint-1"))
     assert_same_weights(resumed.model, trainer.model, atol=0)
 
 
@@ -98,23 +100,29 @@ def test_a_ppo_policy_is_published_and_its_checkpoints_resume(hub, tmp_path, cap
     rollouts = "checkpoint-1/ppo_rollouts_0.safetensors"
     assert load((tmp_path / "run" / rollouts).read_bytes()) and not load(files[rollouts])
     within_a_round, between_rounds = (ppo(tmp_path / name, lora, push_to_hub=False) for name in "ab")
-    within_a_round.train(f"{snapshot_download(NAME)}/checkpoint-1")
+    within_a_round.train(fetch("checkpoint-1"))
     assert len(logged(within_a_round, "loss")) == 3
-    between_rounds.train(f"{snapshot_download(NAME)}/checkpoint-2")
+    between_rounds.train(fetch("checkpoint-2"))
     assert_same_weights(between_rounds.model, trainer.model, atol=0)
 
 
-def train_under_zero3(folder, endpoint, checkpoint=None):
+def push_and_resume_under_zero3(folder, endpoint):
     assert endpoint == constants.ENDPOINT
-    constants.HF_HUB_OFFLINE = False
-    config = json.loads((folder / "zero3.json").read_text())
-    settings = {"max_steps": 2, "save_steps": 1, "hub_model_id": NAME, "hub_strategy": "all_checkpoints"}
-    args = launched_arguments(
-        folder / ("resumed" if checkpoint else "run"), deepspeed=config, push_to_hub=not checkpoint, **settings
-    )
-    trainer = trainer_for(folder, AutoModelForCausalLM.from_pretrained(folder / "start"), args=args)
-    trainer.train(checkpoint)
-    commit = trainer.save_model() if checkpoint else trainer.push_to_hub()
+    constants.HF_HUB_OFFLINE, constants.HF_HUB_CACHE = False, str(folder / "downloads")
+    curves.draw_curves = lambda *args: None
+    gc.freeze()
+
+    def train(name, checkpoint=None, **settings):
+        args = launched_arguments(folder / name, deepspeed=str(folder / "zero3.json"), max_steps=2, **settings)
+        trainer = trainer_for(folder, AutoModelForCausalLM.from_pretrained(folder / "start"), args=args)
+        trainer.train(checkpoint)
+        return trainer
+
+    first = train("run", save_steps=1, push_to_hub=True, hub_model_id=NAME, hub_strategy="all_checkpoints")
+    commit = first.push_to_hub()
+    with first.accelerator.main_process_first():
+        checkpoint = fetch("checkpoint-1")
+    train("resumed", checkpoint, save_strategy="no").save_model()
     return commit and commit.oid
 
 
@@ -126,11 +134,9 @@ def test_under_zero3_the_main_process_pushes_whole_weights_and_checkpoints(hub, 
     config = {"zero_optimization": {"stage": 3}, "train_micro_batch_size_per_gpu": "auto", "csv_monitor": logs}
     (tmp_path / "zero3.json").write_text(json.dumps(config))
 
-    assert launch(train_under_zero3, tmp_path, hub.url) == [hub.commits(NAME)[-1].sha, None]
+    assert launch(push_and_resume_under_zero3, tmp_path, hub.url) == [hub.commits(NAME)[-1].sha, None]
     assert len(hub.commits(NAME)) == 3
     pushed = follow_the_card(hub)
     assert not pushed.lm_head.weight.equal(start.lm_head.weight)
     assert f"{start.num_parameters():,} parameters" in hub.files(NAME)["README.md"].decode()
-
-    launch(train_under_zero3, tmp_path, hub.url, f"{snapshot_download(NAME)}/checkpoint-1")
     assert_same_logits(AutoModelForCausalLM.from_pretrained("resumed"), pushed)

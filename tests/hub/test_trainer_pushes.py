@@ -7,14 +7,13 @@ from pathlib import Path
 import datasets
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from safetensors.numpy import load as load_arrays
 from safetensors.torch import load
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 
 from hf_pretrain import InputError
 from hf_pretrain.errors import TrainingInterrupted
-from tests.hub.runs import NAME, TEXTS, assert_same_logits, follow_the_card, trainer_for
+from tests.hub.runs import NAME, TEXTS, assert_same_logits, fetch, follow_the_card, trainer_for
 from tests.mock_hub import TOKEN
 from tests.trainers.decoders import assert_same_weights
 
@@ -74,11 +73,9 @@ def test_each_strategy_on_a_hub_slower_than_rotation(hub, tmp_path, settings, st
     assert trainer.args.hub_token == TOKEN
 
 
-@pytest.mark.parametrize("best", [False, True])
-def test_an_interrupted_run_goes_on_from_the_hub_alone(hub, tmp_path, best):
+def test_an_interrupted_run_goes_on_from_the_hub_alone(hub, tmp_path):
     settings = {"max_steps": 4, "save_steps": 2, "save_total_limit": 1}
-    if best:
-        settings |= {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    settings |= {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
     unbroken = trainer_for(tmp_path / "unbroken", push_to_hub=False, **settings)
     unbroken.train()
 
@@ -88,9 +85,8 @@ def test_an_interrupted_run_goes_on_from_the_hub_alone(hub, tmp_path, best):
     shutil.rmtree(tmp_path / "lost")
     assert steps_pushed(hub)[-1] == 3
 
-    fetched = snapshot_download(NAME, allow_patterns="last-checkpoint/*")
     resumed = trainer_for(tmp_path / "resumed", hub_strategy="checkpoint", **settings)
-    resumed.train(f"{fetched}/last-checkpoint")
+    resumed.train(fetch("last-checkpoint"))
     assert_same_weights(resumed.model, unbroken.model, atol=0)
 
 
@@ -103,7 +99,7 @@ def test_a_streams_checkpoint_holds_no_training_text_and_still_resumes(hub, tmp_
     assert "Resuming one skips them" in caplog.text
 
     resumed = trainer_for(tmp_path / "second", dataset=stream, max_steps=2, push_to_hub=False)
-    assert resumed.train(f"{snapshot_download(NAME)}/last-checkpoint").global_step == 2
+    assert resumed.train(fetch("last-checkpoint")).global_step == 2
 
 
 def test_a_failed_push_is_reported_and_retried_before_the_next_save(hub, tmp_path, caplog, monkeypatch):

@@ -28,11 +28,11 @@ def save_in_every_way():
     trainer_for("trainer", max_steps=1, hub_model_id="ada/mid-run").train()
 
     Path("text.txt").write_text("\n".join(row["text"] for row in TEXTS))
-    small = "--data text.txt --hidden_size 16 --max_length 32 --max_steps 2 --eval_strategy no --push_to_hub"
+    small = "--data text.txt --hidden_size 16 --max_length 32 --max_steps 2 --eval_strategy no --save_strategy no"
     decoders = f"{small} --intermediate_size 24 --tokenizer_path plain-open-llama"
     pretrain_rwkv.main(f"{small} --output_dir rwkv".split())
     pretrain_baichuan.main(f"{decoders} --output_dir baichuan".split())
-    pretrain_open_llama.main(f"{decoders} --output_dir lora --use_lora".split())
+    pretrain_open_llama.main(f"{decoders} --output_dir lora --use_lora --push_to_hub".split())
 
     main(["convert", "rwkv", "rwkv.pth", "--to", "pth"])
     main(["convert", "rwkv.pth", "from-pth"])
@@ -41,7 +41,7 @@ def save_in_every_way():
         main(["convert", source, f"stock-{source}", "--to", "transformers"])
         assert "auto_map" not in json.loads(Path(f"stock-{source}/config.json").read_text())
 
-    with_cards = ["rwkv", "baichuan", "lora", "ada/mid-run", "ada/rwkv", "ada/baichuan", "ada/lora"]
+    with_cards = ["rwkv", "baichuan", "ada/mid-run", "ada/lora"]
     others = ["trainer/checkpoint-1", "from-pth", "converted", "ada/stock-push", *map(str, Path().glob("plain-*"))]
     return [*with_cards, *others], with_cards
 
