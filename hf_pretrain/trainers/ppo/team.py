@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from accelerate.utils import gather, gather_object
 from torch import Tensor
+
+from hf_pretrain.errors import InputError
 
 T = TypeVar("T")
 
@@ -41,12 +43,24 @@ class Team:
 
     def once_in_replica(self, compute: Callable[[], T]) -> T:
         """A reward may be random or dear, and the parts of one model must all learn from the same."""
-        if self._width == 1:
-            return compute()
-        return gather_object([None if self.process % self._width else compute()])[self.replica * self._width]
+        return self._once_in(self._width, compute)
 
     def once(self, compute: Callable[[], T]) -> T:
-        return gather_object([None if self.process else compute()])[0]
+        return self._once_in(self.processes, compute)
+
+    def _once_in(self, group_size: int, compute: Callable[[], T]) -> T:
+        """The first process of each group computes. If one meets an `InputError`, all processes raise it."""
+        if self.processes == 1:
+            return compute()
+        result, message = None, None
+        try:
+            result = None if self.process % group_size else compute()
+        except InputError as error:
+            message = str(error)
+        results, messages = zip(*gather_object([(result if group_size > 1 else None, message)]), strict=True)
+        if any(messages):
+            raise InputError(next(filter(None, messages)))
+        return cast(T, results[self.process - self.process % group_size] if group_size > 1 else result)
 
     def from_all_replicas(self, items: list[Any]) -> list[Any]:
         return items if self.processes == 1 else gather_object([] if self.process % self._width else items)
