@@ -72,6 +72,8 @@ def load_cell_model(
             output_loading_info=True,
             **keywords,
         )
+    # After a load under ZeRO-3, transformers would save the norms under their legacy names, gamma and beta.
+    vars(model).pop("_weight_conversions", None)
     heads = _HEADS if new_head else ()
     require_fit(
         name,

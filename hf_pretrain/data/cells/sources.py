@@ -104,7 +104,7 @@ class CountsSource:
 
     def blocks(self) -> Blocks:
         starts = dict(zip(self._names, np.cumsum([0, *map(len, self._names.values())]), strict=False))
-        with contextlib.closing(self.corpus.read("Reading", self.ranker.token_ids, self.report)) as counts:
+        with contextlib.closing(self.corpus.read(None, self.ranker.token_ids, self.report)) as counts:
             for file, entries, _ in counts:
                 ranked = self.ranker.rank(entries)
                 self.report.cells += len(ranked.cells)

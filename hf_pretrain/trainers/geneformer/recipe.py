@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from transformers import BertConfig, PreTrainedModel
 from transformers.hf_argparser import HfArg
+from transformers.utils.logging import disable_progress_bar
 
 from hf_pretrain.data.cells.dataset_folder import write_dataset
 from hf_pretrain.data.cells.inputs import find_count_files
@@ -164,9 +165,12 @@ def cell_model(auto_class: Any, options: CellOptions, vocabulary: GeneVocabulary
         )
         return auto_class.from_config(config)
 
+    disable_progress_bar()  # Or every process would draw one while it loads.
     config = read_cell_config(options.model_name_or_path)
     for name in sorted(options.chosen.intersection(sizes)):
         if sizes[name] != (kept := getattr(config, name)):
             notify_once(f"{name}={sizes[name]} is ignored: the saved model has {kept}.")
+    # ZeRO-3 cannot pass over a head of another shape, so that is renamed to something that nothing loads.
+    renamed = None if len(settings.get("id2label", ())) == config.num_labels else {r"^classifier\.": "earlier_head."}
     config.update(settings | (dropouts if "dropout" in options.chosen else {}))
-    return load_cell_model(options.model_name_or_path, auto_class, config, new_head=True)
+    return load_cell_model(options.model_name_or_path, auto_class, config, new_head=True, key_mapping=renamed)
