@@ -24,6 +24,9 @@ RECIPES = {
     "pretrain_rwkv": _TEXT,
     "pretrain_open_llama": f"{_TEXT} --intermediate_size 48",
     "pretrain_baichuan": f"{_TEXT} --intermediate_size 48 --streaming",
+    "pretrain_geneformer": "--hidden_size 32 --max_length 32 --dropout 0.1 --gradient_accumulation_steps 2",
+    "classify_cells": "--hidden_size 32 --max_length 32 --dropout 0.1",
+    "train_ppo": "--config ppo-throughput-tiny --save_strategy steps --ppo_epochs 3 --target 0.1 --scale_reward running",
 }
 _SHARED = "--max_steps 12 --save_steps 2 --save_total_limit 1 --eval_strategy no --disable_tqdm true"
 _PRELOADED = ["hf_pretrain.trainers.causal_lm", "datasets", "numba", "matplotlib.figure", "peft"]

@@ -12,7 +12,9 @@ import torch
 
 from hf_pretrain import CausalLMTrainer, CharTokenizer, InputError
 from hf_pretrain.data.text import Corpus
+from hf_pretrain.data.text.dataset_stream import as_stream
 from hf_pretrain.data.text.encoder import Encoder
+from hf_pretrain.data.text.lanes import Lane
 from tests.trainers.decoders import assert_same_weights, decoder, logged
 
 TOKENIZER = CharTokenizer.from_text("0123456789")
@@ -94,6 +96,20 @@ def test_every_document_comes_once_an_epoch_in_a_new_order(kind, workers, make_s
     first, second = seen[: len(TEXTS)], seen[len(TEXTS) :]
     assert Counter(first) == Counter(second) == Counter(TEXTS)
     assert first != second
+
+
+def test_readers_share_no_epoch_or_position_through_the_users_dataset(make_stream):
+    def first_document(reader):
+        return next(iter(reader))[0].input_ids.tolist()
+
+    dataset = make_stream("generator")
+    stream, lane = as_stream(dataset, TOKENIZER), Lane(0, 1, 0, 1)
+    reader = stream.reader(lane, None, 0)
+    first = first_document(reader)
+    assert first_document(stream.reader(lane, None, 0, reader.cursor())) != first
+    assert first_document(stream.reader(lane, None, 1)) == first
+    stream.reader(lane, 1, 3)
+    assert dataset.epoch == 0
 
 
 def test_accumulated_equals_one_large_batch_across_an_epochs_end(make_stream, arguments):

@@ -1,6 +1,5 @@
 """Streams a user's own iterable dataset of `input_ids` or `text`."""
 
-import copy
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -52,10 +51,9 @@ class _DatasetsStream(DocumentStream):
     def reader(self, lane: Lane, seed: int | None, epoch: int, cursor: Any = None) -> Reader:
         from datasets.distributed import split_dataset_by_node
 
+        # Even for one process: a copy would share its position, and an epoch that loader workers race to set.
         # Inside a loader worker, iteration takes that worker's shards by itself.
-        dataset = copy.copy(self.dataset)
-        if lane.processes > 1:
-            dataset = split_dataset_by_node(dataset, lane.process, lane.processes)
+        dataset = split_dataset_by_node(self.dataset, lane.process, lane.processes)
         dataset.set_epoch(0 if seed is None else epoch)
         if not self.saves_its_place:
             return _counted(iter(dataset), self.tokenizer, cursor or 0)
