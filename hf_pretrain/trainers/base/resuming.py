@@ -13,7 +13,7 @@ from hf_pretrain.trainers.base.saving import Saving
 from hf_pretrain.trainers.changes import OptimizerSettings, describe_changes
 from hf_pretrain.trainers.checkpoints import Manifest, newest_whole, read_json, require_resumable, run_number
 
-_POSITION = ("data", "seed", "data_seed", "global_batch_size")
+_POSITION = ("data", "seed", "data_seed", "train_sampling_strategy", "global_batch_size")
 _SCHEDULE = (
     *("learning_rate", "final_learning_rate", "max_steps", "warmup_steps"),
     *("lr_scheduler_type", "lr_scheduler_kwargs", "max_grad_norm"),
@@ -85,6 +85,7 @@ class Resuming(Saving):
             "data": fingerprint(self.train_dataset),
             "seed": self.args.seed,
             "data_seed": self.args.data_seed,
+            "train_sampling_strategy": self.args.train_sampling_strategy,
             "global_batch_size": self._train_batch_size * self.args.gradient_accumulation_steps * replicas,
             "steps_per_epoch": None if self._stream is not None else steps_per_epoch,
             "learning_rate": self.args.learning_rate,

@@ -18,6 +18,7 @@ def test_a_finished_run_takes_no_extra_step(tmp_path):
         ({"data": documents([16] * 10, seed=5)}, "data was 10 examples"),
         ({"data": documents([16] * 11)}, "now 11 examples"),
         ({"seed": 1}, "seed was 42, now 1"),
+        ({"train_sampling_strategy": "sequential"}, "train_sampling_strategy was random"),
         ({"gradient_accumulation_steps": 2}, "global_batch_size was 2, now 4"),
     ],
 )
