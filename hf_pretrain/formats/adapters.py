@@ -62,6 +62,13 @@ def is_on_hub(name: str) -> bool:
     return bool(re.fullmatch(r"([\w.-]+/)?[\w.-]+", name)) and is_hub_name(name) and not Path(name).exists()
 
 
+def move_aside(folder: Path) -> None:
+    """Into `adapter/`. Beside the model that it was merged into, a loader would apply it a second time."""
+    (folder / "adapter").mkdir(exist_ok=True)
+    for file in [folder / CONFIG_NAME, *folder.glob("adapter_model.*")]:
+        file.replace(folder / "adapter" / file.name)
+
+
 def merge_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
     from peft import PeftModel
 

@@ -19,6 +19,7 @@ from hf_pretrain.formats.publishable import CARD_NAME, model_files, read_setting
 from hf_pretrain.formats.scrubbing import scrub
 from hf_pretrain.formats.uploading import Repository, may_pass
 from hf_pretrain.models.remote_code import ConfigWithCode
+from hf_pretrain.textfile import find_fault, open_text
 
 _SECONDS_BEFORE_RETRIES = (2, 10)
 
@@ -56,9 +57,7 @@ class Push:
                 return
             tokenizer = None
         notify_once("The adapter's base model is not on the Hub, so the merged model is pushed, with adapter/ in it.")
-        (self.files / "adapter").mkdir(exist_ok=True)
-        for file in self.files.glob("adapter_*"):
-            file.replace(self.files / "adapter" / file.name)
+        adapters.move_aside(self.files)
         model.save_pretrained(self.files)
         if tokenizer is not None:
             tokenizer.save_pretrained(self.files)
@@ -117,7 +116,10 @@ class Push:
     def _scrub_foreign_card(self) -> None:
         """The words are a person's, and stay. But peft and Trainer write a base model's folder into their cards."""
         path = self.files / CARD_NAME
-        stored = path.read_bytes()
+        with open_text(path) as file:
+            if find_fault(written := file.read()):
+                raise InputError(f"{CARD_NAME} is not in UTF-8, which the Hub needs. Save it as UTF-8")
+        stored = written.encode()
         text = re.sub(rb"(?m)^(base_model: *|- base_model:\w+:)['\"]?[/~.].*\n", b"", stored)
         base = read_settings(self.source / adapters.CONFIG_NAME).get("base_model_name_or_path") or ""
         folders = [Path(base).parent, self.source.absolute().parent, Path.cwd(), Path.home()]
@@ -126,7 +128,7 @@ class Push:
                 text = re.sub(rb"(?<![\w.])" + re.escape(folder.encode()) + b"/", b"", text)
         if text != stored:
             notify_once(f"The pushed copy of {CARD_NAME} leaves out this machine's folders.")
-            path.write_bytes(text)
+        path.write_bytes(text)
 
 
 def push_folder(folder: Path, repository: Repository, message: str, adapted: Any = None) -> CommitInfo:

@@ -38,6 +38,12 @@ def test_an_adapter_for_a_hub_model_is_published_alone(hub, base, tmp_path):
     assert_same_logits(loaded, trainer.model)
     assert_same_logits(load_pretrained(NAME)[0], trainer.model, atol=1e-5)
 
+    trainer.merge_adapter()
+    trainer.push_to_hub()
+    assert "adapter_config.json" not in hub.files(NAME)
+    assert_same_logits(follow_the_card(hub), trainer.model)
+    assert_same_logits(AutoModelForCausalLM.from_pretrained("run"), trainer.model)
+
 
 @pytest.mark.parametrize("is_saved", [True, False])
 def test_an_adapter_for_any_other_model_is_merged(hub, base, tmp_path, is_saved):

@@ -87,10 +87,10 @@ def test_a_card_that_a_person_edited_stays(hub, tmp_path, caplog):
     trainer.push_to_hub()
     assert hub.files(NAME)["README.md"] == edited and "edited by hand" in caplog.text
 
-    Path("run/README.md").write_text(f"Mine, from {tmp_path}/books.txt")
+    Path("run/README.md").write_text(f"Mine, from {tmp_path}/books.txt", encoding="utf-16")
     trainer.push_to_hub()
     assert hub.files(NAME)["README.md"] == b"Mine, from books.txt"
-    assert Path("run/README.md").read_text() == f"Mine, from {tmp_path}/books.txt"
+    assert Path("run/README.md").read_text(encoding="utf-16") == f"Mine, from {tmp_path}/books.txt"
 
 
 def test_a_card_with_no_words_of_a_persons_is_replaced_and_its_licence_kept(hub, tmp_path):

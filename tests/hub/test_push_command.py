@@ -133,6 +133,8 @@ def test_mistakes_are_named_and_push_nothing(hub, model, refusal, monkeypatch):
 
     HfApi().create_repo(NAME)
     assert "exists and is public" in refusal("saved", NAME, "--private")
+    Path("saved/README.md").write_text("café", encoding="cp1252")
+    assert "README.md is not in UTF-8" in refusal("saved", NAME)
     Path("saved/README.md").write_text(f"Log in with {TOKEN}")
     assert "README.md holds your Hub token" in (line := refusal("saved", NAME)) and TOKEN not in line
     Path("saved/model.safetensors").write_bytes(Path("saved/model.safetensors").read_bytes()[:-9])

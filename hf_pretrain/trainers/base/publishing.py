@@ -16,6 +16,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, HubStrategy, TrainOutput
 
 from hf_pretrain.errors import InputError, did_you_mean, logger, notify_once
+from hf_pretrain.formats import adapters
 from hf_pretrain.formats.model_card import Card
 from hf_pretrain.formats.publishable import CARD_NAME, require_model
 from hf_pretrain.formats.pushing import Push, push_folder
@@ -72,8 +73,16 @@ class Publishing(Trainer):
         if not (pushing and folder.resolve() == Path(self.args.output_dir).resolve()):  # A push saves there anyway.
             with self._without_the_token(), self._keeping_the_card(folder):
                 super().save_model(output_dir, _internal_call=True)
+            self._move_an_earlier_adapter(folder)
         if pushing:
             self.push_to_hub(commit_message="Model save")
+
+    def _move_an_earlier_adapter(self, folder: Path) -> None:
+        if self.args.should_save and (folder / adapters.CONFIG_NAME).is_file():
+            model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+            if not (hasattr(model, "active_peft_config") or getattr(model, "_hf_peft_config_loaded", False)):
+                notify_once(f"The adapter that was in {folder} is now in its adapter/, apart from the whole model.")
+                adapters.move_aside(folder)
 
     @contextlib.contextmanager
     def _without_the_token(self) -> Iterator[None]:
@@ -128,7 +137,8 @@ class Publishing(Trainer):
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
         if not self.is_world_process_zero():
             return None
-        folder, token = Path(self.args.output_dir), token or (self._repository and self._repository.token)
+        folder = Path(self.args.output_dir)
+        token = token or (self._repository.token if self._repository else None)
         repository = _repository_for(self.args, self.hub_model_id, token, revision, private)
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         is_sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
