@@ -59,7 +59,7 @@ def embed_cells(
     check_choice(config, vocabulary, mode, layer)
     source = DatasetSource(cells, vocabulary, config.max_position_embeddings) if isinstance(cells, Dataset) else cells
     classifies = isinstance(model, BertForSequenceClassification)
-    network = model if classifies else model.base_model
+    depth = config.num_hidden_layers + layer
     special_ids = torch.tensor(vocabulary.special_ids, device=model.device)
     embeddings = np.full((len(source), config.hidden_size), np.nan, np.float32)
     probabilities = np.full((len(source), config.num_labels), np.nan, np.float32) if classifies else None
@@ -67,14 +67,27 @@ def embed_cells(
     with contextlib.closing(_batches(source, vocabulary, tokens_per_batch)) as batches:
         for rows, input_ids in batches:
             input_ids = input_ids.to(model.device)
-            outputs = network(input_ids, attention_mask=input_ids != vocabulary.pad_id, output_hidden_states=True)
-            states = outputs.hidden_states[layer - 1].float()
+            inputs = {"input_ids": input_ids, "attention_mask": input_ids != vocabulary.pad_id}
+            if probabilities is None:
+                states = _states_after(model.base_model, depth, inputs).float()
+            else:
+                outputs = model(**inputs, output_hidden_states=True)
+                states = outputs.hidden_states[depth].float()
+                probabilities[rows] = outputs.logits.float().softmax(-1).cpu().numpy()
             is_gene = ~torch.isin(input_ids, special_ids)[..., None]
             pooled = states[:, 0] if mode == "cls" else (states * is_gene).sum(1) / is_gene.sum(1).clamp(min=1)
             embeddings[rows] = pooled.cpu().numpy()
-            if probabilities is not None:
-                probabilities[rows] = outputs.logits.float().softmax(-1).cpu().numpy()
     return CellOutputs(embeddings, probabilities)
+
+
+def _states_after(bert: PreTrainedModel, depth: int, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    """The layers above `depth` are not run."""
+    layers = bert.encoder.layer
+    bert.encoder.layer = layers[:depth]
+    try:
+        return bert(**inputs, output_hidden_states=False).last_hidden_state
+    finally:
+        bert.encoder.layer = layers
 
 
 def _batches(

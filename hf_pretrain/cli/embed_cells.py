@@ -80,8 +80,10 @@ def run(args: argparse.Namespace) -> None:
         points = np.full((len(embeddings), 2), np.nan, np.float32)
         points[embedded], shares = principal_components(embeddings[embedded], 2)
         table = add_results(table, embedded, probabilities, classes)
-        matrices = {"X_pca": points} if probabilities is None else {"X_pca": points, "probabilities": probabilities}
-        write_embeddings(staged / output.name, embeddings, table, matrices, classes=classes, **choice)
+        matrices = {"X_pca": points}
+        if probabilities is not None:
+            matrices["probabilities"], choice["classes"] = probabilities, classes
+        write_embeddings(staged / output.name, embeddings, table, matrices, **choice)
         colours = args.color_by or ("predicted_label" if classifies else None)
         draw_cells(staged / picture.name, points[embedded], shares, colours and table[colours][embedded])
         move_into_place(staged, output.parent, stale=())

@@ -123,6 +123,7 @@ def test_a_classifier_also_names_each_cells_class(drawn):
     result = embed(h5ad(obs={"filter_pass": np.arange(23) > 0}))
     expected = torch.cat([model(torch.tensor([cell])).logits.softmax(1) for cell in EXPECTED[1:]]).detach()
     assert_close(result.obsm["probabilities"][1:], expected)
+    assert_close(result.X[1:], one_by_one(model, EXPECTED[1:]))
     assert result.obs["predicted_label"].astype(str).tolist() == ["nan", *(classes[at] for at in expected.argmax(1))]
     assert drawn[0].name == "predicted_label" and list(result.uns["embedding"]["classes"]) == classes
 

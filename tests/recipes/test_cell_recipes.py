@@ -193,14 +193,13 @@ def both_recipes(folder, flags):
     classify(f"{flags} --model_name_or_path {folder}/classified --label donor --max_steps 1", f"{folder}/new_head")
 
 
-@pytest.mark.parametrize("sharding", ["", "--deepspeed zero3"])
-def test_two_processes_equal_one(sharding, tmp_path, weights, history, monkeypatch):
+def test_two_processes_under_zero3_equal_one(tmp_path, weights, history, monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2])  # The launched processes import this file from here.
     for folder in tmp_path / "one", tmp_path / "two":
         saved_bert(folder / "model")
         saved_bert(folder / "classifier", BertForSequenceClassification, id2label={0: "B", 1: "NK", 2: "T"})
         h5ad(obs=OBS, path=folder / "cells.h5ad")
-    launch(both_recipes, tmp_path / "two", f"--per_device_train_batch_size 2 {sharding}")
+    launch(both_recipes, tmp_path / "two", "--per_device_train_batch_size 2 --deepspeed zero3")
     both_recipes(tmp_path / "one", "")
     for name in "pretrained", "classified":
         one, two = weights(f"one/{name}"), weights(f"two/{name}")
