@@ -31,12 +31,12 @@ def faster_linear_layers(hidden: Tensor) -> contextlib.AbstractContextManager[An
 
 
 def _onednn_is_faster() -> bool:
-    return _has_amd_avx512() and torch.backends.mkldnn.enabled
+    return _has_amd_avx512() and bool(torch.backends.mkldnn.enabled)
 
 
 @functools.cache
 def _has_amd_avx512() -> bool:
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     has_onednn = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     return has_onednn and "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
@@ -51,7 +51,7 @@ class _FasterLinear(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.linear and len(args) == 3 and _suits(*args):
             values, weight, bias = args
-            return _Linear.apply(values.flatten(0, -2), weight, bias).unflatten(0, values.shape[:-1])
+            return _Linear.apply(values.flatten(0, -2), weight.T, bias, lambda: weight).unflatten(0, values.shape[:-1])
         return function(*args, **kwargs or {})
 
 
@@ -63,21 +63,29 @@ def _suits(values: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 class _Linear(torch.autograd.Function):
+    """ZeRO-2 needs gradients in one order on all processes, so this takes the weight transposed, as `F.linear` does.
+
+    ZeRO-3 replaces the weight's data before the backward pass, which therefore reads the parameter and not that view.
+    """
+
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        # The parameter itself and no view of it, since ZeRO-3 replaces its data before the backward pass.
-        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
-        return _onednn_product(rows, weight.T, bias)
+    def forward(
+        ctx: Any, rows: Tensor, transposed: Tensor, bias: Tensor | None, weight: Callable[[], Tensor]
+    ) -> Tensor:
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None)
+        ctx.weight = weight
+        return _onednn_product(rows, transposed, bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weight = ctx.saved_tensors
-        of_rows, of_weight, of_bias = ctx.needs_input_grad
+        (rows,) = ctx.saved_tensors
+        of_rows, of_weight, of_bias, _ = ctx.needs_input_grad
         return (
-            _onednn_product(grad, weight) if of_rows else None,
-            _weight_gradient(grad, rows) if of_weight else None,
+            _onednn_product(grad, ctx.weight()) if of_rows else None,
+            _weight_gradient(grad, rows).T if of_weight else None,
             grad.sum(0) if of_bias else None,
+            None,
         )
 
 

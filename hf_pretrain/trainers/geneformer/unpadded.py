@@ -38,7 +38,7 @@ _KNOWN_HOOKS = ("deepspeed.", "peft.", "torch.distributed.", "transformers.model
 
 
 def encode(
-    bert: nn.Module,
+    bert: Any,
     input_ids: Tensor,
     attention_mask: Tensor | None = None,
     token_type_ids: Tensor | None = None,
@@ -80,7 +80,7 @@ def encode(
 
 
 @contextmanager
-def unpadded(bert: nn.Module, *, wanted: Tensor | None = None, flat: bool = False) -> Iterator[None]:
+def unpadded(bert: Any, *, wanted: Tensor | None = None, flat: bool = False) -> Iterator[None]:
     """Inside, a `BertModel` runs through `encode`, whichever model calls it. Ask the two obstacle functions first.
 
     Its hidden states are zero wherever they are not wanted. With `flat` they are (1, wanted tokens, width) instead.
@@ -138,7 +138,7 @@ def changed_part(module: nn.Module, parts: Mapping[str, type[nn.Module]]) -> str
     for name, stock in parts.items():
         part = module.get_submodule(name)
         # FSDP shards a module by giving it a subclass of its class.
-        own = next(kind for kind in type(part).__mro__ if not kind.__module__.startswith("torch.distributed."))
+        own: Any = next(kind for kind in type(part).__mro__ if not kind.__module__.startswith("torch.distributed."))
         is_stock = own is stock or (isinstance(part, stock) and own.forward is stock.forward)
         if not is_stock or "forward" in vars(part):
             return f"its {type(part).__name__} does not run as a stock {stock.__name__}"

@@ -11,7 +11,7 @@ from transformers import BertForMaskedLM, RobertaConfig, RobertaForMaskedLM
 
 from tests.ops.onednn import force_onednn
 from tests.trainers.decoders import assert_same_weights, logged, stepped
-from tests.trainers.geneformer.berts import DROPOUT, LENGTHS, bert, cells, hide_thirds, train
+from tests.trainers.geneformer.berts import DROPOUT, LENGTHS, bert, cells, hide_thirds, train, trainer_for
 
 WHOLE = {"max_steps": 1, "per_device_train_batch_size": len(LENGTHS), "train_sampling_strategy": "sequential"}
 
@@ -129,6 +129,25 @@ def test_products_through_onednn(model, arguments, monkeypatch):
     products = force_onednn(monkeypatch)
     check_step(model(), arguments(**WHOLE, activation_checkpointing=True))
     assert products.called
+
+
+def test_gradients_arrive_in_one_order_whatever_the_batch(arguments, monkeypatch):
+    """ZeRO-2 adds up the processes' gradients in the order in which they arrive."""
+    trainer, arrived = trainer_for(bert(), arguments()), []
+    for name, weight in trainer.model.named_parameters():
+        weight.register_post_accumulate_grad_hook(lambda _, name=name: arrived.append(name))
+
+    def order(batch):
+        arrived.clear()
+        trainer.compute_loss(trainer.model, batch).backward()
+        return list(arrived)
+
+    usual = order(hide_thirds(cells()))
+    assert len(usual) == len(list(trainer.model.parameters()))
+    assert order(hide_thirds(cells([1]))) == usual
+    assert order(changed(labels=lambda batch: batch["input_ids"])(cells())) == usual
+    force_onednn(monkeypatch)
+    assert order(hide_thirds(cells())) == usual
 
 
 def test_compiling_is_left_out_with_a_notice(arguments, caplog, monkeypatch):
