@@ -1,12 +1,13 @@
 """Resumed equals unbroken, and saved equals trained."""
 
+import inspect
 import random
 
 import pytest
 import torch
 from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Trainer
 
 from hf_pretrain import InputError
 from tests.trainers.decoders import assert_same_weights, logged
@@ -139,3 +140,16 @@ def test_transformers_own_rwkv_is_saved_with_its_true_weights(make, tmp_path):
     ppo.save_model(tmp_path / "saved")
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
     torch.testing.assert_close(loaded(IDS).logits, expected, atol=1e-3, rtol=0)
+
+
+def test_trainers_private_names_still_mean_what_the_side_files_rely_on():
+    def in_order(method, *parts):
+        places = [inspect.getsource(method).index(part) for part in parts]
+        return places == sorted(places)
+
+    assert in_order(Trainer._run_epoch, "self.get_resumed_dataloader(", "self.get_batch_samples(", "if rng_to_sync:")
+    assert in_order(Trainer._save_checkpoint, "if not self.args.save_only_model", "self._save_optimizer_and_scheduler(")
+    assert in_order(Trainer.train, "not self.is_deepspeed_enabled", "self._load_from_checkpoint(")
+    assert in_order(Trainer._finalize_training, "load_best_model_at_end", "self._load_best_model()")
+    assert list(inspect.signature(Trainer._save).parameters) == ["self", "output_dir", "state_dict"]
+    assert list(inspect.signature(Trainer._issue_warnings_after_load).parameters) == ["self", "load_result"]

@@ -4,6 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig
 
+from tests.ops.onednn import force_onednn
 from tests.trainers.decoders import DECODERS, MORE_DECODERS, assert_same_weights, logged
 from tests.trainers.ppo.plain import EOS, PlainPPO, Recorded, count_a, policy, ppo_trainer
 
@@ -39,6 +40,14 @@ def test_any_causal_lm_trains_as_in_plain_ppo(name, unfrozen, arguments, caplog)
     assert ("only prompts of one length" in caplog.text) == (name in NO_PADDING)
     assert "in every pass" not in caplog.text
     assert "keeps no cache" not in caplog.text
+
+
+@pytest.mark.parametrize(("name", "checkpointing"), [("gpt2", False), ("gpt2", True), ("baichuan2-7b", False)])
+def test_faster_cpu_products_change_nothing(name, checkpointing, arguments, monkeypatch):
+    monkeypatch.setattr("hf_pretrain.trainers.ppo.patching._NARROWEST_WORTH_IT", 1)
+    products = force_onednn(monkeypatch)
+    assert_equals_plain(policy(name), arguments(**TWO_ROUNDS, activation_checkpointing=checkpointing))
+    assert products.called
 
 
 def test_both_clips_act_as_in_plain_ppo(arguments):
