@@ -22,7 +22,7 @@ def draw_cells(path: Path, points: np.ndarray, shares: np.ndarray, attribute: pd
     """`shares` are the two axes' shares of the variance, and `attribute` colours the cells."""
     # In file order, the last sample would hide the others.
     order = np.random.default_rng(0).permutation(len(points))
-    style = {"s": float(np.clip(30_000 / len(points), 0.5, 30)), "linewidths": 0}
+    style: dict[str, Any] = {"s": float(np.clip(30_000 / len(points), 0.5, 30)), "linewidths": 0}
     x, y = points[order].T
 
     # Labels are the user's text, in which a dollar sign starts no formula.

@@ -44,6 +44,6 @@ def _simulate_counts(generator: np.random.Generator) -> tuple[np.ndarray, np.nda
     for own in rates:
         own[generator.choice(GENES, _MARKERS, replace=False)] *= _MARKER_GAIN
     types = generator.choice(TYPES, CELLS, p=generator.dirichlet([5] * TYPES))
-    depths = _USUAL_DEPTH * generator.lognormal(sigma=0.3, size=(CELLS, 1))
+    depths = _USUAL_DEPTH * generator.lognormal(sigma=0.2, size=(CELLS, 1))
     means = depths * (rates / rates.sum(1, keepdims=True))[types]
     return generator.poisson(generator.gamma(1 / _DISPERSION, means * _DISPERSION)), types

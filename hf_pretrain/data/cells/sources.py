@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -39,7 +39,7 @@ class CountOptions:
     @classmethod
     def among(cls, flags: Mapping[str, Any]) -> Self:
         own = {field.name: flags[field.name] for field in fields(cls)}
-        return cls(**own | ({"filter_column": None} if flags["no_filter"] else {}))
+        return replace(cls(**own), filter_column=None) if flags["no_filter"] else cls(**own)
 
     def notify_of_no_use(self, folder: Path) -> None:
         if given := [field.name for field in fields(self) if getattr(self, field.name) != field.default]:

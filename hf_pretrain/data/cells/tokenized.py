@@ -82,11 +82,12 @@ def count_longer(dataset: Dataset, max_length: int) -> int:
 def cut_batches(dataset: Dataset, max_length: int, eos_id: int | None) -> Iterator[pa.RecordBatch]:
     """The cells in order, as tokenising with `max_length` would have made them."""
     for table in dataset.with_format("arrow").iter(_CELLS_AT_ONCE):
-        kept = pc.list_slice(table["input_ids"].combine_chunks(), 0, max_length, return_fixed_size_list=False)
+        cells = table["input_ids"].combine_chunks()
+        kept = pc.list_slice(cells, 0, max_length, return_fixed_size_list=False)
         tokens, lengths = kept.flatten().to_numpy().copy(), pc.list_value_length(kept).fill_null(0).to_numpy()
         offsets = np.concatenate([[0], lengths.cumsum()], dtype=np.int32)
         if eos_id is not None:
-            tokens[offsets[1:][lengths > 0] - 1] = eos_id
+            tokens[offsets[1:][pc.list_value_length(cells).to_numpy(False) > max_length] - 1] = eos_id
         columns = {name: table[name].combine_chunks() for name in table.column_names}
         columns |= {"input_ids": pa.ListArray.from_arrays(offsets, tokens), "length": lengths.astype(np.int64)}
         yield pa.record_batch(columns)

@@ -120,7 +120,8 @@ def _tokenized(
 ) -> Path:
     if vocabulary is not None and vocabulary.medians is None and options.model_name_or_path:
         raise InputError("Counts are ranked by the medians that the model was trained with. Give --gene_medians.")
-    settings = dataclasses.asdict(reading) | {"max_length": options.max_length, "attributes": list(attributes)}
+    settings = dataclasses.asdict(reading)
+    settings.update(max_length=options.max_length, attributes=list(attributes))
     settings["cls_and_eos"] = options.cls_and_eos and vocabulary is None
 
     def tokenize(entry: Path) -> cache.Summary:
