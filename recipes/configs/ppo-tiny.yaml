@@ -8,7 +8,7 @@ init_kl_coef: 0
 max_new_tokens: 9
 per_device_train_batch_size: 100
 per_device_eval_batch_size: 200
-learning_rate: 1.0e-3
+learning_rate: 5.0e-4
 lr_scheduler_type: linear
 eval_steps: 80
 save_steps: 80

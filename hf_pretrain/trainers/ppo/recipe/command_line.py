@@ -8,10 +8,11 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_type_hints
 
+import torch
 from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
 
-from hf_pretrain.errors import InputError, did_you_mean
+from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.formats.deepspeed_settings import tensor_parallel_size
 from hf_pretrain.formats.settings import Setting, read_settings
 from hf_pretrain.formats.trlx_settings import SAMPLING_OPTIONS, read_trlx_keys, trlx_settings
@@ -52,7 +53,7 @@ def parse_ppo_arguments(
                 if name not in chosen
             } | settings
         current = {name: setting.value for name, setting in (_default_preset() | settings).items()} | chosen
-        return settings | trlx_settings(keys, current) | _tensor_parallel_defaults(chosen)
+        return settings | trlx_settings(keys, current) | _tensor_parallel_defaults(chosen) | _precision(chosen, flags)
 
     options, args = parse_arguments(
         options_class, recipe=recipe, default_config=_DEFAULT_CONFIG, argv=flags, translate=translate
@@ -102,6 +103,20 @@ def _as_mapping(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(mapping, dict):
         raise InputError(f"""{name} is {value!r}, but must be a JSON object, such as '{{"temperature": 0.7}}'.""")
     return mapping
+
+
+def _precision(chosen: Layer, flags: Sequence[str]) -> dict[str, Setting]:
+    """Emulated bf16 is many times slower than fp32, so only the flag itself gets it."""
+    if not chosen.get("bf16") or any(flag.partition("=")[0] == "--bf16" for flag in flags):
+        return {}
+    if torch.accelerator.is_available() and not chosen.get("use_cpu"):
+        is_native = not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        is_native = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
+    if is_native:
+        return {}
+    notify_once("This device has no bf16 of its own, so this runs in fp32. --bf16 emulates it.")
+    return {"bf16": Setting(False, "this device")}
 
 
 def _tensor_parallel_defaults(chosen: Layer) -> dict[str, Setting]:

@@ -102,6 +102,13 @@ def test_what_has_no_effect_says_so(caplog, monkeypatch):
     assert os.environ["WANDB_TAGS"] == "a,b"
 
 
+@pytest.mark.parametrize(("native", "flags", "bf16"), [(True, [], True), (False, [], False), (False, ["--bf16"], True)])
+def test_a_preset_does_not_emulate_bf16(native, flags, bf16, monkeypatch, caplog):
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {"avx512_bf16": native})
+    assert parse("--config", "ppo-sentiment", "--use_cpu", *flags)[1].bf16 == bf16
+    assert ("runs in fp32" in caplog.text) != bf16
+
+
 def test_greedy_evaluation_leaves_training_to_sample():
     config = parse("--do_sample", "false")[0].ppo_config()
     assert (config.gen_kwargs["do_sample"], config.gen_experience_kwargs) == (False, {"do_sample": True})
