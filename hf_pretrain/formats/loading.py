@@ -6,9 +6,11 @@ from pathlib import Path
 import torch
 from huggingface_hub import snapshot_download
 from transformers import (
+    CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
     RwkvConfig,
@@ -76,6 +78,10 @@ def read_transformers(name: str, dtype: torch.dtype | None) -> tuple[PreTrainedM
         failure = f"{name}: cannot read config.json"
     else:
         failure = f"{name}: no such folder, and the Hub gave no model"
+    with explained(failure):
+        stored, _ = PreTrainedConfig.get_config_dict(name)
+    if "auto_map" in stored and stored.get("model_type", "") not in CONFIG_MAPPING:
+        failure = f"{name}: holds a model of the unknown type {stored.get('model_type')}"
     with explained(failure):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         if is_stock_rwkv := isinstance(config, RwkvConfig):
