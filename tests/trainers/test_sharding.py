@@ -46,7 +46,7 @@ def new_trainer(folder, run, engine=None, adapt=lambda model: model, **changes):
 
 
 def start(name, folder):
-    decoder(name).save_pretrained(folder / "start")
+    decoder(name, **{} if name == "hybrid" else {"num_hidden_layers": 1}).save_pretrained(folder / "start")
 
 
 def finish(trainer, checkpoint=None):
@@ -80,7 +80,7 @@ def train_and_resume(folder, run, engine, **changes):
 @pytest.mark.parametrize(
     ("engine", "name"),
     [
-        ("zero1", "llama"),
+        ("zero1", "qwen2"),
         ("zero3", "hybrid"),  # Its documents run unpacked, in passes whose number differs between the processes.
         ("tensor_parallel", "llama"),
         ("tensor_parallel", "baichuan2-7b"),
@@ -144,7 +144,7 @@ def best_of_three(folder, run, engine):
 
 
 def test_the_best_model_comes_back_under_zero3_with_checkpointed_layers(tmp_path):
-    start("rwkv-options", tmp_path)
+    start("rwkv", tmp_path)
     assert_like_one_process(best_of_three, tmp_path, "zero3")
     assert_same_models(tmp_path / "several", tmp_path / "several/checkpoint-2", atol=0)
 
@@ -229,6 +229,7 @@ def refusals(folder):
     assert "whole matrices" in refusal("llama", "zero2", optim="adafactor")
     assert "FSDP" in refusal("llama", None, fsdp=True)
     assert "zero_optimization.stage" in refusal("llama", {"zero_optimization": {"stage": 4}})
+    assert "optimizer.type is 'AdamV'" in refusal("llama", {"optimizer": {"type": "AdamV"}})
     model = decoder("llama")
     with pytest.raises(InputError, match="discard `optimizers`"):
         optimizers = torch.optim.SGD(model.parameters()), None

@@ -167,10 +167,23 @@ class Sharding(Trainer):
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         if self.deepspeed is None and self._zero_stage == 3:
             state_dict = self._gathered_state()
-        elif state_dict and self.deepspeed is not None and self.deepspeed.module is not self.model:
-            # The engine still names the weights as the adapter's wrapper did.
-            state_dict = {name.removeprefix(_ADAPTER_PREFIX): weights for name, weights in state_dict.items()}
+        elif state_dict and self.deepspeed is not None:
+            if (
+                self.deepspeed.module is not self.model
+            ):  # The engine still names the weights as the adapter's wrapper did.
+                state_dict = {name.removeprefix(_ADAPTER_PREFIX): weights for name, weights in state_dict.items()}
+            state_dict = self._tied_again(state_dict)
+        if self._zero_stage == 3:
+            # A load in shards notes every renaming that it knows, and saving would undo those it never made too.
+            for module in self.model.modules():
+                vars(module).pop("_weight_conversions", None)
         super()._save(output_dir, state_dict)
+
+    def _tied_again(self, copies: dict[str, Any]) -> dict[str, Any]:
+        """DeepSpeed copies a tied weight once for each of its names, and every copy would be saved."""
+        first: dict[int, Any] = {}
+        weights = self.model.named_parameters(remove_duplicate=False)
+        return copies | {name: first.setdefault(id(weight), copies[name]) for name, weight in weights if name in copies}
 
     def _gathered_state(self) -> dict[str, Any]:
         """The whole weights, on the processes that save them, gathered one at a time."""
