@@ -12,12 +12,16 @@ from hf_pretrain.data.text.collator import PackingCollator
 from hf_pretrain.data.text.document_rows import rows_for
 from hf_pretrain.data.text.token_bytes import TokenBytes
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.models.modeling_baichuan import BaichuanForCausalLM
+from hf_pretrain.models.modeling_open_llama import OpenLlamaForCausalLM
+from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.checks import check_keywords
 from hf_pretrain.trainers.decoder_paths.decoder import Decoder, Objective, count_labels, targets_of
 from hf_pretrain.trainers.decoder_paths.probe import Probe
 
 _LONGEST_DEFAULT_ROW = 4096
+_USE_EVERY_WEIGHT = (BaichuanForCausalLM, OpenLlamaForCausalLM, Rwkv4ForCausalLM)
 _MIXED_PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 
 
@@ -45,6 +49,8 @@ class CausalLMTrainer(BaseTrainer):
         **trainer_kwargs: Any,
     ) -> None:
         check_keywords(trainer_kwargs, Trainer, CausalLMTrainer)
+        if args is not None and args.ddp_find_unused_parameters is None and type(model) in _USE_EVERY_WEIGHT:
+            args.ddp_find_unused_parameters = False  # DDP would search the graph of every pass for them.
         super().__init__(
             model, args, data_collator, *trainer_args, final_learning_rate=final_learning_rate, **trainer_kwargs
         )

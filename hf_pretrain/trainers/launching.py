@@ -22,12 +22,13 @@ from hf_pretrain.formats.deepspeed_settings import DeepSpeedFile, read_deepspeed
 from hf_pretrain.formats.settings import Setting
 
 _PRECISIONS = ("bf16", "fp16")
+_PROCESS_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 _LONGEST_WAIT = timedelta(days=7)
 
 
 def launched_processes() -> int:
     """How many processes the launcher started, whether or not they know of each other."""
-    return get_int_from_env(["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"], 1)
+    return get_int_from_env(_PROCESS_COUNTS, 1)
 
 
 def deepspeed_layer(chosen: Mapping[str, Any]) -> dict[str, Setting]:
@@ -38,6 +39,11 @@ def deepspeed_layer(chosen: Mapping[str, Any]) -> dict[str, Setting]:
 
 def prepare_launch(settings: dict[str, Any]) -> None:
     """Change the keywords for `TrainingArguments` into ones that work for the way this process was started."""
+    if (tasks := get_int_from_env(["SLURM_STEP_NUM_TASKS"], 1)) > 1 and not os.environ.keys() & set(_PROCESS_COUNTS):
+        raise InputError(
+            f"srun started {tasks} tasks, and each would train alone. Set WORLD_SIZE, RANK, LOCAL_RANK and MASTER_ADDR "
+            "for one run, or WORLD_SIZE=1 for separate ones."
+        )
     # Without this, Trainer refuses bf16 on a CPU, and several processes each train alone.
     settings.setdefault("use_cpu", not (torch.accelerator.is_available() or is_torch_xla_available()))
     settings["use_cpu"] |= parse_flag_from_env("ACCELERATE_USE_CPU")
@@ -151,9 +157,13 @@ def _complete(file: DeepSpeedFile, settings: Mapping[str, Any]) -> None:
 
 
 def _check_with_deepspeed(file: DeepSpeedFile) -> None:
+    from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
     from pydantic import ValidationError
 
+    name = str(file.config.get("optimizer", {"type": "adamw"}).get("type"))
+    if name.lower() not in DEEPSPEED_OPTIMIZERS and not hasattr(torch.optim, name):
+        raise InputError(f"{file.place}: optimizer.type is {name!r}, which DeepSpeed does not know. Try AdamW.")
     try:
         zero = DeepSpeedZeroConfig(**file.config["zero_optimization"])
     except ValidationError as error:
