@@ -26,7 +26,8 @@ RECIPES = {
     "pretrain_baichuan": f"{_TEXT} --intermediate_size 48 --streaming",
     "pretrain_geneformer": "--hidden_size 32 --max_length 32 --dropout 0.1 --gradient_accumulation_steps 2",
     "classify_cells": "--hidden_size 32 --max_length 32 --dropout 0.1",
-    "train_ppo": "--config ppo-throughput-tiny --save_strategy steps --ppo_epochs 3 --target 0.1 --scale_reward running",
+    "train_ppo": "--config ppo-throughput-tiny --save_strategy steps --ppo_epochs 3 --target 0.1 --scale_reward running"
+    " --reward_fn benchmarks.kill:variety",
 }
 _SHARED = "--max_steps 12 --save_steps 2 --save_total_limit 1 --eval_strategy no --disable_tqdm true"
 _PRELOADED = ["hf_pretrain.trainers.causal_lm", "datasets", "numba", "matplotlib.figure", "peft"]
@@ -38,6 +39,10 @@ class Outcome:
     kills: int = 0
     half_written: int = 0
     """Kills that left a checkpoint which was not whole."""
+
+
+def variety(outputs: list[str]) -> list[int]:
+    return [len(set(output)) for output in outputs]
 
 
 def run_trials(recipe: str, trials: int, folder: Path) -> Outcome:

@@ -18,6 +18,7 @@ from hf_pretrain.formats.adapters import CONFIG_NAME as ADAPTER_CONFIG_NAME
 from hf_pretrain.formats.adapters import hub_base_of
 from hf_pretrain.formats.sentencepiece_file import FIXED_SIZES, NORMALIZER, SIZED, TRAINER, VARINT, fields_of, varint_at
 
+_STRIPPED = {"stripped": "true"}  # So that a run which resumes from the file can say what it lacks.
 _WHOLE_PATH = re.compile(r"(~?/|[A-Za-z]:[\\/]|file://)[^\n]*\w[^\n]*")
 _FOLDERS_IN_TEXT = re.compile(r"""(?<![^\s"'=(\[,:_])~?/([^/\s]+/)+""")
 # Tokens, labels and templates may look like paths, and must stay as they are.
@@ -157,7 +158,7 @@ def _scrub_stream_position(file: Path) -> None:
     if any(array.size for array in arrays.values()):
         notify_once("Pushed checkpoints leave out the rows that the stream has read ahead. Resuming one skips them.")
         with _replacing(file) as draft:
-            save_file({name: array[:0] for name, array in arrays.items()}, draft, metadata=metadata)
+            save_file({name: array[:0] for name, array in arrays.items()}, draft, metadata=metadata | _STRIPPED)
 
 
 def _scrub_rollouts(file: Path) -> None:
@@ -167,4 +168,4 @@ def _scrub_rollouts(file: Path) -> None:
     if (state := json.loads(metadata["state"]))["rollouts"]:
         notify_once("Pushed checkpoints leave out the rollouts, which hold prompts. Resuming one starts a new round.")
         with _replacing(file) as draft:
-            save_file({}, draft, metadata=metadata | {"state": json.dumps(state | {"rollouts": 0})})
+            save_file({}, draft, metadata=metadata | _STRIPPED | {"state": json.dumps(state | {"rollouts": 0})})

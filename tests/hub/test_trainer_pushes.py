@@ -100,6 +100,7 @@ def test_a_streams_checkpoint_holds_no_training_text_and_still_resumes(hub, tmp_
 
     resumed = trainer_for(tmp_path / "second", dataset=stream, max_steps=2, push_to_hub=False)
     assert resumed.train(fetch("last-checkpoint")).global_step == 2
+    assert "was pushed without the rows that were read ahead" in caplog.text
 
 
 def test_a_failed_push_is_reported_and_retried_before_the_next_save(hub, tmp_path, caplog, monkeypatch):

@@ -89,6 +89,8 @@ class PackedStream(RowStream):
         try:
             with safe_open(path, "numpy") as file:
                 position = json.loads(file.metadata()["position"])
+                if "stripped" in file.metadata():
+                    notify_once(f"{checkpoint} was pushed without the rows that were read ahead, so those are skipped.")
                 rows = unflatten({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
         except (OSError, SafetensorError):
             raise InputError(f"{path}: missing or damaged. Resume from another checkpoint, {cure}.") from None

@@ -172,6 +172,8 @@ class RolloutBuffer(RowStream):
     def load(self, checkpoint: Path, restart_prompts: bool = False) -> None:
         tensors, metadata = read_side_file(_file(checkpoint, 0 if restart_prompts else self._team.process))
         state = json.loads(metadata["state"])
+        if "stripped" in metadata:
+            notify_once(f"{checkpoint} was pushed without its rollouts, so a new round starts.")
         self.progress = Progress(**state["progress"] | {"moments": Moments(**state["progress"]["moments"])})
         self._meters.restore(state["figures"])
         names = [each.name for each in dataclasses.fields(Rollout)]

@@ -1,0 +1,172 @@
+"""The manual's examples, run for two steps on tiny stand-ins for the files and models that they name."""
+
+import importlib
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import anndata
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, TrainingArguments
+
+from hf_pretrain import CharTokenizer, Rwkv4Config, Rwkv4ForCausalLM, cli
+from hf_pretrain.formats.sentencepiece_training import train_sentencepiece
+from tests.trainers.decoders import decoder
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+LINES = [f"Once upon a time, {number} cats said: ROMEO{' and more' * (number % 7)}." for number in range(600)]
+RECIPE = re.compile(r"(?:recipes/|hf_pretrain\.recipes\.)(\w+)(?:\.py)? ?(.*)")
+# Their flags are checked, but they need a large model, several processes, or an original's files.
+ONLY_PARSED = re.compile(
+    r"--config \S*(\db|enwik8|10m|sentiment|\.yaml)"
+    r"|--deepspeed|--num_processes|\.pkl|trained-200|fetched|train_ppo.py *('|$)"
+)
+NOT_FOR_PARSING = re.compile(r"--help|--train_config|ppo_config.yml")
+
+
+def blocks(page, *languages):
+    found = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"))
+    return [code for language, code in found if language in languages]
+
+
+def commands(page):
+    lines = (line for code in blocks(page, "", "sh", "bash") for line in code.replace("\\\n", " ").splitlines())
+    return [line.partition(" #")[0].strip() for line in lines if line.startswith("hf-pretrain") or RECIPE.search(line)]
+
+
+def write(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    with pa.output_stream(name) as file:
+        file.write(text.encode())
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        write_text_files()
+        write_cells()
+        write_models()
+    return folder
+
+
+def write_text_files():
+    for name in ("book.txt", "books/one.txt", "notes.txt"):
+        write(name, "\n".join(LINES))
+    for name in ("corpus", "pile", "wudao", "more"):
+        write(f"{name}/0.jsonl.zst", "".join(json.dumps({"text": f"{name} {line}"}) + "\n" for line in LINES))
+    write("prompts.txt", "Once upon\ncats said")
+    write("held_out.txt", "a time")
+    write("rewards.py", next(code for code in blocks(ROOT / "docs/ppo.md", "python") if "# rewards.py" in code))
+    write("my-run.yaml", blocks(ROOT / "docs/recipes.md", "yaml")[0])
+
+
+def write_cells():
+    cells = anndata.AnnData(
+        np.random.default_rng(0).poisson(1.0, (100, 40)).astype(np.float32),
+        obs=pd.DataFrame({"cell_type": ["B", "T"] * 50}, index=[f"cell-{number}" for number in range(100)]),
+        var=pd.DataFrame(index=[f"ENSG{number:011}" for number in range(40)]),
+    )
+    for name in ("pbmc.h5ad", "new_sample.h5ad", "atlas/one.h5ad", "new/one.h5"):
+        Path(name).parent.mkdir(exist_ok=True)
+        cells.write_h5ad(name)
+    cli.main(["tokenize-cells", "pbmc.h5ad", "--output", "cells"])
+
+
+def write_models():
+    pieces = train_sentencepiece(LINES, 330)
+    sizes = {"vocab_size": 330, "n_embd": 16, "n_layer": 3, "n_head": 2, "bos_token_id": 1, "eos_token_id": 2}
+    sentiment = AutoConfig.for_model("gpt2", **sizes, pad_token_id=0, id2label={0: "NEGATIVE", 1: "POSITIVE"})
+    models = {
+        "distilbert/distilgpt2": AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt2", **sizes)),
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english": AutoModelForSequenceClassification.from_config(
+            sentiment
+        ),
+        "path/to/Baichuan2-7B-Base": decoder("baichuan2-7b"),
+    }
+    for name, model in models.items():
+        model.save_pretrained(name)
+        pieces.save_pretrained(name)
+    shutil.copy("distilbert/distilgpt2/tokenizer.model", ".")
+
+    characters = CharTokenizer.from_text(LINES)
+    for part in (
+        characters,
+        Rwkv4ForCausalLM(Rwkv4Config(vocab_size=len(characters), hidden_size=16, num_hidden_layers=2)),
+    ):
+        part.save_pretrained("rwkv")
+    cli.main(["convert", "rwkv", "trained-500.pth"])
+
+
+@pytest.fixture
+def workspace(files, hub, tmp_path, monkeypatch):
+    def shortened(args):
+        args.max_steps, args.save_steps, args.eval_steps, args.use_cpu = 2, 2, 2, True
+        args.hub_model_id = "OWNER/NAME"
+        check(args)
+
+    check = TrainingArguments.__post_init__
+    monkeypatch.setattr(TrainingArguments, "__post_init__", shortened)
+    monkeypatch.setattr("hf_pretrain.trainers.run._SAMPLE_TOKENS", 5)
+    monkeypatch.setattr("hf_pretrain.trainers.curves.draw_curves", lambda history, path: path.touch())
+    monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
+
+
+class Parsed(Exception):
+    pass
+
+
+def run_command(line, monkeypatch):
+    if NOT_FOR_PARSING.search(line):
+        return
+    if line.startswith("hf-pretrain"):
+        (cli.parse if ONLY_PARSED.search(line) else cli.main)(shlex.split(line)[1:])
+        return
+    name, flags = RECIPE.search(line).groups()
+    main = importlib.import_module(f"hf_pretrain.recipes.{name}").main
+    if not ONLY_PARSED.search(line):
+        main(shlex.split(flags))
+        return
+
+    def stop(settings):
+        raise Parsed
+
+    with monkeypatch.context() as patch, pytest.raises(Parsed):
+        patch.setattr("hf_pretrain.trainers.arguments.prepare_launch", stop)
+        patch.setenv("WORLD_SIZE", "8")
+        main(shlex.split(flags))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page) or blocks(page, "python")], ids=lambda p: p.stem
+)
+def test_examples_run(page, workspace, monkeypatch):
+    for line in commands(page):
+        run_command(line, monkeypatch)
+    names = {}
+    if any(code.startswith("trainer.") for code in blocks(page, "python")):
+        exec(blocks(PAGES[0], "python")[0], names)
+    for code in blocks(page, "python"):
+        exec(compile(code, page.name, "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text(encoding="utf-8"))
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8")) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], name
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
