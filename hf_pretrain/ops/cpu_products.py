@@ -6,6 +6,7 @@ AMD's. It compiles a kernel for each new shape, in about a millisecond, so it pa
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,16 +22,29 @@ Product = Callable[[Tensor, Tensor], Tensor]
 
 def choose_product(multiplications: int) -> Product:
     """A `torch.mm` for CPU tensors in fp32, given the work that products of the same few shapes will do."""
-    return _onednn_product if multiplications >= _FEWEST_MULTIPLICATIONS and _onednn_is_faster() else torch.mm
+    return _onednn_product if multiplications >= _FEWEST_MULTIPLICATIONS and onednn_is_faster() else torch.mm
 
 
 def faster_linear_layers(hidden: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Inside, `F.linear` takes the faster product, so modules are still called as they are and adapters still apply."""
-    suits = hidden.is_cpu and _onednn_is_faster() and not torch.is_autocast_enabled("cpu")
+    suits = hidden.is_cpu and onednn_is_faster() and not torch.is_autocast_enabled("cpu")
     return _FasterLinear() if suits else contextlib.nullcontext()
 
 
-def _onednn_is_faster() -> bool:
+def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None, *, transposed: bool = False) -> Tensor:
+    """`F.linear` for where `onednn_is_faster`. A `transposed` weight is (inputs, outputs), as GPT-2 stores it."""
+
+    def right() -> Tensor:
+        return weight.view_as(weight) if transposed else weight.T
+
+    if not _suits(values, weight, bias):
+        return F.linear(values, weight.T if transposed else weight, bias)
+    factors = values.flatten(0, -2), right(), bias
+    output = _opaque_product(*factors) if torch.compiler.is_compiling() else _Linear.apply(*factors, right)
+    return output.unflatten(0, values.shape[:-1])
+
+
+def onednn_is_faster() -> bool:
     return _has_amd_avx512() and bool(torch.backends.mkldnn.enabled)
 
 
@@ -50,8 +64,7 @@ def _onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> 
 class _FasterLinear(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.linear and len(args) == 3 and _suits(*args):
-            values, weight, bias = args
-            return _Linear.apply(values.flatten(0, -2), weight.T, bias, lambda: weight).unflatten(0, values.shape[:-1])
+            return linear(*args)
         return function(*args, **kwargs or {})
 
 
@@ -59,38 +72,55 @@ def _suits(values: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     tensors = (values, weight) if bias is None else (values, weight, bias)
     if not all(type(each) in (Tensor, nn.Parameter) and each.dtype == torch.float32 for each in tensors):
         return False
-    return values.ndim > 1 and values.numel() * len(weight) >= _FEWEST_MULTIPLICATIONS
+    if values.ndim < 2 or not values.is_cpu or torch.is_autocast_enabled("cpu"):
+        return False
+    return math.prod(values.shape[:-1]) * weight.numel() >= _FEWEST_MULTIPLICATIONS
 
 
 class _Linear(torch.autograd.Function):
-    """ZeRO-2 needs gradients in one order on all processes, so this takes the weight transposed, as `F.linear` does.
+    """ZeRO-2 needs gradients in one order on all processes, so this takes a view of the weight, as `F.linear` does.
 
-    ZeRO-3 replaces the weight's data before the backward pass, which therefore reads the parameter and not that view.
+    ZeRO-3 replaces the weight's data before the backward pass, which therefore makes that view anew.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, transposed: Tensor, bias: Tensor | None, weight: Callable[[], Tensor]
-    ) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, right: Tensor, bias: Tensor | None, right_now: Callable[[], Tensor]) -> Tensor:
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None)
-        ctx.weight = weight
-        return _onednn_product(rows, transposed, bias)
+        ctx.right_now = right_now
+        return _onednn_product(rows, right, bias)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (rows,) = ctx.saved_tensors
-        of_rows, of_weight, of_bias, _ = ctx.needs_input_grad
-        return (
-            _onednn_product(grad, ctx.weight()) if of_rows else None,
-            _weight_gradient(grad, rows).T if of_weight else None,
-            grad.sum(0) if of_bias else None,
-            None,
-        )
+        product = torch.mm if torch.is_grad_enabled() else _onednn_product  # Which has no derivative of its own.
+        return *_gradients(product, grad, ctx.saved_tensors[0], ctx.right_now(), ctx.needs_input_grad), None
 
 
-def _weight_gradient(grad: Tensor, rows: Tensor) -> Tensor:
-    """The left factor gets copied, so that is the narrower one."""
-    if grad.shape[1] <= rows.shape[1]:
-        return _onednn_product(grad.T, rows)
-    return _onednn_product(rows.T, grad).T.contiguous()
+def _gradients(
+    product: Product, grad: Tensor, rows: Tensor, right: Tensor, wanted: tuple[bool, ...]
+) -> tuple[Tensor | None, ...]:
+    of_right = None
+    if wanted[1]:  # Laid out like the weight, or autograd would copy it.
+        of_right = _over_rows(product, rows, grad) if right.is_contiguous() else _over_rows(product, grad, rows).T
+    return product(grad, right.T) if wanted[0] else None, of_right, grad.sum(0) if wanted[2] else None
+
+
+def _over_rows(product: Product, first: Tensor, second: Tensor) -> Tensor:
+    """`first.T @ second`. The left factor gets copied, so that is the narrower one."""
+    if first.shape[1] <= second.shape[1]:
+        return product(first.T, second)
+    return product(second.T, first).T.contiguous()
+
+
+@torch.library.custom_op("hf_pretrain::product", mutates_args=())
+def _opaque_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    """For the compiler, whose own rules for oneDNN's operator are written for inference."""
+    return _onednn_product(left, right, bias)
+
+
+_opaque_product.register_fake(lambda left, right, bias: left.new_empty(left.shape[0], right.shape[1]))
+_opaque_product.register_autograd(
+    lambda ctx, grad: _gradients(
+        functools.partial(_opaque_product, bias=None), grad, *ctx.saved_tensors, ctx.needs_input_grad
+    ),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[:2]),
+)

@@ -23,6 +23,8 @@ class DocumentLayout:
         self.lengths = [length for length in lengths if length]
         self.longest = max(self.lengths)
         self.device = device
+        # One shape for all batches of a size, so that a compiled model needs no new graph for other documents.
+        self._padded_lengths = F.pad(torch.tensor(self.lengths), (0, sum(self.lengths) - len(self.lengths)))
         self._alibi: tuple[Tensor, Tensor] | None = None
 
     @classmethod
@@ -55,7 +57,6 @@ class DocumentLayout:
         return by_length, (order, order.argsort())
 
 
-@torch.compiler.disable
 def document_attention(
     query: Tensor,
     key: Tensor,
@@ -77,9 +78,24 @@ def document_attention(
     Returns:
         (tokens, heads, the value's head size).
     """
-    if not len(query) == len(key) == len(value) == sum(layout.lengths):
-        raise ValueError(f"The layout has {sum(layout.lengths)} tokens, the query {len(query)} and the key {len(key)}.")
+    if not len(query) == len(key) == len(value) == (tokens := len(layout._padded_lengths)):
+        raise ValueError(f"The layout has {tokens} tokens, the query {len(query)} and the key {len(key)}.")
     query, key, value = (tensor.to(product_dtype(value)) for tensor in (query, key, value))
+    if torch.compiler.is_compiling() and query.is_cpu and not dropout:
+        return _opaque_attention(query, key, value, layout._padded_lengths, alibi_slopes, scale)
+    return _attention(query, key, value, layout, scale, dropout, alibi_slopes)
+
+
+@torch.compiler.disable
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: DocumentLayout,
+    scale: float | None,
+    dropout: float,
+    alibi_slopes: Tensor | None,
+) -> Tensor:
     if query.is_cuda:
         if (obstacle := varlen_obstacle(query, value, dropout, alibi_slopes)) is None:
             return _varlen_attention(query, key, value, layout, scale)
@@ -143,6 +159,39 @@ def _batched_attention(
         outputs.append(output.transpose(1, 2).flatten(0, 1))
     output = torch.cat(outputs)
     return output if orders is None else output.index_select(0, orders[1])
+
+
+@torch.library.custom_op("hf_pretrain::document_attention", mutates_args=())
+def _opaque_attention(
+    query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, slopes: Tensor | None, scale: float | None
+) -> Tensor:
+    """One node of a compiled graph, whatever the documents are."""
+    return _batched_attention(query, key, value, DocumentLayout(lengths.tolist()), scale, 0.0, slopes).contiguous()
+
+
+@torch.library.custom_op("hf_pretrain::document_attention_backward", mutates_args=())
+def _opaque_gradients(
+    grad: Tensor, inputs: list[Tensor], lengths: Tensor, slopes: Tensor | None, scale: float | None
+) -> list[Tensor]:
+    """Attends again, since an operator can hand on only tensors, and no autograd graph."""
+    layout = DocumentLayout(lengths.tolist())
+    backward = torch.func.vjp(lambda q, k, v: _batched_attention(q, k, v, layout, scale, 0.0, slopes), *inputs)[1]
+    return [gradient.contiguous() for gradient in backward(grad)]
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.scale = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    *inputs, lengths, slopes = ctx.saved_tensors
+    return *_opaque_gradients(grad, inputs, lengths, slopes, ctx.scale), None, None, None
+
+
+_opaque_attention.register_autograd(_backward, setup_context=_save_inputs)
+_opaque_attention.register_fake(lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2]))
+_opaque_gradients.register_fake(lambda grad, inputs, *_: [tensor.new_empty(tensor.shape) for tensor in inputs])
 
 
 def _alibi_for_reversed_queries(slopes: Tensor, length: int, dtype: torch.dtype) -> Tensor:

@@ -4,6 +4,8 @@ A chunk's logits turn into their own gradient in place, which goes straight into
 the three matrix products of the plain computation, and one reused buffer.
 """
 
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hf_pretrain.models.token_layout import IGNORE_INDEX
+from hf_pretrain.ops.cpu_memory import on_huge_pages
+from hf_pretrain.ops.cpu_products import choose_product
 from hf_pretrain.ops.precision import product_dtype
+from hf_pretrain.ops.tiled_cross_entropy import TiledSweep
 
 # Every chunk reads the weight and rewrites its gradient, so a chunk needs enough rows to pay for that.
 _CPU_LOGITS_PER_CHUNK = 2**24
@@ -19,7 +24,6 @@ _GPU_LOGITS_PER_CHUNK = 2**27
 _ROW_MULTIPLE = 128
 
 
-@torch.compiler.disable
 def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
@@ -43,19 +47,11 @@ def linear_cross_entropy(
     """
     if hidden.shape[:-1] != targets.shape:
         raise ValueError(f"targets must have shape {tuple(hidden.shape[:-1])}, not {tuple(targets.shape)}.")
-    targets = targets.flatten().to(hidden.device)
-    labelled = (targets != IGNORE_INDEX).nonzero().squeeze(1)
-    rows = hidden.reshape(-1, hidden.shape[-1]).index_select(0, labelled)
-    options = _Options(
-        label_smoothing,
-        z_loss_weight,
-        report_z_loss,
-        chunk_size or rows_per_chunk(len(weight), weight.is_cpu),
-        product_dtype(weight),
-    )
+    rows, targets = hidden.reshape(-1, hidden.shape[-1]), targets.flatten().to(hidden.device)
+    options = _Options(label_smoothing, z_loss_weight, report_z_loss, chunk_size, product_dtype(weight))
     if not torch.is_grad_enabled():
-        return _sweep(rows, weight, bias, targets[labelled], options)[0]
-    return _LinearCrossEntropy.apply(rows, weight, bias, targets[labelled], options)
+        return _loss_and_gradients(rows, weight, bias, targets, options)[0]
+    return _LinearCrossEntropy.apply(rows, weight, bias, targets, options)
 
 
 def plain_linear_cross_entropy(
@@ -86,7 +82,7 @@ class _Options(NamedTuple):
     label_smoothing: float
     z_loss_weight: float
     report_z_loss: bool
-    chunk_size: int
+    chunk_size: int | None
     dtype: torch.dtype  # Of the matrix products. Everything else is done in at least fp32.
 
 
@@ -100,8 +96,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ctx.recompute = options.dtype == torch.float16
         if ctx.recompute:
             ctx.save_for_backward(rows, weight, bias, targets)
-            return _sweep(rows, weight, bias, targets, options)[0]
-        loss, gradients = _sweep(rows, weight, bias, targets, options, ctx.needs_input_grad[:3])
+            return _loss_and_gradients(rows, weight, bias, targets, options)[0]
+        loss, gradients = _loss_and_gradients(rows, weight, bias, targets, options, ctx.needs_input_grad[:3])
         ctx.save_for_backward(*gradients)
         return loss
 
@@ -110,10 +106,63 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.recompute:
             rows, weight, bias, targets = ctx.saved_tensors
-            _, gradients = _sweep(rows, weight, bias, targets, ctx.options, ctx.needs_input_grad[:3], scale)
+            _, gradients = _loss_and_gradients(
+                rows, weight, bias, targets, ctx.options, ctx.needs_input_grad[:3], scale
+            )
         else:
-            gradients = [None if gradient is None else gradient * scale for gradient in ctx.saved_tensors]
+            gradients = [None if gradient is None else _scaled(gradient, scale) for gradient in ctx.saved_tensors]
         return *gradients, None, None
+
+
+def _scaled(gradient: Tensor, scale: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return gradient * scale
+    return torch.mul(gradient, scale, out=on_huge_pages(torch.empty_like(gradient)))
+
+
+def _loss_and_gradients(
+    rows: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    options: _Options,
+    wanted: Sequence[bool] = (False, False, False),
+    scale: Tensor | None = None,
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The loss, and the `wanted` ones of its gradients for the rows, the weight and the bias, times `scale`."""
+    run = _opaque_at_labels if torch.compiler.is_compiling() else _at_labels
+    loss, *gradients = run(rows, weight, bias, targets, scale, list(wanted), *options)
+    return loss, [gradients.pop(0) if want else None for want in wanted]
+
+
+def _at_labels(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, scale: Tensor | None, wanted: Sequence[bool],
+    label_smoothing: float, z_loss_weight: float, report_z_loss: bool, chunk_size: int | None, dtype: torch.dtype,
+) -> list[Tensor]:  # fmt: skip
+    """The same, with the flat arguments and results that an operator must have."""
+    options = _Options(label_smoothing, z_loss_weight, report_z_loss, chunk_size, dtype)
+    labelled = (targets != IGNORE_INDEX).nonzero().squeeze(1)
+    inputs, targets = (rows.index_select(0, labelled).to(dtype), weight.to(dtype), bias), targets[labelled]
+    product = choose_product(len(labelled) * weight.numel()) if weight.is_cpu and dtype == torch.float32 else torch.mm
+    with torch.autocast(rows.device.type, enabled=False):
+        if product is torch.mm:
+            loss, gradients = _sweep(*inputs, targets, options, wanted, scale)
+        else:
+            loss, gradients = TiledSweep(*inputs, wanted, product).run(targets, *options[:4])
+    if (grad_rows := gradients[0]) is not None:
+        gradients[0] = grad_rows.new_zeros(rows.shape).index_copy_(0, labelled, grad_rows)
+    return [loss, *(gradient for gradient in gradients if gradient is not None)]
+
+
+# The number of labels differs from batch to batch, and inside an operator the compiler does not see it.
+_opaque_at_labels = torch.library.custom_op("hf_pretrain::linear_cross_entropy", _at_labels, mutates_args=())
+
+
+@_opaque_at_labels.register_fake
+def _empty_results(rows: Tensor, weight: Tensor, *others: Any) -> list[Tensor]:
+    wanted, dtype = others[3], torch.promote_types(others[-1], torch.float32)
+    shapes = itertools.compress((rows.shape, weight.shape, weight.shape[:1]), wanted)
+    return [rows.new_empty(shape, dtype=dtype) for shape in [(), *shapes]]
 
 
 def _sweep(
@@ -122,47 +171,45 @@ def _sweep(
     bias: Tensor | None,
     targets: Tensor,
     options: _Options,
-    wanted: tuple[bool, ...] = (False, False, False),
-    scale: Tensor | None = None,
+    wanted: Sequence[bool],
+    scale: Tensor | None,
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """The loss, and the `wanted` ones of its gradients for the rows, the weight and the bias, times `scale`."""
+    chunk_size = options.chunk_size or rows_per_chunk(len(weight), weight.is_cpu)
     wide = torch.promote_types(options.dtype, torch.float32)
-    rows, weight = rows.to(options.dtype), weight.to(options.dtype)
     shapes = rows.shape, weight.shape, weight.shape[:1]
     gradients = [
         rows.new_zeros(shape, dtype=wide) if want else None for shape, want in zip(shapes, wanted, strict=True)
     ]
     grad_rows, grad_weight, grad_bias = gradients
     losses = rows.new_empty(len(rows), dtype=wide)
-    buffer = rows.new_empty(min(options.chunk_size, len(rows)), len(weight))
+    buffer = on_huge_pages(rows.new_empty(min(chunk_size, len(rows)), len(weight)))
     mixed = options.dtype != wide
     wide_buffer = torch.empty_like(buffer, dtype=wide) if mixed else buffer
     weight_buffer = torch.empty_like(weight) if mixed and grad_weight is not None else None
 
-    with torch.autocast(rows.device.type, enabled=False):
-        for start in range(0, len(rows), options.chunk_size):
-            span = slice(start, start + options.chunk_size)
-            chunk = rows[span]
-            narrow, logits = buffer[: len(chunk)], wide_buffer[: len(chunk)]
-            if bias is None:
-                torch.mm(chunk, weight.T, out=narrow)
-            else:
-                torch.addmm(bias.to(options.dtype), chunk, weight.T, out=narrow)
-            if mixed:
-                logits.copy_(narrow)
-            losses[span] = _losses_leaving_gradient(logits, targets[span], options)
-            if scale is not None:
-                logits.mul_(scale)
-            if mixed and any(wanted):
-                narrow.copy_(logits)
-            if grad_rows is not None:
-                grad_rows[span] = narrow @ weight
-            if grad_weight is not None and mixed:
-                grad_weight += torch.mm(narrow.T, chunk, out=weight_buffer)
-            elif grad_weight is not None:
-                grad_weight.addmm_(logits.T, chunk)
-            if grad_bias is not None:
-                grad_bias += logits.sum(0)
+    for start in range(0, len(rows), chunk_size):
+        span = slice(start, start + chunk_size)
+        chunk = rows[span]
+        narrow, logits = buffer[: len(chunk)], wide_buffer[: len(chunk)]
+        if bias is None:
+            torch.mm(chunk, weight.T, out=narrow)
+        else:
+            torch.addmm(bias.to(options.dtype), chunk, weight.T, out=narrow)
+        if mixed:
+            logits.copy_(narrow)
+        losses[span] = _losses_leaving_gradient(logits, targets[span], options)
+        if scale is not None:
+            logits.mul_(scale)
+        if mixed and any(wanted):
+            narrow.copy_(logits)
+        if grad_rows is not None:
+            grad_rows[span] = narrow @ weight
+        if grad_weight is not None and mixed:
+            grad_weight += torch.mm(narrow.T, chunk, out=weight_buffer)
+        elif grad_weight is not None:
+            grad_weight.addmm_(logits.T, chunk)
+        if grad_bias is not None:
+            grad_bias += logits.sum(0)
     return losses.sum(), gradients
 
 

@@ -2,8 +2,24 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from hf_pretrain.ops import linear_cross_entropy
+from hf_pretrain.ops import linear_cross_entropy, tiled_cross_entropy
 from hf_pretrain.ops.linear_cross_entropy import plain_linear_cross_entropy
+from tests.ops.onednn import force_onednn
+
+OPTIONS = [
+    {},
+    {"label_smoothing": 0.1},
+    {"z_loss_weight": 0.05},
+    {"z_loss_weight": 0.05, "report_z_loss": False, "label_smoothing": 0.3},
+]
+
+
+@pytest.fixture
+def tiles(monkeypatch):
+    products = force_onednn(monkeypatch)
+    monkeypatch.setattr(tiled_cross_entropy, "_MOST_WORDS_PER_TILE", 10)
+    yield
+    assert products.called
 
 
 def problem(vocab=37, dtype=torch.float64, size=1.0):
@@ -24,15 +40,7 @@ def relative_error(actual, expected):
 
 @pytest.mark.parametrize("chunk_size", [1, 7, None])
 @pytest.mark.parametrize("with_bias", [False, True])
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"label_smoothing": 0.1},
-        {"z_loss_weight": 0.05},
-        {"z_loss_weight": 0.05, "report_z_loss": False, "label_smoothing": 0.3},
-    ],
-)
+@pytest.mark.parametrize("options", OPTIONS)
 def test_equals_the_reference(chunk_size, with_bias, options):
     inputs = problem()[: 3 + with_bias]
     torch.testing.assert_close(
@@ -100,3 +108,31 @@ def test_targets_of_another_shape_are_refused():
     hidden, weight, targets, _ = problem()
     with pytest.raises(ValueError, match=r"shape \(3, 11\)"):
         linear_cross_entropy(hidden, weight, targets[:, 1:])
+
+
+def assert_near_exact(inputs, chunk_size=None, **options):
+    exact = [x.double() if x.is_floating_point() else x for x in inputs]
+    fast = results(linear_cross_entropy, inputs, chunk_size=chunk_size, **options)
+    for ours, truth in zip(fast, results(plain_linear_cross_entropy, exact, **options), strict=True):
+        assert relative_error(ours, truth) < 2e-6
+
+
+@pytest.mark.parametrize(("vocab", "chunk_size"), [(37, 1), (37, 7), (30, None), (4, None)])
+@pytest.mark.parametrize("with_bias", [False, True])
+@pytest.mark.parametrize("options", OPTIONS)
+def test_tiles_equal_the_reference(vocab, chunk_size, with_bias, options, tiles):
+    assert_near_exact(problem(vocab, torch.float32)[: 3 + with_bias], chunk_size, **options)
+
+
+@pytest.mark.parametrize("frozen", [0, 1, 3])
+def test_tiles_with_a_frozen_input_and_huge_logits(frozen, tiles):
+    inputs = problem(dtype=torch.float32, size=30)
+    inputs[frozen].requires_grad_(False)
+    assert_near_exact(inputs)
+
+
+def test_a_whole_tile_may_be_ruled_out(tiles):
+    inputs = _, _, targets, bias = problem(dtype=torch.float32)
+    targets.clamp_(max=19)
+    bias.data[20:] = -torch.inf
+    assert_near_exact(inputs)

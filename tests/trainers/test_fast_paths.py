@@ -4,14 +4,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback
+from transformers import DataCollatorWithFlattening, Trainer
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+from transformers.pytorch_utils import Conv1D
 
 from hf_pretrain import CausalLMTrainer, PackingCollator
 from hf_pretrain.data.text import ConsecutiveWindows, TokenSequence
 from hf_pretrain.data.text.documents import Documents
+from tests.ops.onednn import force_onednn
 from tests.trainers.decoders import (
     VOCAB,
     assert_same_weights,
@@ -248,18 +251,50 @@ def test_bf16_takes_the_fast_paths_and_stays_close(name, arguments, caplog):
     assert not notices(caplog)
 
 
-def test_compiled_equals_eager_and_new_layouts_compile_nothing(arguments, caplog):
-    class CountGraphs(TrainerCallback):
-        def on_step_end(self, *args, **kwargs):
-            graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
-
-    on_entry, graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"], []
+@pytest.mark.parametrize(("name", "onednn"), [("llama", True), ("rwkv", False), ("baichuan2-13b", False)])
+def test_compiled_equals_eager_in_one_graph_for_all_layouts(name, onednn, arguments, caplog, monkeypatch):
+    if onednn:
+        force_onednn(monkeypatch)
+    torch.compiler.reset()
+    counters = torch._dynamo.utils.counters
+    counters.clear()
     examples, settings = documents(LENGTHS * 3), {"max_steps": 5, "per_device_train_batch_size": 1}
-    args = arguments(torch_compile=True, torch_compile_backend="aot_eager", **settings)
-    compiled = train(decoder("llama"), args, examples, callbacks=[CountGraphs()])
-    assert on_entry < graphs[0] == graphs[-1]
-    assert_same_weights(compiled.model, train(decoder("llama"), arguments(**settings), examples).model)
+    compiled = train(
+        decoder(name), arguments(torch_compile=True, torch_compile_backend="aot_eager", **settings), examples
+    )
+    assert not counters["graph_break"]
+    assert counters["stats"]["unique_graphs"] == 1
+    assert_same_weights(compiled.model, train(decoder(name), arguments(**settings), examples).model)
     assert not notices(caplog)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "phi", "rwkv-l2-wrap", "baichuan2-13b", "bloom"])
+@pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}])
+def test_onednn_takes_every_linear_layer_and_gives_the_same_step(name, checkpointing, arguments, monkeypatch):
+    products = force_onednn(monkeypatch)
+    examples, model, expected = documents(LENGTHS), decoder(name), decoder(name)
+    if checkpointing:
+        model.activation_checkpointing_enable(checkpointing)
+    trainer = train(model, arguments(max_steps=1), examples)
+    assert products.call_count >= 3 * sum(isinstance(module, nn.Linear | Conv1D) for module in model.modules())
+    assert not any("forward" in vars(module) for module in model.modules())
+    assert_stepped_on(trainer, expected, separate_loss(expected, examples))
+
+
+def test_onednn_under_lora(arguments, monkeypatch):
+    products = force_onednn(monkeypatch)
+    config = LoraConfig(target_modules=["c_attn"], r=2, init_lora_weights=False, fan_in_fan_out=True)
+    examples, (model, expected) = documents(LENGTHS), (get_peft_model(decoder("gpt2"), config) for _ in range(2))
+    assert_stepped_on(train(model, arguments(max_steps=1), examples), expected, separate_loss(expected, examples))
+    assert products.called
+
+
+def test_onednn_leaves_autocast_alone(arguments, monkeypatch):
+    expected = train(decoder("gpt2"), arguments(max_steps=1, bf16=True), documents(LENGTHS)).model
+    force_onednn(monkeypatch)
+    assert_same_weights(
+        train(decoder("gpt2"), arguments(max_steps=1, bf16=True), documents(LENGTHS)).model, expected, 0
+    )
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "bloom"])

@@ -160,7 +160,6 @@ def _mask(**request: Any) -> None:
         requests.check_mask(request)
 
 
-@torch.compiler.disable
 def _attention(
     module: nn.Module,
     query: Tensor,
@@ -173,7 +172,7 @@ def _attention(
     document_layout: DocumentLayout | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if requests := _requests.get():
+    if not torch.compiler.is_compiling() and (requests := _requests.get()):
         requests.check_attention(module, attention_mask, document_layout, options)
     if document_layout is None:
         raise RuntimeError("Inside a training step the model attends per document, so it needs `document_layout=`.")

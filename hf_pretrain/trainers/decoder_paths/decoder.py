@@ -20,6 +20,7 @@ from hf_pretrain.trainers.decoder_paths.attention_switch import (
     per_document_attention,
 )
 from hf_pretrain.trainers.decoder_paths.fused_loss import FusedLoss, check_fused_loss, check_shift_labels, next_labels
+from hf_pretrain.trainers.decoder_paths.linear_layers import faster_products
 from hf_pretrain.trainers.decoder_paths.probe import Probe, obstacle_to
 from hf_pretrain.trainers.decoder_paths.separate_documents import PACKING_COLUMNS, buckets_of, repacked
 
@@ -58,7 +59,7 @@ class Decoder:
 
     @contextmanager
     def through_backward(self) -> Iterator[None]:
-        """Keeps the attention switched until the end, since checkpointed layers run again in the backward pass."""
+        """Keeps the model switched until the end, since checkpointed layers run again in the backward pass."""
         try:
             with ExitStack() as self._step:
                 yield
@@ -70,7 +71,19 @@ class Decoder:
 
         `model` is the probed one in all its wrappers. The outputs have logits unless the objective declines them.
         """
-        batch = {**batch, "use_cache": False}
+        with ExitStack() as forward:
+            switches = self._step or forward
+            if not self._recomputes_unswitched:
+                switches.enter_context(faster_products(self.bare))
+            return self._choose_and_run(model, {**batch, "use_cache": False}, objective, switches)
+
+    @property
+    def _recomputes_unswitched(self) -> bool:
+        return self._step is None and torch.is_grad_enabled() and self.bare.is_activation_checkpointing
+
+    def _choose_and_run(
+        self, model: nn.Module, batch: Inputs, objective: Objective | None, switches: ExitStack
+    ) -> tuple[Any, Any]:
         layout = _layout_of(batch)
         obstacle = self._attention_obstacle(batch, layout)
         # Every process must choose alike here, so a window counts whatever this batch's documents are.
@@ -86,9 +99,8 @@ class Decoder:
             if self.has_router_loss and "attention_mask" not in batch:
                 # Attention ignores this mask, and the router's loss does not.
                 batch["attention_mask"] = _before_padding(batch)
-            with ExitStack() as forward:
-                (self._step or forward).enter_context(per_document_attention(self.bare))
-                return self._run(model, batch | {"document_layout": layout}, objective)
+            switches.enter_context(per_document_attention(self.bare))
+            return self._run(model, batch | {"document_layout": layout}, objective)
         if self._attention.attends:
             notify_once(f"Attention takes the model's own path, not the per-document one: {obstacle}.")
         if len(layout.lengths) > len(batch["input_ids"]) and _mask_only_pads(batch):
@@ -115,7 +127,7 @@ class Decoder:
             return f"the batch has {', '.join(sorted(unknown))}"
         if not _mask_only_pads(batch):
             return "the batch's attention_mask hides more than unlabelled padding on the right"
-        if self._step is None and torch.is_grad_enabled() and self.bare.is_activation_checkpointing:
+        if self._recomputes_unswitched:
             return "checkpointed layers would run again outside training_step"
         return None
 

@@ -56,7 +56,6 @@ class FusedLoss:
         weight = self.head.effective_weight() if hasattr(self.head, "effective_weight") else self.head.weight
         return linear_cross_entropy(hidden, weight, targets, self.head.bias, **options)
 
-    @torch.compiler.disable
     def _loss_function(self, *args: Any, **kwargs: Any) -> Tensor:
         hidden, targets, z_loss = _read_loss_call(*args, **kwargs)
         if self.shift_labels is not None:

@@ -1,0 +1,24 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from hf_pretrain.ops.cpu_products import linear
+from tests.ops.onednn import force_onednn
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("outputs", [3, 12])
+@pytest.mark.parametrize("second_order", [False, True])
+def test_equals_a_linear_layer(transposed, outputs, second_order, monkeypatch):
+    products = force_onednn(monkeypatch)
+    torch.manual_seed(0)
+    shapes = (2, 5, 7), (7, outputs) if transposed else (outputs, 7), (outputs,)
+    inputs = values, weight, bias = [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+    def results(output):
+        gradients = torch.autograd.grad(output.sin().sum(), inputs, create_graph=second_order)
+        return output, torch.autograd.grad(sum(map(torch.norm, gradients)), inputs) if second_order else gradients
+
+    actual = results(linear(*inputs, transposed=transposed))
+    assert products.call_count >= 3
+    torch.testing.assert_close(actual, results(F.linear(values, weight.T if transposed else weight, bias)))
