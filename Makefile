@@ -15,11 +15,9 @@ lint: .venv/.extras
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# For example: make bench ARGS="rwkv llama --bf16"
 bench: .venv/.extras
-	$(BIN)/python -m benchmarks.wkv
-	$(BIN)/python -m benchmarks.rwkv_step
-	$(BIN)/python -m benchmarks.packed_llama
-	$(BIN)/python -m benchmarks.streaming
+	$(BIN)/python -m benchmarks $(ARGS)
 
 # torch goes first and alone, so that no other package's requirement chooses its build.
 .venv/.package: setup.cfg constraints.txt

@@ -47,7 +47,8 @@ def time_interleaved(
 
 def describe_machine(packages: Iterable[str] = ("torch", "transformers", "numba", "triton")) -> str:
     """One line of hardware and versions, to stand beside every figure."""
-    hardware = [f"{_processor()}, {torch.get_num_threads()} threads"]
+    threads, vectors = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
+    hardware = [f"{_processor()} ({vectors}), {threads} thread{'s' * (threads > 1)}"]
     if torch.cuda.is_available():
         hardware.append(torch.cuda.get_device_name())
     versions = [f"Python {platform.python_version()}", *map(_version, packages)]

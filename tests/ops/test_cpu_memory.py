@@ -2,7 +2,7 @@ import platform
 
 import pytest
 
-from benchmarks.steps import resident_bytes
+from benchmarks.harness.memory import used_bytes
 from hf_pretrain.ops.cpu_memory import release_freed_memory
 
 
@@ -10,6 +10,6 @@ from hf_pretrain.ops.cpu_memory import release_freed_memory
 def test_holes_between_live_blocks_go_back_to_the_system():
     blocks = [b"x" * (2**16 + size) for size in range(1024)]
     del blocks[::2]
-    before = resident_bytes()
+    before = used_bytes()
     release_freed_memory()
-    assert before - resident_bytes() > 2**24
+    assert before - used_bytes() > 2**24

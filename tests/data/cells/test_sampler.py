@@ -3,7 +3,7 @@ import pytest
 from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader
 
-from benchmarks.cell_order import BATCH, RANKS, read_lengths, resample, waste
+from benchmarks.comparisons.cell_order import BATCH, RANKS, read_lengths, resample, waste
 from hf_pretrain import InputError, LengthGroupedSampler
 
 

@@ -1,0 +1,8 @@
+"""One module for each section of docs/performance.md, with `compare(settings) -> Report`.
+
+Those of trainers also have `sides(settings)`, ours first. They import hf_pretrain only inside functions, so that
+nothing it does to a process can help or hinder a peer.
+"""
+
+TRAINERS = ["rwkv", "llama", "geneformer", "ppo"]
+NAMES = [*TRAINERS, "wkv", "rwkv_length", "cell_order", "streaming", "tokenize_cells"]

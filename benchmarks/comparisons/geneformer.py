@@ -1,0 +1,100 @@
+"""A training step of the 6-layer Geneformer with its dropout, against the stock Trainer."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from datasets import Dataset, load_from_disk
+from transformers import BertConfig, BertForMaskedLM, DataCollatorForLanguageModeling, Trainer, TrainingArguments
+
+from benchmarks.harness.products import LIMIT, Product, attention, multiply_alone, trained
+from benchmarks.harness.report import Headline, Report, against_peers
+from benchmarks.harness.settings import Settings, real_data
+from benchmarks.harness.training import OURS, STOCK, Training
+from benchmarks.harness.turns import Side, take_turns
+
+VOCAB, BATCH, HEADS, MASKED = 25_426, 4, 4, 0.15
+CELLS = "cells/pbmc_facs_2048.dataset"
+OURS_COLLATED = f"{OURS} with the stock collator"
+
+
+class Sizes(NamedTuple):
+    layers: int = 6
+    width: int = 256
+    genes: int = 1000
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Sizes":
+        return cls(2, 16, 30) if settings.quick else cls()
+
+
+def choose_cells(genes: int) -> list[list[int]]:
+    """Of nearly one length, which leaves the stock Trainer almost no padding to pay for."""
+    if folder := real_data(CELLS):
+        cells = load_from_disk(str(folder))
+        nearest = np.abs(np.array(cells["length"][:]) - genes).argsort(stable=True)[:BATCH]
+        return [cells[int(row)]["input_ids"][:genes] for row in nearest]
+    rng = np.random.default_rng(0)
+    return [(rng.permutation(VOCAB - 2)[: genes - 5 * row] + 2).tolist() for row in range(BATCH)]
+
+
+def build(sizes: Sizes, collator: Any, dictionary: dict[str, int] | None, keywords: dict[str, Any]) -> Trainer:
+    """With a dictionary, ours."""
+    config = BertConfig(
+        vocab_size=VOCAB,
+        hidden_size=sizes.width,
+        intermediate_size=2 * sizes.width,
+        num_hidden_layers=sizes.layers,
+        num_attention_heads=HEADS,
+        max_position_embeddings=2048,
+        hidden_act="relu",
+        hidden_dropout_prob=0.02,
+        attention_probs_dropout_prob=0.02,
+    )
+    common = {
+        "model": BertForMaskedLM(config),
+        "args": TrainingArguments(per_device_train_batch_size=BATCH, **keywords),
+        "data_collator": collator,
+        "train_dataset": Dataset.from_dict({"input_ids": choose_cells(sizes.genes)}),
+    }
+    if dictionary is None:
+        return Trainer(**common)
+    from hf_pretrain import GeneformerTrainer
+
+    return GeneformerTrainer(**common, token_dictionary=dictionary)
+
+
+def products(sizes: Sizes) -> list[Product]:
+    """But for its keys and values, the last layer is needed only at the masked genes. So is the output layer."""
+    layers, width, lengths = sizes.layers, sizes.width, [len(cell) for cell in choose_cells(sizes.genes)]
+    tokens, masked = sum(lengths), round(MASKED * sum(lengths))
+    forward = [Product(tokens, width, width, 4 * layers - 2), Product(masked, width, width, 3)]
+    for rows, count in (tokens, layers - 1), (masked, 1):
+        forward += [Product(rows, width, 2 * width, count), Product(rows, 2 * width, width, count)]
+    for length in lengths:
+        forward += attention(length, length, width // HEADS, HEADS, layers - 1)
+        forward += attention(round(MASKED * length), length, width // HEADS, HEADS, 1)
+    return trained([*forward, Product(masked, width, VOCAB)])
+
+
+def sides(settings: Settings) -> dict[str, Side]:
+    from hf_pretrain.data.cells.vocabulary import GeneVocabulary
+
+    sizes, tokens = Sizes.of(settings), ["<pad>", "<mask>", *(f"gene{number}" for number in range(VOCAB - 2))]
+    dictionary = {token: token_id for token_id, token in enumerate(tokens)}
+    collator = DataCollatorForLanguageModeling(GeneVocabulary.load(dictionary).tokenizer(), mlm_probability=MASKED)
+    return {
+        OURS: Training(partial(build, sizes, None, dictionary), settings),
+        OURS_COLLATED: Training(partial(build, sizes, collator, dictionary), settings),
+        STOCK: Training(partial(build, sizes, collator, None), settings),
+        LIMIT: partial(multiply_alone, products(sizes), settings),
+    }
+
+
+def compare(settings: Settings) -> Report:
+    results, sizes = take_turns(sides(settings), settings, seconds=70), Sizes.of(settings)
+    model, cells = f"{sizes.layers} layers of width {sizes.width}", f"cells of about {sizes.genes:,} genes"
+    data = f"real blood {cells} (Zheng et al. 2017)" if real_data(CELLS) else f"random {cells} (stand-ins)"
+    headline = Headline("Geneformer", f"{model}, {BATCH} {cells}, {settings.precision}", [OURS, STOCK])
+    about = f"{model} in {settings.precision}, on {BATCH} {data}."
+    return Report([about, against_peers(results)], results, headline, ["numba"])

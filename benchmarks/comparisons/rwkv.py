@@ -1,0 +1,72 @@
+"""A training step of RWKV-4, against transformers' RWKV under the stock Trainer."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from transformers import RwkvConfig, RwkvForCausalLM, Trainer, TrainingArguments
+
+from benchmarks.harness.products import LIMIT, Product, multiply_alone, trained
+from benchmarks.harness.report import Headline, Report, against_peers
+from benchmarks.harness.settings import Settings, real_data
+from benchmarks.harness.training import OURS, STOCK, Training
+from benchmarks.harness.turns import Side, take_turns
+
+VOCAB, BATCH = 205, 2
+TEXT = "text/tinyshakespeare.txt"
+
+
+class Sizes(NamedTuple):
+    layers: int = 6
+    width: int = 512
+    length: int = 1024
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Sizes":
+        return cls(2, 32, 16) if settings.quick else cls()
+
+
+def build(ours: bool, sizes: Sizes, keywords: dict[str, Any]) -> Trainer:
+    shape = BATCH * keywords["max_steps"], sizes.length
+    if path := real_data(TEXT):
+        rows = torch.tensor(list(path.read_bytes()[: shape[0] * shape[1]])).view(shape)
+    else:
+        rows = torch.randint(VOCAB, shape)
+    dataset = [{"input_ids": row, "labels": row} for row in rows]
+    args = TrainingArguments(per_device_train_batch_size=BATCH, **keywords)
+    config: dict[str, Any] = {"hidden_size": sizes.width, "num_hidden_layers": sizes.layers}
+    config |= {"vocab_size": VOCAB, "context_length": sizes.length}
+    if not ours:
+        return Trainer(model=RwkvForCausalLM(RwkvConfig(**config)), args=args, train_dataset=dataset)
+    from hf_pretrain import CausalLMTrainer, Rwkv4Config, Rwkv4ForCausalLM
+
+    model = Rwkv4ForCausalLM(Rwkv4Config(**config))
+    return CausalLMTrainer(model=model, args=args, train_dataset=dataset, max_length=sizes.length)
+
+
+def products(sizes: Sizes) -> list[Product]:
+    tokens, width, layers = BATCH * sizes.length, sizes.width, sizes.layers
+    feed_forward = [Product(tokens, width, 4 * width, layers), Product(tokens, 4 * width, width, layers)]
+    return trained([Product(tokens, width, width, 5 * layers), *feed_forward, Product(tokens, width, VOCAB)])
+
+
+def sides(settings: Settings) -> dict[str, Side]:
+    sizes = Sizes.of(settings)
+    return {
+        OURS: Training(partial(build, True, sizes), settings),
+        STOCK: Training(partial(build, False, sizes), settings),
+        LIMIT: partial(multiply_alone, products(sizes), settings),
+    }
+
+
+def describe(settings: Settings) -> str:
+    sizes = Sizes.of(settings)
+    data = "Tiny Shakespeare's characters" if real_data(TEXT) else "random tokens (stand-ins for text)"
+    return f"{sizes.layers} layers of width {sizes.width} in {settings.precision}, on {data}"
+
+
+def compare(settings: Settings) -> Report:
+    results, sizes = take_turns(sides(settings), settings, seconds=100), Sizes.of(settings)
+    about = f"{describe(settings)}, in {BATCH} rows of {sizes.length:,}."
+    detail = f"{sizes.layers} layers of width {sizes.width}, {BATCH} rows of {sizes.length:,}, {settings.precision}"
+    return Report([about, against_peers(results)], results, Headline("RWKV-4", detail, [OURS, STOCK]), ["numba"])

@@ -1,0 +1,1 @@
+"""What the comparisons share: settings, taking turns, the limit set by matrix products, and keeping the results."""

@@ -1,0 +1,55 @@
+"""Where one lap of a side spends its time, by operator."""
+
+import contextlib
+import time
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.harness.turns import Clock, Side
+from benchmarks.timing import markdown_table
+
+_ROWS = 25
+
+
+def profile_lap(side: Side, device: str) -> str:
+    """Runs the side in this process. An operator's time leaves out that of the operators it calls."""
+    torch.manual_seed(0)
+    clock = _ProfilingClock(device)
+    with contextlib.suppress(_ProfiledError):
+        side(clock)
+    own_time = "self_device_time_total" if device == "cuda" else "self_cpu_time_total"
+    events = [event for event in clock.profiler.key_averages() if event.device_type.name == "CPU"]
+    spent = sorted(((getattr(event, own_time) / 1e6, event.key, event.count) for event in events), reverse=True)
+    rest = spent[_ROWS:]
+    lines = [
+        *spent[:_ROWS],
+        (sum(row[0] for row in rest), f"{len(rest)} other operators", sum(row[2] for row in rest)),
+        (clock.seconds - sum(row[0] for row in spent), "outside operators", ""),
+        (clock.seconds, "the whole step", ""),
+    ]
+    rows = [(name, f"{seconds * 1e3:,.1f} ms", f"{seconds / clock.seconds:.1%}", n) for seconds, name, n in lines]
+    return markdown_table(["", "own time", "share", "calls"], rows)
+
+
+class _ProfiledError(Exception):
+    """Ends the side."""
+
+
+class _ProfilingClock(Clock):
+    def __init__(self, device: str) -> None:
+        self._device, self._laps, self.notes = device, 0, {}
+        self.profiler = profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device == "cuda")])
+
+    def start(self, warm: bool = False) -> None:
+        pass
+
+    def lap(self, seconds: float | None = None) -> None:
+        self._laps += 1
+        if self._laps == 1:
+            self.profiler.start()
+            self._started = time.perf_counter()
+        else:
+            self.seconds = self.now() - self._started
+            self.profiler.stop()
+            raise _ProfiledError

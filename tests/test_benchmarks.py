@@ -1,0 +1,64 @@
+import json
+import re
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import RwkvConfig, RwkvForCausalLM
+
+import hf_pretrain.ops
+from benchmarks.__main__ import main
+from benchmarks.comparisons import NAMES, llama, rwkv
+from benchmarks.harness.results import Results
+
+
+def test_a_run_rewrites_its_own_table_and_outlives_a_failure(tmp_path, monkeypatch, capsys):
+    """The failure is a wrong kernel, which is refused before it is timed."""
+    right = hf_pretrain.ops.wkv
+
+    def wrong(time_decay, *others, backend, **flags):
+        return right(time_decay + 0.01 * (backend == "cpu"), *others, backend=backend, **flags)
+
+    monkeypatch.setattr(hf_pretrain.ops, "wkv", wrong)
+    monkeypatch.setenv("HF_PRETRAIN_SHARED", str(tmp_path / "absent"))
+    assert all(map(Results(tmp_path).has_place_for, NAMES))
+    page = tmp_path / "performance.md"
+    before = page.read_text().replace("<!-- bench: wkv -->\n", "<!-- bench: wkv -->\nAn older table.\n")
+    page.write_text(before)
+
+    assert main(["wkv", "rwkv", "--quick", "--output", str(tmp_path)]) == 1
+
+    assert "cpu is wrong" in capsys.readouterr().err
+    table = re.search(r"<!-- bench: rwkv -->\n(.*?)<!-- /bench -->", page.read_text(), re.DOTALL)[1]
+    assert page.read_text().replace(table, "") == before
+    sides = json.loads((tmp_path / "performance.json").read_text())["comparisons"]["rwkv"]["sides"]
+    (ours,), (stock,), (limit,) = (side["seconds"] for side in sides.values())
+    speed, over_limit = map(float, re.findall(r"\*\*([\d.]+)", table))
+    assert speed == pytest.approx(stock / ours, abs=0.06, rel=0.002)
+    assert over_limit == pytest.approx(ours / limit, abs=0.006, rel=0.002)
+    assert "stand-ins" in table
+
+    chart = tmp_path / "speed.svg"
+    drawn = chart.read_bytes()
+    chart.unlink()
+    assert main(["--redraw", "--output", str(tmp_path)]) == 0
+    assert chart.read_bytes() == drawn
+
+
+def counted_operations(model, shape):
+    """Those of the linear layers."""
+    tokens = torch.zeros(shape, dtype=torch.long)
+    with FlopCounterMode(display=False) as counter:
+        model(tokens, labels=tokens).loss.backward()
+    return counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+
+
+def test_the_limits_count_the_products_that_pytorch_does():
+    model = RwkvForCausalLM(RwkvConfig(vocab_size=rwkv.VOCAB, hidden_size=8, num_hidden_layers=2))
+    listed = sum(product.operations for product in rwkv.products(rwkv.Sizes(2, 8, 5)))
+    assert listed == counted_operations(model, (rwkv.BATCH, 5))
+
+    sizes = llama.Sizes(2, 8, 12, 50, (3, 4))
+    listed = sum(product.operations for product in llama.products(sizes) if product.batch == 1)
+    unlabelled = 3 * 2 * len(sizes.lengths) * sizes.width * sizes.vocab
+    assert listed == counted_operations(llama.llama(sizes), (1, sizes.row)) - unlabelled
