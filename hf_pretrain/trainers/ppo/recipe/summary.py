@@ -3,6 +3,7 @@
 import statistics
 from typing import Any
 
+from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 History = list[dict[str, float]]
@@ -15,7 +16,8 @@ class Summary(TrainerCallback):
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.is_world_process_zero:
-            print(*describe_speed(state.log_history), *describe_reward(state.log_history), sep="\n")
+            for line in *describe_speed(state.log_history), *describe_reward(state.log_history):
+                tqdm.write(line)
 
 
 def describe_reward(history: History) -> list[str]:
