@@ -45,9 +45,9 @@ def run_inside(wrapper: nn.Module, model: nn.Module, work: Callable[[], Any]) ->
 
 @contextlib.contextmanager
 def faster_products(model: PreTrainedModel) -> Iterator[None]:
-    """In fp32 on a CPU. A checkpointed layer is left alone, because its second pass would run outside, and must match."""
+    """In fp32 on a CPU. Not for checkpointed layers, whose second pass would run outside, and must match."""
     embeddings = model.get_input_embeddings().weight
-    recomputes = model.is_gradient_checkpointing and torch.is_grad_enabled()
+    recomputes = model.is_activation_checkpointing and torch.is_grad_enabled()
     with contextlib.ExitStack() as stack:
         is_cpu_fp32 = embeddings.is_cpu and product_dtype(embeddings) == torch.float32
         if is_cpu_fp32 and not recomputes and embeddings.shape[-1] >= _NARROWEST_WORTH_IT:

@@ -281,6 +281,7 @@ def test_what_cannot_work_is_refused(args):
 def test_what_is_ignored_or_adjusted_is_said(args, caplog):
     keywords = {"peft_config": LoraConfig(r=2), "compute_metrics": dict}
     settings = {"num_layers_unfrozen": 1, "num_rollouts": 5, "gen_kwargs": {"top_k": 3}}
-    ppo_trainer(policy(), args(max_steps=1), trainer=keywords, **settings).train()
+    ppo_trainer(policy(), args(max_steps=1, torch_compile=True), trainer=keywords, **settings).train()
+    assert "torch_compile is ignored" in caplog.text
     for notice in ("num_layers_unfrozen is ignored", "compute_metrics is ignored", "raised to 8", "biases the KL"):
         assert notice in caplog.text
