@@ -53,6 +53,21 @@ def test_importing_loads_no_more_than_transformers_model_classes():
     assert not [name for name in added if name.startswith(("hf_pretrain.trainers", "hf_pretrain.data"))]
 
 
+def test_help_loads_only_the_command_modules():
+    added = python(
+        "import contextlib, io, sys, hf_pretrain\n"
+        "before = set(sys.modules)\n"
+        "from hf_pretrain.cli import COMMANDS, main\n"
+        "for argv in [['--help'], *([name, '--help'] for name in COMMANDS)]:\n"
+        "    with contextlib.suppress(SystemExit), contextlib.redirect_stdout(io.StringIO()) as shown:\n"
+        "        main(argv)\n"
+        "    assert 'usage:' in shown.getvalue()\n"
+        "print(*set(sys.modules) - before)",
+        cwd=ROOT,
+    ).split()
+    assert [name for name in added if not name.startswith("hf_pretrain.cli")] == []
+
+
 @pytest.mark.parametrize("part", [part for part in LEVELS if (PACKAGE / part).is_dir() and part != "models"])
 def test_imports_point_one_way(part):
     for path in (PACKAGE / part).rglob("*.py"):

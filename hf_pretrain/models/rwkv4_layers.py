@@ -13,7 +13,10 @@ from .token_layout import TokenLayout
 
 try:
     from hf_pretrain.ops import wkv
+    from hf_pretrain.ops.rwkv_elementwise import mix_tokens, squared_relu
 except ImportError:
+    from .plain_elementwise import plain_mix_tokens as mix_tokens
+    from .plain_elementwise import plain_squared_relu as squared_relu
     from .plain_wkv import plain_wkv as wkv  # type: ignore[assignment]
 
 # On a CPU a block takes a long batch in segments, whose widest tensor has about this many elements. The allocator
@@ -74,13 +77,13 @@ class TimeMix(nn.Module):
         init.copy_(self.time_mix_receptance, ramp ** (remaining / 2))
 
     def forward(
-        self, hidden: Tensor, previous: Tensor, state: Tensor | None, layout: TokenLayout
-    ) -> tuple[Tensor, Tensor]:
-        key = self.key(previous.lerp(hidden, self.time_mix_key))
-        value = self.value(previous.lerp(hidden, self.time_mix_value))
-        gate = self.receptance(previous.lerp(hidden, self.time_mix_receptance)).sigmoid()
+        self, hidden: Tensor, last: Tensor | None, state: Tensor | None, layout: TokenLayout
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        mixes = self.time_mix_key, self.time_mix_value, self.time_mix_receptance
+        (for_key, for_value, for_gate), last = mix_tokens(hidden, last, layout, mixes)
+        key, value, gate = self.key(for_key), self.value(for_value), self.receptance(for_gate).sigmoid()
         average, state = wkv(self.time_decay, self.time_first, key, value, state, mask=layout.mask, reset=layout.reset)
-        return self.output(gate * average), state
+        return self.output(gate * average), last, state
 
 
 class ChannelMix(nn.Module):
@@ -103,10 +106,10 @@ class ChannelMix(nn.Module):
         init.copy_(self.time_mix_key, mix)
         init.copy_(self.time_mix_receptance, mix)
 
-    def forward(self, hidden: Tensor, previous: Tensor) -> Tensor:
-        key = self.key(previous.lerp(hidden, self.time_mix_key)).relu()
-        gate = self.receptance(previous.lerp(hidden, self.time_mix_receptance)).sigmoid()
-        return gate * self.value(key * key)  # CUDA autocast would run `square` in fp32.
+    def forward(self, hidden: Tensor, last: Tensor | None, layout: TokenLayout) -> tuple[Tensor, Tensor]:
+        (for_key, for_gate), last = mix_tokens(hidden, last, layout, (self.time_mix_key, self.time_mix_receptance))
+        key, gate = squared_relu(self.key(for_key)), self.receptance(for_gate).sigmoid()
+        return gate * self.value(key), last
 
 
 class Rwkv4Block(GradientCheckpointingLayer):
@@ -154,14 +157,11 @@ class Rwkv4Block(GradientCheckpointingLayer):
         if self.pre_ln is not None:
             stream = self.pre_ln(stream).to(stream.dtype)
 
-        hidden = self.ln1(stream)
-        previous, last_ln1 = layout.shift(hidden, last_ln1)
         if self.ffn_pre is not None:
-            update = self.ffn_pre(hidden, previous)
+            update, new_ln1 = self.ffn_pre(self.ln1(stream), last_ln1, layout)
         else:
-            update, wkv_state = self.attention(hidden, previous, wkv_state, layout)
+            update, new_ln1, wkv_state = self.attention(self.ln1(stream), last_ln1, wkv_state, layout)
         stream = stream + update
 
-        hidden = self.ln2(stream)
-        previous, last_ln2 = layout.shift(hidden, last_ln2)
-        return stream + self.feed_forward(hidden, previous), last_ln1, last_ln2, wkv_state
+        update, new_ln2 = self.feed_forward(self.ln2(stream), last_ln2, layout)
+        return stream + update, new_ln1, new_ln2, wkv_state

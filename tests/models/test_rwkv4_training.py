@@ -108,7 +108,8 @@ class ElementCounter(TorchDispatchMode):
         return result
 
 
-def test_work_is_linear_in_the_length(make_model):
+def test_work_is_linear_in_the_length(make_model, monkeypatch):
+    monkeypatch.setattr("hf_pretrain.ops.rwkv_elementwise._ELEMENTS_PER_THREAD", 1)  # One path for both lengths.
     model, totals = make_model(head_qk_dim=6, context_length=32).train(), []
     for length in 320, 3200:
         ids = torch.randint(19, (1, length))

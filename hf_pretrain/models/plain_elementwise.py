@@ -1,0 +1,20 @@
+"""The steps between RWKV-4's matrix products, in plain PyTorch."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .token_layout import TokenLayout
+
+
+def plain_mix_tokens(
+    hidden: Tensor, carried: Tensor | None, layout: TokenLayout, mixes: Sequence[Tensor]
+) -> tuple[list[Tensor], Tensor]:
+    """Each token blended with its predecessor by each of `mixes`, and the last token, to carry forward."""
+    previous, last = layout.shift(hidden, carried)
+    return [previous.lerp(hidden, mix) for mix in mixes], last
+
+
+def plain_squared_relu(values: Tensor) -> Tensor:
+    positive = values.relu()
+    return positive * positive  # CUDA autocast would run `square` in fp32.

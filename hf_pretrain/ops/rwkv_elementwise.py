@@ -1,0 +1,97 @@
+"""RWKV's token mixes and squared ReLU, each in one pass over memory, for large fp32 tensors on a CPU.
+
+Neither keeps a tensor of its own for the backward pass. Everything else goes to the plain versions, which
+`torch.compile` can fuse by itself.
+"""
+
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
+
+from hf_pretrain.models.plain_elementwise import plain_mix_tokens, plain_squared_relu
+from hf_pretrain.models.token_layout import TokenLayout
+from hf_pretrain.ops.cpu_threads import run_in_parallel
+
+_ELEMENTS_PER_THREAD = 2**17  # With less than one thread's worth, a kernel saves less than its call costs.
+_TOKENS_PER_SUM = 32  # Threads take whole runs of these, so results do not depend on how many there are.
+_HAS_NUMBA = importlib.util.find_spec("numba") is not None
+
+
+def mix_tokens(
+    hidden: Tensor, carried: Tensor | None, layout: TokenLayout, mixes: Sequence[Tensor]
+) -> tuple[list[Tensor], Tensor]:
+    """Each token blended with its predecessor by each of `mixes`, and the last token, to carry forward."""
+    if layout.mask is not None or not _suits_kernels(hidden, *mixes, *([] if carried is None else [carried])):
+        return plain_mix_tokens(hidden, carried, layout, mixes)
+    if carried is None:
+        carried = torch.zeros_like(hidden[:, :1])
+    reset = hidden.new_zeros(hidden.shape[:2], dtype=torch.bool) if layout.reset is None else layout.reset
+    return [_Mix.apply(hidden, carried, reset, mix) for mix in mixes], hidden[:, -1:].clone()
+
+
+def squared_relu(values: Tensor) -> Tensor:
+    return _SquaredRelu.apply(values) if _suits_kernels(values) else plain_squared_relu(values)
+
+
+def _suits_kernels(*tensors: Tensor) -> bool:
+    if torch.compiler.is_compiling() or not _HAS_NUMBA or tensors[0].numel() < _ELEMENTS_PER_THREAD:
+        return False
+    return all(
+        type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype == torch.float32 and unpack_dual(x).tangent is None
+        for x in tensors
+    )
+
+
+class _Mix(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, carried: Tensor, reset: Tensor, mix: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden, carried, reset, mix)
+        output = hidden.new_empty(hidden.shape)
+        _launch("mix_forward", hidden, carried, reset.flatten(), mix.flatten(), output)
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, carried, reset, mix = ctx.saved_tensors
+        grad_hidden = hidden.new_empty(hidden.shape)
+        sums = hidden.new_zeros(-(-reset.numel() // _TOKENS_PER_SUM), mix.numel())
+        inputs = hidden, carried, reset.flatten(), mix.flatten(), grad
+        _launch("mix_backward", *inputs, grad_hidden, sums, _TOKENS_PER_SUM)
+        grad_carried = (grad[:, :1] * (1 - mix)).masked_fill(reset[:, :1, None], 0)
+        return grad_hidden, grad_carried, None, sums.sum(0).view_as(mix)
+
+
+class _SquaredRelu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        output = values.new_empty(values.shape)
+        _launch("squared_relu_forward", values, output)
+        ctx.save_for_backward(output)  # The next layer keeps it anyway.
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        grad_values = grad.new_empty(grad.shape)
+        _launch("squared_relu_backward", *ctx.saved_tensors, grad, grad_values)
+        return grad_values
+
+
+def _launch(name: str, *arguments: Any) -> None:
+    """Share the first argument's tokens among threads."""
+    from hf_pretrain.ops import rwkv_elementwise_kernels  # numba is slow to load.
+
+    kernel = getattr(rwkv_elementwise_kernels, name)
+    arrays = [_as_array(each) if isinstance(each, Tensor) else each for each in arguments]
+    tokens, threads = len(arrays[0]), min(torch.get_num_threads(), arrays[0].size // _ELEMENTS_PER_THREAD)
+    share = -(-tokens // (threads * _TOKENS_PER_SUM)) * _TOKENS_PER_SUM
+    run_in_parallel(lambda thread: kernel(thread * share, min((thread + 1) * share, tokens), *arrays), threads)
+
+
+def _as_array(tensor: Tensor) -> Any:
+    return (tensor.flatten(0, -2) if tensor.ndim > 2 else tensor).detach().contiguous().numpy()
