@@ -40,6 +40,16 @@ def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
             yield chunk
 
 
+def read_text(path: Path) -> str:
+    """A small file for which no option names an encoding, so that the only cure is to save it again."""
+    with open_text(path) as file:
+        text = file.read()
+    if fault := find_fault(text):
+        line = text.count("\n", 0, fault[0]) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 or UTF-16 text. Save the file as UTF-8.")
+    return text
+
+
 def find_fault(text: str) -> tuple[int, str] | None:
     """Where text from `open_text` stops being text, and why."""
     if (offset := text.find("\0")) >= 0:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.formats.settings import Setting
-from hf_pretrain.textfile import read_chunks
+from hf_pretrain.textfile import read_text
 
 _ARGUMENTS = {
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
@@ -48,7 +48,7 @@ def read_deepspeed(source: str | os.PathLike[str] | Mapping[str, Any]) -> DeepSp
         place, config = "deepspeed", _parse(str(source), "deepspeed")
     else:
         path = _find(str(source))
-        place, config = str(path), _parse("".join(read_chunks(path)), str(path))
+        place, config = str(path), _parse(read_text(path), str(path))
     _check_keys(config, place)
 
     found = {name: _take(config, key) for key, name in _ARGUMENTS.items()}

@@ -10,10 +10,20 @@ import yaml
 from yaml.constructor import BaseConstructor
 
 from hf_pretrain.errors import InputError
-from hf_pretrain.textfile import read_chunks
+from hf_pretrain.textfile import read_text
 
 _LARGEST_FILE = 1 << 20
 _SURROGATE_PAIR = re.compile(r"(?<!\\)\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
+_EXPONENT = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)[eE][-+]?\d+$")
+_JSON_COMMENT = re.compile(r"^[ \t]*//.*", re.MULTILINE)
+# What copying from a page or a chat leaves: a fence around the whole, and no-break spaces up to a line's value.
+_CODE_FENCE = re.compile(r"\A(\s*)```\w* *$(.*)^```\s*\Z", re.DOTALL | re.MULTILINE)
+_BEFORE_A_VALUE = re.compile(r"^[ \xa0]*(?:-[ \xa0]+)?(?:[\w.]+:[ \xa0]+)?", re.MULTILINE)
+_CURES = {
+    "character '\\t'": "Use spaces, not tabs.",
+    "escape": "Put a Windows path in single quotes, or write it with /.",
+    "mapping values": "Check the indentation, put a space after each key's colon, and quote a value that has a colon.",
+}
 
 
 class Setting(NamedTuple):
@@ -27,17 +37,14 @@ class _Loader(yaml.SafeLoader):
     """The safe loader, which also takes 1e-3 for the number that JSON and every user mean by it."""
 
 
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, "-+.0123456789")
 
 
 def read_settings(path: Path, sections: Collection[str] = ()) -> dict[str, Setting]:
     """The top-level keys. Those under one of `sections` come as `section.key`."""
     if path.is_file() and path.stat().st_size > _LARGEST_FILE:
         raise InputError(f"{path}: over 1 MiB, so not a file of settings. Was it meant for --data?")
-    text = "".join(read_chunks(path))
-    if text.lstrip().startswith("{"):
-        # Where JSON is not YAML: it may be indented with tabs, and it spells some characters as two escapes.
-        text = _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text.replace("\t", " "))
+    text = _as_yaml(read_text(path))
     try:
         loader = _Loader(text)
         root = loader.get_single_node()
@@ -46,9 +53,20 @@ def read_settings(path: Path, sections: Collection[str] = ()) -> dict[str, Setti
         return _settings_under(root, "", sections, loader, path)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: not valid YAML: {error.problem}.") from None
+        cure = next((f" {cure}" for sign, cure in _CURES.items() if sign in str(error.problem)), "")
+        raise InputError(f"{path}{line}: not valid YAML: {error.problem}.{cure}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path}: not valid YAML: {error}.") from None
+
+
+def _as_yaml(text: str) -> str:
+    """Every line keeps its number."""
+    text = _CODE_FENCE.sub(r"\1\2", text)
+    text = _BEFORE_A_VALUE.sub(lambda start: start[0].replace("\xa0", " "), text)
+    if not (uncommented := _JSON_COMMENT.sub("", text)).lstrip().startswith("{"):
+        return text
+    # Where JSON is not YAML: it may be indented with tabs, and it spells some characters as two escapes.
+    return _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), uncommented.replace("\t", " "))
 
 
 def _settings_under(

@@ -113,6 +113,8 @@ def _checked(line: str) -> str:
 def _decode_json(line: str) -> Record | None:
     if not (line := _checked(line).strip()):
         return None
+    if line == "[":
+        raise BrokenRecord("the start of a JSON array. Call the file .json, or put one whole object on each line.")
     try:
         return as_record(json.loads(line, strict=False))
     except json.JSONDecodeError as error:

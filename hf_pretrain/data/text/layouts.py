@@ -31,6 +31,9 @@ def document_parts(record: Record, mode: Mode, text_field: str | None, dropped: 
     for fields, layout in layouts.items():
         if all(record.get(field) is not None for field in fields):
             return [part for part in layout(record, dropped) if part and not part.isspace()]
+    for fields in layouts:
+        if all(field in record for field in fields):
+            raise BrokenRecord(f"{next(field for field in fields if record[field] is None)} is null. Give it a value.")
     present = [str(name) for name, value in record.items() if value is not None]
     if text_field is not None:
         raise BrokenRecord(f"no field {text_field} among {present}.{did_you_mean(text_field, present)}")
