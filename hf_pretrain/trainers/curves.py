@@ -51,7 +51,7 @@ def draw_curves(history: History, path: Path) -> None:
     has_reward = any("reward" in entry or "eval_reward" in entry for entry in history)
     large, small = (_LARGE_PPO_PANELS, _SMALL_PPO_PANELS) if has_reward else (_LARGE_PANELS, _SMALL_PANELS)
     figure = Figure(figsize=(11 if has_reward else 10, 6.5), layout="constrained")
-    top_row = [name for name in large for _ in range(len(small) // len(large))]
+    top_row: list[Any] = [name for name in large for _ in range(len(small) // len(large))]
     panels = figure.subplot_mosaic([top_row, list(small)], height_ratios=[2, 1])
 
     # A run shorter than `logging_steps` has only its mean loss.

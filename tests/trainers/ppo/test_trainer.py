@@ -193,9 +193,12 @@ def test_long_and_empty_prompts_are_handled_and_counted(side, kept, args, caplog
 def test_in_low_precision_the_ratio_is_1_and_the_gap_is_logged(name, weights, args):
     settings = args(max_steps=1, bf16=weights == torch.float32, gradient_accumulation_steps=2)
     ppo = ppo_trainer(policy(name).to(weights), settings, num_rollouts=16, num_layers_unfrozen=1)
+    # Models this small may round alike in both passes. Sampling's logits are those with three dimensions.
+    head = ppo.model.get_output_embeddings()
+    head.register_forward_hook(lambda _, __, logits: logits * 1.02 if logits.ndim == 3 else logits)
     ppo.train()
     assert (logged(ppo, "ratio"), logged(ppo, "kl"), logged(ppo, "approx_kl")) == ([1], [0], [0])
-    assert 0 <= logged(ppo, "logprob_gap")[0] <= logged(ppo, "logprob_gap_max")[0] < 0.1
+    assert 1e-3 < logged(ppo, "logprob_gap")[0] < logged(ppo, "logprob_gap_max")[0] < 0.2
 
 
 # Trainer's own ways
