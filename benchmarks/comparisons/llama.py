@@ -39,7 +39,7 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings) -> "Sizes":
-        return cls(1, 32, 64, 500, (9, 23, 32)) if settings.quick else cls()
+        return cls(2, 32, 64, 500, (9, 23, 32)) if settings.quick else cls()
 
     @property
     def row(self) -> int:

@@ -5,7 +5,6 @@ Both sides get the same prompts and the same reward model, and neither stops at 
 
 import os
 import sys
-import warnings
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -99,7 +98,6 @@ def trl(task: Task, unfrozen: int | None, keywords: dict[str, Any]) -> Trainer:
     sys.path.insert(0, str(install_peer("trl", TRL_VERSION)))
     from trl.experimental import ppo
 
-    warnings.simplefilter("ignore", FutureWarning)  # It uses names that transformers has since changed.
     if keywords["bf16"]:  # It makes an Accelerator of its own, which the argument does not reach.
         os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16"
     tokenizer, policy, critic = task.tokenizer(), task.policy(), task.scorer()
@@ -175,4 +173,5 @@ def compare(settings: Settings) -> Report:
         "has no such option. With the same layers frozen by hand in TRL's policy and critic:",
         against_peers({name: results[frozen[name]] for name in frozen}, "iteration"),
     ]
-    return Report(paragraphs, results, Headline("PPO", f"{policy}, {work}", [OURS, TRL]))
+    headline = Headline("PPO", f"{policy}, {work}", [OURS, TRL], "TRL also trains a separate critic.")
+    return Report(paragraphs, results, headline)

@@ -43,6 +43,7 @@ def _draw_panel(axes: Any, comparison: Mapping[str, Any]) -> None:
         axes.barh(place, seconds, height=0.68, color=_PEER if place else _OURS)
         axes.text(-0.42 * longest, place, side, **style)
         axes.text(seconds + 0.025 * longest, place, duration(seconds), **style)
+    axes.text(0, len(times) - 0.1, headline["caveat"], va="center", size=7.5, color=_FAINT)
     above = {"transform": axes.transAxes, "va": "baseline"}
     axes.text(0, 1.36, headline["title"], size=11, weight="bold", color=_INK, **above)
     axes.text(0, 1.13, headline["detail"], size=8, color=_FAINT, **above)

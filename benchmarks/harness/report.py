@@ -17,6 +17,7 @@ class Headline:
     title: str
     detail: str
     sides: list[str]
+    caveat: str = ""
 
 
 @dataclass(frozen=True)
