@@ -63,12 +63,11 @@ def test_a_function_learns_from_metadata_under_trlx_overrides(history):
     assert history("runs/train_ppo", "eval_length")[-1] == 4
 
 
-def test_the_same_command_resumes_after_the_reward_failed(weights):
+def test_the_same_command_resumes_after_the_reward_failed(weights, refusal):
     command = f"{OWN} --reward_fn rewards.py --max_steps 6 --save_steps 3 --eval_strategy no --eval_on_start false"
     train(f"{command} --output_dir unbroken")
     Path("budget").write_text("123")
-    with pytest.raises((SystemExit, Exception), match=r"2|out of budget"):
-        train(f"{command} --output_dir broken")
+    assert "reward_fn raised AssertionError (out of budget)" in refusal(train, f"{command} --output_dir broken")
     assert Path("broken/checkpoint-3").is_dir() and not Path("broken/model.safetensors").exists()
     Path("budget").write_text("12")  # Enough for the last round alone.
     train(f"{command} --output_dir broken")
