@@ -254,3 +254,18 @@ def with_stock_arguments(folder, run, engine):
 def test_stock_arguments_on_a_cpu_make_no_independent_copies(engine, tmp_path):
     start("llama", tmp_path)
     assert_like_one_process(with_stock_arguments, tmp_path, engine)
+
+
+def without_a_launcher(folder):
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+        del os.environ[name]
+    trainer = new_trainer(folder, "alone", "zero2")
+    finish(trainer)
+    return trainer.deepspeed.zero_optimization_stage()
+
+
+def test_one_device_needs_no_launcher(tmp_path):
+    start("llama", tmp_path)
+    plain_run(tmp_path, "one", None)
+    assert launch(without_a_launcher, tmp_path, processes=1) == [2]
+    assert_same_models(tmp_path / "alone", tmp_path / "one")
