@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from hf_pretrain.data.cells.dictionary_files import DataUnpickler, is_pickle
 from hf_pretrain.errors import InputError, notify_once
@@ -24,6 +25,9 @@ class Piece:
 
 
 def tokens_of(example: Any) -> np.ndarray:
+    """A row is a mapping with `input_ids`, or the ids themselves, as for transformers' masking collator."""
+    if isinstance(example, list | np.ndarray | torch.Tensor):
+        example = {"input_ids": example}
     if not isinstance(example, Mapping) or example.get("input_ids") is None:
         found = f"has {', '.join(example)}" if isinstance(example, Mapping) else f"is a {type(example).__name__}"
         raise InputError(f"A cell has no `input_ids`: it {found}. Make the dataset with `hf-pretrain tokenize-cells`.")

@@ -65,12 +65,13 @@ class CellRows(Rows):
 
 @dataclass
 class MaskedBatches:
-    """Masks each cell by its own seed, and pads on the right."""
+    """Masks each cell by its own seed, and pads on the right. Without seeds it is a collator that draws from torch."""
 
     masking: Masking
     pad_id: int
 
-    def __call__(self, examples: Sequence[Any], seeds: Sequence[Seed]) -> dict[str, torch.Tensor]:
+    def __call__(self, examples: Sequence[Any], seeds: Sequence[Seed] = ()) -> dict[str, torch.Tensor]:
+        seeds = seeds or [(int(torch.randint(2**31, ())), 0, 0) for _ in examples]
         cells = [tokens_of(example) for example in examples]
         shape = len(cells), max(1, *map(len, cells))
         inputs, labels = np.full(shape, self.pad_id), np.full(shape, IGNORED_LABEL)

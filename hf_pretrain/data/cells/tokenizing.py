@@ -5,6 +5,7 @@ Every file is checked first. One pass then ranks the cells, after another for th
 
 import contextlib
 import dataclasses
+import itertools
 import json
 from collections.abc import Generator, Iterable, Mapping
 from pathlib import Path
@@ -21,7 +22,7 @@ from hf_pretrain.data.cells.inputs import PathLike, find_count_files
 from hf_pretrain.data.cells.medians import GeneMedians
 from hf_pretrain.data.cells.ranking import Ranker
 from hf_pretrain.data.cells.report import TokenizingReport
-from hf_pretrain.data.cells.vocabulary import CLS, EOS, MASK, MEDIANS_FILE, PAD, GeneVocabulary
+from hf_pretrain.data.cells.vocabulary import CLS, EOS, MASK, MEDIANS_FILE, PAD, GeneVocabulary, is_special
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.formats.writing import STALE_TOKENIZER_FILES, check_destination, move_into_place, staging_for
 
@@ -121,7 +122,7 @@ def _vocabulary_and_length(
 
 def _genes_of(vocabulary: GeneVocabulary) -> dict[str, int]:
     """Those that can be ranked, once the medians are known."""
-    genes = {gene: token for gene, token in vocabulary.token_ids.items() if gene not in (PAD, MASK, CLS, EOS)}
+    genes = {gene: token for gene, token in vocabulary.token_ids.items() if not is_special(gene)}
     if vocabulary.medians is None:
         notify_once(
             "No gene medians were given, so they are fitted to these cells. A pretrained model needs its own: "
@@ -137,7 +138,7 @@ def _genes_of(vocabulary: GeneVocabulary) -> dict[str, int]:
 def _fit(cells: CellCorpus, genes: set[str], given: GeneVocabulary | None, cls_and_eos: bool) -> GeneVocabulary:
     """A gene's median is that of its counts per 10,000, over the cells where it is detected."""
     specials = [PAD, MASK, CLS, EOS] if cls_and_eos else [PAD, MASK]
-    numbers = {gene: number for number, gene in enumerate(sorted(genes - {PAD, MASK, CLS, EOS}))}
+    numbers = {gene: number for number, gene in enumerate(sorted(itertools.filterfalse(is_special, genes)))}
     estimate, report = GeneMedians(len(numbers)), TokenizingReport()
     with contextlib.closing(cells.read("Fitting medians", numbers, report)) as blocks:
         for _, entries, totals in blocks:

@@ -81,9 +81,9 @@ class GeneVocabulary:
     def eos_id(self) -> int | None:
         return self.token_ids.get(EOS)
 
-    @property
+    @functools.cached_property
     def special_ids(self) -> tuple[int, ...]:
-        return tuple(sorted(self.token_ids[token] for token in _SPECIAL_TOKENS.values() if token in self.token_ids))
+        return tuple(sorted(token_id for token, token_id in self.token_ids.items() if is_special(token)))
 
     @functools.cached_property
     def digest(self) -> str:
@@ -110,6 +110,11 @@ class GeneVocabulary:
             path.unlink(missing_ok=True)  # It would pass for this vocabulary's.
         else:
             path.write_text(json.dumps({"format_version": _FORMAT_VERSION, "medians": self.medians}), encoding="utf-8")
+
+
+def is_special(token: str) -> bool:
+    """A lab's own dictionary may have more than Geneformer's four, such as `<unk>` or a token for each tissue."""
+    return token.startswith("<") and token.endswith(">")
 
 
 def _saved_medians(folder: Path) -> Path | None:

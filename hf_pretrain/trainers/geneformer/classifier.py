@@ -1,7 +1,7 @@
 """Fine-tuning on one class for each cell."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -35,10 +35,14 @@ class CellClassifierTrainer(GeneformerTrainer):
                 raise InputError("Macro F1 needs all predictions at once. Turn batch_eval_metrics off.")
             self.compute_metrics: Any = accuracy_and_macro_f1
 
-    def _collate_with(self, collator: Any, probability: float) -> Collate:
+    def _collator_from(self, collator: Any, probability: float) -> Any:
         if collator is not None:
             raise InputError("CellClassifierTrainer pads the cells itself. Pass no data_collator.")
         return _LabelledBatches(self.vocabulary.pad_id, self._bare_model.config.num_labels)
+
+    @property
+    def _collate(self) -> Collate:
+        return self.data_collator
 
     def compute_loss(
         self,
@@ -86,9 +90,9 @@ class _LabelledBatches:
     def __init__(self, pad_id: int, num_classes: int) -> None:
         self.pad_id, self.num_classes = pad_id, num_classes
 
-    def __call__(self, examples: Sequence[Any], seeds: Sequence[Seed]) -> dict[str, torch.Tensor]:
+    def __call__(self, examples: Sequence[Any], seeds: Sequence[Seed] = ()) -> dict[str, torch.Tensor]:
         cells = [torch.from_numpy(tokens_of(example)) for example in examples]
-        labels = [example.get("labels") for example in examples]
+        labels = [example.get("labels") if isinstance(example, Mapping) else None for example in examples]
         for cell, label in zip(cells, labels, strict=True):
             if label not in range(self.num_classes) or not len(cell):
                 raise InputError(

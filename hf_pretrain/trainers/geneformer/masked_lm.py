@@ -65,10 +65,7 @@ class MaskedLM:
         """The model's loss summed over the labels, and its outputs if they are wanted."""
         summed = partial(summed_cross_entropy, label_smoothing=label_smoothing)
         if not (self.is_fast or label_smoothing):
-            # A mean of nothing is NaN, so a batch without labels gets stand-ins, which have no weight.
-            labels = self.labels if len(self.targets) else self.inputs["input_ids"]
-            outputs = self.model(**self.inputs, labels=labels)
-            return (outputs["loss"] if isinstance(outputs, Mapping) else outputs[0]) * len(self.targets), outputs
+            return self._own_loss()
         if keep_outputs or not self.is_fast:
             outputs = self.outputs()
             return summed(_logits_of(outputs), self.labels), outputs
@@ -85,8 +82,13 @@ class MaskedLM:
 
         return self._at_labels(fused, lambda logits: summed(logits, self.targets)), None
 
-    def score(self, keep_logits: bool) -> tuple[Tensor, Tensor | None]:
-        """The summed cross-entropy and the number of right guesses, as one tensor. Then the logits, if wanted."""
+    def score(self, keep_logits: bool, has_own_loss: bool = True) -> tuple[Tensor, Tensor | None]:
+        """The summed loss and the number of right guesses, as one tensor. Then the logits, if wanted."""
+        if has_own_loss and not self.is_fast:
+            total, outputs = self._own_loss()
+            logits = outputs["logits"] if isinstance(outputs, Mapping) else outputs[1]
+            right = (logits[self.labelled].argmax(-1) == self.targets).sum()
+            return torch.stack([total.float(), right.float()]), logits
         if keep_logits or not self.is_fast:
             logits = _logits_of(self.outputs())
             return _score(logits[self.labelled], self.targets), logits
@@ -97,6 +99,13 @@ class MaskedLM:
             return torch.stack(scores).sum(0)
 
         return self._at_labels(in_pieces, lambda logits: _score(logits, self.targets)), None
+
+    def _own_loss(self) -> tuple[Tensor, Any]:
+        """A model with another forward pass may have another loss, too."""
+        # A mean of nothing is NaN, so a batch without labels gets stand-ins, which have no weight.
+        labels = self.labels if len(self.targets) else self.inputs["input_ids"]
+        outputs = self.model(**self.inputs, labels=labels)
+        return (outputs["loss"] if isinstance(outputs, Mapping) else outputs[0]) * len(self.targets), outputs
 
     def _at_labels(
         self, of_hidden: Callable[[nn.Linear, Tensor], Tensor], of_logits: Callable[[Tensor], Tensor]

@@ -1,6 +1,8 @@
 """Masked-gene pretraining on cells whose genes are listed by rank."""
 
+import math
 import os
+from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -80,7 +82,7 @@ class GeneformerTrainer(BaseTrainer):
         if self.processing_class is None:
             self.processing_class: Any = self.vocabulary.tokenizer()
             self.callback_handler.processing_class = self.processing_class
-        self._collate = self._collate_with(data_collator, mlm_probability)
+        self.data_collator: Any = self._collator_from(data_collator, mlm_probability)
 
         self._surveys: dict[int, _Survey] = {}
         held_out = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"": self.eval_dataset}
@@ -108,7 +110,7 @@ class GeneformerTrainer(BaseTrainer):
     def _main_dataset(self) -> Any:
         return self.eval_dataset if self.train_dataset is None else self.train_dataset
 
-    def _collate_with(self, collator: Any, probability: float) -> Collate:
+    def _collator_from(self, collator: Any, probability: float) -> Any:
         vocabulary = self.vocabulary
         if collator is None:
             masking = Masking(len(vocabulary), vocabulary.mask_id, vocabulary.special_ids, probability)
@@ -117,21 +119,30 @@ class GeneformerTrainer(BaseTrainer):
             notify_once("mlm_probability is ignored, because the data_collator does the masking.")
         if getattr(collator, "seed", None) is not None:
             notify_once("The data_collator has its own seed, so evaluating or resuming will not repeat its masks.")
-        return CollatedBatches(self._without_unused_columns(collator))
+        return collator
+
+    @property
+    def _collate(self) -> Collate:
+        if isinstance(self.data_collator, MaskedBatches):
+            return self.data_collator
+        return CollatedBatches(self._without_unused_columns(self.data_collator))
 
     def _survey(self, dataset: Any) -> _Survey:
         if id(dataset) not in self._surveys:
             name = "the training data" if dataset is self.train_dataset else "the evaluation data"
-            masks_itself = isinstance(self._collate, MaskedBatches)
+            config, masks_itself = self._bare_model.config, isinstance(self._collate, MaskedBatches)
             lengths = cell_lengths(dataset)
             fitting.check_folder(dataset, self.vocabulary)
             counts = fitting.count_tokens(sample_cells(dataset, lengths), self.vocabulary, name, masks_itself)
             if len(lengths):
                 row = int(lengths.argmax())
                 longest = dataset[row]
-                batch = self._collate([longest], [(0, 0, 0)])  # A user's collator may cut it.
-                fitting.check_positions(batch, self._bare_model.config, f"The cell in row {row:,} of {name}")
-                if masks_itself and "labels" in longest:
+                # A user's collator may cut the cell. It is asked only then, since a call may change its state.
+                is_ours = not isinstance(self._collate, CollatedBatches)
+                if is_ours or lengths[row] > getattr(config, "max_position_embeddings", math.inf):
+                    batch = self._collate([longest], [(0, 0, 0)])
+                    fitting.check_positions(batch, config, f"The cell in row {row:,} of {name}")
+                if masks_itself and isinstance(longest, Mapping) and "labels" in longest:
                     notify_once("The dataset's labels are ignored. To use them, pass a data_collator.")
             self._surveys[id(dataset)] = _Survey(dataset, lengths, counts)
         return self._surveys[id(dataset)]
@@ -195,7 +206,7 @@ class GeneformerTrainer(BaseTrainer):
         targets = self._checked_targets(inputs).cpu().numpy()
         run = MaskedLM(model, self._bare_model, self._on_device(inputs))
         with torch.no_grad(), self.compute_loss_context_manager():
-            (nats, right), logits = run.score(keep_logits=not prediction_loss_only)
+            (nats, right), logits = run.score(not prediction_loss_only, has_own_loss=self.compute_loss_func is None)
         unigram = float(self._unigram_losses[targets].sum())
         self._add_to_evaluation(nats=nats.item(), right=right.item(), unigram=unigram, labels=len(targets))
         loss = nats / max(len(targets), 1)
@@ -210,9 +221,9 @@ class GeneformerTrainer(BaseTrainer):
 
     def _summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
         if not sums["labels"]:
-            raise InputError("No gene of the evaluation data is masked. Give more cells, or raise mlm_probability.")
+            notify_once("No gene of the evaluation data is masked, so its metrics are NaN. Give more cells.")
         names = {"loss": "nats", "unigram_loss": "unigram", "masked_accuracy": "right"}
-        return {metric: sums[total] / sums["labels"] for metric, total in names.items()}
+        return {metric: sums[total] / (sums["labels"] or math.nan) for metric, total in names.items()}
 
 
 GeneformerPretrainer = GeneformerTrainer

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset, DatasetDict, load_from_disk
-from transformers import AutoModelForMaskedLM
+from transformers import AutoModelForMaskedLM, BertForMaskedLM
 
 from hf_pretrain import GeneformerPretrainer, GeneformerTrainer, InputError, training_arguments
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
@@ -101,7 +101,7 @@ def test_the_vocabulary_and_medians_pass_from_dataset_to_model_to_the_next_run(a
         ({}, {"dataset": Dataset.from_dict({"input_ids": [[4.5]]})}, "Give a list of token ids"),
         ({}, {"dataset": DatasetDict(train=Dataset.from_list(cells()))}, "has the splits train"),
         ({}, {"dataset": Dataset.from_list(cells()).to_iterable_dataset()}, "Use load_from_disk"),
-        ({}, {"data_collator": lambda examples: {"input_ids": torch.ones(1, 1)}}, "no tensor of `labels`"),
+        ({}, {"dataset": cells([33]), "data_collator": hide_thirds}, "row 0 of the training data has 33 tokens"),
         ({}, {"mlm_probability": 15}, "mlm_probability is 15"),
         ({}, {"mlm": False}, "Use CausalLMTrainer"),
     ],
@@ -125,6 +125,70 @@ def test_a_rounded_up_model_and_a_collator_that_cuts_are_accepted(arguments, cap
     trainer = train(bert(vocab_size=64), arguments(max_steps=1), cells([40]), data_collator=cutting)
     assert trainer.state.num_input_tokens_seen == 32
     assert "taken to be rounding" in caplog.text
+
+
+def test_a_collator_without_labels_is_named_before_the_first_step(arguments):
+    trainer = trainer_for(bert(), arguments(), data_collator=lambda examples: {"input_ids": torch.ones(1, 1)})
+    with pytest.raises(InputError, match="no tensor of `labels`"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+@pytest.mark.parametrize("assigned_later", [False, True])
+def test_a_collator_sees_each_cell_once(assigned_later, arguments):
+    seen = []
+
+    def recording(examples):
+        seen.extend(example["input_ids"] for example in examples)
+        return hide_thirds(examples)
+
+    trainer = trainer_for(bert(), arguments(), data_collator=None if assigned_later else recording)
+    trainer.data_collator = recording
+    epoch_of(trainer)
+    assert sorted(seen) == sorted(cell["input_ids"] for cell in cells())
+
+
+def test_the_trainers_own_collator_masks_anew_at_each_call(arguments):
+    collator = trainer_for(bert(), arguments()).data_collator
+    first, second = collator(cells()), collator(cells())
+    assert first["attention_mask"].sum(1).tolist() == LENGTHS
+    assert not torch.equal(first["labels"], second["labels"])
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_a_row_may_be_the_ids_alone(kind, arguments):
+    bare = trainer_for(bert(), arguments(), [kind(cell["input_ids"]) for cell in cells()])
+    assert masked_cells(epoch_of(bare)) == masked_cells(epoch_of(trainer_for(bert(), arguments())))
+
+
+def test_a_labs_own_special_tokens_are_neither_masked_nor_put_in(arguments):
+    dictionary = {"<pad>": 0, "<mask>": 1, "<blood>": 2, "<unk>": 3} | dict(list(V1.items())[4:])
+    dataset = [{"input_ids": [2, *cell["input_ids"]]} for cell in cells([30] * 40)]
+    trainer = trainer_for(bert(), arguments(), dataset, token_dictionary=dictionary, mlm_probability=1)
+    for inputs, labels in masked_cells(epoch_of(trainer)):
+        assert (inputs[0], labels[0]) == (2, -100)
+        assert not {2, 3} & set(inputs[1:])
+
+
+def test_cells_with_no_masked_gene_are_predicted_but_not_scored(arguments, caplog):
+    output = trainer_for(bert(), arguments(), data_collator=hide_thirds).predict(cells([1, 1]))
+    assert output.predictions.shape == (2, 1, VOCAB)
+    assert np.isnan([output.metrics["test_loss"], output.metrics["test_masked_accuracy"]]).all()
+    assert "metrics are NaN" in caplog.text
+
+
+@pytest.mark.parametrize("return_dict", [True, False])
+def test_evaluation_reports_a_subclasss_own_loss(return_dict, arguments):
+    class Penalized(BertForMaskedLM):
+        def forward(self, input_ids, attention_mask, labels):
+            outputs = super().forward(input_ids, attention_mask, labels=labels, return_dict=True)
+            outputs.loss = outputs.loss + 1
+            return outputs if return_dict else outputs.to_tuple()
+
+    held_out = cells([30] * 200)
+    plain, own = (trainer_for(model, arguments()).evaluate(held_out) for model in (bert(), bert(Penalized)))
+    assert own["eval_loss"] == pytest.approx(plain["eval_loss"] + 1)
+    assert own["eval_masked_accuracy"] == plain["eval_masked_accuracy"] > 0
 
 
 def test_evaluation_has_the_same_masks_whatever_the_seed_or_batch_size(arguments):
