@@ -15,7 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from hf_pretrain.ops.cpu_memory import on_huge_pages
+
 _FEWEST_MULTIPLICATIONS = 2**27
+# Sampling takes a few rows through a layer again and again, which pays for a kernel if the layer is large.
+_FEWEST_SAMPLED_ROWS, _SMALLEST_SAMPLED_WEIGHT = 4, 2**19
+_LARGEST_WHOLE_GRADIENT = 2**22  # Beyond this, as in an output layer, it is computed in blocks of a quarter the size.
 
 Product = Callable[[Tensor, Tensor], Tensor]
 
@@ -74,7 +79,10 @@ def _suits(values: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return False
     if values.ndim < 2 or not values.is_cpu or torch.is_autocast_enabled("cpu"):
         return False
-    return math.prod(values.shape[:-1]) * weight.numel() >= _FEWEST_MULTIPLICATIONS
+    rows = math.prod(values.shape[:-1])
+    if rows >= _FEWEST_SAMPLED_ROWS and weight.numel() >= _SMALLEST_SAMPLED_WEIGHT:
+        return True
+    return rows * weight.numel() >= _FEWEST_MULTIPLICATIONS
 
 
 class _Linear(torch.autograd.Function):
@@ -108,7 +116,13 @@ def _over_rows(product: Product, first: Tensor, second: Tensor) -> Tensor:
     """`first.T @ second`. The left factor gets copied, so that is the narrower one."""
     if first.shape[1] <= second.shape[1]:
         return product(first.T, second)
-    return product(second.T, first).T.contiguous()
+    shape = first.shape[1], second.shape[1]
+    if math.prod(shape) <= _LARGEST_WHOLE_GRADIENT or product is not _onednn_product:
+        return product(second.T, first).T.contiguous()
+    result, step = on_huge_pages(first.new_empty(shape)), max(_LARGEST_WHOLE_GRADIENT // 4 // shape[1], 1)
+    for block, factor in zip(result.split(step), first.T.split(step), strict=True):
+        block.copy_(product(factor, second))
+    return result
 
 
 @torch.library.custom_op("hf_pretrain::product", mutates_args=())

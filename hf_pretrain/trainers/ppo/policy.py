@@ -16,7 +16,7 @@ from hf_pretrain.ops.precision import product_dtype
 from hf_pretrain.trainers.ppo.distribution import Distribution
 from hf_pretrain.trainers.ppo.heads import CentredProduct, ValueHead
 from hf_pretrain.trainers.ppo.layers import checkpointing_without_dropout, freeze_lower_layers
-from hf_pretrain.trainers.ppo.patching import faster_products, forward_replaced, run_inside
+from hf_pretrain.trainers.ppo.patching import faster_forward, forward_replaced, run_inside
 from hf_pretrain.trainers.ppo.probes import agree, some_tokens, trunk_can_be_replayed
 from hf_pretrain.trainers.ppo.reference import frozen_copy
 from hf_pretrain.trainers.ppo.rollouts import RolloutBatch
@@ -161,7 +161,7 @@ class Policy:
         if self._selects_logits:
             inputs = inputs | {"logits_to_keep": 1 if wanted is None else wanted}
         forward: Callable[..., Any] = model.forward if model is self.model else model  # Its hooks have run already.
-        with bare.get_output_embeddings().register_forward_pre_hook(select, prepend=True), faster_products(bare):
+        with bare.get_output_embeddings().register_forward_pre_hook(select, prepend=True), faster_forward(bare):
             output = forward(**inputs, return_dict=True)
         return output, seen[0]
 

@@ -17,6 +17,7 @@ from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.formats.loading import tokenizer_beside
 from hf_pretrain.formats.reading import explained, is_hub_name
 from hf_pretrain.formats.weight_checks import name_some
+from hf_pretrain.trainers.decoder_paths.linear_layers import faster_products
 
 
 def classifier_reward(
@@ -62,7 +63,7 @@ def classifier_reward(
             notify_once(f"{name} reads {longest} tokens, so it scores only the end of a longer sample.")
         scores = torch.empty(len(rows))
         by_length = torch.tensor([len(row) for row in rows]).argsort(stable=True)
-        with visiting(classifier, device, park):
+        with visiting(classifier, device, park), faster_products(classifier):
             for batch in by_length.split(batch_size):
                 inputs = padded([rows[row] or [pad] for row in batch.tolist()], pad, classifier.device)
                 outputs = classifier(**inputs).logits.float()
