@@ -8,6 +8,7 @@ The peak is that of torch's allocator in the first process, from building the mo
 import gc
 import itertools
 import tempfile
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from tests.launch import launch, launched_arguments
 
 _LENGTH, _VOCABULARY = 256, 4096
 _SIZES = {"vocab_size": _VOCABULARY, "hidden_size": 256, "num_hidden_layers": 4}
-MODELS = {
+MODELS: dict[str, dict[str, Any]] = {
     "baichuan": _SIZES | {"intermediate_size": 688, "num_attention_heads": 4},
     "rwkv4": _SIZES,
     "gpt2": _SIZES | {"num_attention_heads": 4, "bos_token_id": 0, "eos_token_id": 0, "attn_pdrop": 0},
@@ -40,7 +41,7 @@ CASES = [
 def planned_and_measured(model_type: str, engine: str, devices: int, batch_size: int, flags: dict) -> tuple[float, int]:
     with torch.device("meta"):
         model = _build(model_type)
-    kind = "masked" if model_type == "bert" else "causal"
+    kind: Any = "masked" if model_type == "bert" else "causal"
     job = Job(model=model, kind=kind, max_length=_LENGTH, half_precision="bf16" in flags, on_cpu=True, devices=devices)
     chosen = next(known for known in ENGINES if known.name == engine)
     planned = estimate(job, chosen, batch_size, recomputing="activation_checkpointing" in flags).total

@@ -30,7 +30,8 @@ def fingerprint(dataset: Any) -> str | None:
 def _digest(dataset: Any, indices: list[int]) -> str:
     digest = hashlib.sha256()
     for example in map(dataset.__getitem__, indices):
-        for value in map(example.get, _COLUMNS) if isinstance(example, Mapping) else [example]:
+        values: list[Any] = [*map(example.get, _COLUMNS)] if isinstance(example, Mapping) else [example]
+        for value in values:
             plain = value.tolist() if hasattr(value, "tolist") else value
             if isinstance(plain, str | list | int):  # Anything else might print its address.
                 digest.update(repr(plain).encode())

@@ -100,7 +100,7 @@ class Repository:
             for name in there - files.keys()
             if name.startswith(folders) or any(kind.fullmatch(name) for kind in replaced)
         ]
-        operations = [
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationAdd(name, path) for name, path in files.items()),
             *(CommitOperationDelete(name) for name in sorted(stale)),
         ]

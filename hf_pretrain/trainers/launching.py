@@ -128,10 +128,9 @@ def _adopt_arguments(file: DeepSpeedFile, settings: dict[str, Any]) -> None:
     for name, value in file.arguments.items():
         if settings.setdefault(name, value) != value:
             notify_once(f"{file.place}: its {name} of {value} gives way to {settings[name]}.")
-    if (name := os.environ.get("ACCELERATE_MIXED_PRECISION")) in _PRECISIONS and not any(
-        map(settings.get, _PRECISIONS)
-    ):
-        settings[name] = True
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if precision in _PRECISIONS and not any(map(settings.get, _PRECISIONS)):
+        settings[precision] = True
 
 
 def _complete(file: DeepSpeedFile, settings: Mapping[str, Any]) -> None:

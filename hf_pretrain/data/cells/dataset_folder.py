@@ -27,7 +27,8 @@ def write_dataset(batches: Iterable[pa.RecordBatch], folder: Path) -> None:
     """Writes nothing if there are no batches."""
     from datasets import DatasetInfo, Features
 
-    batches, shards, digest = iter(batches), [], hashlib.sha256()
+    batches, digest = iter(batches), hashlib.sha256()
+    shards: list[Path] = []
     for first in batches:
         shards.append(folder / f"{len(shards)}.arrow")
         with shards[-1].open("wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
@@ -41,7 +42,7 @@ def write_dataset(batches: Iterable[pa.RecordBatch], folder: Path) -> None:
     for shard, name in zip(shards, names, strict=True):
         shard.rename(folder / name)
     DatasetInfo(features=Features.from_arrow_schema(first.schema)).write_to_directory(str(folder))
-    state = {
+    state: dict[str, object] = {
         "_data_files": [{"filename": name} for name in names],
         "_fingerprint": digest.hexdigest()[:16],
         "_format_columns": None,

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from transformers import TrainerControl
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import TrainOutput
 
@@ -16,6 +17,8 @@ _MOST_SKIPPED_STEPS = 40  # By then fp16's loss scale has been halved to nothing
 
 
 class Recovery(Resuming):
+    control: TrainerControl
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._stop_request = StopRequest()

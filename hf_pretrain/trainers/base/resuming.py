@@ -35,7 +35,7 @@ class Resuming(Saving):
             allow_changes: Resume even though the data, the seed or the global batch size has changed.
         """
         checkpoint = self._choose_checkpoint(resume_from_checkpoint)
-        self._checkpoint, self._newest_checkpoint = checkpoint and str(checkpoint), checkpoint
+        self._checkpoint, self._newest_checkpoint = str(checkpoint) if checkpoint else None, checkpoint
         self._allow_changes, self._saved_step, self._unrotated = allow_changes, None, None
         self._wanted = None
         self._earlier: dict[str, Any] = {}

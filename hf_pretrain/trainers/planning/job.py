@@ -74,7 +74,7 @@ def read_job(name: str, devices: int, flags: Settings) -> tuple[Job, Settings]:
     job = Job(
         model=model,
         kind="masked" if masked else "ppo" if family == "ppo" else "causal",
-        max_length=length,
+        max_length=int(length),
         batch_size=settings.get("per_device_train_batch_size", 1),
         accumulation=settings.get("gradient_accumulation_steps", 1),
         half_precision=settings["precision"] != "fp32" if "precision" in settings else bool(half),

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -170,6 +171,7 @@ class RolloutBuffer(RowStream):
         write_side_file(_file(checkpoint, self._team.process), tensors, state=json.dumps(state))
 
     def load(self, checkpoint: Path, restart_prompts: bool = False) -> None:
+        tensors: dict[str, Any]
         tensors, metadata = read_side_file(_file(checkpoint, 0 if restart_prompts else self._team.process))
         state = json.loads(metadata["state"])
         if "stripped" in metadata:

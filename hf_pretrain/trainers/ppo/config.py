@@ -76,8 +76,8 @@ class PPOConfig:
         elif self.scale_reward not in ("ref", "running"):
             raise InputError(f'scale_reward must be "ref", "running" or None, not {self.scale_reward!r}.')
 
-        stops = self.stop_sequences or ()
-        self.stop_sequences = tuple(stops) if isinstance(stops, list | tuple) else (stops,)  # type: ignore[arg-type]
+        stops: Any = self.stop_sequences or ()
+        self.stop_sequences = tuple(stops) if isinstance(stops, list | tuple) else (stops,)
         if not all(isinstance(stop, str) and stop for stop in self.stop_sequences):
             raise InputError(f"stop_sequences must be strings that are not empty, not {stops!r}.")
 

@@ -112,7 +112,8 @@ class Policy:
             caches.update({name: output[name] for name in ALL_CACHE_NAMES if name in output.keys()})  # noqa: SIM118
             return output.logits.flatten(0, -2), self.value_head(hidden)
 
-        return Step(*run_inside(wrapper, self.model, work), caches)
+        logits, values = run_inside(wrapper, self.model, work)
+        return Step(logits, values, caches)
 
     def logprobs_and_values(
         self, wrapper: nn.Module, batch: RolloutBatch, distribution: Distribution

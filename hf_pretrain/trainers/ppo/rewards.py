@@ -59,7 +59,7 @@ def classifier_reward(
     @torch.no_grad()
     def reward(samples: Sequence[str], **_: object) -> list[float]:
         rows = tokenizer(list(samples), truncation=longest is not None, max_length=longest)["input_ids"]
-        if longest in map(len, rows):
+        if any(len(row) == longest for row in rows):
             notify_once(f"{name} reads {longest} tokens, so it scores only the end of a longer sample.")
         scores = torch.empty(len(rows))
         by_length = torch.tensor([len(row) for row in rows]).argsort(stable=True)

@@ -38,7 +38,8 @@ def sample(
     by_length = defaultdict(list)
     for prompt in prompts:
         by_length[together or len(prompt.ids)].append(prompt)
-    groups, rollouts = list(by_length.values()), {}
+    groups = list(by_length.values())
+    rollouts: dict[int, Rollout] = {}
     while team.anyone_needs_a_pass(bool(groups)):
         group = groups.pop() if groups else list(prompts[:1])
         sampled = _Chunk(group, distribution, texts, team, seed).sample(policy, wrapper)
