@@ -171,7 +171,6 @@ class RolloutBuffer(RowStream):
         write_side_file(_file(checkpoint, self._team.process), tensors, state=json.dumps(state))
 
     def load(self, checkpoint: Path, restart_prompts: bool = False) -> None:
-        tensors: dict[str, Any]
         tensors, metadata = read_side_file(_file(checkpoint, 0 if restart_prompts else self._team.process))
         state = json.loads(metadata["state"])
         if "stripped" in metadata:
@@ -179,9 +178,8 @@ class RolloutBuffer(RowStream):
         self.progress = Progress(**state["progress"] | {"moments": Moments(**state["progress"]["moments"])})
         self._meters.restore(state["figures"])
         names = [each.name for each in dataclasses.fields(Rollout)]
-        self._rollouts = [
-            Rollout(**{name: tensors.get(f"{index}.{name}") for name in names}) for index in range(state["rollouts"])
-        ]
+        saved: list[Any] = [{name: tensors.get(f"{i}.{name}") for name in names} for i in range(state["rollouts"])]
+        self._rollouts = [Rollout(**fields) for fields in saved]
         self._apply_changes(state["settings"])
         if restart_prompts:
             self._rollouts, self.progress.prompts_used = [], 0
