@@ -10,6 +10,7 @@ from datasets import Dataset
 from torch.nn.utils.rnn import pad_sequence
 from transformers import BertForSequenceClassification, PreTrainedConfig, PreTrainedModel
 
+from hf_pretrain.data.cells.checks import check_first_cells, check_ids, check_model
 from hf_pretrain.data.cells.progress import progress_bar
 from hf_pretrain.data.cells.sources import CountsSource, DatasetSource
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
@@ -57,7 +58,14 @@ def embed_cells(
     """
     config = model.eval().config
     check_choice(config, vocabulary, mode, layer)
-    source = DatasetSource(cells, vocabulary, config.max_position_embeddings) if isinstance(cells, Dataset) else cells
+    check_model(config, vocabulary)
+    if isinstance(cells, DatasetSource | CountsSource):
+        source = cells
+    elif isinstance(cells, Dataset) and "input_ids" in cells.column_names:
+        check_first_cells(cells, vocabulary, "the dataset")
+        source = DatasetSource(cells, vocabulary, config.max_position_embeddings)
+    else:
+        raise InputError("Give the cells as one datasets.Dataset with `input_ids`, as load_from_disk returns it.")
     classifies = isinstance(model, BertForSequenceClassification)
     depth = config.num_hidden_layers + layer
     special_ids = torch.tensor(vocabulary.special_ids, device=model.device)
@@ -101,11 +109,7 @@ def _batches(
                 taken, waiting = np.split(waiting, [max(1, tokens_per_batch // len(cells[waiting[0]]))])
                 tokens = [torch.from_numpy(cells[at].astype(np.int64)) for at in taken]
                 input_ids = pad_sequence(tokens, batch_first=True, padding_value=vocabulary.pad_id)
-                if len(unknown := input_ids[(input_ids < 0) | (input_ids >= len(vocabulary))]):
-                    raise InputError(
-                        f"The cells hold the token id {int(unknown[0])}, but the vocabulary has {len(vocabulary):,} "
-                        "tokens. Give the counts, or cells tokenised for this model."
-                    )
+                check_ids(input_ids, len(vocabulary), "the cells")
                 yield rows[taken], input_ids
                 progress.update(len(taken))
 

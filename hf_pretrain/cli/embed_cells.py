@@ -103,7 +103,8 @@ def _open_source(args: argparse.Namespace, vocabulary: Any, max_length: int, out
     options = CountOptions.among(vars(args))
     if folder := tokenized_folder(args.inputs):
         options.notify_of_no_use(folder)
-        return DatasetSource(open_tokenized(folder, vocabulary).dataset, vocabulary, max_length)
+        cells = open_tokenized(folder, vocabulary, vouched_for=bool(args.token_dictionary))
+        return DatasetSource(cells.dataset, vocabulary, max_length)
     paths = find_count_files(args.inputs)
     if output.exists() and any(map(output.samefile, paths)):
         raise InputError(f"--output {output}: is one of the inputs, which are never changed. Choose another place.")

@@ -10,6 +10,7 @@ import torch
 from datasets import ClassLabel, Dataset
 from transformers import BertForSequenceClassification
 
+from hf_pretrain import InputError
 from hf_pretrain.cell_embeddings import embed_cells, principal_components
 from hf_pretrain.cli import main
 from hf_pretrain.formats.cell_picture import draw_cells
@@ -133,16 +134,47 @@ def test_from_python_a_shuffled_dataset_keeps_its_order_and_dropout_is_off():
     assert_close(embed_cells(model, cells, VOCABULARY).embeddings, one_by_one(model.eval(), cells["input_ids"]))
 
 
+def test_from_python_only_the_chosen_rows_count_as_cut(caplog):
+    cells = Dataset.from_dict({"input_ids": [[5] * 20, [6] * 20, [7]]}).select([2, 0])
+    embed_cells(bert(), cells, VOCABULARY)
+    assert "16 tokens: 1." in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("of_model", "cells", "vocabulary", "message"),
+    [
+        (V2, Dataset.from_dict({"input_ids": EXPECTED}), V2, "do not start with it"),
+        (VOCABULARY, Dataset.from_dict({"input_ids": [[2, 5, 3], [2, 6, 3]]}), VOCABULARY, "V2's <cls> and <eos>"),
+        (V2, Dataset.from_dict({"input_ids": EXPECTED}), VOCABULARY, "vocab_size is 15"),
+        (VOCABULARY, EXPECTED, VOCABULARY, "one datasets.Dataset"),
+    ],
+)
+def test_from_python_cells_model_and_vocabulary_must_fit(of_model, cells, vocabulary, message):
+    with pytest.raises(InputError, match=message):
+        embed_cells(bert(vocabulary=of_model), cells, vocabulary)
+
+
+def test_ids_of_unknown_origin_get_a_notice_unless_their_dictionary_is_named(caplog):
+    saved_bert()
+    Dataset.from_dict({"input_ids": EXPECTED}).save_to_disk("tokens")
+    Path("tokens.json").write_text(json.dumps(TOKEN_IDS))
+    embed("tokens", "--token_dictionary", "tokens.json")
+    assert "taken to be the model's" not in caplog.text
+    embed("tokens")
+    assert "taken to be the model's" in caplog.text
+
+
 def test_mistakes_get_one_line_and_write_nothing(capsys):
     saved_bert()
     bert().save_pretrained("bare")
     shutil.copytree("model", "deeper")
     bert(num_hidden_layers=4).config.save_pretrained("deeper")
     tokenize(h5ad(obs={"donor": range(23)}), "v2", V2)
-    Dataset.from_dict({"input_ids": V2_CELLS}).save_to_disk("plain_v2")
+    Dataset.from_dict({"input_ids": [[2, 5, 3], [2, 7, 6, 3]]}).save_to_disk("plain_v2")
     Dataset.from_dict({"input_ids": [[5, 99]]}).save_to_disk("large_id")
     Path("tokens.json").write_text(json.dumps(TOKEN_IDS))
     Path("v2.json").write_text(json.dumps(V2.token_ids))
+    Dataset.from_dict({"text": ["a"]}).save_to_disk("texts")
     Path("taken.png").touch()
     before = set(Path().rglob("*"))
     for arguments, expected in {
@@ -157,6 +189,7 @@ def test_mistakes_get_one_line_and_write_nothing(capsys):
         "model v2": "another vocabulary",
         "model v2 cells.h5ad": "the only input",
         "model plain_v2": "V2's <cls> and <eos>",
+        "model texts": "no column input_ids",
         "model large_id": "token id 99",
         "./modle cells.h5ad": "Did you mean model?",
         "v2 cells.h5ad": "config.json",

@@ -38,9 +38,7 @@ class CellAttributes:
         for column, name in self._sources.items():
             with reading(file.path):
                 found = self._find(file, name)(slice(0, 1)).type
-            types = {found, self.types.get(column, found)}
-            mixed = pa.float64() if types == {pa.int64(), pa.float64()} else pa.string()
-            self.types[column] = found if len(types) == 1 else mixed
+            self.types[column] = common_type({found, self.types.get(column, found)})
 
     def read(self, file: CountFile, cells: np.ndarray) -> dict[str, pa.Array]:
         """`cells` are in rising order, and near each other."""
@@ -54,6 +52,13 @@ class CellAttributes:
             source = file.path.absolute().relative_to(self._folder).as_posix()
             return lambda rows: pa.repeat(source, rows.stop - rows.start)
         return _attribute(file, name, _SOURCE_FILE)
+
+
+def common_type(types: set[pa.DataType]) -> pa.DataType:
+    """For an attribute that files store in different ways."""
+    if len(types) == 1:
+        return next(iter(types))
+    return pa.float64() if types == {pa.int64(), pa.float64()} else pa.string()
 
 
 def passed_filter(file: CountFile, column: str | None, rows: slice) -> np.ndarray:

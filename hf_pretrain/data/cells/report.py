@@ -1,6 +1,11 @@
 """What tokenising kept, and all that it dropped."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+
+import numpy as np
+
+from hf_pretrain.data.cells.ranking import RankedCells
 
 
 @dataclass
@@ -47,3 +52,15 @@ class TokenizingReport:
             ),
         ]
         return "\n".join(line for shown, line in lines if shown)
+
+
+def count_genes(report: TokenizingReport, genes: set[str], known: Collection[str]) -> None:
+    report.known_genes = len(genes.intersection(known))
+    report.unknown_genes = len(genes) - report.known_genes
+
+
+def count_cells(report: TokenizingReport, ranked: RankedCells) -> None:
+    report.cells += len(ranked.cells)
+    report.tokens += len(ranked.tokens)
+    report.truncated_cells += int(np.count_nonzero(ranked.genes_cut))
+    report.truncated_tokens += int(ranked.genes_cut.sum())

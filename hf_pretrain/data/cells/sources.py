@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 
-from hf_pretrain.data.cells.attributes import FILTER_PASS, CellAttributes
+from hf_pretrain.data.cells.attributes import FILTER_PASS, CellAttributes, common_type
 from hf_pretrain.data.cells.corpus import CellCorpus
 from hf_pretrain.data.cells.count_file import reading
 from hf_pretrain.data.cells.gene_matching import GeneMatcher
 from hf_pretrain.data.cells.inputs import open_counts
 from hf_pretrain.data.cells.ranking import Ranker
-from hf_pretrain.data.cells.report import TokenizingReport
+from hf_pretrain.data.cells.report import TokenizingReport, count_cells, count_genes
 from hf_pretrain.data.cells.tokenized import attribute_of, count_longer, cut_batches
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from hf_pretrain.errors import InputError, notify_once
@@ -83,8 +83,7 @@ class CountsSource:
         )
         self.report = TokenizingReport(files=len(paths), max_length=max_length)
         genes = self.corpus.check(CellAttributes((), paths), self.report)
-        self.report.known_genes = len(genes & self.ranker.token_ids.keys())
-        self.report.unknown_genes = len(genes) - self.report.known_genes
+        count_genes(self.report, genes, self.ranker.token_ids)
 
         self._names: dict[Path, pa.Array] = {}
         self._attributes: list[dict[str, pa.Array]] = []
@@ -107,10 +106,7 @@ class CountsSource:
         with contextlib.closing(self.corpus.read(None, self.ranker.token_ids, self.report)) as counts:
             for file, entries, _ in counts:
                 ranked = self.ranker.rank(entries)
-                self.report.cells += len(ranked.cells)
-                self.report.tokens += len(ranked.tokens)
-                self.report.truncated_cells += int(np.count_nonzero(ranked.genes_cut))
-                self.report.truncated_tokens += int(ranked.genes_cut.sum())
+                count_cells(self.report, ranked)
                 yield starts[file.path] + ranked.cells, np.split(ranked.tokens, ranked.offsets[1:-1])
         if not self.report.cells:
             raise InputError("No cell is left: each failed the filter column or has no known gene. Try --no_filter.")
@@ -120,9 +116,7 @@ def _joined(files: Sequence[Mapping[str, pa.Array]], sizes: Sequence[int]) -> di
     """Every file's attributes, missing for the cells of a file that lacks one."""
     joined = {}
     for name in dict.fromkeys(name for file in files for name in file):
-        types = {file[name].type for file in files if name in file}
-        mixed = pa.float64() if types == {pa.int64(), pa.float64()} else pa.string()
-        kind = types.pop() if len(types) == 1 else mixed
+        kind = common_type({file[name].type for file in files if name in file})
         parts = [file.get(name, pa.nulls(size)).cast(kind) for file, size in zip(files, sizes, strict=True)]
         joined[name] = pa.concat_arrays(parts)
     return joined

@@ -12,12 +12,13 @@ from datasets import Dataset
 from datasets.fingerprint import generate_random_fingerprint
 from datasets.table import InMemoryTable
 
+from hf_pretrain.data.cells.checks import check_first_cells
 from hf_pretrain.data.cells.dataset_folder import is_tokenized
+from hf_pretrain.data.cells.lengths import cell_lengths
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from hf_pretrain.errors import InputError, notify_once
 
 _CELLS_AT_ONCE = 4096
-_CELLS_CHECKED = 256
 
 
 class TokenizedCells(NamedTuple):
@@ -38,13 +39,19 @@ def tokenized_folder(inputs: Sequence[str]) -> Path | None:
     return None
 
 
-def open_tokenized(folder: Path, vocabulary: GeneVocabulary | None) -> TokenizedCells:
-    """`vocabulary` is the one that the ids must follow. With None it is the one saved in the folder."""
+def open_tokenized(folder: Path, vocabulary: GeneVocabulary | None, vouched_for: bool = True) -> TokenizedCells:
+    """`vocabulary` is the one that the ids must follow. With None it is the one saved in the folder.
+
+    Args:
+        vouched_for: Whether the user named that vocabulary, rather than only a model that has it.
+    """
     try:
         dataset = Dataset.load_from_disk(str(folder)).with_format(None)
         digest = json.loads((folder / "state.json").read_bytes())["_fingerprint"]
     except (OSError, ValueError, KeyError, IndexError) as error:
         raise InputError(f"{folder}: cannot be read as a dataset ({error}). Copy or tokenise it again.") from error
+    if "input_ids" not in dataset.column_names:
+        raise InputError(f"{folder}: has no column input_ids. Give a dataset from `hf-pretrain tokenize-cells`.")
     if not len(dataset):
         raise InputError(f"{folder}: holds no cells.")
 
@@ -60,23 +67,14 @@ def open_tokenized(folder: Path, vocabulary: GeneVocabulary | None) -> Tokenized
     vocabulary = saved or vocabulary
     if vocabulary is None:
         raise InputError(f"{folder}: does not say which gene each id stands for. Give its --token_dictionary.")
-    _check_style(dataset, vocabulary, folder)
+    check_first_cells(dataset, vocabulary, str(folder))
+    if saved is None and not vouched_for:
+        notify_once(f"{folder}: does not say which gene each id stands for, so its ids are taken to be the model's.")
     return TokenizedCells(dataset, vocabulary, digest)
 
 
-def _check_style(dataset: Dataset, vocabulary: GeneVocabulary, folder: Path) -> None:
-    """Every V2 id is a valid V1 id, so only the first and last tokens show a mix-up."""
-    cells = dataset.data.column("input_ids")[:_CELLS_CHECKED].to_pylist()
-    ends = {(ids[0], ids[-1]) for ids in cells if ids}
-    if vocabulary.cls_id is not None and ends - {(vocabulary.cls_id, vocabulary.eos_id)}:
-        raise InputError(f"{folder}: its cells lack <cls> and <eos>, which the vocabulary has. Give V1's dictionary.")
-    if vocabulary.cls_id is None and len(cells) > 1 and ends == {(2, 3)}:
-        raise InputError(f"{folder}: its cells have V2's <cls> and <eos>, which the vocabulary lacks. Give V2's.")
-
-
 def count_longer(dataset: Dataset, max_length: int) -> int:
-    chunks = dataset.data.column("input_ids").chunks
-    return sum(int(np.count_nonzero(pc.list_value_length(chunk).to_numpy(False) > max_length)) for chunk in chunks)
+    return int(np.count_nonzero(cell_lengths(dataset) > max_length))
 
 
 def cut_batches(dataset: Dataset, max_length: int, eos_id: int | None) -> Iterator[pa.RecordBatch]:

@@ -21,7 +21,7 @@ from hf_pretrain.data.cells.gene_matching import GeneMatcher
 from hf_pretrain.data.cells.inputs import PathLike, find_count_files
 from hf_pretrain.data.cells.medians import GeneMedians
 from hf_pretrain.data.cells.ranking import Ranker
-from hf_pretrain.data.cells.report import TokenizingReport
+from hf_pretrain.data.cells.report import TokenizingReport, count_cells, count_genes
 from hf_pretrain.data.cells.vocabulary import CLS, EOS, MASK, MEDIANS_FILE, PAD, GeneVocabulary, is_special
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.formats.writing import STALE_TOKENIZER_FILES, check_destination, move_into_place, staging_for
@@ -70,8 +70,7 @@ def tokenize_cells(
         if vocabulary is None or vocabulary.medians is None:
             vocabulary = _fit(cells, genes, vocabulary, cls_and_eos)
         ranker = Ranker(vocabulary, max_length)
-        report.known_genes = len(genes & ranker.token_ids.keys())
-        report.unknown_genes = len(genes) - report.known_genes
+        count_genes(report, genes, ranker.token_ids)
         with contextlib.closing(_batches(cells, ranker, columns, report)) as batches:
             write_dataset(batches, staged)
         if not report.cells:
@@ -156,10 +155,7 @@ def _batches(
     with contextlib.closing(cells.read("Tokenising", ranker.token_ids, report)) as blocks:
         for file, entries, _ in blocks:
             ranked = ranker.rank(entries)
-            report.cells += len(ranked.cells)
-            report.tokens += len(ranked.tokens)
-            report.truncated_cells += int(np.count_nonzero(ranked.genes_cut))
-            report.truncated_tokens += int(ranked.genes_cut.sum())
+            count_cells(report, ranked)
             input_ids = pa.ListArray.from_arrays(ranked.offsets.astype(np.int32), ranked.tokens)
             lengths = np.diff(ranked.offsets)
             yield pa.record_batch({"input_ids": input_ids, "length": lengths, **columns.read(file, ranked.cells)})

@@ -93,7 +93,7 @@ def _load(
         reading.notify_of_no_use(folder := given)
     else:
         folder = _tokenized(find_count_files(inputs), options, reading, vocabulary, attributes)
-    cells = open_tokenized(folder, vocabulary)
+    cells = open_tokenized(folder, vocabulary, vouched_for=bool(options.token_dictionary))
     return _cut(cells, folder, options.max_length)
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
+from hf_pretrain.data.cells import checks
 from hf_pretrain.data.cells.dictionary_files import DictionarySource
 from hf_pretrain.data.cells.lengths import cell_lengths, check_lengths_file, sample_cells
 from hf_pretrain.data.cells.masking import Masking
@@ -22,8 +23,8 @@ from hf_pretrain.data.rows import IGNORED_LABEL, Batch
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.checks import check_keywords
-from hf_pretrain.trainers.geneformer import fitting
 from hf_pretrain.trainers.geneformer.masked_lm import MaskedLM
+from hf_pretrain.trainers.geneformer.vocabulary_search import check_folder, find_vocabulary
 from hf_pretrain.trainers.launching import first_process_first
 
 _DEFAULT_PROBABILITY = 0.15
@@ -73,10 +74,10 @@ class GeneformerTrainer(BaseTrainer):
             model, args, data_collator, *trainer_args, final_learning_rate=final_learning_rate, **trainer_kwargs
         )
         config = self._bare_model.config
-        self.vocabulary = fitting.find_vocabulary(
+        self.vocabulary = find_vocabulary(
             token_dictionary, gene_medians, self.processing_class, self._main_dataset, config
         )
-        fitting.check_model(config, self.vocabulary)
+        checks.check_model(config, self.vocabulary)
         if self.vocabulary.eos_id is not None:  # Trainer would do the same, with a warning.
             config.eos_token_id = self.vocabulary.eos_id
         if self.processing_class is None:
@@ -132,8 +133,10 @@ class GeneformerTrainer(BaseTrainer):
             name = "the training data" if dataset is self.train_dataset else "the evaluation data"
             config, masks_itself = self._bare_model.config, isinstance(self._collate, MaskedBatches)
             lengths = cell_lengths(dataset)
-            fitting.check_folder(dataset, self.vocabulary)
-            counts = fitting.count_tokens(sample_cells(dataset, lengths), self.vocabulary, name, masks_itself)
+            check_folder(dataset, self.vocabulary)
+            counts = checks.count_tokens(sample_cells(dataset, lengths), self.vocabulary, name, masks_itself)
+            if masks_itself:
+                checks.check_unmasked(counts, self.vocabulary, name)
             if len(lengths):
                 row = int(lengths.argmax())
                 longest = dataset[row]
@@ -141,7 +144,7 @@ class GeneformerTrainer(BaseTrainer):
                 is_ours = not isinstance(self._collate, CollatedBatches)
                 if is_ours or lengths[row] > getattr(config, "max_position_embeddings", math.inf):
                     batch = self._collate([longest], [(0, 0, 0)])
-                    fitting.check_positions(batch, config, f"The cell in row {row:,} of {name}")
+                    checks.check_positions(batch, config, f"The cell in row {row:,} of {name}")
                 if masks_itself and isinstance(longest, Mapping) and "labels" in longest:
                     notify_once("The dataset's labels are ignored. To use them, pass a data_collator.")
             self._surveys[id(dataset)] = _Survey(dataset, lengths, counts)
@@ -165,8 +168,8 @@ class GeneformerTrainer(BaseTrainer):
     def _checked_targets(self, batch: Batch) -> torch.Tensor:
         """The survey reads only a sample of a large corpus, and a user's collator may add anything."""
         targets = batch["labels"][batch["labels"] != IGNORED_LABEL]
-        fitting.check_ids(torch.cat([batch["input_ids"].flatten(), targets]), len(self.vocabulary), "a batch")
-        fitting.check_positions(batch, self._bare_model.config, "A cell")
+        checks.check_ids(torch.cat([batch["input_ids"].flatten(), targets]), len(self.vocabulary), "a batch")
+        checks.check_positions(batch, self._bare_model.config, "A cell")
         return targets
 
     # Loss

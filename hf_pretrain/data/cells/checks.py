@@ -1,50 +1,22 @@
-"""Finds a run's vocabulary, and checks that it is the model's and the data's.
+"""Checks that a model and tokenised cells fit a vocabulary.
 
 V1 and V2 give most genes different ids, and every V2 id is in range for a V1 model, so a mix-up raises nothing itself.
 """
 
-import dataclasses
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig
 
-from hf_pretrain.data.cells.dictionary_files import DictionarySource
-from hf_pretrain.data.cells.lengths import Piece
+from hf_pretrain.data.cells.lengths import Piece, cell_lengths, sample_cells
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from hf_pretrain.errors import InputError, notify_once
 
-_CURE = "Give the token dictionary that the cells were tokenised with."
+_CURE = "Give the token dictionary that the cells were tokenised with, or tokenise them again."
 _V2_ENDS = 2, 3
 _USUAL_ROUNDINGS = 8, 16, 32, 64, 128, 256
-
-
-def find_vocabulary(
-    token_dictionary: DictionarySource | GeneVocabulary | None,
-    gene_medians: DictionarySource | None,
-    tokenizer: Any,
-    dataset: Any,
-    config: PreTrainedConfig,
-) -> GeneVocabulary:
-    """The one given, or else that of the tokenizer, the dataset's folder or the model's. Medians are found likewise."""
-    given = token_dictionary
-    if given is not None and not isinstance(given, GeneVocabulary):
-        given = GeneVocabulary.load(given)
-    of_tokenizer = GeneVocabulary.from_tokenizer(tokenizer) if isinstance(tokenizer, PreTrainedTokenizerBase) else None
-    of_model = GeneVocabulary.from_folder(config.name_or_path) if config.name_or_path else None
-    found = [each for each in (given, of_tokenizer, _saved_with(dataset), of_model) if each is not None]
-    if not found:
-        raise InputError("No gene vocabulary is saved with the dataset or the model. Pass token_dictionary.")
-    vocabulary = found[0]
-    for other, place in (of_tokenizer, "processing_class"), (of_model, config.name_or_path):
-        if other is not None and other.token_ids != vocabulary.token_ids:
-            raise InputError(f"{place}: has other gene ids than the token dictionary. Tokenise the cells with its own.")
-    if gene_medians is not None:
-        return GeneVocabulary.load(vocabulary.token_ids, gene_medians)
-    medians = (each.medians for each in found if each.medians and each.token_ids == vocabulary.token_ids)
-    return dataclasses.replace(vocabulary, medians=next(medians, None))
+_FIRST_CELLS = 256
 
 
 def check_model(config: PreTrainedConfig, vocabulary: GeneVocabulary) -> None:
@@ -61,12 +33,10 @@ def check_model(config: PreTrainedConfig, vocabulary: GeneVocabulary) -> None:
         )
 
 
-def check_folder(dataset: Any, vocabulary: GeneVocabulary) -> None:
-    file = _first_file(dataset)
-    if file and file.name.startswith("data-"):  # What `map` wrote may hold other ids than the folder's own files.
-        saved = _saved_with(dataset)
-        if saved is not None and saved.token_ids != vocabulary.token_ids:
-            raise InputError(f"{file.parent}: was tokenised with other gene ids than the token dictionary's. {_CURE}")
+def check_first_cells(dataset: Any, vocabulary: GeneVocabulary, name: str) -> None:
+    """A quick look at a `datasets.Dataset`, which is enough to tell V1 from V2."""
+    cells = dataset.select_columns("input_ids").with_format(None)[:_FIRST_CELLS]["input_ids"]
+    count_tokens(sample_cells(cells, cell_lengths(cells)), vocabulary, name, as_stored=True)
 
 
 def count_tokens(pieces: Iterable[Piece], vocabulary: GeneVocabulary, name: str, as_stored: bool) -> np.ndarray:
@@ -94,9 +64,12 @@ def count_tokens(pieces: Iterable[Piece], vocabulary: GeneVocabulary, name: str,
         )
     if as_stored and vocabulary.cls_id is not None and opened < cells:
         raise InputError(f"The token dictionary has <cls>, but cells of {name} do not start with it. {_CURE}")
-    if as_stored and counts[vocabulary.mask_id]:
-        raise InputError(f"Cells of {name} hold id {vocabulary.mask_id}, which is the dictionary's <mask>. {_CURE}")
     return counts
+
+
+def check_unmasked(counts: np.ndarray, vocabulary: GeneVocabulary, name: str) -> None:
+    if counts[vocabulary.mask_id]:
+        raise InputError(f"Cells of {name} hold id {vocabulary.mask_id}, which is the dictionary's <mask>. {_CURE}")
 
 
 def check_ids(ids: Any, size: int, name: str) -> None:
@@ -117,13 +90,3 @@ def check_positions(batch: Any, config: PreTrainedConfig, name: str) -> None:
             f"{name} has {length:,} tokens, but the model has {most:,} positions. "
             f"Cut the cells to {most:,} tokens, or raise max_position_embeddings."
         )
-
-
-def _saved_with(dataset: Any) -> GeneVocabulary | None:
-    file = _first_file(dataset)
-    return GeneVocabulary.from_folder(file.parent) if file else None
-
-
-def _first_file(dataset: Any) -> Path | None:
-    files = getattr(dataset, "cache_files", None)
-    return Path(files[0]["filename"]) if files and isinstance(files, list) else None
