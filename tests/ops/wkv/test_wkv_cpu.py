@@ -1,3 +1,4 @@
+import importlib
 import os
 import re
 import subprocess
@@ -86,6 +87,20 @@ from hf_pretrain.ops.wkv.cpu_kernels import backward, forward
 assert all(kernel.stats.cache_hits and not kernel.stats.cache_misses for kernel in (forward, backward))
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_read_only_install_keeps_kernels_in_the_users_cache(tmp_path, monkeypatch):
+    source = tmp_path / "installed.py"
+    source.write_text("def add_one(x):\n    return x + 1\n")
+    (tmp_path / "__pycache__").touch()  # Nobody can write into a file, whereas root ignores permissions.
+    monkeypatch.setattr("numba.config.CACHE_DIR", "")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    first, second = (cpu_math.kernel(importlib.import_module("installed").add_one) for _ in range(2))
+    assert first(1) == second(1) == 2
+    assert second.stats.cache_hits and not second.stats.cache_misses
+    assert list((tmp_path / "home").rglob("*.nbc"))
 
 
 def test_no_writable_cache_folder(monkeypatch, caplog):
