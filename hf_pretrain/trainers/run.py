@@ -1,7 +1,7 @@
 """A recipe's run. The same command again resumes it, and a command for another run is refused."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,13 +37,22 @@ class Run:
     Args:
         fingerprints: What else must stay the same for the run to continue, such as digests of its data.
             `--allow_changes` excuses all but "vocabulary" and "model_config", which the saved weights depend on.
+        adjustable: Options that the trainer applies anew on resuming, as it does the learning rate.
     """
 
-    def __init__(self, args: TrainingArguments, options: RecipeOptions, fingerprints: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        args: TrainingArguments,
+        options: RecipeOptions,
+        fingerprints: Mapping[str, Any],
+        *,
+        adjustable: Collection[str] = (),
+    ) -> None:
         self.args = args
         self.folder = Path(args.output_dir)
         self.checkpoint = Path(args.resume_from_checkpoint) if args.resume_from_checkpoint else None
         self._allow_changes = options.allow_changes or args.ignore_data_skip
+        self._adjustable = {*ADJUSTABLE, *adjustable}
         self._record = RunRecord.of(args, options, dict(fingerprints))
         self._record.resumed_from = self.checkpoint.name if self.checkpoint else None
         self._inputs = {name: getattr(options, name) for name in options.inputs}
@@ -124,7 +133,7 @@ class Run:
 
     def _go_on_from(self, earlier: RunRecord, disruptive: set[str]) -> None:
         changes = self._record.changes_since(earlier)
-        if changes.keys() - {*ADJUSTABLE, *disruptive}:
+        if changes.keys() - self._adjustable - disruptive:
             raise InputError(f"{self.folder}: holds another run ({'; '.join(changes.values())}). {_CURE}")
 
         # A named checkpoint counts once. After that the same command goes on from where it got to.
