@@ -6,9 +6,14 @@ from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
-from hf_pretrain.errors import InputError, did_you_mean
+from hf_pretrain.errors import InputError, did_you_mean, notify_once
 
 _SAMPLING = {"max_new_tokens": 40, "min_new_tokens": 0, "do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
+_WITHOUT_EFFECT = {
+    "eos_token_id": "responses end at the EOS of the tokenizer and of the model's generation_config",
+    "pad_token_id": "masks come from lengths",
+    "use_cache": "sampling always uses the model's cache",
+}
 _NO_SCALING = (None, False, "none", "ignored")
 
 
@@ -105,10 +110,12 @@ def _merged(name: str, defaults: Mapping[str, Any], changes: Any) -> dict[str, A
     if not isinstance(changes, Mapping):
         raise InputError(f"{name} must be a dictionary, not {changes!r}.")
     for key in changes:
-        if key not in defaults:
+        if key in _WITHOUT_EFFECT:
+            notify_once(f"{name}.{key} has no effect: {_WITHOUT_EFFECT[key]}.")
+        elif key not in defaults:
             hint = did_you_mean(str(key), defaults) or f" It takes {', '.join(defaults)}."
             raise InputError(f"{name} has no setting {key!r}.{hint}")
-    merged = {**defaults, **{key: value for key, value in changes.items() if value is not None}}
+    merged = {key: default if changes.get(key) is None else changes[key] for key, default in defaults.items()}
     _require(f"{name}.max_new_tokens", merged["max_new_tokens"], Integral, 1)
     _require(f"{name}.min_new_tokens", merged["min_new_tokens"], Integral, 0, merged["max_new_tokens"])
     _require(f"{name}.temperature", merged["temperature"], Real, 0)

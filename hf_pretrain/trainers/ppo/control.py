@@ -10,6 +10,7 @@ from hf_pretrain.errors import notify_once
 from hf_pretrain.trainers.ppo.config import PPOConfig
 
 _LARGEST_KL_ERROR = 0.2
+_SMALLEST_FACTOR = 0.01  # A horizon far shorter than a batch would make the coefficient negative.
 
 
 @dataclass
@@ -49,4 +50,4 @@ def adapted_kl_coef(config: PPOConfig, kl_coef: float, kl: float, samples: int) 
     if config.target is None:
         return kl_coef
     error = min(max(kl / config.target - 1, -_LARGEST_KL_ERROR), _LARGEST_KL_ERROR)
-    return kl_coef * (1 + error * min(samples / config.horizon, 1))
+    return kl_coef * max(1 + error * samples / config.horizon, _SMALLEST_FACTOR)

@@ -16,6 +16,8 @@ from transformers import GradientCheckpointingLayer, PreTrainedModel
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.trainers.ppo.patching import forward_replaced
 
+_FROZEN_HERE = "_frozen_for_ppo"
+
 
 @dataclass(frozen=True)
 class Trunk:
@@ -57,8 +59,16 @@ def freeze_lower_layers(model: PreTrainedModel, unfrozen: int) -> Trunk | None:
     depth = max(len(stack) - unfrozen, 0)
     beneath, output = _run_to_first_layer(model, stack)
     for weight in (*beneath, *stack[:depth].parameters()):
-        weight.requires_grad_(False)
+        if weight.requires_grad:
+            setattr(weight.requires_grad_(False), _FROZEN_HERE, True)
     return Trunk(name, depth, None if isinstance(output, Tensor) else len(output)) if depth else None
+
+
+def thaw(model: nn.Module) -> None:
+    """Undoes `freeze_lower_layers`. What the user froze stays frozen."""
+    for weight in model.parameters():
+        if vars(weight).pop(_FROZEN_HERE, False):
+            weight.requires_grad_(True)
 
 
 @contextlib.contextmanager

@@ -12,8 +12,8 @@ from transformers import PreTrainedTokenizerBase
 from hf_pretrain.data.rows import Batch, Rows
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 
+KEYWORDS = ("samples", "prompts", "outputs", "tokenizer")  # What a user's function is offered beside the metadata.
 _NOT_METADATA = ("prompt", "input_ids", "attention_mask")
-_RESERVED = ("samples", "prompts", "outputs", "tokenizer")
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ class PromptSet(Rows):
         start_token: int | None,
         vocab_size: int,
     ) -> None:
-        if isinstance(dataset, str | Mapping | IterableDataset) or not hasattr(dataset, "__len__"):
+        is_a_sequence = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        if isinstance(dataset, str | IterableDataset) or hasattr(dataset, "keys") or not is_a_sequence:
             raise InputError(f"{name} is a {type(dataset).__name__}. Give a list or a map-style dataset of prompts.")
         self._name, self._tokenizer, self._seed, self._longest = name, tokenizer, seed, longest
         self._ids: list[np.ndarray] = []
@@ -64,7 +65,7 @@ class PromptSet(Rows):
         self.columns = list(dict.fromkeys(key for metadata in self._metadata for key in metadata))
         if not self._ids:
             raise InputError(f"{name} holds no prompts.")
-        if clash := next((column for column in self.columns if column in _RESERVED), None):
+        if clash := next((column for column in self.columns if column in KEYWORDS), None):
             raise InputError(f"{name} has a column {clash}, which is one of reward_fn's own keywords. Rename it.")
         if empty:
             notify_once(

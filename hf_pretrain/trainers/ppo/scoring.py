@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_pretrain.errors import InputError, did_you_mean
-from hf_pretrain.trainers.ppo.prompt_set import Prompt
+from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.trainers.ppo.prompt_set import KEYWORDS, Prompt
 
-_ALWAYS = ("samples", "prompts", "outputs", "tokenizer")
 _IF_NAMED = ("output_ids", "finished")
 
 
@@ -43,7 +42,7 @@ class UserFunction:
         }
 
     def check_keywords(self, columns: Sequence[str]) -> None:
-        offered = [*_ALWAYS, *_IF_NAMED, *columns]
+        offered = [*KEYWORDS, *_IF_NAMED, *columns]
         for name, parameter in self._named.items():
             if parameter.default is parameter.empty and (
                 name not in offered or parameter.kind is parameter.POSITIONAL_ONLY
@@ -64,13 +63,20 @@ class UserFunction:
                 raise InputError(f"{self._name} gave {worst} for {sample}. Rewards must be finite.")
             if is_scalar or entry.ndim == 0:
                 reward[-1] = entry.item()
-            elif entry.ndim > 1 or len(entry) > len(reward):
+            elif entry.ndim == 1 and len(entry) <= len(reward):
+                reward[: len(entry)] = entry
+            elif entry.ndim == 1 and len(entry) <= self._length_tokenized_anew(sample):  # trlX's way to count them.
+                notify_once(
+                    f"{self._name} gave more rewards than tokens were sampled, so the last token gets the rest. Text "
+                    "may tokenize another way than it was sampled: the keyword output_ids has the sampled tokens."
+                )
+                reward[:] = entry[: len(reward)]
+                reward[-1] += entry[len(reward) :].sum()
+            else:
                 raise InputError(
                     f"{self._name} gave {' x '.join(map(str, entry.shape))} rewards for the {len(reward)} tokens in "
                     f"{sample}. Give one number, or at most one for each token in the keyword output_ids."
                 )
-            else:
-                reward[: len(entry)] = entry
         return rewards
 
     def metrics(self, samples: Sequence[Sample]) -> dict[str, float | list[float]]:
@@ -87,6 +93,9 @@ class UserFunction:
                     float(entry.mean()) for entry in self._one_for_each(values, samples, f"values of {name}")
                 ]
         return metrics
+
+    def _length_tokenized_anew(self, sample: Sample) -> int:
+        return 0 if self._tokenizer is None else len(self._tokenizer.encode(sample.output))
 
     def _one_for_each(self, result: Any, samples: Sequence[Sample], what: str) -> list[np.ndarray]:
         if isinstance(result, str | Mapping) or not np.iterable(result):

@@ -2,15 +2,24 @@
 
 from typing import Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, set_seed
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments, set_seed
 
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.trainers.ppo.config import PPOConfig
+from hf_pretrain.trainers.ppo.layers import thaw
+
+VALUE_HEAD, REFERENCE = "ppo_value_head", "ppo_reference"
 
 
-def with_adapter(model: Any, peft_config: Any, seed: int) -> Any:
+def prepared_model(model: Any, peft_config: Any, seed: int) -> Any:
+    """Without what an earlier PPOTrainer did to it, and with the adapter."""
     if not hasattr(model, "get_output_embeddings"):
         raise InputError(f"model is a {type(model).__name__}. Load the policy with AutoModelForCausalLM.")
+    for name in {VALUE_HEAD, REFERENCE} & dict(model.named_children()).keys():
+        delattr(model, name)
+    if not hasattr(model, "peft_config"):
+        thaw(model)
     if peft_config is not None:
         from peft import get_peft_config, get_peft_model
 
@@ -48,9 +57,31 @@ def check_trainer(trainer: Trainer, config: PPOConfig, has_collator: bool) -> No
         notify_once(
             "With top_k or top_p, rollouts do not follow the distribution that is trained, which biases the KL."
         )
-    if args.metric_for_best_model in ("loss", "eval_loss"):  # Trainer's default.
+    if config.target and not config.init_kl_coef:
+        notify_once("target has no effect: the KL coefficient adapts by factors, and init_kl_coef is 0.")
+    if not trainer.is_deepspeed_enabled:  # It keeps a copy in fp32.
+        _check_precision(trainer.model)
+    _translate_best_metric(args)
+
+
+def _check_precision(model: Any) -> None:
+    """`from_pretrained` keeps a checkpoint's own dtype, so users train in it without having chosen to."""
+    if coarse := next((w.dtype for w in model.parameters() if w.requires_grad and w.dtype.itemsize < 4), None):
+        harm = "Adam's moments underflow" if coarse == torch.float16 else "small updates are rounded away"
+        notify_once(
+            f"The weights that train are {coarse}, in which {harm}. Load the policy with dtype=torch.float32, and "
+            "set bf16=True for mixed precision."
+        )
+
+
+def _translate_best_metric(args: TrainingArguments) -> None:
+    name = (args.metric_for_best_model or "").removeprefix("eval_")
+    if name == "loss":  # Trainer's default.
         notify_once("PPO's evaluation has no loss, so the best model is the one with the highest reward.")
         args.metric_for_best_model, args.greater_is_better = "reward", True
+    elif name == "reward/mean":
+        notify_once("What trlX calls reward/mean is called reward here, and picks the best model.")
+        args.metric_for_best_model = "reward"
 
 
 def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, vocab_size: int) -> tuple[int, ...]:

@@ -33,7 +33,6 @@ from hf_pretrain.trainers.ppo.team import Team
 from hf_pretrain.trainers.ppo.texts import Texts
 from hf_pretrain.trainers.throughput import FlopCounter
 
-_VALUE_HEAD, _REFERENCE = "ppo_value_head", "ppo_reference"
 _WORRYING_GAP = 0.05
 
 
@@ -68,7 +67,7 @@ class PPOTrainer(SideModules):
         self.ppo_config, self._peft_config = copy.copy(ppo_config) or PPOConfig(), peft_config
         self.ppo_config.__post_init__()  # Its fields may have been set since it was made.
         if model is not None:
-            model = setting_up.with_adapter(model, peft_config, args.seed if args else TrainingArguments.seed)
+            model = setting_up.prepared_model(model, peft_config, args.seed if args else TrainingArguments.seed)
         super().__init__(model, args, data_collator, *trainer_args, **trainer_kwargs)
         setting_up.check_trainer(self, self.ppo_config, has_collator=data_collator is not None)
         if peft_config is not None and self.optimizer is not None:
@@ -86,21 +85,19 @@ class PPOTrainer(SideModules):
         self._adopt(self.model)
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
-        model = setting_up.with_adapter(super().call_model_init(trial), self._peft_config, self.args.seed)
+        model = setting_up.prepared_model(super().call_model_init(trial), self._peft_config, self.args.seed)
         if getattr(self, "is_in_train", False):
             self.optimizer = None
             self._adopt(model)
         return model
 
     def _adopt(self, model: nn.Module) -> None:
-        for name in {_VALUE_HEAD, _REFERENCE} & dict(model.named_children()).keys():  # An earlier trainer's.
-            delattr(model, name)
         self._policy = policy = Policy(model, self.ppo_config.num_layers_unfrozen, self.args.seed)
         self._flop_counter = FlopCounter(model, causal=True)
         if self.is_deepspeed_enabled:  # It wants one dtype throughout.
             policy.value_head.to(policy.bare.dtype)
-        frozen = {} if policy.reference is None else {_REFERENCE: policy.reference}
-        self._keep_beside(model, {_VALUE_HEAD: policy.value_head}, frozen)
+        frozen = {} if policy.reference is None else {setting_up.REFERENCE: policy.reference}
+        self._keep_beside(model, {setting_up.VALUE_HEAD: policy.value_head}, frozen)
 
     # Rollouts
 

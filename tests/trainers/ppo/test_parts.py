@@ -75,6 +75,13 @@ def test_the_kl_coefficient_moves_towards_its_target(kl, factor):
     assert adapted_kl_coef(PPOConfig(), 0.5, kl, samples=10) == 0.5
 
 
+def test_a_horizon_shorter_than_a_batch_follows_the_formula_and_stays_positive():
+    config = PPOConfig(target=6, horizon=4)
+    assert adapted_kl_coef(config, 0.5, kl=600, samples=8) == pytest.approx(0.5 * 1.4)
+    assert adapted_kl_coef(config, 0.5, kl=0, samples=8) == pytest.approx(0.5 * 0.6)
+    assert 0 < adapted_kl_coef(config, 0.5, kl=0, samples=800) < 0.5
+
+
 def test_logprobs_in_parts_equal_the_plain_ones(monkeypatch):
     monkeypatch.setattr("hf_pretrain.trainers.ppo.distribution._CPU_LOGITS_AT_ONCE", 30)
     distribution = Distribution(4, min_new_tokens=2, temperature=0.7, end_tokens=(0,), vocab_size=9)
@@ -135,8 +142,18 @@ def test_a_centred_head_is_the_same_function_and_rounds_less():
         ({"num_rollouts": 1.5}, "whole number"),
         ({"stop_sequences": [""]}, "not empty"),
         ({"seq_length": 40}, "to hold a prompt"),
+        ({"target": 0}, "target must be above 0"),
+        ({"num_value_layers_unfrozen": 1}, "must be 0"),
+        ({"gen_kwargs": 40}, "must be a dictionary"),
+        ({"gen_kwargs": {"do_sample": "yes"}}, "must be true or false"),
     ],
 )
 def test_bad_settings(settings, message):
     with pytest.raises(InputError, match=message):
         PPOConfig(**settings)
+
+
+def test_generates_bookkeeping_keywords_are_dropped_with_a_notice(caplog):
+    config = PPOConfig(gen_kwargs={"top_k": 3, "pad_token_id": 0, "eos_token_id": 0, "use_cache": True})
+    assert config == PPOConfig(gen_kwargs={"top_k": 3})
+    assert "gen_kwargs.eos_token_id has no effect" in caplog.text

@@ -4,14 +4,15 @@ import copy
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig, PromptTuningConfig
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import EarlyStoppingCallback, PreTrainedTokenizerFast
 
-from hf_pretrain import InputError
+from hf_pretrain import InputError, PPOTrainer
 from hf_pretrain.trainers.curves import CURVES_NAME
 from tests.trainers.decoders import assert_same_weights, logged
 from tests.trainers.ppo.plain import EOS, PROMPTS, TOKENIZER, Recorded, count_a, policy, ppo_trainer
@@ -124,6 +125,23 @@ def test_an_output_keeps_the_space_that_sentencepiece_would_drop(args):
     assert ppo.predict(["one"]).predictions[0]["output"] == " two two"
 
 
+def test_rewards_for_an_output_that_tokenizes_to_more_than_was_sampled(args, caplog):
+    backend = Tokenizer(models.BPE({"a": 0, "b": 1, "ab": 2}, merges=[]))
+    backend.decoder = decoders.Fuse()
+    keywords = {"processing_class": PreTrainedTokenizerFast(tokenizer_object=backend)}
+
+    def train(reward):
+        model = favouring(2, 50, eos_token_id=None)
+        ppo_trainer(model, args(), reward, ["a"], keywords, gen_kwargs={"max_new_tokens": 2}).train()
+        return model
+
+    as_in_trlx = train(lambda outputs, tokenizer: [range(1, len(tokenizer.encode(each)) + 1) for each in outputs])
+    assert_same_weights(as_in_trlx, train(lambda outputs: [[1, 2 + 3 + 4]] * 4), atol=0)
+    assert "the last token gets the rest" in caplog.text
+    with pytest.raises(InputError, match="gave 5 rewards for the 2 tokens"):
+        train(lambda outputs: [[1] * 5] * 4)
+
+
 def test_token_ids_need_no_tokenizer(args):
     reward = Recorded(lambda outputs: [output.count(1) for output in outputs])
     ppo_trainer(policy(), args(), reward, [{"input_ids": [3, 4]}], {"processing_class": None}).train()
@@ -189,10 +207,11 @@ def test_long_and_empty_prompts_are_handled_and_counted(side, kept, args, caplog
 
 
 @pytest.mark.parametrize("name", ["gpt2", "rwkv", "baichuan2-7b"])
-@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
-def test_in_low_precision_the_ratio_is_1_and_the_gap_is_logged(name, weights, args):
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16, torch.float16])
+def test_in_low_precision_the_ratio_is_1_and_the_gap_is_logged(name, weights, args, caplog):
     settings = args(max_steps=1, bf16=weights == torch.float32, gradient_accumulation_steps=2)
     ppo = ppo_trainer(policy(name).to(weights), settings, num_rollouts=16, num_layers_unfrozen=1)
+    assert ("Load the policy with dtype=torch.float32" in caplog.text) == (weights != torch.float32)
     # Models this small may round alike in both passes. Sampling's logits are those with three dimensions.
     head = ppo.model.get_output_embeddings()
     head.register_forward_hook(lambda _, __, logits: logits * 1.02 if logits.ndim == 3 else logits)
@@ -201,7 +220,49 @@ def test_in_low_precision_the_ratio_is_1_and_the_gap_is_logged(name, weights, ar
     assert 1e-3 < logged(ppo, "logprob_gap")[0] < logged(ppo, "logprob_gap_max")[0] < 0.2
 
 
+def test_an_update_under_fp16_autocast_is_near_that_in_fp32(args):
+    exact, mixed = (ppo_trainer(policy(), args(max_steps=1)) for _ in range(2))
+    mixed.accelerator.autocast = lambda: torch.autocast("cpu", torch.float16)  # accelerate allows it only on a GPU.
+    for ppo in (exact, mixed):
+        ppo.train()
+    assert (logged(mixed, "ratio"), logged(mixed, "kl")) == ([1], [0])
+    assert logged(mixed, "grad_norm") != logged(exact, "grad_norm")
+    assert_same_weights(mixed.model, exact.model, atol=1e-3)
+
+
 # Trainer's own ways
+
+
+def test_evaluating_does_not_disturb_training(args):
+    alone = ppo_trainer(policy(), args(max_steps=3))
+    alone.train()
+    settings = args(max_steps=3, eval_strategy="steps", eval_steps=1)
+    watched = ppo_trainer(policy(), settings, trainer={"eval_dataset": PROMPTS})
+    watched.evaluate()
+    watched.train()
+    assert_same_weights(watched.model, alone.model, atol=0)
+
+
+@pytest.mark.parametrize("metric", ["eval_reward", "reward/mean"])
+def test_early_stopping(metric, args):
+    each_step = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    settings = args(max_steps=9, load_best_model_at_end=True, metric_for_best_model=metric, **each_step)
+    keywords = {"eval_dataset": PROMPTS, "callbacks": [EarlyStoppingCallback(2)]}
+    ppo = ppo_trainer(policy(), settings, lambda samples: [1] * len(samples), trainer=keywords)
+    ppo.train()
+    assert (ppo.state.global_step, ppo.state.best_global_step) == (3, 1)
+
+
+def test_a_second_trainer_is_not_bound_by_the_first(args):
+    def trained(model, **settings):
+        weights = ppo_trainer(model, args(), **settings).model.named_parameters()
+        return {name for name, weight in weights if weight.requires_grad}
+
+    model, everything = policy(), trained(policy())
+    model.model.embed_tokens.requires_grad_(False)
+    assert trained(model, num_layers_unfrozen=1) < trained(model) == everything - {"model.embed_tokens.weight"}
+    adapted = trained(model, trainer={"peft_config": LoraConfig(r=2, target_modules="all-linear")})
+    assert not [name for name in adapted if "ppo_value_head" in name and "lora" in name]
 
 
 def test_an_epoch_is_a_pass_over_the_prompts(args, tmp_path):
@@ -258,6 +319,9 @@ def test_a_bad_reward_function_is_named_with_its_sample(reward, message, args):
     [
         ([], "holds no prompts"),
         ("abc", "is a str"),
+        ({"a", "b"}, "is a set"),
+        (pd.DataFrame({"prompt": ["a"]}), "is a DataFrame"),
+        ([{"input_ids": [0.5]}], "whole numbers"),
         ([{"promt": "a"}], r"train_dataset\[0\] has no column named prompt"),
         (["a", None], r"train_dataset\[1\]: the prompt must be a string"),
         ([{"input_ids": [99]}], "has token 99"),
@@ -281,10 +345,41 @@ def test_what_cannot_work_is_refused(args):
         ppo_trainer(favouring(1, math.nan), args()).train()
 
 
+@pytest.mark.parametrize(
+    ("metric_fn", "message"),
+    [
+        (lambda samples: [1] * 4, "must return a dictionary"),
+        (lambda samples: {"size": [1]}, "gave 1 values of size for 4 samples"),
+        (lambda samples: {"words": samples}, "values of words must be numbers"),
+    ],
+)
+def test_a_bad_metric_function(metric_fn, message, args):
+    with pytest.raises(InputError, match=message):
+        ppo_trainer(policy(), args(), trainer={"metric_fn": metric_fn}).evaluate(PROMPTS)
+
+
+def test_arguments_that_do_not_go_together_are_refused(args):
+    lora, no_tokenizer, model = {"peft_config": LoraConfig(r=2)}, {"processing_class": None}, policy()
+    optimizers = {"optimizers": (torch.optim.SGD(model.parameters(), 0.1), None)}
+    mistakes = {
+        "must be a PPOConfig": lambda: PPOTrainer(policy(), args(), reward_fn=count_a, ppo_config={}),
+        "model is a str": lambda: ppo_trainer("gpt2", args()),
+        "made before the adapter": lambda: ppo_trainer(model, args(), trainer=lora | optimizers),
+        "has an adapter already": lambda: ppo_trainer(model, args(), trainer=lora),
+        "None of the policy's weights": lambda: ppo_trainer(policy().requires_grad_(False), args()),
+        "stop_sequences needs a": lambda: ppo_trainer(policy(), args(), trainer=no_tokenizer, stop_sequences=["a"]),
+        "is text, which needs a": lambda: ppo_trainer(policy(), args(), trainer=no_tokenizer).train(),
+        "needs a train_dataset": lambda: ppo_trainer(policy(), args(), prompts=None).train(),
+    }
+    for message, mistake in mistakes.items():
+        with pytest.raises(InputError, match=message):
+            mistake()
+
+
 def test_what_is_ignored_or_adjusted_is_said(args, caplog):
     keywords = {"peft_config": LoraConfig(r=2), "compute_metrics": dict}
-    settings = {"num_layers_unfrozen": 1, "num_rollouts": 5, "gen_kwargs": {"top_k": 3}}
+    settings = {"num_layers_unfrozen": 1, "num_rollouts": 5, "gen_kwargs": {"top_k": 3}, "init_kl_coef": 0, "target": 6}
     ppo_trainer(policy(), args(max_steps=1, torch_compile=True), trainer=keywords, **settings).train()
-    assert "torch_compile is ignored" in caplog.text
+    assert "torch_compile is ignored" in caplog.text and "target has no effect" in caplog.text
     for notice in ("num_layers_unfrozen is ignored", "compute_metrics is ignored", "raised to 8", "biases the KL"):
         assert notice in caplog.text
