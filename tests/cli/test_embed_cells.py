@@ -174,7 +174,6 @@ def test_mistakes_get_one_line_and_write_nothing(capsys):
     Dataset.from_dict({"input_ids": [[5, 99]]}).save_to_disk("large_id")
     Path("tokens.json").write_text(json.dumps(TOKEN_IDS))
     Path("v2.json").write_text(json.dumps(V2.token_ids))
-    Dataset.from_dict({"text": ["a"]}).save_to_disk("texts")
     Path("taken.png").touch()
     before = set(Path().rglob("*"))
     for arguments, expected in {
@@ -189,7 +188,6 @@ def test_mistakes_get_one_line_and_write_nothing(capsys):
         "model v2": "another vocabulary",
         "model v2 cells.h5ad": "the only input",
         "model plain_v2": "V2's <cls> and <eos>",
-        "model texts": "no column input_ids",
         "model large_id": "token id 99",
         "./modle cells.h5ad": "Did you mean model?",
         "v2 cells.h5ad": "config.json",

@@ -50,8 +50,6 @@ def open_tokenized(folder: Path, vocabulary: GeneVocabulary | None, vouched_for:
         digest = json.loads((folder / "state.json").read_bytes())["_fingerprint"]
     except (OSError, ValueError, KeyError, IndexError) as error:
         raise InputError(f"{folder}: cannot be read as a dataset ({error}). Copy or tokenise it again.") from error
-    if "input_ids" not in dataset.column_names:
-        raise InputError(f"{folder}: has no column input_ids. Give a dataset from `hf-pretrain tokenize-cells`.")
     if not len(dataset):
         raise InputError(f"{folder}: holds no cells.")
 
