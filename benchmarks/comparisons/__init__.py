@@ -1,7 +1,7 @@
 """One module for each section of docs/performance.md, with `compare(settings) -> Report`.
 
-Those of trainers also have `sides(settings)`, ours first. They import hf_pretrain only inside functions, so that
-nothing it does to a process can help or hinder a peer.
+Those of trainers also have `sides(settings)`, ours first. A module with a peer imports hf_pretrain only inside
+functions, so that nothing it does to a process can help or hinder the peer.
 """
 
 TRAINERS = ["rwkv", "llama", "geneformer", "ppo"]

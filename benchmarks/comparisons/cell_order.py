@@ -15,7 +15,7 @@ from benchmarks.comparisons.geneformer import CELLS
 from benchmarks.harness.report import Report, against_peers
 from benchmarks.harness.settings import Settings, real_data
 from benchmarks.harness.training import OURS
-from benchmarks.harness.turns import Clock, take_turns
+from benchmarks.harness.turns import Clock, Measurement, take_turns
 from benchmarks.timing import markdown_table
 
 BATCH, RANKS = 12, 12
@@ -64,7 +64,8 @@ def waste(order: Iterable[int], lengths: np.ndarray) -> float:
 def compare(settings: Settings) -> Report:
     lengths, counts = read_lengths(real_data(CELLS)), (30_000,) if settings.quick else COUNTS
     data = "resampled from real blood cells (Zheng et al. 2017)" if real_data(CELLS) else "log-normal (stand-ins)"
-    paragraphs, results = [f"The lengths are {data}, for {RANKS} ranks with {BATCH} cells each."], {}
+    paragraphs = [f"The lengths are {data}, for {RANKS} ranks with {BATCH} cells each."]
+    results: dict[str, Measurement] = {}
     for count in counts:
         sides = {name: partial(epochs, ours, lengths, count) for name, ours in SIDES.items()}
         measured = take_turns(sides, replace(settings, device="cpu"), seconds=15)

@@ -97,7 +97,7 @@ def _ways(product: Product, settings: Settings) -> Iterator[tuple[Multiply, floa
         if settings.device == "cpu" and _has_onednn(settings.dtype):
             weights = [factor[0].T for factor in layouts]
             for weight in *weights, torch.ops.mkldnn._reorder_linear_weight(weights[1], rows):
-                arguments = left[0], weight, None, "none", [], ""
+                arguments: tuple[object, ...] = (left[0], weight, None, "none", [], "")
                 yield functools.partial(torch.ops.mkldnn._linear_pointwise, *arguments), calls * product.batch
 
 
