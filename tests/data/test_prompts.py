@@ -28,7 +28,7 @@ def read(tmp_path):
         ("p.txt", '\ufeffA café, twice \r\n\r\nHe said "no"', BARE),
         ("p.txt", 'A café, twice\rHe said "no"\r'.encode("utf-16"), BARE),
         ("p.jsonl", JSON_LINES, ROWS),
-        ("p.jsonl.gz", gzip.compress(JSON_LINES.encode()), ROWS),
+        ("p.jsonl.gz", gzip.compress(JSON_LINES.encode(), mtime=0), ROWS),
         ("p.jsonl", '"A café, twice"\n"He said \\"no\\""\n', BARE),
         ("p.json", json.dumps(ROWS, indent=2), ROWS),
         ("p.json", json.dumps([row["prompt"] for row in ROWS]), BARE),
