@@ -48,10 +48,9 @@ class Meters(TrainerCallback):
 
     def report(self, team: Team) -> dict[str, float]:
         """Over all replicas. Every process must call it."""
-        sums = {name: (float(value), self._counts[name]) for name, value in self._sums.items()}
-        peaks = {name: max(map(float, values)) for name, values in self._peaks.items()}
-        for kept in (self._sums, self._counts, self._peaks):
-            kept.clear()
+        pending = self.to_save()
+        sums, peaks = pending["sums"], pending["peaks"]
+        self.restore({"latest": self.latest})
         all_sums, all_peaks = zip(*team.from_all_replicas([(sums, peaks)]), strict=True)
 
         seconds = {f"{phase}_seconds": 0.0 for phase in _PHASES}
@@ -67,15 +66,22 @@ class Meters(TrainerCallback):
             self.latest["samples_per_second"] = 1 / sum(1 / rate for rate in rates)
         return self.latest | seconds
 
-    def to_save(self) -> dict[str, float]:
-        """The current figures, which a run resumed in the middle of a round would otherwise lack."""
-        pending = {name: float(value) / self._counts[name] for name, value in self._sums.items() if name not in _PHASES}
-        return self.latest | pending
+    def to_save(self) -> dict[str, Any]:
+        """With what has been added since the last log, so that a resumed run's next log is the unbroken run's."""
+        return {
+            "latest": self.latest,
+            "sums": {name: (float(value), self._counts[name]) for name, value in self._sums.items()},
+            "peaks": {name: max(map(float, values)) for name, values in self._peaks.items()},
+        }
 
-    def restore(self, figures: dict[str, float]) -> None:
-        self.latest = figures
+    def restore(self, saved: dict[str, Any]) -> None:
+        self.latest = saved.get("latest", {})
         for kept in (self._sums, self._counts, self._peaks):
             kept.clear()
+        for name, (total, count) in saved.get("sums", {}).items():
+            self.add(count, **{name: total})
+        for name, peak in saved.get("peaks", {}).items():
+            self.add_peak(name, peak)
 
 
 def _now() -> float:

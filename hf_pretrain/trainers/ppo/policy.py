@@ -38,7 +38,8 @@ class Policy:
         self.model = model
         has_adapter = hasattr(model, "disable_adapter")
         self.bare: PreTrainedModel = model.get_base_model() if has_adapter else model
-        if (head := self.bare.get_output_embeddings()) is None or self.bare.config.is_encoder_decoder:
+        head, generates = self.bare.get_output_embeddings(), hasattr(self.bare, "prepare_inputs_for_generation")
+        if head is None or not generates or self.bare.config.is_encoder_decoder:
             raise InputError(f"{self.name} is not a causal LM. Load it with AutoModelForCausalLM.")
         self.vocab_size, width = getattr(head.weight, "ds_shape", head.weight.shape)
         self.value_head = ValueHead(width, seed)

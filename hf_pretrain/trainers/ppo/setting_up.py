@@ -16,6 +16,9 @@ def prepared_model(model: Any, peft_config: Any, seed: int) -> Any:
     """Without what an earlier PPOTrainer did to it, and with the adapter."""
     if not hasattr(model, "get_output_embeddings"):
         raise InputError(f"model is a {type(model).__name__}. Load the policy with AutoModelForCausalLM.")
+    if hasattr(model, "_orig_mod"):
+        notify_once("torch.compile is ignored: PPO makes its own passes.")
+        model = model._orig_mod
     for name in {VALUE_HEAD, REFERENCE} & dict(model.named_children()).keys():
         delattr(model, name)
     if not hasattr(model, "peft_config"):
@@ -82,6 +85,8 @@ def _translate_best_metric(args: TrainingArguments) -> None:
     elif name == "reward/mean":
         notify_once("What trlX calls reward/mean is called reward here, and picks the best model.")
         args.metric_for_best_model = "reward"
+    if args.lr_scheduler_type == "reduce_lr_on_plateau" and args.greater_is_better:  # It would wait for a fall.
+        args.lr_scheduler_kwargs = {"mode": "max", **(args.lr_scheduler_kwargs or {})}
 
 
 def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, vocab_size: int) -> tuple[int, ...]:

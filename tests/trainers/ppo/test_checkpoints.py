@@ -51,6 +51,14 @@ def test_resumed_equals_unbroken(kind, bf16, make, tmp_path, caplog):
     assert "missing keys" not in caplog.text
 
 
+def test_a_log_that_spans_the_break_is_the_unbroken_runs(make, tmp_path):
+    unbroken, resumed = make(logging_steps=7), make(logging_steps=7, save_strategy="no")
+    unbroken.train()
+    resumed.train(tmp_path / "run/checkpoint-3")
+    for name in ("reward", "kl", "kl_coef", "value_loss", "clip_fraction", "logprob_gap_max"):
+        assert logged(resumed, name) == logged(unbroken, name), name
+
+
 @pytest.mark.parametrize("kind", ["whole", "top"])
 def test_the_reference_survives_a_resume_from_the_checkpoints_own_weights(kind, make, tmp_path):
     unbroken, checkpoint = make(kind), tmp_path / "run/checkpoint-3"

@@ -10,7 +10,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig, PromptTuningConfig
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import EarlyStoppingCallback, PreTrainedTokenizerFast
+from transformers import BertConfig, BertForMaskedLM, EarlyStoppingCallback, PreTrainedTokenizerFast
 
 from hf_pretrain import InputError, PPOTrainer
 from hf_pretrain.trainers.curves import CURVES_NAME
@@ -253,6 +253,21 @@ def test_early_stopping(metric, args):
     assert (ppo.state.global_step, ppo.state.best_global_step) == (3, 1)
 
 
+def test_the_plateau_schedule_waits_for_the_reward_to_stop_rising(args):
+    settings = args(max_steps=1, lr_scheduler_type="reduce_lr_on_plateau", eval_strategy="steps", eval_steps=1)
+    ppo = ppo_trainer(policy(), settings, trainer={"eval_dataset": PROMPTS})
+    ppo.train()
+    assert (ppo.lr_scheduler.mode, ppo.lr_scheduler.best) == ("max", *logged(ppo, "eval_reward"))
+
+
+def test_a_compiled_model_is_trained_as_it_was(args, caplog):
+    model, compiled = policy(), torch.compile(policy(), backend="eager")
+    for each in (model, compiled):
+        ppo_trainer(each, args()).train()
+    assert_same_weights(compiled._orig_mod, model, atol=0)
+    assert "torch.compile is ignored" in caplog.text
+
+
 def test_a_second_trainer_is_not_bound_by_the_first(args):
     def trained(model, **settings):
         weights = ppo_trainer(model, args(), **settings).model.named_parameters()
@@ -336,6 +351,8 @@ def test_bad_prompts(prompts, message, args):
 def test_what_cannot_work_is_refused(args):
     with pytest.raises(InputError, match="not a causal LM"):
         ppo_trainer(policy("rwkv").rwkv, args())
+    with pytest.raises(InputError, match="not a causal LM"):
+        ppo_trainer(BertForMaskedLM(BertConfig(vocab_size=9, hidden_size=12, num_hidden_layers=0)), args())
     with pytest.raises(InputError, match="virtual tokens"):
         tuning = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
         ppo_trainer(policy(), args(), trainer={"peft_config": tuning})
