@@ -1,14 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+OLDEST := build/oldest
+TESTS ?= tests
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-installs test-oldest lint bench
 
 demo: .venv/.package
 	$(BIN)/python recipes/pretrain_rwkv.py --output_dir runs/demo --overwrite_output_dir
 
 test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+test-installs: .venv/.extras
+	$(BIN)/pytest tests/installs -m ""
+
+test-oldest: $(OLDEST)/.extras
+	$(OLDEST)/bin/pytest $(TESTS)
 
 lint: .venv/.extras
 	$(BIN)/ruff check .
@@ -28,4 +36,12 @@ bench: .venv/.extras
 
 .venv/.extras: .venv/.package
 	$(PIP) --editable ".[cells,deepspeed,triton,dev]"
+	touch $@
+
+# Every lower bound in setup.cfg, as an exact version.
+$(OLDEST)/.extras: setup.cfg
+	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
+	sed -n 's/^ *\([a-z_-]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg > $(OLDEST)/constraints.txt
+	$(OLDEST)/bin/python -m pip install --quiet --no-compile --constraint $(OLDEST)/constraints.txt \
+		--editable ".[cells,deepspeed,triton,dev]"
 	touch $@
