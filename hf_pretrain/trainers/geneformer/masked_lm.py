@@ -113,8 +113,8 @@ class MaskedLM:
         """`of_hidden` stands in for the output layer, inside whose call a sharded weight is whole."""
         head = self.bare.get_output_embeddings()
         with self._unpadded(wanted=self.labelled, flat=True):
-            if changed_part(head, {"": nn.Linear}) or type(head.weight.data) is not Tensor:
-                notify_once("The output layer is not a plain linear one, so the masked positions' logits are stored.")
+            if changed_part(head, {"": nn.Linear}) or foreign_hook(head) or type(head.weight.data) is not Tensor:
+                notify_once("The output layer has a hook or is not a plain linear one. It gets the masked positions.")
                 return of_logits(_logits_of(self.model(**self.inputs))[0])
             with swapped(head, "forward", lambda hidden: of_hidden(head, hidden.squeeze(0))):
                 return _logits_of(self.model(**self.inputs))
@@ -133,7 +133,8 @@ def obstacle_in(bare: PreTrainedModel) -> str | None:
     """Why a model cannot take the fast path."""
     if type(bare).forward is not modeling_bert.BertForMaskedLM.forward:
         return "it does not have BertForMaskedLM's forward pass"
-    return model_obstacle(bare.bert) or changed_part(bare.cls, _PARTS_OF_HEAD) or foreign_hook(bare.cls)
+    obstacle = model_obstacle(bare.bert) or changed_part(bare.cls, _PARTS_OF_HEAD)
+    return obstacle or foreign_hook(bare.cls, apart_from=bare.get_output_embeddings())
 
 
 def _logits_of(outputs: Any) -> Tensor:

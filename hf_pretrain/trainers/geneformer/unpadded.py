@@ -145,9 +145,9 @@ def changed_part(module: nn.Module, parts: Mapping[str, type[nn.Module]]) -> str
     return None
 
 
-def foreign_hook(module: nn.Module) -> str | None:
+def foreign_hook(module: nn.Module, apart_from: nn.Module | None = None) -> str | None:
     """A hook would see other shapes than it expects, or not be called."""
-    for part in module.modules():
+    for part in (part for part in module.modules() if part is not apart_from):
         for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values()):
             if not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_KNOWN_HOOKS):
                 return f"its {type(part).__name__} has a forward hook"

@@ -48,6 +48,12 @@ class Doubled(BertForMaskedLM):
         return outputs
 
 
+def with_cooled_logits():
+    model = bert()
+    model.get_output_embeddings().register_forward_hook(lambda _, __, logits: logits / 2)
+    return model
+
+
 def hooked():
     model = bert()
     model.bert.encoder.layer[0].attention.register_forward_hook(lambda _, __, outputs: (outputs[0] * 2, outputs[1]))
@@ -113,6 +119,7 @@ def test_batches_on_the_fast_path(collator, arguments, caplog):
         (partial(bert, Doubled), hide_thirds, "BertForMaskedLM's forward pass"),
         (roberta, hide_thirds, "BertForMaskedLM's forward pass"),
         (hooked, hide_thirds, "BertAttention has a forward hook"),
+        (with_cooled_logits, hide_thirds, "It gets the masked positions"),
         (partial(bert, is_decoder=True), hide_thirds, "attention is causal"),
         (lambda: with_lora(bert(), ["query"], modules_to_save=["cls"]), hide_thirds, "stock BertOnlyMLMHead"),
         (lambda: with_lora(bert(tie_word_embeddings=False), ["decoder"]), hide_thirds, "not a plain linear one"),
