@@ -131,10 +131,12 @@ def _opaque_product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     return _onednn_product(left, right, bias)
 
 
+def _opaque_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    left, right = ctx.saved_tensors
+    return _gradients(functools.partial(_opaque_product, bias=None), grad, left, right, ctx.needs_input_grad)
+
+
 _opaque_product.register_fake(lambda left, right, bias: left.new_empty(left.shape[0], right.shape[1]))
 _opaque_product.register_autograd(
-    lambda ctx, grad: _gradients(
-        functools.partial(_opaque_product, bias=None), grad, *ctx.saved_tensors, ctx.needs_input_grad
-    ),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[:2]),
+    _opaque_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[:2])
 )

@@ -56,7 +56,7 @@ class TiledSweep:
         if smoothing:
             mean_word, words = self.weight.mean(0), len(self.weight)
             losses -= smoothing * (self.rows @ mean_word + (0 if self.bias is None else self.bias.mean()))
-            slopes = mean_word, self.rows.sum(0) / words, len(self.rows) / words
+            slopes = mean_word, self.rows.sum(0) / words, torch.tensor(len(self.rows) / words)
             for gradient, slope in zip(self.gradients, slopes, strict=True):
                 if gradient is not None:
                     gradient -= smoothing * slope
