@@ -17,7 +17,7 @@ from hf_pretrain.formats.loading import load_pretrained
 from hf_pretrain.formats.model_card import CUSTOM_CODE_TAG, Card, as_text, chosen_metadata
 from hf_pretrain.formats.publishable import CARD_NAME, model_files, read_settings, report_files, require_model, snapshot
 from hf_pretrain.formats.scrubbing import scrub
-from hf_pretrain.formats.uploading import Repository, may_pass
+from hf_pretrain.formats.uploading import Repository, expecting_answers, may_pass
 from hf_pretrain.models.remote_code import ConfigWithCode
 from hf_pretrain.textfile import find_fault, open_text
 
@@ -73,8 +73,9 @@ class Push:
     def send(self) -> CommitInfo:
         """May be called again after a failure."""
         self.repository.connect()  # The card names the repository with its owner.
-        self._clean()
-        return self.repository.upload(self.files, self.message)
+        with expecting_answers("pushing"):
+            self._clean()
+            return self.repository.upload(self.files, self.message)
 
     def send_patiently(self) -> CommitInfo:
         """The client retries uploads by itself, but not the commit."""

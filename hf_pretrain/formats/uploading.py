@@ -1,14 +1,16 @@
 """A model repository on the Hub, which takes a folder as one commit."""
 
+import contextlib
 import json
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_token, is_offline_mode
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import get_session, validate_repo_id
 
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.formats.model_card import is_replaceable, is_unedited
@@ -17,6 +19,7 @@ from hf_pretrain.formats.publishable import CARD_NAME, MODEL_FILES, TOKENIZER_PA
 _REFUSALS = (401, 402, 403)
 _TOKEN_CURE = "Run `hf auth login`, or set HF_TOKEN, with a token that may write"
 _TEXT_SUFFIXES = (".md", ".json", ".py", ".jinja")
+_SECONDS_OF_SILENCE = {"connecting": 15, "pushing": 90}  # The Hub may take a minute over a large commit.
 
 
 def may_pass(error: BaseException) -> bool:
@@ -24,6 +27,22 @@ def may_pass(error: BaseException) -> bool:
     if isinstance(error, HfHubHTTPError):
         return error.response.status_code >= 500 or error.response.status_code in (408, 429)
     return not isinstance(error, ValueError) or isinstance(error, json.JSONDecodeError)  # A proxy's error page.
+
+
+@contextlib.contextmanager
+def expecting_answers(task: str) -> Iterator[None]:
+    """The client waits for ever, and has no option for that. This limits silence, not the length of an upload."""
+
+    def limit(request: Any) -> None:
+        waits = request.extensions["timeout"]
+        request.extensions["timeout"] = {phase: wait or _SECONDS_OF_SILENCE[task] for phase, wait in waits.items()}
+
+    hooks = get_session().event_hooks["request"]
+    hooks.append(limit)
+    try:
+        yield
+    finally:
+        hooks.remove(limit)
 
 
 @dataclass
@@ -52,6 +71,7 @@ class Repository:
         self._api = HfApi(token=self.token, library_name="hf_pretrain")
         self._connected = False
 
+    @expecting_answers("connecting")
     def connect(self) -> None:
         """Make the repository and the branch. A refusal is an `InputError`; any other error may pass with time."""
         if self._connected:

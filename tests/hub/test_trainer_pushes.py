@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainerCallback
 from hf_pretrain import InputError
 from hf_pretrain.errors import TrainingInterrupted
 from tests.hub.runs import NAME, TEXTS, assert_same_logits, fetch, follow_the_card, trainer_for
-from tests.mock_hub import TOKEN
+from tests.mock_hub import TOKEN, Refusal
 from tests.trainers.decoders import assert_same_weights
 
 PATIENCE = 60
@@ -191,3 +191,21 @@ def test_trainer_still_pushes_only_through_the_methods_that_we_replace():
     assert uses_the_hub == {"init_hf_repo", "push_to_hub", "_push_from_checkpoint"}
     assert "self._finish_current_push()" in inspect.getsource(Trainer._finalize_training)
     assert "push_to_hub and not _internal_call" in inspect.getsource(Trainer.save_model)
+
+
+@pytest.mark.parametrize("route", ["create", "info", "commit"])
+def test_a_hub_that_stops_answering_holds_up_nothing(route, hub, tmp_path, caplog, monkeypatch):
+    def hang():
+        released.wait(PATIENCE)
+        raise Refusal(503, "Too late")
+
+    released, hub.before[route] = threading.Event(), hang
+    with monkeypatch.context() as patch:
+        patch.setattr("hf_pretrain.formats.uploading._SECONDS_OF_SILENCE", {"connecting": 0.2, "pushing": 0.2})
+        trainer = trainer_for(tmp_path, max_steps=1)
+        assert trainer.train().global_step == 1
+    assert "timed out. The model is safe" in caplog.text
+    hub.before.clear()
+    released.set()
+    trainer.push_to_hub()
+    assert_same_logits(follow_the_card(hub), trainer.model)
