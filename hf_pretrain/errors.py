@@ -8,6 +8,8 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 
+from tqdm import tqdm
+
 logger = logging.getLogger("hf_pretrain")
 
 
@@ -33,7 +35,8 @@ def exit_on_input_error() -> Iterator[None]:
 def notify_once(message: str) -> None:
     """Report a fallback, an ignored option or a guessed setting, once on each machine."""
     if os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
-        logger.warning(message)
+        with tqdm.external_write_mode(sys.stderr, nolock=True):  # On its own line, and not at the end of a bar.
+            logger.warning(message)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

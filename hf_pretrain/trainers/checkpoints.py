@@ -54,7 +54,7 @@ class Manifest:
     def seal(self, checkpoint: Path) -> None:
         files = [path for path in sorted(checkpoint.rglob("*")) if path.is_file() and path.name not in _INESSENTIAL]
         for path in files:
-            _flush(path)
+            flush(path)
         self.files = {path.relative_to(checkpoint).as_posix(): path.stat().st_size for path in files}
         write_json(checkpoint / MANIFEST_NAME, dataclasses.asdict(self))
 
@@ -106,15 +106,22 @@ def _is_json(path: Path) -> bool:
 def checkpoints_in(folder: Path) -> list[Path]:
     """Newest first."""
     found = [path for path in folder.glob("checkpoint-*") if _NAME.fullmatch(path.name) and path.is_dir()]
-    return sorted(found, key=lambda path: (Manifest.read(path).run, int(path.name.rpartition("-")[2])), reverse=True)
+    return sorted(found, key=lambda path: (Manifest.read(path).run, _step_of(path)), reverse=True)
 
 
 def newest_whole(folder: Path) -> Path | None:
-    for checkpoint in checkpoints_in(folder):
-        if (fault := fault_of(checkpoint)) is None:
-            return checkpoint
-        notify_once(f"{checkpoint} is skipped: {fault}.")
-    return None
+    checkpoints = checkpoints_in(folder)
+    newest = next((path for path in checkpoints if fault_of(path) is None), None)
+    skipped = checkpoints[: checkpoints.index(newest)] if newest else checkpoints
+    if newest:  # One that has lost its manifest sorts last, though it may be the newest.
+        skipped += [path for path in checkpoints if _step_of(path) > _step_of(newest) and not Manifest.read(path).run]
+    for path in skipped:
+        notify_once(f"{path} is skipped: {fault_of(path) or 'nothing in it says that it belongs to this run'}.")
+    return newest
+
+
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.rpartition("-")[2])
 
 
 def require_resumable(checkpoint: Path) -> None:
@@ -174,11 +181,11 @@ def read_json(path: Path) -> Any:
 def write_json(path: Path, contents: Any) -> None:
     draft = path.with_name(f".{path.name}")
     draft.write_text(json.dumps(contents, indent=2) + "\n", encoding="utf-8")
-    _flush(draft)
+    flush(draft)
     draft.replace(path)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     """Without this, a file of the right size may hold zeros after a power cut."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())

@@ -60,6 +60,10 @@ class PushQueue:
         self._changed = threading.Condition()
         self._working = self._finishing = False
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A search with Ray pickles the trainer, and a copy has no pushes of its own."""
+        return type(self), ()
+
     def add_checkpoint(self, push: CheckpointPush, *, replaceable: bool) -> None:
         """A `replaceable` push gives way to the next one, if it has not gone through by then."""
         with self._changed:

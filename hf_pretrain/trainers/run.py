@@ -10,11 +10,12 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.utils.logging import disable_progress_bar
 
 from hf_pretrain.errors import InputError, TrainingInterrupted, notify_once
+from hf_pretrain.formats.publishable import require_model
 from hf_pretrain.generation import generate_text
 from hf_pretrain.trainers.arguments import RecipeOptions
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.base.publishing import push_finished_run
-from hf_pretrain.trainers.checkpoints import checkpoints_in, newest_whole, read_json, require_resumable
+from hf_pretrain.trainers.checkpoints import checkpoints_in, flush, newest_whole, read_json, require_resumable
 from hf_pretrain.trainers.curves import CURVES_NAME
 from hf_pretrain.trainers.run_folder import (
     ADAPTER_FOLDER,
@@ -23,6 +24,7 @@ from hf_pretrain.trainers.run_folder import (
     outputs_in,
     outputs_set_aside,
     protect_inputs,
+    settle_replacement,
 )
 from hf_pretrain.trainers.run_record import ADJUSTABLE, DISRUPTIVE, LENGTHS, RunRecord
 
@@ -32,7 +34,7 @@ _CURE = "Use another --output_dir, or pass --overwrite_output_dir to replace it.
 
 
 class Run:
-    """Looks at `args.output_dir` when made, and changes nothing there until `train`.
+    """Looks at `args.output_dir` when made, and replaces nothing there until `train`.
 
     Args:
         fingerprints: What else must stay the same for the run to continue, such as digests of its data.
@@ -53,6 +55,10 @@ class Run:
         self.checkpoint = Path(args.resume_from_checkpoint) if args.resume_from_checkpoint else None
         self._allow_changes = options.allow_changes or args.ignore_data_skip
         self._adjustable = {*ADJUSTABLE, *adjustable}
+        self._overwrites = options.overwrite_output_dir
+        with args.main_process_first(local=False):
+            if args.should_save:
+                settle_replacement(self.folder)
         self._record = RunRecord.of(args, options, dict(fingerprints))
         self._record.resumed_from = self.checkpoint.name if self.checkpoint else None
         self._inputs = {name: getattr(options, name) for name in options.inputs}
@@ -86,25 +92,39 @@ class Run:
         trainer.accelerator.wait_for_everyone()
         starts_here = self._is_new and self.args.should_save
         try:
-            with outputs_set_aside(self.folder) if starts_here else contextlib.nullcontext():
+            with (
+                trainer._explaining_a_failed_write(self.folder),
+                outputs_set_aside(self.folder) if starts_here else contextlib.nullcontext(),
+            ):
                 if starts_here:
                     self._record.write(self.folder)
                 trainer.accelerator.wait_for_everyone()
                 trainer.train(self.checkpoint and str(self.checkpoint), allow_changes=self._allow_changes)
+                self._save_the_result(trainer)
+            self._say(f"Model: {self.folder}\nCurves: {self.folder / CURVES_NAME}")
+            trainer._publish_saved_model()
         except KeyboardInterrupt as stop:
-            self._say("Interrupted. The same command goes on from the last checkpoint, if there is one.")
+            command = "Without --overwrite_output_dir, the" if self._overwrites else "The"
+            self._say(f"Interrupted. {command} same command goes on from the last checkpoint, if there is one.")
             raise SystemExit(stop.code if isinstance(stop, TrainingInterrupted) else 130) from None
 
-        self._commit()
+    def _save_the_result(self, trainer: BaseTrainer) -> None:
+        """The run counts as finished only once all of this is on the disk."""
+        if self.args.should_save:
+            self._record.write(self.folder)
         trainer.save_state()
         if hasattr(trainer.model, "merge_and_unload"):  # An adapter alone is of no use if its base was never saved.
             trainer._save_without_pushing(self.folder / ADAPTER_FOLDER)
+            self._commit()
             trainer.merge_adapter()
         trainer._save_without_pushing(self.folder)
+        self._commit()
+        trainer.create_model_card()
+        if self.args.should_save:
+            for path in filter(Path.is_file, [*outputs_in(self.folder), *self.folder.glob(f"{ADAPTER_FOLDER}/*")]):
+                flush(path)
         self._record.finished = trainer.state.global_step >= trainer.state.max_steps
         self._commit()
-        self._say(f"Model: {self.folder}\nCurves: {self.folder / CURVES_NAME}")
-        trainer._publish_saved_model()
 
     def show_sample(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str = "") -> None:
         """Print what the model writes after `prompt`. Every process must call this."""
@@ -138,11 +158,14 @@ class Run:
 
         # A named checkpoint counts once. After that the same command goes on from where it got to.
         if self._record.resumed_from in (None, earlier.resumed_from):
-            self._record.resumed_from = earlier.resumed_from
+            self._record.resumed_from, named = earlier.resumed_from, self.checkpoint
+            earlier.finished = earlier.finished and self._holds_a_whole_model()
             if earlier.finished and not changes:
                 self._record.finished, self.checkpoint = True, None
                 return
             self.checkpoint = newest_whole(self.folder) or self.checkpoint
+            if named and self.checkpoint and named.resolve() != self.checkpoint.resolve():
+                notify_once(f"The run has already gone back to {named}. To do so again, remove the later checkpoints.")
             if earlier.finished:
                 self._require_an_extension(changes)
             if self.checkpoint is None and checkpoints_in(self.folder):
@@ -155,6 +178,14 @@ class Run:
                     f"--allow_changes. {_CURE}"
                 )
             notify_once(f"Going on despite changes: {listed}.")
+
+    def _holds_a_whole_model(self) -> bool:
+        try:
+            require_model(self.folder)
+        except InputError:
+            notify_once(f"The run in {self.folder} was finished, but its model is missing or cut short.")
+            return False
+        return True
 
     def _require_an_extension(self, changes: dict[str, str]) -> None:
         reached = read_json(self.folder / TRAINER_STATE_NAME) or {}

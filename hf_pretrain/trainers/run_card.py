@@ -77,7 +77,7 @@ def _data(trainer: Any, options: CardOptions, inputs: Mapping[str, Any]) -> dict
     data: dict[str, Any] = {"Dataset": _listed(options.dataset or options.dataset_tags or named)}
     data["Configuration"] = _listed(options.dataset_args)
     data |= {f"--{name}": [_shortened(path) for path in _listed(paths)] for name, paths in inputs.items()}
-    for role, examples in (("Training", dataset), ("Held-out", trainer.eval_dataset)):
+    for role, examples in (("Training", dataset), ("Evaluation", trainer.eval_dataset)):
         if isinstance(getattr(examples, "tokens", None), TokenSequence):  # Windows over one long text.
             data[f"{role} tokens"] = len(examples.tokens)
         elif hasattr(examples, "__len__") and not isinstance(examples, dict):

@@ -3,20 +3,21 @@
 import contextlib
 import glob
 import re
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from hf_pretrain.errors import InputError
 from hf_pretrain.formats.writing import CODE_FILES
+from hf_pretrain.trainers.checkpoints import checkpoints_in, discard, fault_of
 from hf_pretrain.trainers.curves import CURVES_NAME
 from hf_pretrain.trainers.run_record import RECORD_NAME
 from hf_pretrain.trainers.samples import SAMPLES_NAME
 
 ADAPTER_FOLDER = "adapter"
 REPORTS = (RECORD_NAME, CURVES_NAME, SAMPLES_NAME)
-_REPLACED_FOLDER = ".replaced"
+# An earlier run is either all in the first, or partly in the second and partly in the output folder.
+_REPLACED_FOLDER, _MOVING_FOLDER = ".replaced", ".moving"
 _RESULTS = re.compile(
     r"checkpoint-\d+|adapter|(adapter_|generation_|tokenizer_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors"
     r"|model\.safetensors\.index\.json|tokenizer\.(json|model)|vocab\.json|merges\.txt"
@@ -46,22 +47,33 @@ def protect_inputs(output_dir: Path, inputs: Mapping[str, Any]) -> None:
 @contextlib.contextmanager
 def outputs_set_aside(folder: Path) -> Iterator[None]:
     """They come back after an error, unless `delete_replaced` was called before it."""
-    aside = folder / _REPLACED_FOLDER
-    if outputs := outputs_in(folder):
-        delete_replaced(folder)
-        _move(outputs, aside)
     try:
+        if outputs := outputs_in(folder):
+            _move(outputs, folder / _MOVING_FOLDER)
+            (folder / _MOVING_FOLDER).rename(folder / _REPLACED_FOLDER)
         yield
     except BaseException:
-        if aside.is_dir():
-            _move(outputs_in(folder), aside / _REPLACED_FOLDER)
-            _move([path for path in aside.iterdir() if path.name != _REPLACED_FOLDER], folder)
-            shutil.rmtree(aside)
+        settle_replacement(folder)
         raise
 
 
+def settle_replacement(folder: Path) -> None:
+    """Bring back what was set aside, unless the run that took its place has a checkpoint. May be killed anywhere."""
+    replaced, moving = folder / _REPLACED_FOLDER, folder / _MOVING_FOLDER
+    if replaced.is_dir() and any(fault_of(checkpoint) is None for checkpoint in checkpoints_in(folder)):
+        delete_replaced(folder)
+    elif replaced.is_dir():
+        for path in outputs_in(folder):
+            (discard if path.is_dir() else Path.unlink)(path)
+        replaced.rename(moving)
+    if moving.is_dir():
+        _move(list(moving.iterdir()), folder)
+        moving.rmdir()
+
+
 def delete_replaced(folder: Path) -> None:
-    shutil.rmtree(folder / _REPLACED_FOLDER, ignore_errors=True)
+    if (folder / _REPLACED_FOLDER).is_dir():
+        discard(folder / _REPLACED_FOLDER)
 
 
 def _move(paths: list[Path], folder: Path) -> None:

@@ -121,8 +121,7 @@ class Publishing(Trainer):
         return self._push_saved_model(commit_message or _FINAL_MESSAGE, blocking, token, revision, private)
 
     def _publish_saved_model(self) -> None:
-        """For a recipe, once its folder is complete: write the card, and push if the arguments say so."""
-        self.create_model_card()
+        """For a recipe, once its folder is complete: push it, if the arguments say so."""
         if self.args.push_to_hub and (commit := self._push_saved_model(_FINAL_MESSAGE)):
             print(f"Pushed: {commit.commit_url}")
 

@@ -23,12 +23,12 @@ class Recovery(Resuming):
         super().__init__(*args, **kwargs)
         self._stop_request = StopRequest()
         self._losses: list[torch.Tensor] = []
-        self._bad_steps = 0
+        self._bad_steps = self._checked_step = 0
         if self.pop_callback(JITCheckpointCallback):
             notify_once("enable_jit_checkpoint is not needed: SIGTERM always saves at the end of the step.")
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
-        self._losses, self._bad_steps = [], 0
+        self._losses, self._bad_steps, self._checked_step = [], 0, 0
         with self._stop_request.listening(), self._explaining_a_failed_write(Path(self.args.output_dir)):
             return super().train(*args, **kwargs)
 
@@ -42,12 +42,17 @@ class Recovery(Resuming):
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """Trainer calls this after each step and each epoch."""
         (signal,) = self._largest_on_any_process(self._stop_request.signal)
-        stopping = signal and self.state.global_step < self.state.max_steps
+        stopping = signal and self.state.global_step < self.state.max_steps and not self._epoch_end_comes_next()
+        self._checked_step = self.state.global_step
         if stopping and self.args.metric_for_best_model is None:  # A scheduler kills what is slow to stop.
             self.control.should_evaluate = False
         super()._maybe_log_save_evaluate(*args, **kwargs)
         if stopping:
             self._stop(signal)
+
+    def _epoch_end_comes_next(self) -> bool:
+        """A resumed run would begin with the next epoch, and never evaluate this one."""
+        return float(self.state.epoch).is_integer() and self._checked_step != self.state.global_step
 
     def _stop(self, signal: int) -> NoReturn:
         if self._saved_step != self.state.global_step:

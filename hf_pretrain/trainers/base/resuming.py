@@ -23,7 +23,9 @@ _SCHEDULE = (
 class Resuming(Saving):
     _checkpoint: str | None = None
     _wanted: OptimizerSettings | None = None
+    _made: tuple[int, dict[str, Any]] | None = None
     _replica: Any
+    optimizer: Any
     final_learning_rate: float | None
 
     def train(
@@ -44,9 +46,29 @@ class Resuming(Saving):
             self._earlier = {"max_steps": state["max_steps"]} | Manifest.read(checkpoint).settings
             self._saved_step = state["global_step"]
             self._check_engine()
-        if self.args.should_save:
-            self._run_number = run_number(Path(self.args.output_dir), checkpoint)
+        self._drop_an_outdated_optimizer()
         return super().train(self._checkpoint, *args, **kwargs)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        is_new = self.optimizer is None
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if is_new:
+            self._made = id(optimizer), self._optimizer_arguments()
+        return optimizer
+
+    def _optimizer_arguments(self) -> dict[str, Any]:
+        return {name: getattr(self.args, name, None) for name in OptimizerSettings.NAMES}
+
+    def _drop_an_outdated_optimizer(self) -> None:
+        """A second `train()` would keep the first one's optimizer, and so ignore a rate that was lowered since."""
+        if self._made is None or self.optimizer is None or self.model_init is not None:
+            return
+        made, arguments = self._made
+        changes = describe_changes(arguments, self._optimizer_arguments(), arguments)
+        if changes and made == id(getattr(self.optimizer, "optimizer", self.optimizer)):  # Inside accelerate's wrapper.
+            self.optimizer = None
+            if not self._checkpoint:
+                notify_once(f"Training with a new optimizer, since {changes}.")
 
     def _choose_checkpoint(self, wanted: Any) -> Path | None:
         if not wanted:
@@ -97,6 +119,8 @@ class Resuming(Saving):
             "max_grad_norm": self.args.max_grad_norm,
         }
         self._check_position()
+        if self.args.should_save:  # Each trial of a search has its own folder.
+            self._run_number = run_number(Path(self._get_output_dir(self._trial)), self._newest_checkpoint)
         position = super()._init_training_state(max_steps, steps_per_epoch, *args, **kwargs)
         self.state.compute_steps(self.args, max_steps)  # Trainer would log and save at the checkpoint's intervals.
         self.state.train_batch_size = self._train_batch_size

@@ -90,7 +90,7 @@ class Saving(Trainer):
     def _explaining_a_failed_write(self, folder: Path, discard_it: bool = False) -> Iterator[None]:
         try:
             yield
-        except (OSError, SafetensorError, RuntimeError) as error:
+        except Exception as error:  # The tokenizers library raises nothing narrower.
             if (cause := _cause_of_failed_write(error)) is None:
                 raise
             free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
@@ -107,4 +107,7 @@ def _cause_of_failed_write(error: BaseException) -> str | None:
         return error.strerror if error.errno in (*_NO_ROOM, errno.EROFS) else None
     if isinstance(error, SafetensorError):
         return str(error).rpartition("I/O error: ")[2] if "I/O error" in str(error) else None
-    return "the disk is full or failing" if any(text in str(error) for text in _TORCH_WRITE_FAILURES) else None
+    if type(error) is Exception and str(error).endswith(tuple(f"(os error {number})" for number in _NO_ROOM)):
+        return str(error)
+    is_torchs = isinstance(error, RuntimeError) and any(text in str(error) for text in _TORCH_WRITE_FAILURES)
+    return "the disk is full or failing" if is_torchs else None

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 
 from hf_pretrain import InputError
@@ -65,3 +67,22 @@ def test_new_intervals_apply(tmp_path):
     trained(tmp_path, max_steps=2)
     trained(tmp_path, resume=True, save_steps=3)
     assert saved_steps(tmp_path) == [2, 3, 6]
+
+
+def test_a_rate_lowered_on_the_same_trainer_applies(tmp_path, caplog):
+    trainer = trained(tmp_path, lr_scheduler_type="constant")
+    trainer.args.learning_rate, trainer.args.adam_beta2 = 0.002, 0.9
+    trainer.train(tmp_path / "checkpoint-4")
+    assert "learning_rate was 0.01, now 0.002" in caplog.text
+    changes = {"lr_scheduler_type": "constant", "learning_rate": 0.002, "adam_beta2": 0.9}
+    assert_same_weights(trainer.model, trained(tmp_path, resume=tmp_path / "checkpoint-4", **changes).model, atol=0)
+
+    trainer.args.learning_rate = 0.001
+    trainer.train()
+    assert logged(trainer, "learning_rate") == [0.001] * 6
+
+
+def test_a_trainer_can_be_pickled_for_a_search(tmp_path):
+    copy = pickle.loads(pickle.dumps(trainer_in(tmp_path)))
+    copy.train()
+    assert_same_weights(copy.model, trained(tmp_path / "original").model, atol=0)

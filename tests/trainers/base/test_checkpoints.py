@@ -2,12 +2,13 @@ import inspect
 import json
 import resource
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import Trainer
 
-from hf_pretrain import InputError
+from hf_pretrain import CharTokenizer, InputError
 from tests.trainers.base.runs import At, saved_steps, trained, trainer_in
 from tests.trainers.decoders import assert_same_weights, documents, logged
 
@@ -130,3 +131,27 @@ def test_a_full_disk_is_a_clear_error_and_the_last_checkpoint_stays(failing, tmp
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert saved_steps(tmp_path) == [2]
     assert_same_weights(trained(tmp_path, resume=True).model, trained(tmp_path / "unbroken").model, atol=0)
+
+
+@pytest.mark.parametrize("damage", [cut, lambda path: path.unlink()], ids=["cut", "missing"])
+def test_a_checkpoint_without_its_manifest_is_not_skipped_in_silence(damage, tmp_path, caplog):
+    trained(tmp_path)
+    damage(tmp_path / "checkpoint-6" / "checkpoint.json")
+    trained(tmp_path, resume=True)
+    assert "checkpoint-6 is skipped" in caplog.text
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_disk_that_fills_under_the_tokenizer_is_a_clear_error(tmp_path):
+    trainer = trainer_in(tmp_path)
+    trainer.processing_class = CharTokenizer.from_text("abc")
+    (tmp_path / "tokenizer.json").symlink_to("/dev/full")
+    with pytest.raises(InputError, match="No space left"):
+        trainer.save_model()
+
+
+def test_a_repeated_trial_keeps_its_own_newest_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(Trainer, "_get_output_dir", lambda self, trial: str(tmp_path / "run-0"))
+    trained(tmp_path, save_total_limit=1)
+    trained(tmp_path, save_total_limit=1, max_steps=4)
+    assert saved_steps(tmp_path / "run-0") == [4, 6]

@@ -7,7 +7,7 @@ import torch
 
 from hf_pretrain import InputError, TrainingInterrupted
 from tests.trainers.base.runs import At, saved_steps, send, trained, trainer_in
-from tests.trainers.decoders import assert_same_weights
+from tests.trainers.decoders import assert_same_weights, logged
 
 
 def spoil_gradient(model):
@@ -87,3 +87,13 @@ def test_a_step_that_the_loss_scaler_skips_is_no_error(tmp_path):
     trainer.train()
     assert trainer.accelerator.scaler.get_scale() == 2
     assert saved_steps(tmp_path) == [2, 4, 6]
+
+
+def test_a_signal_at_the_end_of_an_epoch_loses_no_evaluation(tmp_path):
+    by_epoch = {"max_steps": 10, "eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+    with pytest.raises(TrainingInterrupted):
+        trained(tmp_path, At("on_step_end", 5, send(signal.SIGTERM)), **by_epoch)
+    assert saved_steps(tmp_path) == [5]
+    resumed, unbroken = trained(tmp_path, resume=True, **by_epoch), trained(tmp_path / "unbroken", **by_epoch)
+    assert logged(resumed, "eval_loss") == logged(unbroken, "eval_loss")
+    assert_same_weights(resumed.model, unbroken.model, atol=0)
