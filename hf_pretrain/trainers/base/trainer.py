@@ -41,7 +41,7 @@ class BaseTrainer(Publishing, Recovery, Sharding):
         check_arguments(self.args, final_learning_rate, self.lr_scheduler is not None, self._groups_by_length)
         check_best_metric(self.args, self._metrics_to_minimize)
         self._keep_to_one_gpu()
-        self._rows_by_dataset: dict[tuple[int, bool], tuple[Any, Any]] = {}
+        self._rows_by_dataset: dict[tuple[int, bool, int | None], tuple[Any, Any]] = {}
         self._evaluation_sums: dict[str, float] = {}
         self._flop_counter = FlopCounter(self.model, self._attention_is_causal)
 
@@ -130,9 +130,9 @@ class BaseTrainer(Publishing, Recovery, Sharding):
         return self._loader(rows, self._sampler(rows, self.args.eval_batch_size))
 
     def _rows(self, dataset: Any, training: bool) -> Any:
-        key = id(dataset), training
+        seed = self._data_seed if training else None
+        key = id(dataset), training, seed
         if key not in self._rows_by_dataset:
-            seed = self._data_seed if training else None
             rows = dataset if isinstance(dataset, Rows) else self._build_rows(dataset, seed, training)
             if isinstance(rows, Rows) and len(rows) == 0:
                 raise InputError(f"The {'training' if training else 'evaluation'} dataset holds no tokens.")

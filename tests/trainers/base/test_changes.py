@@ -1,6 +1,7 @@
 import pickle
 
 import pytest
+from accelerate.state import GradientState
 
 from hf_pretrain import InputError
 from tests.trainers.base.runs import At, saved_steps, trained, trainer_in
@@ -83,6 +84,14 @@ def test_a_rate_lowered_on_the_same_trainer_applies(tmp_path, caplog):
 
 
 def test_a_trainer_can_be_pickled_for_a_search(tmp_path):
+    GradientState._reset_state()  # It is shared, and holds weak references to earlier tests' loaders.
     copy = pickle.loads(pickle.dumps(trainer_in(tmp_path)))
     copy.train()
     assert_same_weights(copy.model, trained(tmp_path / "original").model, atol=0)
+
+
+def test_a_new_seed_on_the_same_trainer_gives_a_new_order(tmp_path):
+    trainer = trained(tmp_path, dropout=0, learning_rate=0)
+    first, trainer.args.seed = logged(trainer, "loss"), 1
+    trainer.train()
+    assert logged(trainer, "loss") == logged(trained(tmp_path, dropout=0, learning_rate=0, seed=1), "loss") != first
