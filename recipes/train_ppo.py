@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     else:
         task = RandomWalksTask(options, args)
     args.max_steps = task.max_steps
-    run = Run(args, options, task.fingerprints)
+    run = Run(args, options, task.fingerprints, adjustable=options.adjustable)
     if run.finished:
         return
 

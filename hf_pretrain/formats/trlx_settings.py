@@ -71,7 +71,7 @@ _CHOICES = {
 _WITHOUT_EFFECT = {
     "train.trainer": "there is one trainer, and --deepspeed or --tensor_parallel_size spreads it",
     "train.trainer_kwargs": "the model comes from --model_name_or_path or a preset",
-    "train.rollout_logging_dir": "evaluation writes its samples to samples.jsonl",
+    "train.rollout_logging_dir": "rollouts are not logged, but a reward function sees each one and can save it",
     "model.model_extra_configs": "the model loads with its saved configuration",
     "model.peft_config.lora_dropout": "dropout is off in PPO",
     "tokenizer.padding_side": "the trainer does its own padding",
@@ -112,11 +112,10 @@ def read_trlx_keys(argument: str) -> Keys:
 
 def trlx_settings(keys: Keys, current: Mapping[str, Any]) -> Keys:
     """The options that `keys` stand for. `current` has the batch's size and accumulation as they are without them."""
+    keys = {key: _among_choices(key, setting) for key, setting in keys.items()}
     values = {key: setting.value for key, setting in keys.items()}
-    for key, (value, place, _) in keys.items():
-        if value is not None and key in _CHOICES and value not in _CHOICES[key]:
-            raise InputError(f"{place}: {key} is {value!r}, but must be {' or '.join(map(str, _CHOICES[key]))}.")
-        if value and key in _WITHOUT_EFFECT:
+    for key, value in values.items():
+        if value and key in _WITHOUT_EFFECT and value != "AcceleratePPOTrainer":
             notify_once(f"{key} has no effect: {_WITHOUT_EFFECT[key]}.")
         if value and key in _ENVIRONMENT:
             os.environ[_ENVIRONMENT[key]] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
@@ -131,6 +130,17 @@ def trlx_settings(keys: Keys, current: Mapping[str, Any]) -> Keys:
         found["gen_experience_kwargs"] = _under("method.gen_experience_kwargs", values) or None
     settings = {_RENAMED[key]: setting for key, setting in keys.items() if key in _RENAMED}
     return settings | {name: Setting(value, "trlX's settings") for name, value in found.items()}
+
+
+def _among_choices(key: str, setting: Setting) -> Setting:
+    """trlX looks names up in lower case, and its own files spell them either way."""
+    if setting.value is None or key not in _CHOICES:
+        return setting
+    for choice in _CHOICES[key]:
+        if setting.value == choice or str(setting.value).lower() == str(choice).lower():
+            return setting._replace(value=choice)
+    choices = " or ".join(map(str, _CHOICES[key]))
+    raise InputError(f"{setting.place}: {key} is {setting.value!r}, but must be {choices}.")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -153,6 +163,10 @@ def _leaves(key: str, value: Any, place: str) -> Iterator[tuple[str, Setting]]:
         raise InputError(f"{place}: {key} is {value!r}, but must be a mapping.")
     elif free := next((known for known in _WITHOUT_EFFECT if key.startswith(f"{known}.")), None):
         notify_once(f"{key} has no effect: {_WITHOUT_EFFECT[free]}.")
+    elif key.startswith(("method.gen_kwargs.", "method.gen_experience_kwargs.")):
+        section, _, name = key.rpartition(".")
+        hint = did_you_mean(name, SAMPLING_OPTIONS).replace("mean ", f"mean {section}.")
+        raise InputError(f"{place}: {key} is not a known setting. Sampling takes {', '.join(SAMPLING_OPTIONS)}.{hint}")
     else:
         elsewhere = [known for known in _KNOWN if known.endswith(f".{key.rpartition('.')[2]}")]
         sections = {known.rpartition(".")[0] for known in _KNOWN}

@@ -14,6 +14,8 @@ Layer = dict[str, Any]
 # Ways of saying one thing. Setting either side withdraws what earlier layers said on the other.
 _RIVALS = [
     ("max_steps", "num_train_epochs"),
+    ("num_rounds", "max_steps"),
+    ("num_rounds", "num_train_epochs"),
     ("fp16", "bf16"),
     ("final_learning_rate", "lr_scheduler_type"),
     ("save_every_epochs", "save_steps"),

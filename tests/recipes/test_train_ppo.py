@@ -74,6 +74,19 @@ def test_the_same_command_resumes_after_the_reward_failed(weights, refusal):
     torch.testing.assert_close(weights("broken"), weights("unbroken"), rtol=0, atol=0)
 
 
+def test_ppo_settings_may_change_while_a_run_is_unfinished(history, refusal, caplog):
+    command = f"{OWN} --reward_fn rewards.py --save_steps 2 --logging_steps 1 --eval_strategy no --eval_on_start false"
+    command += " --num_rounds 2 --max_steps 9"
+    Path("budget").write_text("12")
+    refusal(train, command)
+    assert "ends the run after 4 steps" in caplog.text
+    Path("budget").unlink()
+    assert "holds another run" in refusal(train, f"{command} --num_layers_unfrozen 1")
+    train(f"{command} --init_kl_coef 0.5 --temperature 0.7 --chunk_size 4")
+    assert history("runs/train_ppo", "kl_coef") == [0.001, 0.001, 0.5, 0.5]
+    assert "a finished run with other settings" in refusal(train, command)
+
+
 def test_lora_against_a_classifier_leaves_a_whole_model_and_its_adapter():
     tokenizer = CharTokenizer.from_text("abcxyz")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}

@@ -35,6 +35,7 @@ _BEYOND_RANDOM_WALKS = {
     "save_steps": 100,
 }
 _JSON_OBJECT = re.compile(r"\s*\{.*[:}]", re.DOTALL)
+_ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}
 
 
 def parse_ppo_arguments(
@@ -59,6 +60,7 @@ def parse_ppo_arguments(
         options_class, recipe=recipe, default_config=_DEFAULT_CONFIG, argv=flags, translate=translate
     )
     options.gen_experience_kwargs = _as_mapping("gen_experience_kwargs", options.gen_experience_kwargs) or None
+    options.stop_sequences = options.stop_sequences and list(map(_unescaped, options.stop_sequences))
     options.check()
     _split_layers(options, args)
     return options, args
@@ -103,6 +105,11 @@ def _as_mapping(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(mapping, dict):
         raise InputError(f"""{name} is {value!r}, but must be a JSON object, such as '{{"temperature": 0.7}}'.""")
     return mapping
+
+
+def _unescaped(text: str) -> str:
+    """A shell hands on a backslash and an n as they are, and as a stop sequence they would never match."""
+    return re.sub(r"\\.", lambda found: _ESCAPES.get(found[0], found[0]), text)
 
 
 def _precision(chosen: Layer, flags: Sequence[str]) -> dict[str, Setting]:

@@ -68,7 +68,7 @@ class PPOOptions(RecipeOptions):
     num_layers_unfrozen: int = HfArg(default=-1, help="Train only this many top layers. -1 for the whole model.")
     num_value_layers_unfrozen: int = HfArg(default=0, help="Must be 0.")
     seq_length: int | None = HfArg(default=None, help="Tokens in a prompt and its response. By default, the context.")
-    stop_sequences: list[str] | None = HfArg(default=None, help="Texts that end a response.")
+    stop_sequences: list[str] | None = HfArg(default=None, help=r"Texts that end a response. \n is a new line.")
 
     max_new_tokens: int | None = HfArg(default=None, help="The longest response.")
     min_new_tokens: int | None = HfArg(default=None, help="The shortest.")
@@ -100,7 +100,14 @@ class PPOOptions(RecipeOptions):
         *RecipeOptions.inputs,
         *("tokenizer_path", "prompts", "eval_prompts", "reward_fn", "metric_fn", "reward_model"),
     )
-    incidental = ("inline_prompts", "encoding", "park_reward_model", "reward_batch_size", "gen_kwargs", "num_rounds")
+    incidental = (
+        *("inline_prompts", "encoding", "gen_kwargs", "num_rounds"),
+        *("chunk_size", "park_reward_model", "reward_batch_size"),
+    )
+    adjustable = (
+        *(field.name for field in dataclasses.fields(PPOConfig) if field.name != "num_layers_unfrozen"),
+        *SAMPLING_OPTIONS,
+    )
 
     def check(self) -> None:
         """Refuses options that contradict each other, and names those without effect, before anything is loaded."""

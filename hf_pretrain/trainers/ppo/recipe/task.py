@@ -69,7 +69,9 @@ class Task:
         """As in trlX, the lower of `max_steps` and `num_rounds`. It is -1 where `num_train_epochs` decides."""
         limits = [self.args.max_steps] if self.args.max_steps > 0 else []
         if self.options.num_rounds:
-            limits.append(self.options.num_rounds * self._steps_per_round)
+            limits.append(steps := self.options.num_rounds * self._steps_per_round)
+            if steps < self.args.max_steps or "num_train_epochs" in self.options.chosen:
+                notify_once(f"num_rounds (trlX's train.epochs) ends the run after {steps:,} steps.")
         return min(limits, default=-1 if "num_train_epochs" in self.options.chosen else self._default_steps())
 
     def policy(self) -> PreTrainedModel:

@@ -18,7 +18,7 @@ model: {model_path: lvwerra/gpt2-imdb, model_arch_type: causal, num_layers_unfro
 tokenizer: {tokenizer_path: gpt2, padding_side: left, truncation_side: right, tokenizer_extra_configs: {}}
 optimizer: {name: adamw, kwargs: {lr: 3e-5, betas: [0.9, 0.95], eps: 1.0e-8, weight_decay: 1.0e-6}}
 scheduler: {name: cosine_annealing, kwargs: {T_max: 1e12, eta_min: 3.0e-5}}
-method: {name: PPOConfig, num_rollouts: 128, chunk_size: 128, ppo_epochs: 4, init_kl_coef: 0.001, target: null,
+method: {name: ppoconfig, num_rollouts: 128, chunk_size: 128, ppo_epochs: 4, init_kl_coef: 0.001, target: null,
   horizon: 10000, gamma: 1, lam: 0.95, cliprange: 0.2, cliprange_value: 0.2, vf_coef: 1, scale_reward: ignored,
   ref_mean: null, ref_std: null, cliprange_reward: 10, gen_experience_kwargs: null, num_value_layers_unfrozen: 0,
   gen_kwargs: {max_new_tokens: 40, top_k: 0, top_p: 1.0, do_sample: true}}
@@ -83,7 +83,7 @@ def test_overrides_lie_between_the_preset_and_the_flags(argv):
         ({"train.eval_interval": 1e6, "train.total_steps": None}, {"eval_steps": 10**6, "max_steps": -1}),
         ({"scheduler.name": "CosineAnnealing"}, {"lr_scheduler_type": "cosine"}),
         ({"scheduler.kwargs": {"T_max": 100, "eta_min": 1e-6}}, {"lr_scheduler_kwargs": {"min_lr": 1e-6}}),
-        ({"optimizer": {"name": "sgd", "kwargs": {"betas": [0.8, 0.9]}}}, {"optim": "sgd", "adam_beta1": 0.8}),
+        ({"optimizer": {"name": "SGD", "kwargs": {"betas": [0.8, 0.9]}}}, {"optim": "sgd", "adam_beta1": 0.8}),
         ({"method.cliprange_reward": None}, {"cliprange_reward": 0}),
         ({"method.gen_experience_kwargs": {"top_k": 5}}, {"gen_experience_kwargs": {"top_k": 5}}),
         ({"model.peft_config": {"peft_type": "LORA", "lora_alpha": 32}}, {"lora_rank": 8, "lora_alpha": 32}),
@@ -109,6 +109,18 @@ def test_a_preset_does_not_emulate_bf16(native, flags, bf16, monkeypatch, caplog
     assert ("runs in fp32" in caplog.text) != bf16
 
 
+@pytest.mark.parametrize("config", ["ppo-tiny", "ppo-sentiment"])
+@pytest.mark.parametrize("length", [["--max_steps", 999], ["--num_train_epochs", 999], [{"train.total_steps": 999}]])
+def test_a_length_replaces_a_presets_rounds(config, length):
+    assert parse(*length, "--config", config)[0].num_rounds is None
+    assert parse("--config", config)[0].num_rounds
+
+
+def test_a_shells_backslashes_in_stop_sequences():
+    options, _ = parse("--stop_sequences", r"\n\nQ:", r"\\n", r"\end", "\n")
+    assert options.ppo_config().stop_sequences == ("\n\nQ:", r"\n", r"\end", "\n")
+
+
 def test_greedy_evaluation_leaves_training_to_sample():
     config = parse("--do_sample", "false")[0].ppo_config()
     assert (config.gen_kwargs["do_sample"], config.gen_experience_kwargs) == (False, {"do_sample": True})
@@ -121,6 +133,7 @@ def test_greedy_evaluation_leaves_training_to_sample():
         ([{"methd.gamma": 0.5}], "Did you mean method.gamma"),
         ([{"gamma": 0.5}], "Did you mean method.gamma"),
         ([{"method": {"gen_kwargs": {"temprature": 1}}}], "Did you mean method.gen_kwargs.temperature"),
+        ([{"method.gen_kwargs.repetition_penalty": 2}], r"Sampling takes max_new_tokens, .* top_p\.$"),
         ([{"method.gamma": "high"}], "gamma is 'high', but must be a number"),
         ([{"method.gamma": 2}], "gamma must be a number from 0 to 1"),
         ([{"method": 1}], "must be a mapping"),
