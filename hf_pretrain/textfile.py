@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TextIO
@@ -23,6 +24,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 DAMAGED_ARCHIVE = "the archive is cut short or damaged. Copy it again."
+_CODE_FENCE = re.compile(r"\A(\s*)```\w* *$(.*)^```\s*\Z", re.DOTALL | re.MULTILINE)
 _HEAD_BYTES = 4096
 _CHUNK_CHARACTERS = 1 << 18
 
@@ -41,13 +43,13 @@ def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
 
 
 def read_text(path: Path) -> str:
-    """A small file for which no option names an encoding, so that the only cure is to save it again."""
+    """A file of settings, less any code fence that was pasted with it. No option names such a file's encoding."""
     with open_text(path) as file:
         text = file.read()
     if fault := find_fault(text):
         line = text.count("\n", 0, fault[0]) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 or UTF-16 text. Save the file as UTF-8.")
-    return text
+    return _CODE_FENCE.sub(r"\1\2", text)
 
 
 def find_fault(text: str) -> tuple[int, str] | None:

@@ -104,16 +104,21 @@ def test_another_encoding_is_named_with_a_cure_that_applies(name, save):
     assert ("--encoding" in str(refusal.value)) == name.startswith(("long", "documents", "prompts"))
 
 
+@pytest.mark.parametrize("name", ["config.yaml", "trlx.json", "deepspeed.json"])
+def test_a_pasted_code_fence_is_left_out(name, save):
+    read, text, expected = READERS[name]
+    assert read(save(name, f"```json\n{text}```\n".encode())) == expected
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
         ("a: [1e-3, 1E3, .5e3, -2.5e3, 1_000e1, 1e, e3]", [0.001, 1000, 500, -2500, 10_000, "1e", "e3"]),
-        ("```yaml\na: 1\n```\n", 1),
         ("a:\n\xa0\xa0b:\xa0un\xa0café", {"b": "un\xa0café"}),
         ('// Mine\n{\n\t// A link\n\t"a": "https://a",\n}', "https://a"),
         ("a: |\n  // Code\n  ```\n", "// Code\n```\n"),
     ],
-    ids=["exponents", "code fence", "no-break spaces", "JSON comments", "both as text"],
+    ids=["exponents", "no-break spaces", "JSON comments", "both as text"],
 )
 def test_settings_as_people_type_and_paste_them(text, expected, save):
     assert values(read_settings(save("a.yaml", text.encode()))) == {"a": expected}

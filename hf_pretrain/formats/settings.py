@@ -16,8 +16,7 @@ _LARGEST_FILE = 1 << 20
 _SURROGATE_PAIR = re.compile(r"(?<!\\)\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
 _EXPONENT = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)[eE][-+]?\d+$")
 _JSON_COMMENT = re.compile(r"^[ \t]*//.*", re.MULTILINE)
-# What copying from a page or a chat leaves: a fence around the whole, and no-break spaces up to a line's value.
-_CODE_FENCE = re.compile(r"\A(\s*)```\w* *$(.*)^```\s*\Z", re.DOTALL | re.MULTILINE)
+# What copying from a page or a chat leaves: no-break spaces up to a line's value.
 _BEFORE_A_VALUE = re.compile(r"^[ \xa0]*(?:-[ \xa0]+)?(?:[\w.]+:[ \xa0]+)?", re.MULTILINE)
 _CURES = {
     "character '\\t'": "Use spaces, not tabs.",
@@ -61,7 +60,6 @@ def read_settings(path: Path, sections: Collection[str] = ()) -> dict[str, Setti
 
 def _as_yaml(text: str) -> str:
     """Every line keeps its number."""
-    text = _CODE_FENCE.sub(r"\1\2", text)
     text = _BEFORE_A_VALUE.sub(lambda start: start[0].replace("\xa0", " "), text)
     if not (uncommented := _JSON_COMMENT.sub("", text)).lstrip().startswith("{"):
         return text
