@@ -20,8 +20,6 @@ _RIVALS = [
     ("final_learning_rate", "lr_scheduler_type"),
     ("save_every_epochs", "save_steps"),
     ("save_every_epochs", "save_strategy"),
-    ("num_rounds", "max_steps"),
-    ("num_rounds", "num_train_epochs"),
     ("reward_fn", "reward_model"),
 ]
 

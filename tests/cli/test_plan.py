@@ -43,6 +43,13 @@ def test_the_advice_keeps_the_global_batch_and_is_made_of_real_flags(plan):
     assert "Nothing fits" in plan("open-llama-65b --device_memory 2")
 
 
+def test_a_presets_activation_checkpointing_counts(plan):
+    Path("mine.yaml").write_text("extends: baichuan-7b\nactivation_checkpointing: true\n")
+    flags = "--devices 8 --per_device_train_batch_size 8"
+    assert " yes " not in plan(f"baichuan-7b {flags}")
+    assert re.search(r"(?ms)^zero1 [^\n]* yes .*--per_device_train_batch_size 8", plan(f"mine.yaml {flags}"))
+
+
 def test_a_model_needs_only_its_config_and_a_file_only_a_preset(plan):
     BaichuanConfig(hidden_size=64, num_attention_heads=2, max_position_embeddings=100).save_pretrained("model")
     assert "of 100 tokens = 400 tokens" in plan("model --devices 4")
@@ -66,11 +73,13 @@ def test_every_family_of_presets_has_a_plan(preset, plan):
         ("ppo-20b --devices 6", "Give a multiple"),
         ("cell-classifier-v1", "does not set a model's size"),
         ("unknown.yaml", "Let it extend a preset"),
+        ("misspelt.yaml", "line 2: hiden_size is not a setting. Did you mean hidden_size?"),
         ("wrong.yaml", "line 2: hidden_size is 'wide'"),
     ],
 )
 def test_mistakes(arguments, message, plan, capsys):
     Path("unknown.yaml").write_text("hidden_size: 8")
+    Path("misspelt.yaml").write_text("extends: rwkv-tiny\nhiden_size: 8")
     Path("wrong.yaml").write_text("extends: rwkv-tiny\nhidden_size: wide")
     with pytest.raises(SystemExit, match="2"):
         plan(arguments)

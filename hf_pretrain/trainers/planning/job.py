@@ -1,5 +1,6 @@
 """A preset or a saved model as a job to plan: its model on the meta device, where weights take no memory."""
 
+import difflib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM,
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.formats.reading import explained, is_hub_name
-from hf_pretrain.formats.settings import Setting
+from hf_pretrain.formats.settings import Setting, read_settings
 from hf_pretrain.trainers.presets import lineage, merge, presets
 
 Settings = Mapping[str, Any]
@@ -39,6 +40,7 @@ class Job:
     batch_size: int = 1
     accumulation: int = 1
     half_precision: bool = False
+    recomputing: bool = False
     on_cpu: bool = False
     devices: int = 1
     tensor_parallel_size: int = 1
@@ -78,6 +80,7 @@ def read_job(name: str, devices: int, flags: Settings) -> tuple[Job, Settings]:
         batch_size=settings.get("per_device_train_batch_size", 1),
         accumulation=settings.get("gradient_accumulation_steps", 1),
         half_precision=settings["precision"] != "fp32" if "precision" in settings else bool(half),
+        recomputing=bool(settings.get("activation_checkpointing") or settings.get("gradient_checkpointing")),
         on_cpu=bool(settings.get("use_cpu")),
         devices=devices,
         tensor_parallel_size=settings.get("tensor_parallel_size", 1),
@@ -97,9 +100,19 @@ def _preset(name: str, flags: Settings) -> tuple[str, Settings]:
     layers = []
     for file in [*lineage(f"{family}-tiny"), *chosen]:
         layers += [file.own] if flags.get("use_cpu") else [file.own, file.on_gpu]
+    _refuse_misspellings(layers)
     return family, merge(
         [*({key: _checked(key, given) for key, given in layer.items()} for layer in layers), {**flags}]
     )
+
+
+def _refuse_misspellings(layers: list[dict[str, Setting]]) -> None:
+    """Only the recipe knows all of its options, but a near miss of a size would give the plan of another model."""
+    sizes = {key for name in presets() for key in read_settings(presets()[name], sections=["on_gpu"])}
+    sizes = {key for key in sizes if key.endswith(_COUNTS)}
+    for key, setting in (item for layer in layers for item in layer.items()):
+        if key not in sizes and (close := difflib.get_close_matches(key, sizes, n=1, cutoff=0.9)):
+            raise InputError(f"{setting.place}: {key} is not a setting. Did you mean {close[0]}?")
 
 
 def _checked(name: str, setting: Setting) -> Any:

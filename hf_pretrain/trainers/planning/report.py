@@ -21,7 +21,8 @@ def describe_plan(job: Job, settings: Settings, device_memory: float) -> str:
 
 def _work(job: Job, settings: Settings) -> Iterator[str]:
     precision = "16-bit" if job.half_precision else "fp32"
-    yield f"{type(job.model).__name__}: {job.model.num_parameters():,} parameters, trained in {precision}"
+    how = ", with activation checkpointing" * job.recomputing
+    yield f"{type(job.model).__name__}: {job.model.num_parameters():,} parameters, trained in {precision}{how}"
     tokens, flops = job.rows_per_step * job.max_length, _flops_per_step(job)
     yield (
         f"A step: {job.batch_size} x {job.accumulation} x {job.replicas} rows (batch, accumulation, replicas) of "
@@ -66,7 +67,7 @@ def _table(job: Job, room: float) -> Iterator[str]:
         ("", "weights", "gradients", "optimizer", "working", "total", "fits", "on the host", "largest batch")
     ]
     for engine in engines_for(job):
-        memory = estimate(job, engine, job.batch_size)
+        memory = estimate(job, engine, job.batch_size, job.recomputing)
         sizes = memory.weights, memory.gradients, memory.optimizer, memory.working, memory.total
         plain, recomputing = (_largest_batch(job, engine, room, recomputing) for recomputing in (False, True))
         fits = "yes" if memory.total <= room else "no"
@@ -95,7 +96,7 @@ def _largest_batch(job: Job, engine: Engine, room: float, recomputing: bool) -> 
 def _advice(job: Job, room: float) -> Iterator[str]:
     """Recomputing costs a third more FLOPs, and offloading usually more still. The global batch stays as it is."""
     rows = job.batch_size * job.accumulation
-    choices = [(engine, recomputing) for recomputing in (False, True) for engine in engines_for(job)]
+    choices = [(engine, recomputing) for recomputing in (job.recomputing, True) for engine in engines_for(job)]
     for engine, recomputing in sorted(choices, key=lambda choice: choice[0].offloads):
         if largest := _largest_batch(job, engine, room, recomputing):
             batch_size = next(size for size in range(min(largest, rows), 0, -1) if rows % size == 0)
