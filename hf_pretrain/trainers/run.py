@@ -12,6 +12,7 @@ from transformers.utils.logging import disable_progress_bar
 from hf_pretrain.errors import InputError, TrainingInterrupted, notify_once
 from hf_pretrain.formats.publishable import require_model
 from hf_pretrain.generation import generate_text
+from hf_pretrain.signals import StopRequest
 from hf_pretrain.trainers.arguments import RecipeOptions
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.base.publishing import push_finished_run
@@ -100,7 +101,8 @@ class Run:
                     self._record.write(self.folder)
                 trainer.accelerator.wait_for_everyone()
                 trainer.train(self.checkpoint and str(self.checkpoint), allow_changes=self._allow_changes)
-                self._save_the_result(trainer)
+                with StopRequest().listening():  # With so little left to do, a signal is best served by finishing.
+                    self._save_the_result(trainer)
             self._say(f"Model: {self.folder}\nCurves: {self.folder / CURVES_NAME}")
             trainer._publish_saved_model()
         except KeyboardInterrupt as stop:

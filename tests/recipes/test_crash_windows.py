@@ -78,6 +78,12 @@ def test_a_run_is_not_finished_before_its_card_is_written(monkeypatch, refusal):
     assert not RunRecord.read(Path("run")).finished
 
 
+def test_a_signal_during_the_final_save_lets_it_finish(monkeypatch):
+    monkeypatch.setattr(CausalLMTrainer, "create_model_card", lambda self: signal.raise_signal(signal.SIGINT))
+    run("--save_strategy no")
+    assert RunRecord.read(Path("run")).finished
+
+
 def test_a_finished_run_whose_model_is_cut_short_saves_it_again():
     run()
     whole = Path("run/model.safetensors").read_bytes()
