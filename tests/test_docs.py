@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from hf_pretrain import CharTokenizer, Rwkv4Config, Rwkv4ForCausalLM, cli
 from hf_pretrain.formats.sentencepiece_training import train_sentencepiece
+from tests.launch import launch, launched_arguments
 from tests.trainers.decoders import decoder
 
 ROOT = Path(__file__).parents[1]
@@ -27,7 +28,7 @@ ONLY_PARSED = re.compile(
     r"--config \S*(\db|enwik8|10m|sentiment|\.yaml)"
     r"|--deepspeed|--num_processes|\.pkl|trained-200|fetched|train_ppo.py *('|$)"
 )
-NOT_FOR_PARSING = re.compile(r"--help|--train_config|ppo_config.yml")
+NOT_FOR_PARSING = re.compile(r"--help|--train_config|deepspeed.json|^srun |ppo_config.yml")
 
 
 def blocks(page, *languages):
@@ -154,7 +155,16 @@ def test_examples_run(page, workspace, monkeypatch):
     if any(code.startswith("trainer.") for code in blocks(page, "python")):
         exec(blocks(PAGES[0], "python")[0], names)
     for code in blocks(page, "python"):
-        exec(compile(code, page.name, "exec"), names)
+        if "deepspeed=" in code:
+            shutil.copytree(ROOT / "ds_configs", "ds_configs")
+            launch(run_under_deepspeed, code)
+        else:
+            exec(compile(code, page.name, "exec"), names)
+
+
+def run_under_deepspeed(code):
+    launched_arguments("run", deepspeed="zero3")  # What the page says that a CPU needs first.
+    exec(code, {})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -23,6 +23,9 @@ _ARGUMENTS = {
     "optimizer.params.lr": "learning_rate",
     "optimizer.params.eps": "adam_epsilon",
     "optimizer.params.weight_decay": "weight_decay",
+    "scheduler.params.warmup_max_lr": "learning_rate",  # Under a scheduler, the optimizer's own rate is never used.
+    "scheduler.params.warmup_num_steps": "warmup_steps",
+    "scheduler.params.total_num_steps": "max_steps",
 }
 _SECTIONS = ("zero_optimization", "tensor_parallel", "optimizer", "scheduler", "bf16", "fp16")
 _SPELT_RIGHT = {*_SECTIONS, *(key for key in _ARGUMENTS if "." not in key), "train_batch_size"}
@@ -51,10 +54,9 @@ def read_deepspeed(source: str | os.PathLike[str] | Mapping[str, Any]) -> DeepSp
         place, config = str(path), _parse(read_text(path), str(path))
     _check_keys(config, place)
 
-    found = {name: _take(config, key) for key, name in _ARGUMENTS.items()}
+    found = {name: value for key, name in _ARGUMENTS.items() if (value := _take(config, key)) not in (None, "auto")}
     if isinstance(betas := _take(config, "optimizer.params.betas"), list):
-        found |= dict(zip(("adam_beta1", "adam_beta2"), betas, strict=False))
-    found = {name: value for name, value in found.items() if value not in (None, "auto")}
+        found |= {f"adam_beta{number}": beta for number, beta in enumerate(betas[:2], 1) if beta != "auto"}
     if (total := config.pop("train_batch_size", "auto")) != "auto":
         found |= _split_batch(total, found, config, place)
     if isinstance(rate := found.get("learning_rate"), float) and rate < _LOWEST_USEFUL_RATE:

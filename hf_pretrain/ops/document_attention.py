@@ -220,7 +220,11 @@ def _varlen_attention(query: Tensor, key: Tensor, value: Tensor, layout: Documen
     from torch.nn.attention import varlen
 
     offsets, longest = layout.offsets.to(query.device), layout.longest
-    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0), "enable_gqa": query.shape[1] != key.shape[1]}
+    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0)}
+    if torch.__version__ >= "2.13":
+        options["enable_gqa"] = query.shape[1] != key.shape[1]
+    else:
+        key, value = _one_for_each_head(query, key, value)
     output = varlen.varlen_attn(query, key, value, offsets, offsets, longest, longest, **options)
     assert isinstance(output, Tensor)
     return output

@@ -83,13 +83,11 @@ def test_the_gpu_call_fits_the_installed_signature(monkeypatch):
     module._varlen_attention(*inputs, layout, 0.5)
     assert seen["cu_seq_q"].tolist() == seen["cu_seq_k"].tolist() == [0, 5, 7]
     assert seen["cu_seq_q"].dtype == torch.int32
-    assert [seen[name] for name in ("max_q", "max_k", "scale", "window_size", "enable_gqa")] == [
-        5,
-        5,
-        0.5,
-        (-1, 0),
-        True,
-    ]
+    assert [seen[name] for name in ("max_q", "max_k", "scale", "window_size")] == [5, 5, 0.5, (-1, 0)]
+    if "enable_gqa" in signature.parameters:
+        assert seen["enable_gqa"]
+    else:  # torch 2.11
+        assert seen["key"].shape == seen["value"].shape == seen["query"].shape
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, TrainingArguments
 
 from hf_pretrain import CausalLMTrainer
 from hf_pretrain.errors import InputError
+from hf_pretrain.trainers import RecipeOptions, load_starting_point
 from hf_pretrain.trainers.checkpoints import newest_whole
 from hf_pretrain.trainers.curves import TrainingCurves
 from tests.launch import launch, launched_arguments, outcomes_of
@@ -187,6 +188,18 @@ def test_a_changed_rate_applies_on_resuming(engine, tmp_path):
     assert "learning_rate was 0.02, now 0.005" in assert_like_one_process(lowered_rate, tmp_path, engine)
 
 
+def with_the_files_scheduler(folder):
+    scheduler = {"type": "WarmupLR", "params": {"warmup_min_lr": 0.007, "warmup_max_lr": 0.007, "warmup_num_steps": 2}}
+    trainer = new_trainer(folder, "run", OWN_OPTIMIZER | {"scheduler": scheduler}, learning_rate=0.007)
+    trainer.train()
+    return logged(trainer, "learning_rate")
+
+
+def test_a_files_scheduler_replaces_the_arguments_schedule(tmp_path):
+    start("llama", tmp_path)
+    assert launch(with_the_files_scheduler, tmp_path, processes=1) == [pytest.approx([0.007] * 4)]
+
+
 def built_in_shards(folder, config):
     args = launched_arguments(folder, deepspeed="zero3")
     torch.manual_seed(0)
@@ -230,6 +243,9 @@ def refusals(folder):
     assert "FSDP" in refusal("llama", None, fsdp=True)
     assert "zero_optimization.stage" in refusal("llama", {"zero_optimization": {"stage": 4}})
     assert "optimizer.type is 'AdamV'" in refusal("llama", {"optimizer": {"type": "AdamV"}})
+    assert (_alive := launched_arguments(folder, deepspeed="zero3")).deepspeed  # transformers holds it only weakly.
+    with pytest.raises(InputError, match="ZeRO-3 loads a model in shards"):
+        load_starting_point(RecipeOptions(model_name_or_path="trained.pth"), None)
     model = decoder("llama")
     with pytest.raises(InputError, match="discard `optimizers`"):
         optimizers = torch.optim.SGD(model.parameters()), None

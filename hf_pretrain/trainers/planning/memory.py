@@ -10,7 +10,7 @@ from hf_pretrain.trainers.planning.job import Job
 
 MASKED_SHARE = 0.15
 # What a block keeps for the backward pass, over the inputs and outputs of its matrices. Fitted by benchmarks/plan.py.
-_KEPT = {"rwkv4": 1.4, "bert": 0.7, "gpt2": 1.9}
+_KEPT = {"rwkv4": 1.25, "bert": 0.7, "gpt2": 1.9}
 _USUALLY_KEPT = 1.3
 _MOST_GATHERED = 1e9  # The parameters that ZeRO-3 keeps whole between uses, by default.
 
