@@ -132,7 +132,8 @@ def _loss_and_gradients(
     """The loss, and the `wanted` ones of its gradients for the rows, the weight and the bias, times `scale`."""
     run = _opaque_at_labels if torch.compiler.is_compiling() else _at_labels
     loss, *gradients = run(rows, weight, bias, targets, scale, list(wanted), *options)
-    return loss, [gradients.pop(0) if want else None for want in wanted]
+    in_order = iter(gradients)
+    return loss, [next(in_order) if want else None for want in wanted]
 
 
 def _at_labels(
