@@ -1,5 +1,6 @@
 """This process's memory: resident on a CPU (Linux only), and held by tensors on a GPU."""
 
+import ctypes
 from pathlib import Path
 
 import torch
@@ -10,6 +11,13 @@ def used_bytes(device: str = "cpu", peak: bool = False) -> int:
         return torch.cuda.max_memory_allocated() if peak else torch.cuda.memory_allocated()
     fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return int(fields["VmHWM" if peak else "VmRSS"].split()[0]) * 1024
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing freed blocks of up to 32 MiB back to the system, which must then map them in again."""
+    trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+    mallopt(trim_threshold, 2**30)
+    mallopt(mmap_threshold, 2**25)
 
 
 def forget_peak(device: str = "cpu") -> None:

@@ -10,12 +10,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hf_pretrain.ops.cpu_memory import on_huge_pages
+from hf_pretrain.ops.cpu_memory import on_huge_pages, release_freed_memory
 from hf_pretrain.ops.cpu_products import Product
 
 _ROWS_PER_CHUNK = 256
 _WORDS_PER_THREAD = 1024
 _MOST_WORDS_PER_TILE = 8192
+_LARGE_WEIGHT_BYTES = 2**25
 
 
 class TiledSweep:
@@ -29,6 +30,8 @@ class TiledSweep:
         self.bias = None if bias is None else bias.float().clamp(min=torch.finfo(torch.float32).min)
         self.width = min(_WORDS_PER_THREAD * torch.get_num_threads(), _MOST_WORDS_PER_TILE)
         self.spans = [slice(start, start + self.width) for start in range(0, len(weight), self.width)]
+        if wanted[1] and weight.nbytes >= _LARGE_WEIGHT_BYTES:
+            release_freed_memory()  # This is the step's peak, and its large buffers cannot use the heap's holes.
         self.grad_rows, self.grad_weight, self.grad_bias = self.gradients = [
             on_huge_pages(rows.new_empty(shape)).zero_() if want else None
             for shape, want in zip((rows.shape, weight.shape, weight.shape[:1]), wanted, strict=True)

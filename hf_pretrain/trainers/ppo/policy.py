@@ -13,6 +13,7 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.ops.precision import product_dtype
+from hf_pretrain.trainers.decoder_paths.probe import swapped
 from hf_pretrain.trainers.ppo.distribution import Distribution
 from hf_pretrain.trainers.ppo.heads import CentredProduct, ValueHead
 from hf_pretrain.trainers.ppo.layers import checkpointing_without_dropout, freeze_lower_layers
@@ -120,7 +121,7 @@ class Policy:
         self, wrapper: nn.Module, batch: RolloutBatch, distribution: Distribution
     ) -> tuple[Tensor, Tensor]:
         def work() -> tuple[Tensor, Tensor]:
-            with checkpointing_without_dropout(self.bare):
+            with checkpointing_without_dropout(self.bare), self._lookups_added_to_the_head():
                 logprobs, hidden = self._score(self.model, self.bare, batch, distribution)
             return logprobs, self.value_head(hidden)
 
@@ -166,6 +167,14 @@ class Policy:
         with bare.get_output_embeddings().register_forward_pre_hook(select, prepend=True), faster_forward(bare):
             output = forward(**inputs, return_dict=True)
         return output, seen[0]
+
+    def _lookups_added_to_the_head(self) -> contextlib.AbstractContextManager[None]:
+        """A tied table's gradient is the head's plus a few rows. Otherwise those rows get a table of zeros first."""
+        table, head = self.bare.get_input_embeddings(), self.bare.get_output_embeddings()
+        plain = type(table) is nn.Embedding and type(head) is nn.Linear and not table.scale_grad_by_freq
+        if plain and table.weight is head.weight and table.weight.is_cpu and not self.is_low_precision:
+            return swapped(table, "sparse", True)
+        return contextlib.nullcontext()
 
     def _accurate_head(self, bare: PreTrainedModel) -> contextlib.AbstractContextManager[None]:
         head = bare.get_output_embeddings()
