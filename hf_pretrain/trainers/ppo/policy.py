@@ -121,11 +121,12 @@ class Policy:
         self, wrapper: nn.Module, batch: RolloutBatch, distribution: Distribution
     ) -> tuple[Tensor, Tensor]:
         def work() -> tuple[Tensor, Tensor]:
-            with checkpointing_without_dropout(self.bare), self._lookups_added_to_the_head():
+            with checkpointing_without_dropout(self.bare):
                 logprobs, hidden = self._score(self.model, self.bare, batch, distribution)
             return logprobs, self.value_head(hidden)
 
-        return run_inside(wrapper, self.model, work)
+        with self._lookups_added_to_the_head():  # Outside the pass, in which ZeRO-3 gathers any weight that is named.
+            return run_inside(wrapper, self.model, work)
 
     def reference_logprobs(self, wrapper: nn.Module, batch: RolloutBatch, distribution: Distribution) -> Tensor:
         def work() -> Tensor:
