@@ -133,7 +133,7 @@ class CausalLMTrainer(BaseTrainer):
         return self._probed
 
     def _most_of_any_process(self, number: int) -> int:
-        return int(self.accelerator.gather(torch.tensor([number], device=self.args.device)).max())
+        return self._largest_on_any_process(number)[0]
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
         with self._decoder().through_backward():

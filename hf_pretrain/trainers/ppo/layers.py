@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.trainers.ppo.patching import forward_replaced
+from hf_pretrain.trainers.decoder_paths.probe import swapped
 
 _FROZEN_HERE = "_frozen_for_ppo"
 
@@ -45,7 +45,7 @@ class Trunk:
 
         with contextlib.ExitStack() as stack:
             for layer in self.layers(model):
-                stack.enter_context(forward_replaced(layer, replay))
+                stack.enter_context(swapped(layer, "forward", replay))
             yield
 
 
@@ -83,7 +83,7 @@ def checkpointing_without_dropout(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer in model.modules() if torch.is_grad_enabled() else ():
             if getattr(layer, "gradient_checkpointing", False) and isinstance(layer, GradientCheckpointingLayer):
-                stack.enter_context(forward_replaced(layer, functools.partial(checkpointed, layer, layer.forward)))
+                stack.enter_context(swapped(layer, "forward", functools.partial(checkpointed, layer, layer.forward)))
         yield
 
 

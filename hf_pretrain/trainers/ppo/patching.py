@@ -1,7 +1,7 @@
 """Changes one module's forward pass for a while, beneath its hooks, so that sharded weights are still gathered."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,20 +9,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_pretrain.trainers.decoder_paths.linear_layers import faster_products
+from hf_pretrain.trainers.decoder_paths.probe import swapped
 
 _NARROWEST_WORTH_IT = 256  # Beneath this width, switching the layers costs more than the products gain.
-
-
-@contextlib.contextmanager
-def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    earlier = vars(module).get("forward")  # accelerate keeps its own wrappers here.
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
-        if earlier is not None:
-            module.forward = earlier
 
 
 def run_inside(wrapper: nn.Module, model: nn.Module, work: Callable[[], Any]) -> Any:
@@ -32,10 +21,10 @@ def run_inside(wrapper: nn.Module, model: nn.Module, work: Callable[[], Any]) ->
     own_forward = model.forward
 
     def forward(*_: Any) -> Any:
-        with forward_replaced(model, own_forward):
+        with swapped(model, "forward", own_forward):
             return work()
 
-    with forward_replaced(model, forward):
+    with swapped(model, "forward", forward):
         return wrapper(None)  # DDP needs at least one argument.
 
 

@@ -17,7 +17,7 @@ from hf_pretrain.trainers.decoder_paths.probe import swapped
 from hf_pretrain.trainers.ppo.distribution import Distribution
 from hf_pretrain.trainers.ppo.heads import CentredProduct, ValueHead
 from hf_pretrain.trainers.ppo.layers import checkpointing_without_dropout, freeze_lower_layers
-from hf_pretrain.trainers.ppo.patching import faster_forward, forward_replaced, run_inside
+from hf_pretrain.trainers.ppo.patching import faster_forward, run_inside
 from hf_pretrain.trainers.ppo.probes import agree, some_tokens, trunk_can_be_replayed
 from hf_pretrain.trainers.ppo.reference import frozen_copy
 from hf_pretrain.trainers.ppo.rollouts import RolloutBatch
@@ -180,7 +180,7 @@ class Policy:
     def _accurate_head(self, bare: PreTrainedModel) -> contextlib.AbstractContextManager[None]:
         head = bare.get_output_embeddings()
         if self.is_low_precision and type(head) is nn.Linear and "forward" not in vars(head):
-            return forward_replaced(head, CentredProduct(head))
+            return swapped(head, "forward", CentredProduct(head))
         return contextlib.nullcontext()
 
 
