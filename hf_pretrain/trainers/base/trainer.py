@@ -16,6 +16,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from hf_pretrain.data.rows import Batch, Rows, RowSampler, RowStream, StreamSettings, as_it_is
 from hf_pretrain.data.text.dropped import describe_dropped
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.ops.transfers import upload
 from hf_pretrain.signals import obey_only_the_parent
 from hf_pretrain.trainers.base.publishing import Publishing
 from hf_pretrain.trainers.base.recovery import Recovery
@@ -177,6 +178,11 @@ class BaseTrainer(Publishing, Recovery, Sharding):
 
     def _without_unused_columns(self, collator: Any) -> Any:
         return self._get_collator_with_removed_columns(collator)
+
+    def _prepare_input(self, data: Any) -> Any:
+        if isinstance(data, torch.Tensor):
+            data = upload(data, self.args.device)
+        return super()._prepare_input(data)
 
     def _on_device(self, batch: Batch) -> dict[str, Any]:
         return self._prepare_inputs(batch)
