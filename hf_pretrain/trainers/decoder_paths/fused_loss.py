@@ -30,6 +30,7 @@ class FusedLoss:
     Args:
         shift_labels: The batch's own targets, which not every model hands to its loss function.
         penalties: Whether to add the z-loss that the model asks for.
+        findings: What `check_fused_loss` returned for this model.
     """
 
     total: Tensor
@@ -41,6 +42,7 @@ class FusedLoss:
         shift_labels: Tensor | None = None,
         label_smoothing: float = 0.0,
         penalties: bool = True,
+        findings: Any = None,
     ) -> None:
         self.model, self.head = model, model.get_output_embeddings()
         self.shift_labels, self.label_smoothing, self.penalties = shift_labels, label_smoothing, penalties
@@ -73,7 +75,7 @@ def _read_loss_call(
     return logits, next_labels(labels) if shift_labels is None else shift_labels, z_loss
 
 
-def check_fused_loss(probe: Probe) -> None:
+def check_fused_loss(probe: Probe) -> Any:
     head = probe.bare.get_output_embeddings()
     _check_head(head)
     # The model's own forward may treat logits differently in training. Its layers stay free of dropout.
