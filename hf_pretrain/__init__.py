@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
-from hf_pretrain.errors import InputError, TrainingInterrupted
+from hf_pretrain.errors import InputError, TrainingDiverged, TrainingInterrupted
 from hf_pretrain.models.configuration_baichuan import BaichuanConfig
 from hf_pretrain.models.configuration_open_llama import OpenLlamaConfig
 from hf_pretrain.models.configuration_rwkv4 import Rwkv4Config
@@ -38,6 +38,7 @@ __all__ = [
     "Rwkv4ForCausalLM",
     "Rwkv4Model",
     "SentencePieceTokenizer",
+    "TrainingDiverged",
     "TrainingInterrupted",
     "classifier_reward",
     "training_arguments",

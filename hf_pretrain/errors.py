@@ -2,11 +2,11 @@
 
 import contextlib
 import difflib
-import functools
 import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
@@ -15,6 +15,14 @@ logger = logging.getLogger("hf_pretrain")
 
 class InputError(ValueError):
     """A mistake in a user's files or options. The message names the place, the cause and the cure."""
+
+
+class TrainingDiverged(InputError, FloatingPointError):
+    """The loss, the gradients or the weights stopped being finite. The message names the step and what to resume from.
+
+    The input need not be at fault. It derives from `InputError` because programs catch that around `train()`: to tell
+    the two apart, catch this first.
+    """
 
 
 class TrainingInterrupted(SystemExit, KeyboardInterrupt):
@@ -31,12 +39,66 @@ def exit_on_input_error() -> Iterator[None]:
         raise SystemExit(2) from None
 
 
-@functools.cache
+@dataclass
+class NoticeLog:
+    """The notices of one trainer. Those from before the first trainer count as its own."""
+
+    seen: set[str] = field(default_factory=set)
+    held: list[str] = field(default_factory=list)
+    """What this process has not shown, because it is not the first on its machine."""
+    has_trainer: bool = False
+
+
+_log = NoticeLog()
+_deferred: list[str] | None = None
+
+
 def notify_once(message: str) -> None:
-    """Report a fallback, an ignored option or a guessed setting, once on each machine."""
-    if os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
-        with tqdm.external_write_mode(sys.stderr, nolock=True):  # On its own line, and not at the end of a bar.
-            logger.warning(message)
+    """Report a fallback, an ignored option or a guessed setting, once for each trainer.
+
+    The first process of each machine shows it at once. The others hold it until their trainer compares notices.
+    """
+    if message in _log.seen:
+        return
+    _log.seen.add(message)
+    if _deferred is not None:
+        _deferred.append(message)
+    elif os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
+        show_notice(message)
+    else:
+        _log.held.append(message)
+
+
+def show_notice(message: str) -> None:
+    with tqdm.external_write_mode(sys.stderr, nolock=True):  # On its own line, and not at the end of a bar.
+        logger.warning(message)
+
+
+def new_notice_log() -> NoticeLog:
+    """Start the log of a new trainer, which is told again what earlier trainers were told."""
+    log = NoticeLog() if _log.has_trainer else _log
+    log.has_trainer = True
+    use_notice_log(log)
+    return log
+
+
+def use_notice_log(log: NoticeLog) -> None:
+    global _log
+    _log = log
+
+
+notify_once.cache_clear = lambda: use_notice_log(NoticeLog())  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def deferring_notices() -> Iterator[list[str]]:
+    """Collect new notices instead of showing them, for a loader worker to send to its trainer with the data."""
+    global _deferred
+    outer, _deferred = _deferred, []
+    try:
+        yield _deferred
+    finally:
+        _deferred = outer
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

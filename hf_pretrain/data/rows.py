@@ -2,11 +2,14 @@
 
 import abc
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
+
+from hf_pretrain.errors import deferring_notices
 
 IGNORED_LABEL = -100
 
@@ -15,11 +18,18 @@ class Batch(dict[str, Any]):
     """A model's inputs, with the lengths of the real sequences in them. All other positions are padding."""
 
     lengths: Sequence[int] = ()
+    notices: Sequence[str] = ()
+    """What the loader worker that made the batch has to report."""
 
 
 def as_it_is(item: Any) -> Any:
     """The `collate_fn` for a dataset that makes its own batches."""
     return item
+
+
+def notices_for_the_trainer() -> AbstractContextManager[list[str]]:
+    """In a loader worker, collect notices: shown there, each would repeat for every worker and every epoch."""
+    return nullcontext([]) if get_worker_info() is None else deferring_notices()
 
 
 class Rows(Dataset, abc.ABC):
@@ -33,7 +43,11 @@ class Rows(Dataset, abc.ABC):
         """The rows at these positions. A position past the end gives a row without labels."""
 
     def __getitems__(self, keys: Sequence[tuple[int, int]]) -> Batch:
-        return self.batch(keys[0][0], [position for _, position in keys])
+        with notices_for_the_trainer() as notices:
+            batch = self.batch(keys[0][0], [position for _, position in keys])
+        if notices:
+            batch.notices = notices
+        return batch
 
 
 @dataclass

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
+from hf_pretrain.data.rows import notices_for_the_trainer
 from hf_pretrain.data.text.collator import PackingCollator
 from hf_pretrain.data.text.documents import Document
 from hf_pretrain.data.text.lanes import DocumentStream, Lane
@@ -49,6 +50,7 @@ class Block(NamedTuple):
     rows: dict[str, np.ndarray]
     dropped: Counter[str]
     position_after: LanePosition
+    notices: list[str]
 
 
 @dataclass
@@ -83,12 +85,13 @@ class Blocks(IterableDataset):
         while not position.finished:
             documents: list[Document] = []
             room = max(_ROWS_IN_A_BLOCK * self.collator.max_length, _FEWEST_TOKENS_IN_A_BLOCK)
-            while room > 0 and (batch := next(batches, None)) is not None:
-                documents += batch
-                room -= sum(len(document.input_ids) for document in batch)
+            with notices_for_the_trainer() as notices:
+                while room > 0 and (batch := next(batches, None)) is not None:
+                    documents += batch
+                    room -= sum(len(document.input_ids) for document in batch)
             rng = None if self.seed is None else np.random.default_rng([self.seed, self.epoch, *lane, position.blocks])
             finished = room > 0
             position = LanePosition(position.blocks + 1, None if finished else reader.cursor(), finished)
             dropped = +reader.dropped
             reader.dropped.clear()
-            yield Block(lane.worker, flatten(self.collator.pack(documents, rng)), dropped, position)
+            yield Block(lane.worker, flatten(self.collator.pack(documents, rng)), dropped, position, notices)

@@ -65,6 +65,8 @@ class PackedStream(RowStream):
             if isinstance(block, InputError):
                 raise block
             if block is not None:
+                for notice in block.notices:
+                    notify_once(notice)
                 self._positions[block.worker] = block.position_after
                 self._dropped += block.dropped
                 self._rows.extend(unflatten(block.rows))
