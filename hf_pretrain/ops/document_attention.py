@@ -1,9 +1,13 @@
-"""Causal attention inside each of the documents that lie end to end, at a cost of the sum of their squared lengths."""
+"""Causal attention inside each of the documents that lie end to end, at a cost of the sum of their squared lengths.
+
+A GPU takes all documents in one call of the variable-length kernel. A CPU takes one SDPA call for each length.
+"""
 
 import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, Self
 
@@ -13,37 +17,61 @@ from torch import Tensor
 
 from hf_pretrain.errors import notify_once
 from hf_pretrain.models.decoder_masks import document_offsets
+from hf_pretrain.ops.alibi import bias_for_reversed_queries, with_alibi_columns
 from hf_pretrain.ops.precision import product_dtype
+from hf_pretrain.ops.transfers import host_copy, upload
+from hf_pretrain.ops.varlen_attention import Offsets, varlen_attention, varlen_fallback_reason, without_cudnn_attention
+
+_notify_while_tracing = torch.compiler.assume_constant_result(lambda message: notify_once(message))
 
 
 class DocumentLayout:
-    """The lengths of consecutive documents. Make one for a batch, so that all layers share what follows from it."""
+    """The lengths of consecutive documents. Make one for a batch, so that all layers share what follows from it.
 
-    def __init__(self, lengths: Iterable[int], device: torch.device | str = "cpu") -> None:
+    Args:
+        row_length: The tokens in each row, if the documents come from rows and none spans two.
+        whole_rows: Promises that in every batch each row is one document, and that the shape stays the same. A GPU
+            then uses plain causal SDPA, which may choose cuDNN, its fastest kernel on recent cards.
+    """
+
+    def __init__(
+        self,
+        lengths: Iterable[int],
+        device: torch.device | str = "cpu",
+        row_length: int | None = None,
+        whole_rows: bool = False,
+    ) -> None:
         self.lengths = [length for length in lengths if length]
         self.longest = max(self.lengths)
-        self.device = device
-        # One shape for all batches of a size, so that a compiled model needs no new graph for other documents.
-        self._padded_lengths = F.pad(torch.tensor(self.lengths), (0, sum(self.lengths) - len(self.lengths)))
-        self._alibi: tuple[Tensor, Tensor] | None = None
+        self.device, self.row_length = device, row_length
+        self.whole_rows = whole_rows and set(self.lengths) == {row_length}
+        # Compiled code reads only what follows, whose shapes need no new graph for other documents.
+        lengths = torch.tensor(self.lengths)
+        self._padded_lengths = F.pad(lengths, (0, sum(self.lengths) - len(self.lengths)))
+        self._offsets = Offsets(self.lengths, device)
+        starts = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
+        self._positions = upload(torch.arange(len(starts)) - starts, device)
+        self._biases: dict[Any, tuple[Tensor | None, Tensor]] = {}
 
     @classmethod
     def from_position_ids(cls, position_ids: Tensor) -> Self:
         """A document starts with each row, and wherever a position is not one more than the last."""
-        return cls(document_offsets(position_ids).diff().tolist(), position_ids.device)
+        lengths = document_offsets(host_copy(position_ids)).diff().tolist()
+        return cls(lengths, position_ids.device, position_ids.shape[1])
 
-    @cached_property
+    @property
     def offsets(self) -> Tensor:
         """Where each document starts, and where the last one ends."""
-        return torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32, device=self.device)
+        return self._offsets.bounds
 
-    def _alibi_bias(self, slopes: Tensor, length: int, dtype: torch.dtype) -> Tensor:
-        """A view of one bias for the longest document, which every layer with these slopes shares."""
-        if self._alibi is None or self._alibi[0] is not slopes or self._alibi[1].dtype != dtype:
-            bias = _alibi_for_reversed_queries(slopes, -(-self.longest // 16) * 16, dtype)
+    def _bias(self, slopes: Tensor | None, window: int | None, length: int, like: Tensor) -> Tensor:
+        """A view of one bias for the longest document, which every layer with these slopes and this window shares."""
+        key = id(slopes), window, like.dtype
+        if key not in self._biases:
+            bias = bias_for_reversed_queries(slopes, window, -(-self.longest // 16) * 16, like)
             # A GPU copies a bias whose rows are not aligned, and would keep a copy for each layer's backward pass.
-            self._alibi = slopes, bias.contiguous() if bias.is_cuda else bias
-        return self._alibi[1][..., -length:, :length]
+            self._biases[key] = slopes, bias.contiguous() if bias.is_cuda else bias  # Holding slopes keeps its id.
+        return self._biases[key][1][..., -length:, :length]
 
     @cached_property
     def _batches(self) -> tuple[list[tuple[int, int]], tuple[Tensor, Tensor] | None]:
@@ -53,7 +81,7 @@ class DocumentLayout:
         if len(neighbours) <= 2 * len(by_length):  # Too few calls saved to pay for moving the tokens.
             return neighbours, None
         lengths = torch.tensor(self.lengths)
-        order = lengths.repeat_interleave(lengths).argsort(stable=True).to(self.device)
+        order = upload(lengths.repeat_interleave(lengths).argsort(stable=True), self.device)
         return by_length, (order, order.argsort())
 
 
@@ -66,6 +94,7 @@ def document_attention(
     scale: float | None = None,
     dropout: float = 0.0,
     alibi_slopes: Tensor | None = None,
+    window: int | None = None,
 ) -> Tensor:
     """Each token attends to itself and to the earlier tokens of its document.
 
@@ -74,6 +103,7 @@ def document_attention(
         key, value: The same, or with fewer heads, each of which serves consecutive heads of the query.
         scale: The factor on the scores. By default one over the root of the head size.
         alibi_slopes: (heads,), constants. A score loses its head's slope times the distance between the two tokens.
+        window: A token sees at most this many tokens, itself included.
 
     Returns:
         (tokens, heads, the value's head size).
@@ -81,28 +111,11 @@ def document_attention(
     if not len(query) == len(key) == len(value) == (tokens := len(layout._padded_lengths)):
         raise ValueError(f"The layout has {tokens} tokens, the query {len(query)} and the key {len(key)}.")
     query, key, value = (tensor.to(product_dtype(value)) for tensor in (query, key, value))
-    if torch.compiler.is_compiling() and query.is_cpu and not dropout:
-        return _opaque_attention(query, key, value, layout._padded_lengths, alibi_slopes, scale)
-    return _attention(query, key, value, layout, scale, dropout, alibi_slopes)
-
-
-@torch.compiler.disable
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    layout: DocumentLayout,
-    scale: float | None,
-    dropout: float,
-    alibi_slopes: Tensor | None,
-) -> Tensor:
     if query.is_cuda:
-        if (obstacle := varlen_obstacle(query, value, dropout, alibi_slopes)) is None:
-            return _varlen_attention(query, key, value, layout, scale)
-        notify_once(f"Attention takes one call for each document length: the variable-length kernel {obstacle}.")
-        # Given grouped heads, a GPU would fall back to the kernel that stores every score.
-        key, value = _one_for_each_head(query, key, value)
-    return _batched_attention(query, key, value, layout, scale, dropout, alibi_slopes)
+        return _gpu_attention(query, key, value, layout, scale, dropout, alibi_slopes, window)
+    if torch.compiler.is_compiling() and query.is_cpu and not dropout:
+        return _opaque_attention(query, key, value, layout._padded_lengths, alibi_slopes, scale, window)
+    return _attention_by_length(query, key, value, layout, scale, dropout, alibi_slopes, window)
 
 
 def plain_document_attention(
@@ -114,6 +127,7 @@ def plain_document_attention(
     scale: float | None = None,
     dropout: float = 0.0,
     alibi_slopes: Tensor | None = None,
+    window: int | None = None,
 ) -> Tensor:
     """The reference, with a score for every pair of tokens."""
     key, value = _one_for_each_head(query, key, value)
@@ -123,8 +137,8 @@ def plain_document_attention(
     scores = torch.einsum("qhd,khd->hqk", query, key) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if alibi_slopes is not None:
         scores = scores - alibi_slopes[:, None, None] * distance
-    scores = scores.masked_fill((distance < 0) | (document[:, None] != document), -math.inf)
-    return torch.einsum("hqk,khd->qhd", F.dropout(scores.softmax(-1), dropout), value)
+    hidden = (distance < 0) | (distance >= (window or len(query))) | (document[:, None] != document)
+    return torch.einsum("hqk,khd->qhd", F.dropout(scores.masked_fill(hidden, -math.inf).softmax(-1), dropout), value)
 
 
 def _one_for_each_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -132,61 +146,101 @@ def _one_for_each_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tenso
     return (key, value) if group == 1 else (key.repeat_interleave(group, 1), value.repeat_interleave(group, 1))
 
 
+def _gpu_attention(
+    query: Tensor, key: Tensor, value: Tensor, layout: DocumentLayout, scale: float | None, dropout: float,
+    slopes: Tensor | None, window: int | None,
+) -> Tensor:  # fmt: skip
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    positions = layout._positions.to(query.device)
+    if slopes is not None:
+        query, key = with_alibi_columns(query, key, positions, slopes / scale)
+    reason = varlen_fallback_reason(query, value, dropout)
+    is_plainly_causal = layout.whole_rows and slopes is None and window is None
+    if reason is None and not is_plainly_causal:
+        offsets = layout._offsets
+        return varlen_attention(
+            query, key, value, offsets, offsets, causal=True, scale=scale, dropout=dropout, window=window
+        )
+
+    if reason is not None:  # Only FlashAttention and cuDNN take grouped heads without storing every score.
+        key, value = _one_for_each_head(query, key, value)
+    if layout.row_length is None:
+        _notify_while_tracing(
+            f"Attention takes one call for each document length: the variable-length kernel {reason}."
+        )
+        return _attention_by_length(query, key, value, layout, scale, dropout, None, window)
+    mask = None
+    if not is_plainly_causal:
+        _notify_while_tracing(f"Attention masks whole rows, which is slower: the variable-length kernel {reason}.")
+        mask = _row_mask(positions.view(-1, layout.row_length), window)
+    q, k, v = (tensor.unflatten(0, (-1, layout.row_length)).transpose(1, 2) for tensor in (query, key, value))
+    grouped = q.shape[1] != k.shape[1]
+    output = F.scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=grouped)
+    return output.transpose(1, 2).flatten(0, 1)
+
+
+def _row_mask(positions: Tensor, window: int | None) -> Tensor:
+    """(rows, 1, length, length): a token sees as far back as its position in its document, or its window."""
+    reach = positions if window is None else positions.clamp(max=window - 1)
+    column = torch.arange(positions.shape[1], device=positions.device)
+    return ((column <= column[:, None]) & (column >= (column - reach)[..., None]))[:, None]
+
+
 def _batched_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    layout: DocumentLayout,
-    scale: float | None,
-    dropout: float,
-    alibi_slopes: Tensor | None,
-) -> Tensor:
+    query: Tensor, key: Tensor, value: Tensor, layout: DocumentLayout, scale: float | None, dropout: float,
+    slopes: Tensor | None, window: int | None,
+) -> Tensor:  # fmt: skip
     shapes, orders = layout._batches
     if orders is not None:
         query, key, value = (tensor.index_select(0, orders[0]) for tensor in (query, key, value))
     # `split` has one backward step for all its pieces. Each slice would fill a whole tensor with zeros.
     pieces = (tensor.split([count * length for count, length in shapes]) for tensor in (query, key, value))
     outputs = []
-    for shape, *batch in zip(shapes, *pieces, strict=True):
-        q, k, v = (tensor.unflatten(0, shape).transpose(1, 2) for tensor in batch)
-        grouped = q.shape[1] != k.shape[1]
-        if alibi_slopes is None:
-            output = F.scaled_dot_product_attention(q, k, v, None, dropout, True, scale=scale, enable_gqa=grouped)
-        else:
-            bias = layout._alibi_bias(alibi_slopes, shape[1], q.dtype)
-            output = F.scaled_dot_product_attention(q.flip(2), k, v, bias, dropout, scale=scale, enable_gqa=grouped)
-            output = output.flip(2)
-        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    with without_cudnn_attention() if query.is_cuda else nullcontext():
+        for (count, length), *batch in zip(shapes, *pieces, strict=True):
+            q, k, v = (tensor.unflatten(0, (count, length)).transpose(1, 2) for tensor in batch)
+            options: dict[str, Any] = {"dropout_p": dropout, "scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
+            if slopes is None and length <= (window or length):
+                output = F.scaled_dot_product_attention(q, k, v, is_causal=True, **options)
+            else:
+                bias = layout._bias(slopes, window, length, q)
+                output = F.scaled_dot_product_attention(q.flip(2), k, v, bias, **options).flip(2)
+            outputs.append(output.transpose(1, 2).flatten(0, 1))
     output = torch.cat(outputs)
     return output if orders is None else output.index_select(0, orders[1])
 
 
+_attention_by_length = torch.compiler.disable(_batched_attention)
+
+
 @torch.library.custom_op("hf_pretrain::document_attention", mutates_args=())
 def _opaque_attention(
-    query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, slopes: Tensor | None, scale: float | None
-) -> Tensor:
+    query: Tensor, key: Tensor, value: Tensor, lengths: Tensor, slopes: Tensor | None, scale: float | None,
+    window: int | None,
+) -> Tensor:  # fmt: skip
     """One node of a compiled graph, whatever the documents are."""
-    return _batched_attention(query, key, value, DocumentLayout(lengths.tolist()), scale, 0.0, slopes).contiguous()
+    layout = DocumentLayout(lengths.tolist())
+    return _batched_attention(query, key, value, layout, scale, 0.0, slopes, window).contiguous()
 
 
 @torch.library.custom_op("hf_pretrain::document_attention_backward", mutates_args=())
 def _opaque_gradients(
-    grad: Tensor, inputs: list[Tensor], lengths: Tensor, slopes: Tensor | None, scale: float | None
+    grad: Tensor, inputs: list[Tensor], lengths: Tensor, slopes: Tensor | None, scale: float | None, window: int | None
 ) -> list[Tensor]:
     """Attends again, since an operator can hand on only tensors, and no autograd graph."""
     layout = DocumentLayout(lengths.tolist())
-    backward = torch.func.vjp(lambda q, k, v: _batched_attention(q, k, v, layout, scale, 0.0, slopes), *inputs)[1]
+    _, backward, *_ = torch.func.vjp(lambda *qkv: _batched_attention(*qkv, layout, scale, 0.0, slopes, window), *inputs)
     return [gradient.contiguous() for gradient in backward(grad)]
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.scale = inputs
+    *tensors, ctx.scale, ctx.window = inputs
     ctx.save_for_backward(*tensors)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     *inputs, lengths, slopes = ctx.saved_tensors
-    return *_opaque_gradients(grad, inputs, lengths, slopes, ctx.scale), None, None, None
+    return *_opaque_gradients(grad, inputs, lengths, slopes, ctx.scale, ctx.window), None, None, None, None
 
 
 _opaque_attention.register_autograd(_backward, setup_context=_save_inputs)
@@ -194,37 +248,5 @@ _opaque_attention.register_fake(lambda query, key, value, *_: query.new_empty(*q
 _opaque_gradients.register_fake(lambda grad, inputs, *_: [tensor.new_empty(tensor.shape) for tensor in inputs])
 
 
-def _alibi_for_reversed_queries(slopes: Tensor, length: int, dtype: torch.dtype) -> Tensor:
-    """With the queries reversed, the causal bias depends on row + column alone, and is a view of one line a head."""
-    distance = torch.arange(length - 1, -length, -1, device=slopes.device)
-    line = (-slopes[:, None] * distance).masked_fill(distance < 0, -math.inf).to(dtype)
-    return line.unfold(1, length, 1)[None]
-
-
 def varlen_obstacle(query: Tensor, value: Tensor, dropout: float, alibi_slopes: Tensor | None) -> str | None:
-    size = query.shape[-1]
-    if query.dtype not in (torch.float16, torch.bfloat16):
-        return "needs bf16 or fp16"
-    if dropout:
-        return "has no dropout"
-    if alibi_slopes is not None:
-        return "has no ALiBi"
-    if size % 8 or size > 256 or size != value.shape[-1]:
-        return "needs one head size, a multiple of 8 up to 256"
-    if not torch.backends.cuda.is_flash_attention_available() or torch.cuda.get_device_capability(query.device)[0] < 8:
-        return "needs FlashAttention, and an Ampere GPU or later"
-    return None
-
-
-def _varlen_attention(query: Tensor, key: Tensor, value: Tensor, layout: DocumentLayout, scale: float | None) -> Tensor:
-    from torch.nn.attention import varlen
-
-    offsets, longest = layout.offsets.to(query.device), layout.longest
-    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0)}
-    if torch.__version__ >= "2.13":
-        options["enable_gqa"] = query.shape[1] != key.shape[1]
-    else:
-        key, value = _one_for_each_head(query, key, value)
-    output = varlen.varlen_attn(query, key, value, offsets, offsets, longest, longest, **options)
-    assert isinstance(output, Tensor)
-    return output
+    return "has no dropout" if dropout else varlen_fallback_reason(query, value)

@@ -1,15 +1,11 @@
-import importlib
-import inspect
-
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import varlen
 
 from hf_pretrain.ops import DocumentLayout, document_attention
+from hf_pretrain.ops.alibi import with_alibi_columns
 from hf_pretrain.ops.document_attention import plain_document_attention
 
-module = importlib.import_module("hf_pretrain.ops.document_attention")
 SLOPES = torch.tensor([0.5, 0.25, 0.06, 0.004])
 LAYOUTS = {"one": [13], "uneven": [5, 1, 9, 9, 2], "many": [3, 1, 4, 2] * 40, "long": [600, 7]}
 
@@ -27,7 +23,9 @@ def results(function, inputs, lengths, **options):
 
 @pytest.mark.parametrize("lengths", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize("key_heads", [4, 2])
-@pytest.mark.parametrize("options", [{}, {"scale": 0.7}, {"alibi_slopes": SLOPES}])
+@pytest.mark.parametrize(
+    "options", [{}, {"scale": 0.7}, {"alibi_slopes": SLOPES}, {"window": 3}, {"window": 8, "alibi_slopes": SLOPES}]
+)
 def test_equals_the_reference(lengths, key_heads, options):
     inputs = problem(lengths, key_heads)
     torch.testing.assert_close(
@@ -76,24 +74,29 @@ def test_a_layout_of_other_tokens_is_refused():
         document_attention(*problem([5]), DocumentLayout([4]))
 
 
-def test_the_gpu_call_fits_the_installed_signature(monkeypatch):
-    signature, layout = inspect.signature(varlen.varlen_attn), DocumentLayout([5, 2])
-    inputs, seen = problem([5, 2], key_heads=2), {}
-    monkeypatch.setattr(varlen, "varlen_attn", lambda *a, **k: seen.update(signature.bind(*a, **k).arguments) or a[0])
-    module._varlen_attention(*inputs, layout, 0.5)
-    assert seen["cu_seq_q"].tolist() == seen["cu_seq_k"].tolist() == [0, 5, 7]
-    assert seen["cu_seq_q"].dtype == torch.int32
-    assert [seen[name] for name in ("max_q", "max_k", "scale", "window_size")] == [5, 5, 0.5, (-1, 0)]
-    if "enable_gqa" in signature.parameters:
-        assert seen["enable_gqa"]
-    else:  # torch 2.11
-        assert seen["key"].shape == seen["value"].shape == seen["query"].shape
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_alibi_columns_hold_the_bias_at_any_position(dtype):
+    positions = torch.tensor([0, 1, 255, 256, 257, 4095, 65535, 65536, 1_000_003])
+    slopes = 128**0.5 * torch.tensor([2**-0.25, 0.3, 2**-7.9])
+    query, key = with_alibi_columns(
+        torch.zeros(9, 3, 8, dtype=dtype), torch.zeros(9, 1, 8, dtype=dtype), positions, slopes
+    )
+    assert query.shape[2] == key.shape[2] == 16
+    scores = query[0].double() @ key[:, 0].double().T
+    torch.testing.assert_close(scores, slopes[:, None].double() * positions, rtol=2**-15, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "dropout", "slopes", "reason"),
-    [(torch.float32, 0, None, "bf16"), (torch.bfloat16, 0.1, None, "dropout"), (torch.bfloat16, 0, SLOPES, "ALiBi")],
-)
-def test_what_the_gpu_kernel_lacks_is_named(dtype, dropout, slopes, reason):
-    query, _, value = problem([5], dtype=dtype)
-    assert reason in module.varlen_obstacle(query, value, dropout, slopes)
+def test_flash_attentions_private_operators_take_what_we_pass():
+    def names(operator):
+        return " ".join(argument.name for argument in operator.default._schema.arguments)
+
+    shared = "cum_seq_q cum_seq_k max_q max_k dropout_p is_causal"
+    options = "scale window_size_left window_size_right"
+    forward, backward = torch.ops.aten._flash_attention_forward, torch.ops.aten._flash_attention_backward
+    assert names(forward).startswith(f"query key value {shared} return_debug_mask {options}")
+    assert names(backward) == f"grad_out query key value out logsumexp {shared} rng_state unused {options}"
+    assert [result.name for result in forward.default._schema.returns][:3] == [
+        "output",
+        "softmax_logsumexp",
+        "rng_state",
+    ]
