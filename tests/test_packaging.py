@@ -38,7 +38,8 @@ def test_every_package_is_listed_for_the_wheel():
 def test_the_requirements_are_what_the_package_imports():
     sources = [path for folder in ("hf_pretrain", "recipes") for path in (ROOT / folder).rglob("*.py")]
     imported = {name.partition(".")[0] for path in sources for name in libraries_imported_by(path)}
-    declared = {each.name for each in requirements(*SETUP["options.extras_require"].keys() - {"dev"})}
+    extras = SETUP["options.extras_require"].keys() - {"dev"}
+    declared = {each.name.replace("-", "_") for each in requirements(*extras)}
     assert imported - sys.stdlib_module_names - {"hf_pretrain", "yaml"} == declared - {"pyyaml"}
 
 

@@ -69,7 +69,11 @@ class Decoder(LlamaPreTrainedModel):
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
 
-        kwargs |= self.attention_inputs(hidden, attention_mask, position_ids, cache)
+        # Searching the positions for boundaries that the caller has given would wait for the device.
+        has_boundaries = (
+            "cu_seq_lens_q" in kwargs and attention_mask is None and "flash" in self.config._attn_implementation
+        )
+        kwargs |= self.attention_inputs(hidden, attention_mask, None if has_boundaries else position_ids, cache)
         if position_ids is None:
             past = 0 if cache is None else cache.get_seq_length()
             position_ids = torch.arange(hidden.shape[1], device=hidden.device)[None] + past

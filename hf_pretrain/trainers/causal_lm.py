@@ -1,6 +1,8 @@
 """Next-token pretraining for any decoder."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,10 +17,14 @@ from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.models.modeling_baichuan import BaichuanForCausalLM
 from hf_pretrain.models.modeling_open_llama import OpenLlamaForCausalLM
 from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM
+from hf_pretrain.ops.transfers import host_copy
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.checks import check_keywords
-from hf_pretrain.trainers.decoder_paths.decoder import Decoder, Objective, count_labels, targets_of
+from hf_pretrain.trainers.decoder_paths.decoder import Decoder, Objective
+from hf_pretrain.trainers.decoder_paths.fused_loss import next_labels
 from hf_pretrain.trainers.decoder_paths.probe import Probe
+from hf_pretrain.trainers.decoder_paths.targets import count_labels, targets_of
+from hf_pretrain.trainers.liger import liger_layers
 
 _LONGEST_DEFAULT_ROW = 4096
 _USE_EVERY_WEIGHT = (BaichuanForCausalLM, OpenLlamaForCausalLM, Rwkv4ForCausalLM)
@@ -36,6 +42,8 @@ class CausalLMTrainer(BaseTrainer):
         isolate_documents: Whether documents that share a row are kept from seeing each other.
         final_learning_rate: Decay exponentially to this rate, in place of `lr_scheduler_type`.
     """
+
+    _compiles_itself = True
 
     def __init__(
         self,
@@ -101,13 +109,15 @@ class CausalLMTrainer(BaseTrainer):
     def _count_labels(self, batch: Batch) -> int:
         if self.compute_loss_func is not None:
             batch.pop("shift_labels", None)  # The user's function shifts `labels` itself.
-        targets = targets_of(batch)
+            targets = next_labels(batch["labels"])
+        else:
+            targets = targets_of(batch)
         self._check_ids(batch["input_ids"], targets[targets != IGNORED_LABEL])
         return int((targets != IGNORED_LABEL).sum())
 
     def _check_ids(self, input_ids: torch.Tensor, targets: torch.Tensor) -> None:
         """An id outside the embedding would end a GPU run with an assertion that names nothing."""
-        lowest, highest = map(int, torch.cat([input_ids.flatten(), targets]).aminmax())
+        lowest, highest = map(int, torch.cat([host_copy(input_ids).flatten(), host_copy(targets)]).aminmax())
         if lowest < 0 or highest >= self._vocab_size:
             raise InputError(
                 f"The data holds the token id {lowest if lowest < 0 else highest}, but the model has "
@@ -125,7 +135,9 @@ class CausalLMTrainer(BaseTrainer):
             dtype = _MIXED_PRECISIONS.get(self.accelerator.mixed_precision, torch.float32)
             with torch.inference_mode(False), self._from_the_shards():
                 probe = Probe(model, self._bare_model, self.args.device, dtype)
-                self._probed = Decoder(probe, self._most_of_any_process)
+                packed = isinstance(self._given_collator, PackingCollator | None)
+                whole_rows = packed and not getattr(self._given_collator or self, "isolate_documents", True)
+                self._probed = Decoder(probe, self._most_of_any_process, packed, whole_rows)
             if self._probed.has_router_loss:
                 notify_once(
                     "The router loss is taken over each forward pass, so it varies with how a step is split up."
@@ -136,8 +148,14 @@ class CausalLMTrainer(BaseTrainer):
         return self._largest_on_any_process(number)[0]
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
-        with self._decoder().through_backward():
+        with self._decoder().through_backward(), self._fused_layers():
             return super().training_step(model, inputs, num_items_in_batch)
+
+    @contextmanager
+    def _fused_layers(self) -> Iterator[None]:
+        model = self._bare_model
+        with liger_layers(model, self.args), self._compiler.compiling_blocks(model):
+            yield
 
     def compute_loss(
         self,
@@ -171,11 +189,9 @@ class CausalLMTrainer(BaseTrainer):
         targets = targets_of(inputs)
         predicted = targets[targets != IGNORED_LABEL]
         self._check_ids(inputs["input_ids"], predicted)
-        batch = self._on_device(inputs)
-        with torch.no_grad(), self.compute_loss_context_manager():
-            nats, outputs = self._decoder().run(
-                model, batch, Objective(penalties=False, logits=not prediction_loss_only)
-            )
+        batch, decoder = self._on_device(inputs), self._decoder()
+        with torch.no_grad(), self.compute_loss_context_manager(), self._fused_layers():
+            nats, outputs = decoder.run(model, batch, Objective(penalties=False, logits=not prediction_loss_only))
         num_bytes = self._token_bytes.total(predicted.tolist()) if self._token_bytes else 0
         self._add_to_evaluation(nats=nats.item(), labels=len(predicted), bytes=num_bytes)
         loss = nats / max(len(predicted), 1)

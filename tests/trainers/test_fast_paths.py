@@ -1,5 +1,7 @@
 """Whichever path a decoder takes, it trains as it would on separate documents."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -33,10 +35,9 @@ ATTENTION, LOSS, SEPARATE = (
     "separate padded batches",
 )
 FAST = ["llama", "gpt2", "qwen2", "qwen3", "phi", "mixtral", "qwen2-moe", "open-llama", "rwkv", "rwkv-l2-wrap"]
-FAST += ["baichuan-7b", "baichuan-13b", "baichuan2-7b", "baichuan2-13b"]
+FAST += ["mistral", "baichuan-7b", "baichuan-13b", "baichuan2-7b", "baichuan2-13b"]
 FALLBACKS = {
     "rwkv-options": {LOSS: "changes its logits"},
-    "mistral": {ATTENTION: "window of 6 tokens"},
     "gemma2": {ATTENTION: "passes softcap", LOSS: "changes its logits"},
     "stablelm": {ATTENTION: "does not hand its keywords down"},
     "gpt-oss": {ATTENTION: "passes s_aux"},
@@ -105,18 +106,25 @@ def test_packed_equals_separate_on_the_expected_path(name, arguments, caplog):
     assert shapes.has_dense_mask == (ATTENTION in fallbacks or name == "rwkv-options")
 
 
-def test_a_window_that_every_document_fits_is_no_obstacle(arguments, caplog):
-    examples, expected = documents([6, 6, 6, 5]), decoder("mistral")
-    trainer = train(decoder("mistral"), arguments(max_steps=1, per_device_train_batch_size=1), examples)
+@pytest.mark.parametrize("window", [1, 2, 5, 6, 13])
+def test_a_sliding_window_is_applied_in_the_layers_that_have_it(window, arguments, caplog):
+    changes = {"use_sliding_window": True, "sliding_window": window, "max_window_layers": 1}
+    examples, expected = documents(LENGTHS), decoder("qwen2", **changes)
+    assert expected.config.layer_types == ["full_attention", "sliding_attention"]
+    trainer = train(decoder("qwen2", **changes), arguments(max_steps=1), examples)
     assert_stepped_on(trainer, expected, separate_loss(expected, examples))
     assert not notices(caplog)
 
 
-def test_a_window_shorter_than_the_probe_is_named(arguments, caplog):
-    examples, expected = documents(LENGTHS), decoder("mistral", sliding_window=2)
-    trainer = train(decoder("mistral", sliding_window=2), arguments(max_steps=1), examples)
+@pytest.mark.parametrize(
+    ("window", "lengths", "fits"), [(6, [6, 6, 6, 5], True), (6, [9, 14], False), (2, [9, 14], False)]
+)
+def test_a_window_that_only_the_mask_expresses_is_a_limit(window, lengths, fits, arguments, caplog):
+    changes = {"use_sliding_window": True, "sliding_window": window}
+    examples, expected = documents(lengths), decoder("qwen2-moe", **changes)
+    trainer = train(decoder("qwen2-moe", **changes), arguments(max_steps=1, per_device_train_batch_size=1), examples)
     assert_stepped_on(trainer, expected, separate_loss(expected, examples))
-    assert "window of 2 tokens" in caplog.text
+    assert [f"window of {window} tokens" in notice for notice in notices(caplog)] == ([] if fits else [True])
 
 
 def test_rope_that_rescales_with_the_length_follows_each_document(arguments, caplog):
@@ -153,10 +161,12 @@ def flash_on_the_cpu(monkeypatch):
         pieces = (tensor[None].split(cu_seqlens_q.diff().tolist(), dim=1) for tensor in tensors)
         return torch.cat([dense(*document, window) for document in zip(*pieces, strict=True)], dim=1)[0]
 
+    varlen = Mock(side_effect=varlen)
     loaded = (dense, varlen, None, None, None), (lambda **options: {"window": options.get("sliding_window")}, None)
     monkeypatch.setattr(
         "transformers.modeling_flash_attention_utils.lazy_import_flash_attention", lambda *_, **__: loaded
     )
+    return varlen
 
 
 @pytest.mark.parametrize(("name", "route"), [("mistral", "trainer"), ("llama", "collator"), ("baichuan-7b", "model")])
@@ -170,6 +180,30 @@ def test_flash_attention_keeps_several_rows_apart(name, route, arguments, flash_
     else:
         loss = model(**PackingCollator(ROW, return_flash_attn_kwargs=route == "collator")(examples)).loss.item()
     assert loss == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(("dropout", "kept"), [(0.0, True), (0.1, False)])
+def test_a_chosen_flash_attention_is_kept_unless_it_would_lose_the_dropout(
+    dropout, kept, arguments, flash_on_the_cpu, caplog
+):
+    examples, model = documents(LENGTHS), decoder("llama", attention_dropout=dropout).eval()
+    expected = separate_loss(model, examples).item()
+    model.config._attn_implementation = "flash_attention_3"
+    trainer = CausalLMTrainer(model=model, args=arguments(), max_length=ROW)
+    assert trainer.evaluate(examples)["eval_loss"] == pytest.approx(expected, rel=1e-5)
+    flash_on_the_cpu.reset_mock()
+    trainer.evaluate(examples)
+    assert flash_on_the_cpu.call_count == 2 * kept
+    assert ("not flash_attention_3, which may leave out" in caplog.text) != kept
+    assert not notices(caplog)
+
+
+def test_a_kernel_that_fails_in_the_probe_is_an_error(arguments, monkeypatch):
+    monkeypatch.setattr(F, "scaled_dot_product_attention", Mock(side_effect=RuntimeError("illegal instruction")))
+    model = decoder("llama")
+    model.set_attn_implementation("eager")
+    with pytest.raises(RuntimeError, match="illegal instruction"):
+        train(model, arguments(max_steps=1), documents(LENGTHS))
 
 
 def test_a_router_loss_is_kept_in_training_and_left_out_of_evaluation(arguments, caplog):
@@ -329,6 +363,20 @@ def test_left_padding_is_honoured(name, arguments, caplog):
     trainer = train(decoder(name), arguments(max_steps=1), examples, data_collator=collate)
     assert_stepped_on(trainer, expected, separate_loss(expected, examples))
     assert ("attention_mask hides" in caplog.text) == (name == "llama")
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "rwkv"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_neither_predicts_nor_is_predicted(name, side, arguments, caplog):
+    def collate(examples):
+        rows = [torch.tensor(example["input_ids"]) for example in examples]
+        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side)
+        return {"input_ids": ids, "attention_mask": ids != 0, "labels": ids}
+
+    examples, expected = documents([9, 4]), decoder(name)
+    trainer = train(decoder(name), arguments(max_steps=1), examples, data_collator=collate)
+    assert_stepped_on(trainer, expected, separate_loss(expected, examples))
+    assert "labels on its padding" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "qwen2", "baichuan-13b", "open-llama", "rwkv"])

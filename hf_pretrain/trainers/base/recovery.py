@@ -1,5 +1,6 @@
 """Stopping early, on all processes at once: with a checkpoint at a signal, and without one when numbers go bad."""
 
+import itertools
 import math
 from pathlib import Path
 from typing import Any, NoReturn
@@ -9,7 +10,8 @@ from transformers import TrainerControl
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import TrainOutput
 
-from hf_pretrain.errors import InputError, TrainingInterrupted, notify_once
+from hf_pretrain.errors import TrainingDiverged, TrainingInterrupted, notify_once
+from hf_pretrain.ops.transfers import upload
 from hf_pretrain.signals import StopRequest
 from hf_pretrain.trainers.base.resuming import Resuming
 
@@ -35,7 +37,7 @@ class Recovery(Resuming):
     def _largest_on_any_process(self, *values: int) -> list[int]:
         if self.args.world_size == 1:
             return list(values)
-        return self.accelerator.gather(torch.tensor([values], device=self.args.device)).amax(0).tolist()
+        return self.accelerator.gather(upload(torch.tensor([values]), self.args.device)).amax(0).tolist()
 
     # Signals
 
@@ -74,16 +76,25 @@ class Recovery(Resuming):
     def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
         """The last hook before the optimizer's step."""
         norm = super()._get_grad_norm(*args, **kwargs)
-        figures = {"loss": float(sum(self._losses)), "gradient norm": float(0 if norm is None else norm)}
+        figures = self._read_figures(sum(self._losses), 0.0 if norm is None else norm)
         self._losses = []
-        bad = self._largest_on_any_process(*(int(not math.isfinite(value)) for value in figures.values()))
-        self._bad_steps = self._bad_steps + 1 if any(bad) else 0
-        if not any(bad):
+        bad = {name: value for name, value in figures if not math.isfinite(value)}
+        self._bad_steps = self._bad_steps + 1 if bad else 0
+        if not bad:
             self._rotate()
         elif not self._skips_bad_steps() or self._bad_steps >= _MOST_SKIPPED_STEPS:
-            name, value = list(figures.items())[bad.index(1)]
-            self._diverged(f"The {name} is {'not finite' if math.isfinite(value) else value}", in_progress=True)
+            name = "loss" if "loss" in bad else "gradient norm"
+            self._diverged(f"The {name} is {bad[name]}", in_progress=True)
         return norm
+
+    def _read_figures(self, loss: Any, norm: Any) -> list[tuple[str, float]]:
+        """Every process's loss and gradient norm, in the one read of a step that waits for the device."""
+        figures = [torch.as_tensor(figure).detach().float().reshape(()) for figure in (loss, norm)]
+        # A norm over sharded gradients is a DTensor.
+        figures = [figure.full_tensor() if hasattr(figure, "full_tensor") else figure for figure in figures]
+        both = torch.stack([upload(figure, self.args.device) for figure in figures])
+        values = (self.accelerator.gather(both) if self.args.world_size > 1 else both).tolist()
+        return list(zip(itertools.cycle(("loss", "gradient norm")), values))
 
     def _skips_bad_steps(self) -> bool:
         if self.is_deepspeed_enabled:
@@ -101,7 +112,8 @@ class Recovery(Resuming):
     def _require_finite_weights(self) -> None:
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         shards = [getattr(weight, "ds_tensor", getattr(weight, "_local_tensor", weight)) for weight in trained]
-        finite = all(math.isfinite(end) for shard in shards if shard.numel() for end in shard.detach().aminmax())
+        ends = [end.to(self.args.device) for shard in shards if shard.numel() for end in shard.detach().aminmax()]
+        finite = not ends or bool(torch.stack(ends).isfinite().all())
         if any(self._largest_on_any_process(int(not finite))):
             self._diverged("Some weights are not finite", in_progress=False)
 
@@ -111,4 +123,4 @@ class Recovery(Resuming):
             cure += f", and name a checkpoint before {self._newest_checkpoint} in resume_from_checkpoint"
         elif self._newest_checkpoint:
             cure += f", and resume from {self._newest_checkpoint}"
-        raise InputError(f"{what} at step {self.state.global_step + in_progress}. {cure}.")
+        raise TrainingDiverged(f"{what} at step {self.state.global_step + in_progress}. {cure}.")

@@ -18,21 +18,25 @@ from hf_pretrain.data.text.dropped import describe_dropped
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.ops.transfers import upload
 from hf_pretrain.signals import obey_only_the_parent
+from hf_pretrain.trainers.base.notices import Notices
 from hf_pretrain.trainers.base.publishing import Publishing
 from hf_pretrain.trainers.base.recovery import Recovery
 from hf_pretrain.trainers.base.sharding import Sharding
 from hf_pretrain.trainers.checks import blaming, check_arguments, check_best_metric, check_stream
+from hf_pretrain.trainers.compiling import Compiler
 from hf_pretrain.trainers.curves import TrainingCurves
+from hf_pretrain.trainers.liger import check_liger, without_ligers_loss
 from hf_pretrain.trainers.progress import ProgressBar
 from hf_pretrain.trainers.schedule import exponential_decay
 from hf_pretrain.trainers.throughput import FlopCounter, Throughput, peak_flops
 
 
-class BaseTrainer(Publishing, Recovery, Sharding):
+class BaseTrainer(Notices, Publishing, Recovery, Sharding):
     """A subclass says how a dataset becomes rows, what a batch's labels are, and what evaluation reports."""
 
     loss_is_scaled_for_ga = True
     _attention_is_causal = True
+    _compiles_itself = False  # Otherwise accelerate compiles the whole model.
     _groups_by_length = False
     _metrics_to_minimize: tuple[str, ...] = ("loss", "perplexity", "bits_per_byte")
 
@@ -42,6 +46,8 @@ class BaseTrainer(Publishing, Recovery, Sharding):
         check_arguments(self.args, final_learning_rate, self.lr_scheduler is not None, self._groups_by_length)
         check_best_metric(self.args, self._metrics_to_minimize)
         self._keep_to_one_gpu()
+        check_liger(self._bare_model, self.args)
+        self._compiler = Compiler(self.accelerator, self.model, self._compiles_itself)
         self._rows_by_dataset: dict[tuple[int, bool, int | None], tuple[Any, Any]] = {}
         self._evaluation_sums: dict[str, float] = {}
         self._flop_counter = FlopCounter(self.model, self._attention_is_causal)
@@ -88,7 +94,7 @@ class BaseTrainer(Publishing, Recovery, Sharding):
         return self.args.seed if self.args.data_seed is None else self.args.data_seed
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
-        with contextlib.closing(self._progress_bar):
+        with contextlib.closing(self._progress_bar), without_ligers_loss(self.args), self._compiler.in_charge():
             output = super().train(resume_from_checkpoint, *args, **kwargs)
         if left_out := describe_dropped(self._dropped()):
             notify_once(f"The stream has left out {left_out}.")
@@ -218,7 +224,7 @@ class BaseTrainer(Publishing, Recovery, Sharding):
     def _sum_over_replicas(self, **values: float) -> dict[str, float]:
         if self.args.world_size == 1:
             return values
-        local = torch.tensor(list(values.values()), dtype=torch.float64, device=self.args.device)
+        local = upload(torch.tensor(list(values.values()), dtype=torch.float64), self.args.device)
         total = self.accelerator.reduce(local, "sum") * self._replica[1] / self.args.world_size
         return dict(zip(values, total.tolist(), strict=True))
 
@@ -260,7 +266,10 @@ class BaseTrainer(Publishing, Recovery, Sharding):
     ) -> EvalLoopOutput:
         """Trainer averages the batches' means, which overweighs a batch with few labels. This divides sums."""
         self._evaluation_sums.clear()
-        output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        with self._compiler.in_charge():
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
         metrics = self._summarize_evaluation(self._sum_over_replicas(**self._evaluation_sums))
         output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
         return output

@@ -1,10 +1,11 @@
 """Per-document attention in a stock model, through the attention interface, and the proof that it is exact."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,12 +13,14 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 from transformers.masking_utils import sdpa_mask
 
-from hf_pretrain.models.decoder_masks import flash_boundaries
+from hf_pretrain.errors import notify_once
 from hf_pretrain.ops import DocumentLayout, document_attention
 from hf_pretrain.trainers.decoder_paths.probe import PROBE_LENGTHS, Obstacle, Probe, obstacle_to, swapped
 
 IMPLEMENTATION = "per_document"
 _PROBE_ROWS = 2  # Flash attention treats a single row specially.
+_DEFAULT_IMPLEMENTATIONS = (None, "eager", "sdpa")
+_ATTENTION_DROPOUT = re.compile("(attention|attn).*drop")
 # Models hand their own keywords down to the attention function. These ask nothing of it.
 _BYSTANDERS = {
     "position_ids",
@@ -42,36 +45,75 @@ def per_document_attention(model: PreTrainedModel) -> Iterator[None]:
 class AttentionFindings:
     isolates: bool
     """Whether the model as it is treats packed documents as separate ones, given their positions."""
+    keeps_own: bool
+    """Whether the user chose an attention implementation, which is exact and is therefore not replaced."""
     attends: bool
     """False for a recurrent model, which has no attention to replace."""
     obstacle: str | None
     window: float
-    """Per-document attention is exact for documents up to this length."""
+    """Per-document attention is exact for documents up to this length. A window that it is told of sets no limit."""
     steady_length: float
     """In longer rows the model treats a token differently for the row's length, or for its place in the row."""
 
 
 def examine_attention(probe: Probe) -> AttentionFindings:
+    layout = DocumentLayout(PROBE_LENGTHS * _PROBE_ROWS, probe.device, row_length=sum(PROBE_LENGTHS))
     requests = _Requests()
-    token = _requests.set(requests)
-    try:
-        layout = {"document_layout": DocumentLayout(PROBE_LENGTHS * _PROBE_ROWS, probe.device)}
-        obstacle = obstacle_to(_check_isolation, probe, per_document_attention(probe.bare), layout)
-    finally:
-        _requests.reset(token)
-    boundaries = boundaries_for(probe.bare, probe.position_ids.repeat(_PROBE_ROWS, 1))
+    obstacle = obstacle_to(_record_requests, probe, layout, requests)
+    obstacle = (
+        requests.obstacle
+        or obstacle
+        or obstacle_to(_check_isolation, probe, per_document_attention(probe.bare), {"document_layout": layout})
+    )
+    isolates = obstacle_to(_check_isolation, probe, nullcontext(), boundaries_for(probe.bare, layout)) is None
     return AttentionFindings(
-        isolates=obstacle_to(_check_isolation, probe, nullcontext(), boundaries) is None,
+        isolates=isolates,
+        keeps_own=_keeps_own_attention(probe.bare.config, isolates, can_replace=obstacle is None),
         attends=requests.masked or requests.attended,
-        obstacle=requests.obstacle or obstacle,
+        obstacle=obstacle,
         window=requests.window,
         steady_length=_steady_length(probe.bare.config.get_text_config()),
     )
 
 
-def boundaries_for(model: PreTrainedModel, position_ids: Tensor) -> dict[str, Any]:
+def boundaries_for(model: PreTrainedModel, layout: DocumentLayout) -> dict[str, Any]:
     """What the model's own attention needs besides the positions, to keep documents apart."""
-    return flash_boundaries(position_ids) if "flash" in str(model.config._attn_implementation) else {}
+    if "flash" not in str(model.config._attn_implementation):
+        return {}
+    offsets, longest = layout.offsets, layout.longest
+    return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": longest, "max_length_k": longest}
+
+
+def _keeps_own_attention(config: PreTrainedConfig, isolates: bool, can_replace: bool) -> bool:
+    name = config._attn_implementation
+    if name in _DEFAULT_IMPLEMENTATIONS:
+        return False
+    settings = config.get_text_config().to_dict()
+    has_dropout = any(value for key, value in settings.items() if _ATTENTION_DROPOUT.search(key))
+    # The probe runs without dropout, and transformers leaves it out, without a word, for a kernel that has none.
+    if isolates and (name == "flash_attention_2" or not has_dropout):
+        return True
+    if can_replace:
+        reason = "may leave out the model's attention dropout" if isolates else "does not keep packed documents apart"
+        notify_once(f"Attention takes the per-document path, and not {name}, which {reason}.")
+    return False
+
+
+@torch.no_grad()
+def _record_requests(probe: Probe, layout: DocumentLayout, requests: "_Requests") -> None:
+    """Run the model once, with a mask function that notes what it is asked for.
+
+    At other times none is registered, since transformers would search the positions on the device before calling it.
+    """
+    token = _requests.set(requests)
+    AttentionMaskInterface.register(IMPLEMENTATION, requests.make_mask)
+    try:
+        with per_document_attention(probe.bare):
+            ids, positions = (row.repeat(_PROBE_ROWS, 1) for row in (probe.input_ids, probe.position_ids))
+            probe(input_ids=ids, position_ids=positions, document_layout=layout)
+    finally:
+        del AttentionMaskInterface._global_mapping[IMPLEMENTATION]
+        _requests.reset(token)
 
 
 def _steady_length(config: PreTrainedConfig) -> float:
@@ -117,6 +159,7 @@ class _Requests:
     odd_mask: bool = False
     attended: bool = False
     window: float = math.inf
+    local_masks: list[tuple[Tensor, int]] = field(default_factory=list)
 
     @property
     def obstacle(self) -> str | None:
@@ -126,24 +169,37 @@ class _Requests:
             return f"has a window of {self.window} tokens"
         return "asks for a mask that is not plainly causal" if self.odd_mask else None
 
-    def check_mask(self, request: dict[str, Any]) -> None:
+    def make_mask(self, **request: Any) -> Tensor | None:
+        """Return a real mask only for a window, so as to see which layers it reaches."""
         self.masked = True
-        if request.get("local_size") == 0:  # Built by a model whose window is off, and never used.
-            return
-        self.window = min(self.window, request.get("local_size") or math.inf)
-        last = PROBE_LENGTHS[-1]
+        size = request.get("local_size")
+        if size == 0:  # Built by a model whose window is off, and never used.
+            return None
         mask = sdpa_mask(**request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
-        mask = mask[..., -last:, -last:]
+        last = PROBE_LENGTHS[-1]
+        of_last = mask[..., -last:, -last:]
+        expected = torch.ones_like(of_last).tril().triu(1 - min(size or last, last))
         has_overlay = request.get("use_vmap", False)  # The model's own rule, which may act only at greater lengths.
-        self.odd_mask |= has_overlay or not torch.equal(mask, torch.ones_like(mask).tril())
+        self.odd_mask |= has_overlay or not torch.equal(of_last, expected)
+        if size is None:
+            return None
+        self.local_masks.append((mask, size))
+        return mask
 
-    def check_attention(self, module: nn.Module, mask: Any, layout: Any, options: dict[str, Any]) -> None:
+    def check_attention(
+        self, module: nn.Module, states: tuple[Tensor, ...], mask: Any, window: int | None, layout: Any,
+        options: dict[str, Any],
+    ) -> None:  # fmt: skip
         self.attended = True
-        self.window = min(self.window, options.pop("sliding_window", None) or math.inf)
+        masked_window = next((size for known, size in self.local_masks if known is mask), None)
+        if masked_window != window:  # Chunked attention, or a window that only the mask expresses.
+            self.window = min(self.window, masked_window or math.inf, window or math.inf)
         if layout is None:
             raise Obstacle("does not hand its keywords down to its attention")
-        if mask is not None:
+        if mask is not None and masked_window is None:
             raise Obstacle("makes its own attention mask or bias")
+        if any(each.ndim != 4 or (len(each), each.shape[2]) != (_PROBE_ROWS, sum(PROBE_LENGTHS)) for each in states):
+            raise Obstacle("attends over something other than its tokens")
         is_causal = options.pop("is_causal", None)
         if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
             raise Obstacle("has attention that is not causal")
@@ -155,11 +211,6 @@ class _Requests:
 _requests: ContextVar[_Requests | None] = ContextVar("requests", default=None)
 
 
-def _mask(**request: Any) -> None:
-    if not torch.compiler.is_compiling() and (requests := _requests.get()):
-        requests.check_mask(request)
-
-
 def _attention(
     module: nn.Module,
     query: Tensor,
@@ -169,20 +220,21 @@ def _attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     alibi_slopes: Tensor | None = None,
+    sliding_window: int | None = None,
     document_layout: DocumentLayout | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    window = sliding_window or None
     if not torch.compiler.is_compiling() and (requests := _requests.get()):
-        requests.check_attention(module, attention_mask, document_layout, options)
+        requests.check_attention(module, (query, key, value), attention_mask, window, document_layout, options)
     if document_layout is None:
         raise RuntimeError("Inside a training step the model attends per document, so it needs `document_layout=`.")
     batch, _, time, _ = query.shape
     query, key, value = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     output = document_attention(
-        query, key, value, document_layout, scale=scaling, dropout=dropout, alibi_slopes=alibi_slopes
+        query, key, value, document_layout, scale=scaling, dropout=dropout, alibi_slopes=alibi_slopes, window=window
     )
     return output.unflatten(0, (batch, time)), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
-AttentionMaskInterface.register(IMPLEMENTATION, _mask)

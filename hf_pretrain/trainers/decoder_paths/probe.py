@@ -1,5 +1,6 @@
 """Tries a model on a few tokens to learn what it computes, and leaves no trace in it."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,23 +10,32 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 PROBE_LENGTHS = (3, 5)
+_KERNEL_PACKAGES = ("hf_pretrain.ops.", "triton.", "liger_kernel.")
 
 
 class Obstacle(Exception):
     """Why a fast path cannot be proved exact. The message goes on from the model's name."""
 
 
-def obstacle_to(check: Callable[..., None], *args: Any) -> str | None:
-    """Why `check` fails, if it does. A model may raise anything when it is run in a way that it does not expect."""
+def obstacle_to(check: Callable[..., object], *args: Any) -> str | None:
+    """Why `check` fails, if it does. A model may raise anything when it is run in a way that it does not expect.
+
+    A failure of a kernel or of the device is raised as it is: a slower path would only hide it.
+    """
     try:
         check(*args)
     except Obstacle as obstacle:
         return str(obstacle)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or _arose_in_a_kernel(error):
+            raise
         return f"fails in a trial with {type(error).__name__}: {error}"
     return None
+
+
+def _arose_in_a_kernel(error: Exception) -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.startswith(_KERNEL_PACKAGES) for module in modules)
 
 
 class Probe:

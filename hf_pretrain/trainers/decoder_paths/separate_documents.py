@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hf_pretrain.data.rows import IGNORED_LABEL
 from hf_pretrain.ops import DocumentLayout
+from hf_pretrain.ops.transfers import host_copy, upload
 
 # The ways in which a collator marks packed documents.
 PACKING_COLUMNS = {"position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
@@ -16,7 +17,7 @@ PACKING_COLUMNS = {"position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", 
 
 @dataclass
 class Bucket:
-    """Documents of similar length. Both fields are (documents, the longest one's length)."""
+    """Documents of similar length. Both fields are (documents, the longest one's length), on the host."""
 
     index: Tensor
     """Each token's place in the flattened rows."""
@@ -25,12 +26,12 @@ class Bucket:
     def take(self, batch: dict[str, Any]) -> dict[str, Any]:
         rows = batch["input_ids"]
         taken = {}
-        for name, column in ({"attention_mask": torch.ones_like(rows)} | batch).items():
+        for name, column in ({"attention_mask": torch.ones_like(rows, device="cpu")} | batch).items():
             if name in PACKING_COLUMNS:
                 continue
             if isinstance(column, Tensor) and column.shape == rows.shape:
                 padding = IGNORED_LABEL if name.endswith("labels") else 0
-                column = column.flatten()[self.index].masked_fill(~self.real, padding)
+                column = upload(host_copy(column).flatten()[self.index].masked_fill(~self.real, padding), rows.device)
             taken[name] = column
         return taken
 
@@ -40,7 +41,7 @@ def buckets_of(layout: DocumentLayout, wanted: Tensor, steady_length: float) -> 
 
     A document over `steady_length` is not padded, since the model would notice.
     """
-    offsets = layout.offsets.long()
+    offsets = host_copy(layout.offsets).long()
     starts, lengths = offsets[:-1], offsets.diff()
     owners = torch.repeat_interleave(lengths)[wanted.flatten()].unique().tolist()
     by_size = defaultdict(list)
@@ -52,7 +53,7 @@ def buckets_of(layout: DocumentLayout, wanted: Tensor, steady_length: float) -> 
 
     buckets = []
     for _, documents in sorted(by_size.items()):
-        steps = torch.arange(max(int(lengths[documents].max()), 2), device=offsets.device)  # A loss takes two tokens.
+        steps = torch.arange(max(int(lengths[documents].max()), 2))  # A loss takes two tokens.
         real = steps < lengths[documents, None]
         buckets.append(Bucket(starts[documents, None] + steps * real, real))
     return buckets
@@ -62,5 +63,6 @@ def repacked(buckets: list[Bucket], logits: list[Tensor], shape: torch.Size) -> 
     """The buckets' logits, at the places of their tokens in rows of `shape`."""
     rows = logits[0].new_zeros(shape.numel(), logits[0].shape[-1])
     for bucket, values in zip(buckets, logits, strict=True):
-        rows[bucket.index[bucket.real]] = values[bucket.real]
+        sources, places = bucket.real.flatten().nonzero().squeeze(1), bucket.index[bucket.real]
+        rows[upload(places, rows.device)] = values.flatten(0, 1)[upload(sources, rows.device)]
     return rows.unflatten(0, shape)

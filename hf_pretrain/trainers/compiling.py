@@ -1,0 +1,111 @@
+"""`torch_compile`, block by block: all layers share one graph, so a deep model starts as soon as a shallow one."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import DynamoBackend, TorchDynamoPlugin, is_compiled_module
+from torch import nn
+from torch._dynamo.exc import TorchDynamoException
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from hf_pretrain.errors import notify_once
+from hf_pretrain.trainers.decoder_paths.probe import swapped
+
+_DYNAMO_SETTINGS = {
+    "optimize_ddp": False,  # DDP already reduces between blocks, and would cut each into more graphs.
+    "recompile_limit": 64,  # Each kind of block has a graph for training and one for evaluation, on shared code.
+}
+
+
+class Compiler:
+    """Compiles with the settings that Trainer gave accelerate. If that fails, it says so and runs uncompiled."""
+
+    def __init__(self, accelerator: Accelerator, model: nn.Module, wanted: bool) -> None:
+        self._state = accelerator.state
+        plugin = self._state.dynamo_plugin
+        self._is_in_charge = wanted and plugin.backend != DynamoBackend.NO and not is_compiled_module(model)
+        self.enabled = self._is_in_charge
+        self._compile = functools.cache(functools.partial(torch.compile, **plugin.to_kwargs()))
+
+    def in_charge(self) -> AbstractContextManager[None]:
+        """Inside, accelerate does not compile the whole model as it prepares it."""
+        if not self._is_in_charge:
+            return nullcontext()
+        return swapped(self._state, "dynamo_plugin", TorchDynamoPlugin(backend="no"))
+
+    def run(self, function: Callable[..., Any], *args: Any, checkpoint: Callable[..., Any] | None = None) -> Any:
+        """Call `function(*args)`, compiled if the compiler is on. Pass the same function object every time.
+
+        Args:
+            checkpoint: A layer's activation checkpointing function, to call it through.
+        """
+        return self._run(function, lambda run: run(*args) if checkpoint is None else checkpoint(run, *args))
+
+    @contextmanager
+    def compiling_blocks(self, model: nn.Module) -> Iterator[None]:
+        """Inside, each of the model's repeated blocks runs compiled. A CPU gets one graph for the whole model."""
+        with ExitStack() as stack:
+            if self.enabled:
+                is_whole = next(model.parameters()).is_cpu and not model.is_activation_checkpointing
+                for block in [model] if is_whole else _blocks_of(model) or [model]:
+                    stack.enter_context(swapped(block, "forward", self._compiled_forward(block)))
+            yield
+
+    def _compiled_forward(self, block: nn.Module) -> Callable[..., Any]:
+        """Checkpointing stays outside the graph, where any side effect in the block would break it."""
+        forward: Any = block.forward
+        if not isinstance(block, GradientCheckpointingLayer) or "forward" in vars(block):
+            return lambda *args, **kwargs: self._run(_call, lambda run: run(forward, *args, **kwargs))
+
+        def compiled_forward(*args: Any, **kwargs: Any) -> Any:
+            def call(run: Callable[..., Any]) -> Any:
+                bound = functools.partial(run, forward.__wrapped__, block, **kwargs)
+                if block.gradient_checkpointing and block.training and torch.is_grad_enabled():
+                    return block._gradient_checkpointing_func(bound, *args)
+                return bound(*args)
+
+            return self._run(_call, call)
+
+        return compiled_forward
+
+    def _run(self, function: Callable[..., Any], call: Callable[[Callable[..., Any]], Any]) -> Any:
+        """`call` is given the function to use. It is called anew after a failure, which discards its checkpoint."""
+        if self.enabled:
+            try:
+                with _compiler_settings():
+                    return call(self._compile(function))
+            except TorchDynamoException as error:
+                cause = getattr(error, "inner_exception", error)
+                if isinstance(cause, torch.OutOfMemoryError):
+                    raise
+                first_line = str(cause).strip().partition("\n")[0]
+                notify_once(
+                    f"torch_compile failed, so the run goes on uncompiled: {type(cause).__name__}: {first_line}"
+                )
+                self.enabled = False
+        return call(function)
+
+
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+@contextmanager
+def _compiler_settings() -> Iterator[None]:
+    # The backward graph is compiled at once, while a failure can still be answered by running the block again.
+    with (
+        torch._dynamo.config.patch(_DYNAMO_SETTINGS),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+    ):
+        yield
+
+
+def _blocks_of(module: nn.Module) -> list[nn.Module]:
+    """The members of the outermost lists of layers."""
+    if isinstance(module, nn.ModuleList):
+        return list(module)
+    return [block for child in module.children() for block in _blocks_of(child)]
