@@ -1,0 +1,40 @@
+"""The shared checks pass for a correct trainer, and fail for a faulty one."""
+
+import pytest
+import torch
+from transformers import Trainer
+
+from tests.gpu.training import assert_resume_is_exact, assert_update_matches_cpu
+from tests.trainers.decoders import decoder, documents
+
+ROWS = [row | {"labels": row["input_ids"]} for row in documents([12] * 8)]
+
+
+def llama_trainer(args, **changes):
+    return Trainer(decoder("llama", use_cache=False, **changes), args, train_dataset=ROWS)
+
+
+@pytest.mark.parametrize("settings", [{}, {"bf16": True}, {"fp16": True, "torch_compile": True}], ids=str)
+def test_the_stock_trainer_makes_the_cpus_update(settings, tmp_path):
+    trained = assert_update_matches_cpu(llama_trainer, tmp_path, max_steps=2, **settings)
+    assert [step.attention_calls for step in trained.steps] == [2, 2]
+
+
+def test_a_wrong_gradient_of_one_small_parameter_is_found(tmp_path):
+    def build(args):
+        trainer = llama_trainer(args)
+        trainer.model.model.norm.weight.register_hook(lambda grad: grad * 1.2 if grad.is_cuda else grad)
+        return trainer
+
+    with pytest.raises(AssertionError, match=r"\{'model\.norm\.weight': [0-9.]+\}"):
+        assert_update_matches_cpu(build, tmp_path, bf16=True)
+
+
+def test_the_stock_trainer_resumes_exactly_with_dropout(tmp_path):
+    assert_resume_is_exact(lambda args: llama_trainer(args, attention_dropout=0.3), tmp_path, bf16=True)
+
+
+def test_a_resume_that_forgets_the_devices_generator_is_found(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda.random, "set_rng_state", lambda state: None)
+    with pytest.raises(AssertionError, match="not equal"):
+        assert_resume_is_exact(lambda args: llama_trainer(args, attention_dropout=0.3), tmp_path, bf16=True)
