@@ -10,6 +10,7 @@ from transformers import AutoConfig, BertConfig, PreTrainedModel
 from hf_pretrain.data.cells.vocabulary import MEDIANS_FILE, GeneVocabulary
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.formats.reading import explained, is_hub_name
+from hf_pretrain.formats.saved_weights import complete_loading_report
 from hf_pretrain.formats.weight_checks import require_fit
 
 _HEADS = ("cls.", "classifier.", "bert.pooler.")
@@ -74,6 +75,7 @@ def load_cell_model(
         )
     # After a load under ZeRO-3, transformers would save the norms under their legacy names, gamma and beta.
     vars(model).pop("_weight_conversions", None)
+    complete_loading_report(report, model, _located(name))
     heads = _HEADS if new_head else ()
     require_fit(
         name,

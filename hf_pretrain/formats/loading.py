@@ -23,6 +23,7 @@ from hf_pretrain.formats.adapters import base_of, is_adapter, merge_adapter
 from hf_pretrain.formats.reading import explained, is_hub_name
 from hf_pretrain.formats.rwkv_pth import read_pth, stand_ins_for
 from hf_pretrain.formats.rwkv_stock import config_from_stock, tokenizer_from_stock
+from hf_pretrain.formats.saved_weights import complete_loading_report
 from hf_pretrain.formats.tokenizers import TOKENIZER_FILES, load_tokenizer
 from hf_pretrain.formats.weight_checks import name_some, require_fit
 from hf_pretrain.models.configuration_decoder import DecoderConfig
@@ -98,6 +99,7 @@ def read_transformers(name: str, dtype: torch.dtype | None) -> tuple[PreTrainedM
             ignore_mismatched_sizes=True,  # Reported below, with the other faults.
             output_loading_info=True,
         )
+    complete_loading_report(report, model, name)
     unexpected = report["unexpected_keys"]
     require_fit(
         name,

@@ -5,11 +5,11 @@ from typing import Any
 
 from accelerate.utils import gather_object
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import TrainOutput
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 
 from hf_pretrain.data.fingerprint import fingerprint
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.trainers.base.saving import Saving
+from hf_pretrain.trainers.base.restoring import Restoring
 from hf_pretrain.trainers.changes import OptimizerSettings, describe_changes
 from hf_pretrain.trainers.checkpoints import Manifest, newest_whole, read_json, require_resumable, run_number
 
@@ -20,7 +20,7 @@ _SCHEDULE = (
 )
 
 
-class Resuming(Saving):
+class Resuming(Restoring):
     _checkpoint: str | None = None
     _wanted: OptimizerSettings | None = None
     _made: tuple[int, dict[str, Any]] | None = None
@@ -122,9 +122,18 @@ class Resuming(Saving):
         if self.args.should_save:  # Each trial of a search has its own folder.
             self._run_number = run_number(Path(self._get_output_dir(self._trial)), self._newest_checkpoint)
         position = super()._init_training_state(max_steps, steps_per_epoch, *args, **kwargs)
+        if self._checkpoint:
+            self._find_best_checkpoint(Path(self._checkpoint))
         self.state.compute_steps(self.args, max_steps)  # Trainer would log and save at the checkpoint's intervals.
         self.state.train_batch_size = self._train_batch_size
         return position
+
+    def _find_best_checkpoint(self, resumed: Path) -> None:
+        """Trainer knows the best checkpoint by its path, and forgets it if the run's folder has been moved."""
+        best = resumed.with_name(f"{PREFIX_CHECKPOINT_DIR}-{self.state.best_global_step}")
+        if self.state.best_model_checkpoint is None and best.is_dir():
+            self.state.best_model_checkpoint = str(best)
+            notify_once(f"The best checkpoint so far is now {best}.")
 
     def _settings_to_record(self) -> dict[str, Any]:
         return self._settings

@@ -172,12 +172,17 @@ class Sharding(Trainer):
                 self.deepspeed.module is not self.model
             ):  # The engine still names the weights as the adapter's wrapper did.
                 state_dict = {name.removeprefix(_ADAPTER_PREFIX): weights for name, weights in state_dict.items()}
-            state_dict = self._tied_again(state_dict)
+            state_dict = self._tied_again(self._saved_buffers() | state_dict)
         if self._zero_stage == 3:
             # A load in shards notes every renaming that it knows, and saving would undo those it never made too.
             for module in self.model.modules():
                 vars(module).pop("_weight_conversions", None)
         super()._save(output_dir, state_dict)
+
+    def _saved_buffers(self) -> dict[str, Any]:
+        """Tensor parallelism gathers only parameters, and would leave out buffers such as a router's bias."""
+        tensors = self.model.state_dict(keep_vars=True)
+        return {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, nn.Parameter)}
 
     def _tied_again(self, copies: dict[str, Any]) -> dict[str, Any]:
         """DeepSpeed copies a tied weight once for each of its names, and every copy would be saved."""

@@ -4,15 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_pretrain.errors import InputError
+from hf_pretrain.formats.side_files import FORMAT_VERSION, read_side_file, restore_side_file, write_side_file
 from hf_pretrain.trainers.base.trainer import BaseTrainer
 
-FORMAT_VERSION = "1"
+__all__ = ["FORMAT_VERSION", "SideModules", "read_side_file", "write_side_file"]
 
 
 class SideModules(BaseTrainer):
@@ -74,17 +72,8 @@ class SideModules(BaseTrainer):
 
     def _load_beside(self, folder: str, modules: Mapping[str, nn.Module]) -> None:
         for name, module in modules.items():
-            path = Path(folder, f"{name}.safetensors")
             weights = self._own_weights(module) if name in self._frozen_beside else module.state_dict()
-            saved, _ = read_side_file(path)
-            if {key: each.shape for key, each in saved.items()} != {key: each.shape for key, each in weights.items()}:
-                raise InputError(f"{path}: is for another model, or for other frozen layers. Set that back to resume.")
-            module.load_state_dict(saved, strict=False)
-
-    def _issue_warnings_after_load(self, load_result: Any) -> None:
-        tied = self._bare_model.all_tied_weights_keys
-        missing = [key for key in load_result.missing_keys if not self._is_beside(key) and key not in tied]
-        super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))
+            restore_side_file(Path(folder, f"{name}.safetensors"), weights)
 
     def get_resumed_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         """Trainer restores the random state after it has fetched a step's batches, and making them may draw from it."""
@@ -97,20 +86,3 @@ class SideModules(BaseTrainer):
         if not self._rng_is_loaded:
             super()._load_rng_state(checkpoint)
         self._rng_is_loaded = False
-
-
-def write_side_file(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    apart = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    save_file(apart, path, metadata={"format": "pt", "format_version": FORMAT_VERSION, **metadata})
-
-
-def read_side_file(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format_version") != FORMAT_VERSION:
-                raise InputError(f"{path}: was written by another version of hf_pretrain. Resume with that version.")
-            return {name: file.get_tensor(name) for name in file.keys()}, metadata  # noqa: SIM118
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"{path}: is missing or damaged. Resume from a whole checkpoint of this run.") from error

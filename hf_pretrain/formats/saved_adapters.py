@@ -1,0 +1,76 @@
+"""Copies the adapters in a checkpoint into a model that has them, from `get_peft_model` or `model.add_adapter`."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from hf_pretrain.errors import InputError
+from hf_pretrain.formats.reading import explained
+from hf_pretrain.formats.saved_weights import OTHER_MODEL, not_restored
+from hf_pretrain.formats.weight_checks import require_fit
+
+PEFT_PREFIX = "base_model.model."
+
+
+def has_adapter(model: Any) -> bool:
+    """Whether `save_pretrained` writes an adapter in place of the whole model."""
+    return is_peft_wrapper(model) or getattr(model, "_hf_peft_config_loaded", False)
+
+
+def is_peft_wrapper(model: Any) -> bool:
+    return hasattr(model, "active_peft_config")
+
+
+def trained_outside_adapters(model: Any) -> dict[str, Tensor]:
+    """The weights that train but are in no adapter's file, such as norms that the user has unfrozen."""
+    from peft import get_peft_model_state_dict
+
+    weights = model.state_dict(keep_vars=True)
+    saved: set[int] = set()
+    for name in _subfolders(model):
+        if not model.peft_config[name].is_prompt_learning:  # Its file holds what the prompt encoder puts out.
+            saved.update(map(id, get_peft_model_state_dict(model, weights, name, save_embedding_layers=False).values()))
+    return {
+        name: weight for name, weight in model.named_parameters() if weight.requires_grad and id(weight) not in saved
+    }
+
+
+def restore_adapters(model: Any, folder: Path, optional: Collection[str] = ()) -> None:
+    """Overwrite the model's adapters in place.
+
+    Args:
+        optional: Names of trained weights that the adapters' files need not hold.
+
+    Raises:
+        InputError: A trained weight is missing, or a saved one does not fit.
+    """
+    from peft import load_peft_weights, set_peft_model_state_dict
+
+    weights = model.state_dict(keep_vars=True)
+    restored: set[str] = set()
+    unexpected: list[str] = []
+    for name, subfolder in _subfolders(model).items():
+        place = folder / subfolder
+        if not any(place.glob("adapter_model.*")):  # peft would look for it on the Hub.
+            raise InputError(f"{place}: holds no adapter, but the model has one named {name}. {OTHER_MODEL}")
+        with explained(f"{place}: its adapter does not fit the model's"):
+            saved = load_peft_weights(str(place), device="cpu")
+            if not is_peft_wrapper(model):
+                saved = {key.removeprefix(PEFT_PREFIX): value for key, value in saved.items()}
+            report = set_peft_model_state_dict(model, saved, name)
+        restored |= weights.keys() - set(report.missing_keys)
+        if model.peft_config[name].is_prompt_learning:  # peft loads this table by itself, and does not report it.
+            restored.add(f"prompt_encoder.{name}.embedding.weight")
+        else:
+            unexpected += report.unexpected_keys
+    missing = [name for name in not_restored(weights, [*restored, *optional]) if weights[name].requires_grad]
+    require_fit(folder, missing=missing, unexpected=unexpected, misshapen=(), cure=OTHER_MODEL)
+
+
+def _subfolders(model: Any) -> dict[str, str]:
+    """Where `save_pretrained` puts each adapter that it saves."""
+    if is_peft_wrapper(model):
+        return {name: "" if name == "default" else name for name in model.peft_config}
+    return {model.active_adapters()[0]: ""}
