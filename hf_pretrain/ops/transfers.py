@@ -26,7 +26,12 @@ def upload(tensor: Tensor, device: torch.device | str) -> Tensor:
     return uploaded
 
 
+def is_on_host(tensor: Tensor) -> bool:
+    """Whether `host_copy` can answer without waiting for the device."""
+    source, version = _sources.get(tensor, (None, None))
+    return tensor.is_cpu or (source is not None and version == tensor._version)
+
+
 def host_copy(tensor: Tensor) -> Tensor:
     """Return the tensor's values on the host. This waits for the device unless it came from `upload`, unchanged."""
-    source, version = _sources.get(tensor, (None, None))
-    return source if source is not None and version == tensor._version else tensor.cpu()
+    return _sources[tensor][0] if not tensor.is_cpu and is_on_host(tensor) else tensor.cpu()

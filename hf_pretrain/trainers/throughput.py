@@ -2,12 +2,14 @@
 
 import re
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from hf_pretrain.trainers.flops import FlopCounter
+
+__all__ = ["FlopCounter", "Throughput", "peak_flops"]
 
 # The makers' dense 16-bit peaks, in TFLOPS. The first name that matches counts.
 _PEAK_TFLOPS = {
@@ -34,25 +36,6 @@ def peak_flops(device: torch.device) -> float | None:
     return next((peak * 1e12 for card, peak in _PEAK_TFLOPS.items() if re.search(rf"\b{card}\b", name)), None)
 
 
-class FlopCounter:
-    """The matrix products of a forward and backward pass. Recomputation and padding are not useful work."""
-
-    def __init__(self, model: nn.Module, causal: bool) -> None:
-        lookups = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-        products = {module.weight for module in model.modules() if isinstance(module, nn.Linear)}
-        matrices = [weight for weight in model.parameters() if weight not in lookups - products]
-        # ZeRO-3 empties its parameters and records their true size. A frozen one needs no gradient of its own.
-        self._per_token = sum((6 if w.requires_grad else 4) * getattr(w, "ds_numel", w.numel()) for w in matrices)
-        config = getattr(model, "config", None)
-        self._per_pair = 0
-        if config is not None and (heads := getattr(config, "num_attention_heads", None)):
-            width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
-            self._per_pair = (6 if causal else 12) * config.num_hidden_layers * width
-
-    def __call__(self, lengths: Sequence[int]) -> int:
-        return sum(self._per_token * length + self._per_pair * length**2 for length in lengths)
-
-
 class Throughput(TrainerCallback):
     """Adds up the steps since the last report. Evaluation and saving fall outside the steps, and are not counted."""
 
@@ -74,14 +57,26 @@ class Throughput(TrainerCallback):
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._clear()
 
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._seconds += time.perf_counter() - self._started
+        self.on_epoch_end(args, state, control)
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """A GPU may still be running the optimizer. The next step's time includes that, unless a pause comes first."""
+        if args.device.type != "cpu" and (control.should_log or control.should_evaluate or control.should_save):
+            waiting_since = time.perf_counter()
+            if accelerator := getattr(torch, args.device.type, None):
+                accelerator.synchronize()
+            if self._tokens:
+                self._seconds += time.perf_counter() - waiting_since
 
     def report(self) -> dict[str, float]:
         if not self._seconds:
             return {}
         metrics = {"tokens_per_second": self._tokens / self._seconds, "fill": self._tokens / self._slots}
-        if self._peak_flops:
+        if self._peak_flops and self._flops:
             metrics["mfu"] = self._flops / self._seconds / self._peak_flops
         self._clear()
         return metrics

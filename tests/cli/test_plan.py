@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+from transformers import MixtralConfig
 
 from benchmarks.plan import planned_and_measured
 from hf_pretrain import BaichuanConfig
@@ -55,6 +56,20 @@ def test_a_model_needs_only_its_config_and_a_file_only_a_preset(plan):
     assert "of 100 tokens = 400 tokens" in plan("model --devices 4")
     Path("mine.yaml").write_text("extends: baichuan-7b\nmax_length: 1e3\nmax_steps: 10\n")
     assert "10 steps, 10,000 tokens" in plan("mine.yaml")
+
+
+def test_a_mixture_costs_only_its_active_experts(plan):
+    def flops(active):
+        MixtralConfig(num_experts_per_tok=active).save_pretrained("model")
+        return float(re.search(r"tokens, (\S+) FLOPs", plan("model --max_length 1000"))[1])
+
+    assert flops(4) - flops(2) == pytest.approx(6 * 1000 * 32 * 2 * 3 * 4096 * 14336, rel=0.02)
+
+
+def test_more_unfrozen_layers_than_there_are_means_all(plan):
+    for count in (24, 30):
+        Path(f"{count}.yaml").write_text(f"extends: ppo-1.3b\nnum_layers_unfrozen: {count}\n")
+    assert plan("30.yaml") == plan("24.yaml")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ from matplotlib.image import imread
 from transformers import Trainer, TrainerCallback
 
 from hf_pretrain import CausalLMTrainer, InputError
-from hf_pretrain.trainers.throughput import FlopCounter, peak_flops
+from hf_pretrain.trainers.flops import FlopCounter
+from hf_pretrain.trainers.throughput import peak_flops
 from tests.trainers.decoders import VOCAB, decoder, documents, logged
 
 
@@ -83,6 +84,30 @@ def test_flops_count_a_tied_head_and_attention_within_documents():
     model = decoder("gpt2")
     weights = model.num_parameters(exclude_embeddings=True) + VOCAB * 16
     assert FlopCounter(model, causal=True)([3, 5]) == 6 * weights * 8 + 6 * 2 * 16 * (9 + 25)
+
+
+@pytest.mark.parametrize(("name", "active", "experts"), [("mixtral", 2, 4), ("qwen2-moe", 1, 4), ("gpt-oss", 2, 4)])
+def test_flops_count_only_the_experts_that_run(name, active, experts):
+    model = decoder(name, num_experts_per_tok=active)
+    routed = sum(weight.numel() for key, weight in model.named_parameters() if ".experts." in key)
+    weights = model.num_parameters() - VOCAB * 16 - routed + routed * active // experts
+    assert FlopCounter(model, causal=True)([3]) == 6 * weights * 3 + 6 * 2 * 16 * 9
+
+
+def test_flops_follow_each_layers_kind_of_attention():
+    def attention(model):
+        count = FlopCounter(model, causal=True)
+        return count([10]) - 10 * count([1]) + 10 * (count([2]) - 2 * count([1])) // 2
+
+    assert attention(decoder("llama")) == 6 * 2 * 16 * 100
+    assert attention(decoder("mistral")) == 6 * 2 * 16 * (100 - 4**2)
+    assert attention(decoder("hybrid")) == 6 * 16 * 100
+
+
+def test_a_model_whose_flops_cannot_be_counted_still_trains(arguments, caplog, monkeypatch):
+    monkeypatch.setattr("hf_pretrain.trainers.flops._attention_widths", lambda config: config.no_such_field)
+    assert train(arguments(max_steps=1)).state.total_flos == 0
+    assert "FLOPs and MFU are not reported" in caplog.text
 
 
 @pytest.mark.parametrize("logging_steps", [1, 500])

@@ -25,10 +25,11 @@ from hf_pretrain.trainers.base.sharding import Sharding
 from hf_pretrain.trainers.checks import blaming, check_arguments, check_best_metric, check_stream
 from hf_pretrain.trainers.compiling import Compiler
 from hf_pretrain.trainers.curves import TrainingCurves
+from hf_pretrain.trainers.flops import FlopCounter
 from hf_pretrain.trainers.liger import check_liger, without_ligers_loss
 from hf_pretrain.trainers.progress import ProgressBar
 from hf_pretrain.trainers.schedule import exponential_decay
-from hf_pretrain.trainers.throughput import FlopCounter, Throughput, peak_flops
+from hf_pretrain.trainers.throughput import Throughput, peak_flops
 
 
 class BaseTrainer(Notices, Publishing, Recovery, Sharding):

@@ -56,7 +56,7 @@ def engines_for(job: Job) -> list[Engine]:
 def estimate(job: Job, engine: Engine, batch_size: int, recomputing: bool = False) -> Memory:
     """`recomputing` stands for activation checkpointing."""
     blocks = _blocks(job.model)
-    trained_blocks = blocks if job.unfrozen_layers < 0 else blocks[len(blocks) - job.unfrozen_layers :]
+    trained_blocks = blocks if job.unfrozen_layers < 0 else blocks[max(len(blocks) - job.unfrozen_layers, 0) :]
     held = _size(job.model) / job.tensor_parallel_size
     trained = held if job.unfrozen_layers < 0 else sum(map(_size, trained_blocks)) / job.tensor_parallel_size
     if job.kind == "ppo":

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from hf_pretrain.trainers.flops import FlopCounter
 from hf_pretrain.trainers.planning.job import Job, Settings
 from hf_pretrain.trainers.planning.memory import MASKED_SHARE, Engine, engines_for, estimate
 from hf_pretrain.trainers.ppo.config import PPOConfig
 from hf_pretrain.trainers.ppo.recipe.options import PPOOptions
-from hf_pretrain.trainers.throughput import FlopCounter
 
 GIB = 2**30
 _USABLE = 0.9  # The rest is for the driver, and for what the allocator wastes.
