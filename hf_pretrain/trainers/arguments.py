@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NoReturn, TypeVar, get_type_hints
 
 import torch
+from accelerate.utils import parse_flag_from_env
 from transformers import HfArgumentParser, TrainingArguments, set_seed
 from transformers.hf_argparser import HfArg, string_to_bool
 from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
@@ -18,6 +19,7 @@ from transformers.utils import is_torch_tf32_available
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.formats.settings import Setting
+from hf_pretrain.trainers.gpu_settings import fitted_to_gpu
 from hf_pretrain.trainers.launching import deepspeed_layer, prepare_launch
 from hf_pretrain.trainers.presets import Layer, lineage, merge, presets
 
@@ -80,17 +82,21 @@ def parse_arguments(
     parser = _Parser([options_class, TrainingArguments], description=options_class.__doc__, allow_abbrev=False)
     own_presets = [name for name in presets() if name.startswith(default_config.removesuffix("-tiny"))]
     parser.usage = f"%(prog)s [--config {{{','.join(own_presets)}}} or FILE] [options]"
-    defaults = [{"output_dir": f"runs/{recipe}"}, *parser.read_config(default_config, on_gpu=torch.cuda.is_available())]
-    parser.set_defaults(**merge(defaults))  # Only for --help to show.
+    output = {"output_dir": f"runs/{recipe}"}
+    shown = merge([output, *parser.read_config(default_config, on_gpu=torch.cuda.is_available())])
+    parser.set_defaults(**shown)  # Only for --help.
     flags = parser.read_flags(argv)
     config = flags.get("config")
     if config in presets() and config not in own_presets and not Path(config).is_file():
         raise InputError(f"{config} is a preset of another recipe. This one's are {', '.join(own_presets)}.")
-    on_gpu = torch.cuda.is_available() and not flags.get("use_cpu")
+    on_gpu = torch.cuda.is_available() and not parser.asks_for_cpu(flags)
+    defaults = [output, *parser.read_config(default_config, on_gpu)]
     chosen = [*(parser.read_config(config, on_gpu) if config else []), flags]
     for source in filter(None, (deepspeed_layer, translate)):
         chosen.insert(-1, {name: parser.convert(name, given) for name, given in source(merge(chosen)).items()})
     settings = merge([*defaults, *chosen])
+    if on_gpu:
+        settings = fitted_to_gpu(settings, merge([layer for layer in chosen if not isinstance(layer, _GpuDefaults)]))
     _check_ranges(settings, options_class)
 
     own = {option.name for option in dataclasses.fields(options_class)}
@@ -99,6 +105,10 @@ def parse_arguments(
     args = _training_arguments({name: value for name, value in settings.items() if name not in own})
     set_seed(args.seed)
     return options, args
+
+
+class _GpuDefaults(Layer):
+    """The `on_gpu` section of a shipped preset, which yields to circumstances as a user's own does not."""
 
 
 class _Parser(HfArgumentParser):
@@ -114,17 +124,22 @@ class _Parser(HfArgumentParser):
             raise InputError(f"{flag} is not an option.{did_you_mean(meant, self._option_string_actions)}")
         return {name: value for name, value in vars(found).items() if value is not unset}
 
+    def asks_for_cpu(self, flags: Layer) -> bool:
+        files = lineage(flags["config"]) if flags.get("config") else ()
+        choices = [self.convert("use_cpu", file.own["use_cpu"]) for file in files if "use_cpu" in file.own]
+        return flags.get("use_cpu", choices and choices[-1]) or parse_flag_from_env("ACCELERATE_USE_CPU")
+
     def read_config(self, name: str, on_gpu: bool) -> Iterator[Layer]:
         """For each file that `name` builds on, its own settings and, where it applies, its `on_gpu` section."""
         for path, *sections in lineage(name):
             own, gpu_only = ({key: self.convert(key, value) for key, value in part.items()} for part in sections)
             yield own
-            if on_gpu and not own.get("use_cpu"):
+            if on_gpu:
                 if gpu_only.get("tf32") and not is_torch_tf32_available():
                     notify_once(f"This GPU has no TF32, so {path.stem} runs without it.")
                     del gpu_only["tf32"]
-                yield gpu_only
-            elif gpu_only:
+                yield _GpuDefaults(gpu_only) if path in presets().values() else gpu_only
+            elif gpu_only and not path.stem.endswith("-tiny"):  # Those are meant for laptops.
                 notify_once(f"Not on a GPU, so {path.stem} runs without its settings for one: {', '.join(gpu_only)}.")
 
     def convert(self, name: str, setting: Setting) -> Any:

@@ -5,14 +5,16 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from transformers import TrainingArguments
 
 from hf_pretrain.errors import InputError
 from hf_pretrain.formats.deepspeed_settings import tensor_parallel_size
-from hf_pretrain.trainers.arguments import RecipeOptions
 from hf_pretrain.trainers.checkpoints import read_json, write_json
+
+if TYPE_CHECKING:
+    from hf_pretrain.trainers.arguments import RecipeOptions
 
 FORMAT_VERSION = 1
 RECORD_NAME = "run.json"
@@ -42,7 +44,7 @@ class RunRecord:
     format_version: int = FORMAT_VERSION
 
     @classmethod
-    def of(cls, args: TrainingArguments, options: RecipeOptions, fingerprints: dict[str, Any]) -> Self:
+    def of(cls, args: TrainingArguments, options: "RecipeOptions", fingerprints: dict[str, Any]) -> Self:
         settings = {name: getattr(args, name) for name in (*ADJUSTABLE, *DISRUPTIVE, *_FIXED) if hasattr(args, name)}
         settings["global_batch_size"] = global_batch_size(args)
         for name, value in dataclasses.asdict(options).items():

@@ -23,3 +23,4 @@ save_total_limit: null
 
 on_gpu:
   bf16: true
+  torch_compile: true

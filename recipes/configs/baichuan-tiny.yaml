@@ -21,3 +21,7 @@ eval_strategy: steps
 eval_steps: 0.1
 save_steps: 250
 save_total_limit: 2
+
+on_gpu:
+  bf16: true
+  torch_compile: true

@@ -10,3 +10,7 @@ weight_decay: 0.001
 logging_steps: 50
 eval_steps: 0.1
 save_steps: 1000
+
+on_gpu:
+  bf16: true
+  torch_compile: true

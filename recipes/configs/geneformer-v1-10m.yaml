@@ -19,3 +19,7 @@ logging_steps: 100
 eval_steps: 0.02
 save_steps: 5000
 save_total_limit: null
+
+on_gpu:
+  bf16: true
+  torch_compile: true

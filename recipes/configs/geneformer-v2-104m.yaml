@@ -8,6 +8,3 @@ max_length: 4096
 dropout: 0.1
 cls_and_eos: true
 learning_rate: 2.0e-4
-
-on_gpu:
-  bf16: true

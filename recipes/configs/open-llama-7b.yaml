@@ -29,3 +29,4 @@ save_total_limit: 2
 
 on_gpu:
   bf16: true
+  torch_compile: true

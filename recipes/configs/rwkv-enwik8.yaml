@@ -22,5 +22,6 @@ save_every_epochs: 10
 save_total_limit: null
 
 on_gpu:
-  fp16: true
+  bf16: true
   tf32: true
+  torch_compile: true

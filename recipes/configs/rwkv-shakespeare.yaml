@@ -8,3 +8,7 @@ max_steps: 2000
 learning_rate: 3.0e-3
 final_learning_rate: 2.0e-4
 weight_decay: 0.1
+
+on_gpu:
+  bf16: true
+  torch_compile: true

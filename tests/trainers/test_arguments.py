@@ -6,6 +6,8 @@ import torch
 from hf_pretrain import InputError
 from hf_pretrain.recipes.pretrain_rwkv import Options
 from hf_pretrain.trainers import arguments, parse_arguments
+from hf_pretrain.trainers.presets import lineage, merge, presets
+from hf_pretrain.trainers.run_record import RunRecord
 
 
 @pytest.fixture
@@ -48,17 +50,58 @@ def test_text_stays_as_it_was_written(parse):
     assert parse(yaml='{\n\t"prompt": "\\ud83d\\ude00"\n}')[0].prompt == "😀"
 
 
-def test_gpu_settings_apply_only_on_a_gpu(parse, monkeypatch, caplog):
-    def settings(*flags):
-        return vars(parse("--config", "rwkv-enwik8", *flags)[1])
+@pytest.fixture
+def on_gpu(parse, monkeypatch):
+    """The settings that are on, of those that a GPU changes."""
+
+    def settings(*flags, **options):
+        given = vars(parse(*flags, **options)[1])
+        return {name for name in ("bf16", "fp16", "tf32", "torch_compile") if given.get(name)}
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(arguments, "is_torch_tf32_available", lambda: True)
     monkeypatch.setattr(arguments, "_training_arguments", lambda given: SimpleNamespace(seed=0, **given))
-    assert settings().items() >= {"fp16": True, "tf32": True}.items()
-    assert "fp16" not in settings("--bf16")
-    assert not {"fp16", "tf32"} & settings("--use_cpu").keys()
-    assert "runs without its settings for one: fp16, tf32" in caplog.text
+    return settings
+
+
+def test_gpu_settings_apply_only_on_a_gpu(on_gpu, caplog):
+    assert on_gpu() == {"bf16", "torch_compile"}
+    assert on_gpu("--use_cpu") == set()
+    assert not caplog.text
+    assert on_gpu("--config", "rwkv-enwik8") == {"bf16", "tf32", "torch_compile"}
+    assert on_gpu("--config", "rwkv-enwik8", "--fp16") == {"fp16", "tf32", "torch_compile"}
+    assert on_gpu("--config", "rwkv-enwik8", "--use_cpu") == set()
+    assert on_gpu(yaml="extends: rwkv-enwik8\nuse_cpu: true") == set()
+    assert "runs without its settings for one: bf16, tf32, torch_compile" in caplog.text
+
+
+@pytest.mark.parametrize("preset", [name for name in presets() if not name.startswith("ppo")])
+def test_every_pretraining_preset_turns_on_bf16_and_the_compiler(preset):
+    section = merge([{name: given.value for name, given in file.on_gpu.items()} for file in lineage(preset)])
+    assert section.items() >= {"bf16": True, "torch_compile": True}.items()
+
+
+def test_a_presets_gpu_settings_yield_to_the_user_the_launcher_and_the_card(on_gpu, monkeypatch, caplog):
+    assert on_gpu("--use_liger_kernel") == {"bf16"}
+    assert on_gpu("--use_liger_kernel", "--torch_compile") == {"bf16", "torch_compile"}
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
+    assert on_gpu("--bf16") == on_gpu(yaml="on_gpu:\n  bf16: true") == {"bf16", "torch_compile"}
+    assert on_gpu() == {"fp16", "torch_compile"}
+    assert "has no bf16" in caplog.text
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
+    assert on_gpu() == {"torch_compile"}
+
+
+@pytest.mark.parametrize("began", [set(), {"fp16"}])
+def test_a_run_keeps_its_precision_when_its_presets_has_changed(began, on_gpu, tmp_path, caplog):
+    RunRecord({"bf16": False, "fp16": "fp16" in began}).write(tmp_path)
+    flags = "--config", "rwkv-enwik8", "--output_dir", str(tmp_path)
+    assert on_gpu(*flags) == began | {"tf32"}
+    assert "as it began" in caplog.text
+    assert on_gpu("--resume_from_checkpoint", str(tmp_path / "checkpoint-5")) == began
+    assert on_gpu(*flags, "--bf16") == on_gpu(*flags, "--overwrite_output_dir") == {"bf16", "tf32", "torch_compile"}
 
 
 @pytest.mark.parametrize(
