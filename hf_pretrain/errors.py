@@ -50,7 +50,7 @@ class NoticeLog:
 
 
 _log = NoticeLog()
-_deferred: list[str] | None = None
+_collectors: list[tuple[list[str], bool]] = []
 
 
 def notify_once(message: str) -> None:
@@ -58,12 +58,15 @@ def notify_once(message: str) -> None:
 
     The first process of each machine shows it at once. The others hold it until their trainer compares notices.
     """
+    for collected, show in reversed(_collectors):
+        if message not in collected:
+            collected.append(message)
+        if not show:
+            return
     if message in _log.seen:
         return
     _log.seen.add(message)
-    if _deferred is not None:
-        _deferred.append(message)
-    elif os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
+    if os.environ.get("LOCAL_RANK", "0") in ("0", "-1"):
         show_notice(message)
     else:
         _log.held.append(message)
@@ -91,14 +94,13 @@ notify_once.cache_clear = lambda: use_notice_log(NoticeLog())  # type: ignore[at
 
 
 @contextlib.contextmanager
-def deferring_notices() -> Iterator[list[str]]:
-    """Collect new notices instead of showing them, for a loader worker to send to its trainer with the data."""
-    global _deferred
-    outer, _deferred = _deferred, []
+def collecting_notices(show: bool) -> Iterator[list[str]]:
+    """List the notices that arise inside, to give them again: from a cache, or outside a loader worker."""
+    _collectors.append(([], show))
     try:
-        yield _deferred
+        yield _collectors[-1][0]
     finally:
-        _deferred = outer
+        _collectors.pop()
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

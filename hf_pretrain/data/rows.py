@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch.utils.data import Dataset, get_worker_info
 
-from hf_pretrain.errors import deferring_notices
+from hf_pretrain.errors import collecting_notices
 
 IGNORED_LABEL = -100
 
@@ -20,6 +21,8 @@ class Batch(dict[str, Any]):
     lengths: Sequence[int] = ()
     notices: Sequence[str] = ()
     """What the loader worker that made the batch has to report."""
+    example_slots: Sequence[np.ndarray] | None = None
+    """If rows are not examples: for each example, the indices of its tokens in the flattened batch."""
 
 
 def as_it_is(item: Any) -> Any:
@@ -29,7 +32,7 @@ def as_it_is(item: Any) -> Any:
 
 def notices_for_the_trainer() -> AbstractContextManager[list[str]]:
     """In a loader worker, collect notices: shown there, each would repeat for every worker and every epoch."""
-    return nullcontext([]) if get_worker_info() is None else deferring_notices()
+    return nullcontext([]) if get_worker_info() is None else collecting_notices(show=False)
 
 
 class Rows(Dataset, abc.ABC):

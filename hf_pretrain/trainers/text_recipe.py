@@ -17,6 +17,7 @@ from hf_pretrain.formats.sentencepiece_training import train_sentencepiece
 from hf_pretrain.formats.tokenizers import load_tokenizer
 from hf_pretrain.trainers.arguments import Names, RecipeOptions
 from hf_pretrain.trainers.launching import first_process_first
+from hf_pretrain.trainers.run_record import RunRecord
 
 _READING = tuple(field.name for field in dataclasses.fields(ReadingOptions))
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -87,7 +88,9 @@ def load_text(options: DecoderOptions, args: TrainingArguments, tokenizer: PreTr
     seed = args.seed if args.data_seed is None else args.data_seed
     cutting = () if options.long_documents == "keep" else (options.long_documents, options.max_length, seed)
     prepare = corpus.stream if options.streaming else corpus.tokenize
-    train = prepare(tokenizer, LengthFilter(options.min_tokens, *cutting))
+    train: Any = prepare(tokenizer, LengthFilter(options.min_tokens, *cutting))
+    if not (options.streaming or options.overwrite_output_dir) and (earlier := RunRecord.read(Path(args.output_dir))):
+        train = train.as_recorded(earlier.settings.get("data"))
     evaluation = None if held_out is None else held_out.tokenize(tokenizer)
     if evaluation is not None and not options.eval_data:
         notify_once(f"{len(evaluation):,} documents of {evaluation.num_tokens:,} tokens are held out for evaluation.")

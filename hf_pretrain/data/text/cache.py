@@ -1,5 +1,6 @@
 """The token cache: a corpus is tokenised once, into an Arrow file that later runs map into memory."""
 
+import errno
 import hashlib
 import itertools
 import json
@@ -27,20 +28,42 @@ def cached(key: Any, build: Callable[[Path], Summary]) -> tuple[Path, Summary]:
     """The folder that `build` filled for this key, and the summary it returned. An entry is whole or absent."""
     from filelock import FileLock
 
-    name = hashlib.sha256(json.dumps([FORMAT_VERSION, key], default=str).encode()).hexdigest()[:32]
-    entry = _cache_root() / name
+    entry = _entry_of(key)
     if not (entry / _SUMMARY).is_file():
+        building = False
         try:
             entry.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(entry.with_suffix(".lock")):
                 if not (entry / _SUMMARY).is_file():
+                    building = True
                     _build_entry(entry, build)
         except OSError as error:
+            cause = error.strerror or str(error) or type(error).__name__
+            if building and not _is_about(entry, error):  # Building also reads the data, perhaps over a network.
+                raise InputError(f"{error.filename or 'The data'}: cannot be read: {cause}.") from error
             raise InputError(
-                f"{entry.parent}: cannot write the token cache: {error.strerror or error}. "
-                "Set HF_PRETRAIN_CACHE to a folder with room."
+                f"{entry.parent}: cannot write the token cache: {cause}. Set HF_PRETRAIN_CACHE to a folder with room."
             ) from None
     return entry, json.loads((entry / _SUMMARY).read_text(encoding="utf-8"))
+
+
+def has(key: Any) -> bool:
+    return (_entry_of(key) / _SUMMARY).is_file()
+
+
+def is_writable() -> bool:
+    return os.access(_cache_root(), os.W_OK)
+
+
+def _entry_of(key: Any) -> Path:
+    return _cache_root() / hashlib.sha256(json.dumps([FORMAT_VERSION, key], default=str).encode()).hexdigest()[:32]
+
+
+def _is_about(entry: Path, error: OSError) -> bool:
+    """A failed write to an open file names no file, so it is known by its code."""
+    if isinstance(error.filename, str | Path):
+        return Path(error.filename).is_relative_to(entry)
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def _build_entry(entry: Path, build: Callable[[Path], Summary]) -> None:

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch
-from hf_pretrain.data.text.documents import Document
+from hf_pretrain.data.text.columns import Example, notify_of_ignored_columns
+from hf_pretrain.data.text.documents import Document, documents_in
 from hf_pretrain.data.text.packing import PackingPlan
 from hf_pretrain.errors import InputError
 from hf_pretrain.models.decoder_masks import flash_boundaries
@@ -22,6 +23,9 @@ class PackingCollator:
     positions only when there is no attention mask and no cache, so the batch has no mask and sets `use_cache=False`.
     With `isolate_documents=False` a row is one continuous text. A stock model with flash attention finds boundaries
     only in a batch of one row, unless `return_flash_attn_kwargs` is set.
+
+    Loss masks decide the labels, and an example that came packed keeps its boundaries. The stock Trainer hides the
+    masks and `seq_lengths` from its collator unless `remove_unused_columns=False`.
     """
 
     max_length: int
@@ -34,7 +38,11 @@ class PackingCollator:
             raise InputError(f"max_length is {self.max_length}, but a row needs two tokens to predict one.")
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Batch:
-        return self.lay_out(self.pack([Document.from_example(example) for example in examples]) or [[]])
+        documents = []
+        for example in examples:
+            notify_of_ignored_columns(example)
+            documents += documents_in(Example.read(example), split=self.isolate_documents)
+        return self.lay_out(self.pack(documents) or [[]])
 
     def pack(self, documents: Sequence[Document], rng: np.random.Generator | None = None) -> list[list[Document]]:
         plan = PackingPlan(np.array([len(document.input_ids) for document in documents], dtype=int), self.max_length)

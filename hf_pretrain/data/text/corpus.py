@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -17,6 +18,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.text import cache
+from hf_pretrain.data.text.columns import Example
 from hf_pretrain.data.text.corpus_stream import CorpusStream
 from hf_pretrain.data.text.documents import Document, Documents
 from hf_pretrain.data.text.dropped import describe_dropped
@@ -25,7 +27,7 @@ from hf_pretrain.data.text.files import PathLike
 from hf_pretrain.data.text.held_out import choose_held_out
 from hf_pretrain.data.text.parallel import map_in_order
 from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, find_shards, size_of
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, collecting_notices, notify_once
 
 _BATCH_CHARACTERS = 1 << 20
 _KEEP_EVERYTHING = LengthFilter()
@@ -67,7 +69,7 @@ class Corpus:
         dropped = Counter[str]()
         for shard in itertools.chain(*self._sources):
             for _, raw in shard.read(self._options, dropped):
-                if isinstance(raw, Document):
+                if isinstance(raw, Example):
                     raise InputError(f"{shard.name}: holds token ids, not text. Give the tokenizer that made them.")
                 yield from raw
         self._report(dropped)
@@ -93,11 +95,45 @@ class Corpus:
         """The documents from the token cache, which `workers` processes (by default, one a core) fill once."""
         encoder = Encoder(tokenizer, length_filter)
         key = ["documents", self.stamp(), cache.tokenizer_stamp(tokenizer), dataclasses.astuple(length_filter)]
+        # The bare key names an entry with legacy reading, which still serves if that reading changes nothing.
+        if cache.has(key) and not self._depends_on_the_reading(tokenizer):
+            return self._documents(key, encoder, workers)
+        documents = self._documents([*key, "masks, boundaries and one BOS"], encoder, workers)
+        documents.read_as_legacy = functools.partial(self._legacy_documents, key, encoder, workers)
+        return documents
+
+    def _legacy_documents(self, key: Any, encoder: Encoder, workers: int) -> Documents | None:
+        if not self._depends_on_the_reading(encoder.tokenizer):
+            return None
+        return self._documents(key, dataclasses.replace(encoder, legacy=True), workers)
+
+    def _depends_on_the_reading(self, tokenizer: PreTrainedTokenizerBase) -> bool:
+        """Whether any record has a loss mask, a boundary or a BOS of its own. Reads the files once, for all runs."""
+        bos = tokenizer.bos_token
+
+        def differs(raw: Raw) -> bool:
+            return raw.has_marks if isinstance(raw, Example) else bool(bos) and raw[0].lstrip().startswith(bos)
+
+        def scan(_: Path | None = None) -> cache.Summary:
+            shards = itertools.chain(*self._sources)
+            with collecting_notices(show=True) as notices:
+                found = any(differs(raw) for shard in shards for _, raw in shard.read(self._options, Counter()))
+            return {"found": found, "notices": notices}
+
+        key = ["depends on the reading", self.stamp(), bos]
+        summary = cache.cached(key, scan)[1] if cache.has(key) or cache.is_writable() else scan()
+        _repeat_notices(summary)
+        return summary["found"]
+
+    def _documents(self, key: Any, encoder: Encoder, workers: int) -> Documents:
         entry, summary = cache.cached(key, lambda entry: self._write(entry, encoder, workers))
+        _repeat_notices(summary)
         self._report(summary["dropped"])
         documents = cache.open_tokens(entry, summary["digest"])
         if not len(documents):
-            raise InputError(f"{self}: holds no documents{' of min_tokens' if length_filter.min_tokens else ''}.")
+            raise InputError(
+                f"{self}: holds no documents{' of min_tokens' if encoder.length_filter.min_tokens else ''}."
+            )
         return documents if self._weights is None else self._weigh(documents, summary["documents"], self._weights)
 
     def stream(
@@ -128,7 +164,9 @@ class Corpus:
                     progress.update(sum(len(document.input_ids) for document in documents))
                     yield documents
 
-        return {"digest": cache.write_tokens(entry, encoded()), "documents": counts, "dropped": dropped}
+        with collecting_notices(show=True) as notices:
+            digest = cache.write_tokens(entry, encoded())
+        return {"digest": digest, "documents": counts, "dropped": dropped, "notices": notices}
 
     def _batches(self, dropped: Counter[str]) -> Iterator[tuple[int, list[Raw]]]:
         for source, shards in enumerate(self._sources):
@@ -161,6 +199,12 @@ class Corpus:
     def _report(self, dropped: dict[str, int]) -> None:
         if what := describe_dropped(dropped):
             notify_once(f"{self}: left out {what}.")
+
+
+def _repeat_notices(summary: cache.Summary) -> None:
+    """A run that finds its tokens in the cache is told what the run that read the files was."""
+    for notice in summary.get("notices", ()):
+        notify_once(notice)
 
 
 def _without_repeats(sources: list[list[Shard]]) -> list[list[Shard]]:

@@ -31,6 +31,9 @@ class CorpusStream(IterableDataset, DocumentStream):
     def reader(self, lane: Lane, seed: int | None, epoch: int, cursor: Any = None) -> Reader:
         return _Mixture(self, lane, seed, epoch, cursor)
 
+    def with_legacy_reading(self) -> "CorpusStream":
+        return dataclasses.replace(self, encoder=dataclasses.replace(self.encoder, legacy=True))
+
     def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
         """One epoch as examples, for any loader."""
         info = get_worker_info()

@@ -1,13 +1,16 @@
 """An epoch of documents as rows: packed, or one to a row for a user's own collator."""
 
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from torch.utils.data import IterableDataset
 from transformers import PreTrainedTokenizerBase
 
-from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows, RowStream
+from hf_pretrain.data.rows import Batch, Rows, RowStream
+from hf_pretrain.data.text.collated import CollatedRows
 from hf_pretrain.data.text.collator import PackingCollator
 from hf_pretrain.data.text.dataset_stream import as_stream
 from hf_pretrain.data.text.documents import Documents
@@ -18,19 +21,32 @@ from hf_pretrain.errors import InputError, notify_once
 
 
 def rows_for(
-    dataset: Any, tokenizer: PreTrainedTokenizerBase | None, collator: Any, seed: int | None, training: bool
+    dataset: Any,
+    tokenizer: PreTrainedTokenizerBase | None,
+    collator: Any,
+    seed: int | None,
+    training: bool,
+    *,
+    eos_token_ids: Sequence[int] = (),
+    legacy: bool = False,
 ) -> Rows | RowStream:
+    """Choose how a dataset becomes rows.
+
+    Args:
+        eos_token_ids: For the notice that a user's collator has removed their labels.
+        legacy: Ignore loss masks and boundaries and keep a repeated BOS, for a run that began so.
+    """
     is_stream = isinstance(dataset, IterableDataset)
     if is_stream and training:
         if not isinstance(collator, PackingCollator):
             raise InputError("A stream is always packed, so it cannot have a data_collator. Use `map` on the dataset.")
-        return PackedStream(as_stream(dataset, tokenizer), collator, seed)
+        return PackedStream(as_stream(dataset, tokenizer, collator.isolate_documents, legacy), collator, seed)
     if is_stream:
         dataset = list(iter(dataset))  # Every evaluation reads it to its end anyway.
     if not isinstance(collator, PackingCollator):
         notify_once("A data_collator was given, so documents are not packed and batch sizes count documents.")
-        return CollatedRows(dataset, collator, seed)
-    documents = as_documents(dataset, tokenizer)
+        return CollatedRows(dataset, collator, seed, eos_token_ids, legacy)
+    documents = as_documents(dataset, tokenizer, collator.isolate_documents, legacy)
     if empty := int((documents.lengths == 0).sum()):
         notify_once(f"{empty:,} of the {len(documents):,} documents are empty.")
     return PackedRows(documents, collator, seed)
@@ -55,33 +71,35 @@ class PackedRows(Rows):
         return self.collator.lay_out(rows)
 
 
-class CollatedRows(Rows):
-    """A dataset's examples, given as they are to a collator."""
+class ExampleRows(Rows):
+    """For `predict`: a position is an example. A batch is packed, and its `example_slots` lead back to the examples."""
 
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Mapping[str, Any]], seed: int | None) -> None:
-        self.dataset, self.collate, self.seed = dataset, collate, seed
-        self._order = np.arange(len(dataset))
-        self._arranged_for: int | None = None
+    def __init__(self, documents: Documents, collator: PackingCollator) -> None:
+        self.documents = documents
+        self.collator = dataclasses.replace(collator, isolate_documents=True)
+        self._firsts = np.append(documents.first_of_each_example(), len(documents))
+        if longer := int((documents.lengths > collator.max_length).sum()):
+            notify_once(
+                f"{longer:,} documents are longer than max_length, so predict reads each in pieces of "
+                f"{collator.max_length:,} tokens that do not see each other, and joins them in its row."
+            )
 
     def __len__(self) -> int:
-        return len(self._order)
+        return len(self._firsts) - 1
 
     def batch(self, epoch: int, positions: Sequence[int]) -> Batch:
-        if self.seed is not None and epoch != self._arranged_for:
-            self._order = np.random.default_rng([self.seed, epoch]).permutation(len(self))
-            self._arranged_for = epoch
-        # Only the collator knows what its rows look like, so a batch past the end is a real one, less its labels.
-        indices = [int(self._order[at]) for at in positions if at < len(self)]
-        batch = Batch(self.collate([self.dataset[index] for index in indices or [0]]))
-        if "labels" not in batch:
-            raise InputError(
-                "The data_collator returns no `labels`. Add them, or pass no collator to have rows packed."
-            )
-        if not indices:
-            batch["labels"] = batch["labels"].new_full(batch["labels"].shape, IGNORED_LABEL)
-            batch.pop("shift_labels", None)
-        elif "attention_mask" in batch and batch["attention_mask"].ndim == 2:
-            batch.lengths = batch["attention_mask"].count_nonzero(dim=1).tolist()
-        else:
-            batch.lengths = [len(row) for row in batch["input_ids"]]
+        """`positions` are consecutive."""
+        firsts = self._firsts[np.minimum([*positions, positions[-1] + 1], len(self))]
+        lengths, width = self.documents.lengths[firsts[0] : firsts[-1]], self.collator.max_length
+        offsets = np.concatenate([[0], np.cumsum(lengths)])
+        slots = np.empty(offsets[-1], dtype=np.int64)  # Of all the documents' tokens, end to end.
+
+        plan, rows = PackingPlan(lengths, width), []
+        for row in range(plan.num_rows):
+            documents, starts, stops = plan.row(row)
+            rows.append(self.documents.read(documents + firsts[0], starts, stops))
+            tokens = np.concatenate([*map(np.arange, offsets[documents] + starts, offsets[documents] + stops)])
+            slots[tokens] = row * width + np.arange(len(tokens))
+        batch = self.collator.lay_out(rows or [[]])
+        batch.example_slots = [slots[start:stop] for start, stop in itertools.pairwise(offsets[firsts - firsts[0]])]
         return batch

@@ -1,14 +1,22 @@
 """Tokenised documents with known lengths, read from a dataset only when a row needs them."""
 
 import copy
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from hf_pretrain.errors import InputError
+from hf_pretrain.data.text.columns import (
+    BOUNDARY_COLUMNS,
+    LEGACY_NOTICE,
+    LOSS_MASKS,
+    TOKEN_COLUMNS,
+    Example,
+    notify_of_ignored_columns,
+)
+from hf_pretrain.errors import InputError, notify_once
 
-_COLUMNS = ("input_ids", "labels", "attention_mask")
+_SAMPLED_ROWS = 64
 
 
 class Document(NamedTuple):
@@ -16,45 +24,58 @@ class Document(NamedTuple):
     labels: np.ndarray
 
     @classmethod
-    def from_example(cls, example: Mapping[str, Any]) -> Self:
-        """Labels default to the ids. Positions that an `attention_mask` marks as padding are left out."""
-        if not isinstance(example, Mapping) or example.get("input_ids") is None:
-            found = f"has only {sorted(example)}" if isinstance(example, Mapping) else f"is a {type(example).__name__}"
-            raise InputError(f"A document {found}. Each needs `input_ids`, or `text` and a tokenizer.")
-        input_ids = np.asarray(example["input_ids"], dtype=np.int64)
-        labels = input_ids if example.get("labels") is None else np.asarray(example["labels"], dtype=np.int64)
-        if input_ids.ndim != 1 or labels.shape != input_ids.shape:
-            raise InputError(
-                f"A document has `input_ids` of shape {input_ids.shape} and `labels` of shape {labels.shape}. "
-                "Both must be flat lists of one length; -100 marks a label to ignore."
-            )
-        if example.get("attention_mask") is None:
-            return cls(input_ids, labels)
-        real = np.asarray(example["attention_mask"], dtype=bool)
-        if real.shape != input_ids.shape:
-            raise InputError(f"A document has {len(input_ids)} ids, but an `attention_mask` of shape {real.shape}.")
-        return cls(input_ids[real], labels[real])
+    def from_example(cls, example: Mapping[str, Any], legacy: bool = False) -> Self:
+        """The whole example as one document, without its padding and with its loss masks applied."""
+        read = Example.read(example, legacy)
+        return cls(read.input_ids, read.masked_labels)
 
     def piece(self, start: int, stop: int) -> Self:
         return type(self)(self.input_ids[start:stop], self.labels[start:stop])
 
 
-class Documents:
-    """A map-style dataset of `input_ids`. An Arrow dataset gives its lengths for free; any other is read once."""
+def documents_in(example: Example, split: bool = True) -> list[Document]:
+    """One document or, if the example came packed and `split` is set, each of those in it."""
+    whole = Document(example.input_ids, example.masked_labels)
+    if not (split and len(example.boundaries)):
+        return [whole]
+    starts = [0, *example.boundaries.tolist()]
+    return list(map(whole.piece, starts, [*starts[1:], len(whole.input_ids)]))
 
-    def __init__(self, dataset: Any, digest: str | None = None) -> None:
+
+class Documents:
+    """The documents in a map-style dataset of `input_ids`. Arrow gives plain lengths for free; all else is read once.
+
+    Args:
+        split: Take an example that came packed as the documents in it, and not as one.
+        legacy: See `Example.read`.
+    """
+
+    read_as_legacy: Callable[[], "Documents | None"] | None = None
+    """For a corpus: its documents as runs with legacy reading have them, or None if these are the same."""
+
+    def __init__(self, dataset: Any, digest: str | None = None, *, split: bool = True, legacy: bool = False) -> None:
         self.digest = digest
-        self._selection: np.ndarray | None = None
+        self._split, self._legacy = split, legacy
         self._is_arrow = _is_plain_arrow(dataset)
         if self._is_arrow:
-            columns = [name for name in _COLUMNS if name in dataset.column_names]
+            notify_of_ignored_arrow_columns(dataset, TOKEN_COLUMNS)
+            columns = [name for name in TOKEN_COLUMNS if name in dataset.column_names]
             self.dataset = dataset.select_columns(columns).with_format("arrow")
-            parts = [_arrow_lengths(table) for table in self.dataset.iter(batch_size=10_000)]
-            self.lengths = np.concatenate([np.zeros(0, dtype=np.int64), *parts])
+            parts = [self._arrow_lengths(table) for table in self.dataset.iter(batch_size=10_000)]
         else:
             self.dataset = dataset
-            documents = (Document.from_example(dataset[index]) for index in range(len(dataset)))
-            self.lengths = np.fromiter((len(document.input_ids) for document in documents), dtype=np.int64)
+            parts = [self._lengths_of(_checked_examples(dataset))]
+        nothing = np.zeros(0, dtype=np.int64)
+        self.lengths = np.concatenate([nothing, *(lengths for lengths, _ in parts)])
+
+        # Each document's example, and its offset there. None while document n is the whole of example n.
+        self._examples: np.ndarray | None = None
+        self._offsets: np.ndarray | None = None
+        if len(self.lengths) > len(dataset):
+            counts = np.concatenate([np.ones_like(lengths) if counts is None else counts for lengths, counts in parts])
+            self._examples = np.repeat(np.arange(len(counts)), counts)
+            starts = np.cumsum(self.lengths) - self.lengths
+            self._offsets = starts - starts[np.cumsum(counts) - counts][self._examples]
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -63,22 +84,90 @@ class Documents:
     def num_tokens(self) -> int:
         return int(self.lengths.sum())
 
+    def first_of_each_example(self) -> np.ndarray:
+        """The indices of the documents that start an example."""
+        return np.arange(len(self)) if self._offsets is None else np.flatnonzero(self._offsets == 0)
+
     def select(self, indices: np.ndarray) -> Self:
         """These documents, any of them more than once."""
         selected = copy.copy(self)
-        selected._selection = indices if self._selection is None else self._selection[indices]
+        selected._examples = indices if self._examples is None else self._examples[indices]
+        selected._offsets = None if self._offsets is None else self._offsets[indices]
         selected.lengths = self.lengths[indices]
+        selected.read_as_legacy = None
         return selected
+
+    def as_recorded(self, digest: Any) -> "Documents":
+        """These documents as the run that recorded `digest` read them."""
+        if digest != self.digest and self.read_as_legacy is not None:
+            legacy = self.read_as_legacy()
+            if legacy is not None and legacy.digest == digest:
+                notify_once(LEGACY_NOTICE)
+                return legacy
+        return self
 
     def read(self, indices: Collection[int], starts: Iterable[int], stops: Iterable[int]) -> list[Document]:
         """The given span of each document."""
-        if self._selection is not None:
-            indices = self._selection[list(indices)]
+        if self._offsets is not None:
+            offsets, lengths = self._offsets[list(indices)], self.lengths[list(indices)]
+            starts, stops = offsets + list(starts), offsets + np.minimum(list(stops), lengths)
+        if self._examples is not None:
+            indices = self._examples[list(indices)]
         spans = zip(indices, starts, stops, strict=True)
         if not self._is_arrow:
-            return [Document.from_example(self.dataset[int(index)]).piece(start, stop) for index, start, stop in spans]
+            return [self._piece(self.dataset[int(index)], start, stop) for index, start, stop in spans]
         table = self.dataset[[int(index) for index in indices]]
-        return [_arrow_piece(table, row, start, stop) for row, (_, start, stop) in enumerate(spans)]
+        pieces = []
+        for row, (_, start, stop) in enumerate(spans):
+            example = _arrow_example(table, row)
+            if len(example) == 1:
+                # Cut before widening to int64: a short window should not cost a copy of a long document.
+                pieces.append(Document.from_example({"input_ids": example["input_ids"][start:stop]}))
+            else:
+                pieces.append(self._piece(example, start, stop))
+        return pieces
+
+    def _piece(self, example: Mapping[str, Any], start: int, stop: int) -> Document:
+        return Document.from_example(example, self._legacy).piece(start, stop)
+
+    def _lengths_of(self, examples: Iterable[Any]) -> tuple[np.ndarray, np.ndarray | None]:
+        """The length of each document, and the number of documents in each example."""
+        lengths, counts = [], []
+        for example in examples:
+            documents = documents_in(Example.read(example, self._legacy), self._split)
+            lengths += [len(document.input_ids) for document in documents]
+            counts.append(len(documents))
+        return np.array(lengths, dtype=np.int64), np.array(counts, dtype=np.int64)
+
+    def _arrow_lengths(self, table: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        import pyarrow.compute as pc
+
+        if table["input_ids"].null_count:
+            raise InputError("A document has no `input_ids`. Filter such rows out of the dataset.")
+        if not self._legacy and _has_marks(table):
+            return self._lengths_of(_arrow_example(table, row) for row in range(len(table)))
+        if "attention_mask" in table.column_names:
+            masks = table["attention_mask"].to_numpy()
+            return np.fromiter(map(np.count_nonzero, masks), dtype=np.int64), None
+        return pc.list_value_length(table["input_ids"]).to_numpy().astype(np.int64), None
+
+
+def spread_over(size: int) -> list[int]:
+    """A few indices, from the first to the last."""
+    return np.linspace(0, size - 1, min(size, _SAMPLED_ROWS)).astype(np.int64).tolist()
+
+
+def notify_of_ignored_arrow_columns(dataset: Any, used: Collection[str]) -> None:
+    if others := [name for name in dataset.column_names if name not in used]:
+        for example in dataset.select_columns(others).with_format("arrow")[spread_over(len(dataset))].to_pylist():
+            notify_of_ignored_columns(example, used)
+
+
+def _checked_examples(dataset: Any) -> Iterator[Any]:
+    for index in range(len(dataset)):
+        example = dataset[index]
+        notify_of_ignored_columns(example)
+        yield example
 
 
 def _is_plain_arrow(dataset: Any) -> bool:
@@ -87,21 +176,22 @@ def _is_plain_arrow(dataset: Any) -> bool:
     return isinstance(dataset, Dataset) and dataset.format["type"] != "custom" and "input_ids" in dataset.column_names
 
 
-def _arrow_lengths(table: Any) -> np.ndarray:
+def _has_marks(table: Any) -> bool:
+    """Whether the rows say more than their lengths and their padding, and so must be read one by one."""
     import pyarrow.compute as pc
 
-    if table["input_ids"].null_count:
-        raise InputError("A document has no `input_ids`. Filter such rows out of the dataset.")
-    if "attention_mask" in table.column_names:
-        masks = table["attention_mask"].to_numpy()
-        return np.fromiter(map(np.count_nonzero, masks), dtype=np.int64)
-    return pc.list_value_length(table["input_ids"]).to_numpy().astype(np.int64)
+    if any(name in table.column_names for name in (*LOSS_MASKS, *BOUNDARY_COLUMNS)):
+        return True
+    if "attention_mask" not in table.column_names:
+        return False
+    masks = table["attention_mask"]
+    return masks.null_count > 0 or (pc.max(pc.list_flatten(masks)).as_py() or 0) > 1
 
 
-def _arrow_piece(table: Any, row: int, start: int, stop: int) -> Document:
-    cells = {name: table[name][row].values for name in table.column_names}
-    example = {name: cell.to_numpy(zero_copy_only=False) for name, cell in cells.items() if cell is not None}
-    if len(example) == 1:
-        # Cut before widening to int64: a short window should not cost a copy of a long document.
-        return Document.from_example({"input_ids": example["input_ids"][start:stop]})
-    return Document.from_example(example).piece(start, stop)
+def _arrow_example(table: Any, row: int) -> dict[str, Any]:
+    cells = {name: table[name][row] for name in table.column_names}
+    return {
+        name: cell.values.to_numpy(zero_copy_only=False) if hasattr(cell, "values") else cell.as_py()
+        for name, cell in cells.items()
+        if cell.is_valid
+    }

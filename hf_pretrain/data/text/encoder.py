@@ -3,16 +3,18 @@
 import itertools
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from hf_pretrain.data.text.documents import Document
+from hf_pretrain.data.text.columns import LEGACY_NOTICE, Example
+from hf_pretrain.data.text.documents import Document, documents_in
 from hf_pretrain.data.text.shards import Raw
 from hf_pretrain.data.text.tokenizing import encode_texts
+from hf_pretrain.errors import notify_once
 
 _CHANCE_OF_THE_OPENING = 0.25
 
@@ -36,18 +38,13 @@ class LengthFilter:
 class Encoder:
     tokenizer: PreTrainedTokenizerBase
     length_filter: LengthFilter
+    legacy: bool = False
+    """Ignore loss masks and boundaries and keep a repeated BOS, for a run that began so."""
 
     def __call__(self, batch: Sequence[Raw], epoch: int = 0) -> tuple[list[Document], Counter[str]]:
         """The documents that are kept, and what was dropped."""
-        texts = [part for raw in batch if not isinstance(raw, Document) for part in raw]
-        parts = iter(encode_texts(texts, self.tokenizer) if texts else ())
         kept, dropped = [], Counter[str]()
-        for raw in batch:
-            if isinstance(raw, Document):
-                document = raw
-            else:
-                ids = np.concatenate([np.array(part, dtype=np.int32) for part in itertools.islice(parts, len(raw))])
-                document = Document(ids, ids)
+        for document in self._documents(batch):
             length = len(document.input_ids)
             if length < self.length_filter.min_tokens:
                 dropped.update(short_documents=1, short_document_tokens=length)
@@ -57,6 +54,19 @@ class Encoder:
             else:
                 kept.append(document)
         return kept, dropped
+
+    def _documents(self, batch: Sequence[Raw]) -> Iterator[Document]:
+        texts = [part for raw in batch if not isinstance(raw, Example) for part in raw]
+        parts = iter(encode_texts(texts, self.tokenizer, self.legacy) if texts else ())
+        for raw in batch:
+            if not isinstance(raw, Example):
+                ids = np.concatenate([np.array(part, dtype=np.int32) for part in itertools.islice(parts, len(raw))])
+                yield Document(ids, ids)
+            elif self.legacy and raw.has_marks:
+                notify_once(LEGACY_NOTICE)
+                yield Document(raw.input_ids, raw.labels)
+            else:
+                yield from documents_in(raw)
 
     def _window(self, document: Document, epoch: int) -> Document:
         start, size = 0, self.length_filter.max_length

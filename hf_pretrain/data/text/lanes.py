@@ -31,6 +31,10 @@ class Reader(abc.ABC):
 class DocumentStream(abc.ABC):
     allows_workers = True
 
+    def with_legacy_reading(self) -> "DocumentStream":
+        """The stream without loss masks and boundaries and with a repeated BOS, for a run that began so."""
+        return self
+
     @abc.abstractmethod
     def reader(self, lane: Lane, seed: int | None, epoch: int, cursor: Any = None) -> Reader:
         """Between them, the lanes give every document of the epoch. With no `seed`, nothing is shuffled."""

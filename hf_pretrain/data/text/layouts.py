@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+from hf_pretrain.data.text.columns import notify_of_ignored_columns
 from hf_pretrain.errors import did_you_mean, notify_once
 
 Record = Mapping[str, Any]
@@ -55,6 +56,8 @@ def _text(record: Any, field: str) -> str:
 def _items(record: Record, field: str) -> list[Any]:
     if not isinstance(record[field], list):
         raise BrokenRecord(f"{field} is {record[field]!r:.40}, but must be a list.")
+    for item in record[field]:  # A message may have a `weight` of its own.
+        notify_of_ignored_columns(item, used=())
     return record[field]
 
 

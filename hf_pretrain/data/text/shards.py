@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from hf_pretrain.data.text import cache
-from hf_pretrain.data.text.documents import Document
+from hf_pretrain.data.text.columns import Example, notify_of_ignored_columns
 from hf_pretrain.data.text.file_formats import Entries, as_record, check_size, read_entries
 from hf_pretrain.data.text.files import PathLike, data_suffix, find_files
 from hf_pretrain.data.text.layouts import BrokenRecord, DamagedFile, Mode, document_parts
 from hf_pretrain.errors import InputError, notify_once
 
 # A document as it was stored: parts of text, or token ids.
-Raw = list[str] | Document
+Raw = list[str] | Example
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?::([\w.-]+))?")
 
@@ -95,21 +95,25 @@ class Shard:
 
 def size_of(document: Raw) -> int:
     """In characters, or in tokens if it has no text."""
-    return len(document.input_ids) if isinstance(document, Document) else sum(map(len, document))
+    return len(document.input_ids) if isinstance(document, Example) else sum(map(len, document))
 
 
 def _raw_document(record: Any, options: ReadingOptions, dropped: Counter[str]) -> Raw:
     if isinstance(record, str):
         return [record]
     if options.text_field is None and record.get("input_ids") is not None:
+        notify_of_ignored_columns(record)
         try:
-            return Document.from_example(record)
+            return Example.read(record)
+        except InputError as error:
+            raise BrokenRecord(str(error)) from None
         except (ValueError, TypeError, OverflowError):
             raise BrokenRecord(
                 "input_ids, labels and attention_mask must be lists of whole numbers, of one length."
             ) from None
     parts = document_parts(record, options.mode, options.text_field, dropped)
     check_size(parts)
+    notify_of_ignored_columns(record, used=())
     return parts
 
 

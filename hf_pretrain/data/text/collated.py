@@ -1,0 +1,229 @@
+"""Rows from a user's own collator, with the loss masks and document boundaries that it left out put back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
+from hf_pretrain.data.text.columns import (
+    BOUNDARY_COLUMNS,
+    LEGACY_NOTICE,
+    LOSS_MASKS,
+    TOKEN_COLUMNS,
+    Example,
+    is_marked,
+    may_be_packed,
+    notify_of_ignored_columns,
+)
+from hf_pretrain.data.text.documents import spread_over
+from hf_pretrain.errors import InputError, notify_once
+
+
+class CollatedRows(Rows):
+    """A dataset's examples, given as they are to a collator.
+
+    Args:
+        eos_token_ids: For the notice that a collator has removed their labels.
+        legacy: See `Example.read`.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        collate: Callable[[list[Any]], Mapping[str, Any]],
+        seed: int | None,
+        eos_token_ids: Sequence[int] = (),
+        legacy: bool = False,
+    ) -> None:
+        self.dataset, self.collate, self.seed = dataset, collate, seed
+        self._eos_token_ids, self._legacy = torch.tensor(eos_token_ids, dtype=torch.long), legacy
+        self._order = np.arange(len(dataset))
+        self._arranged_for: int | None = None
+        # A batch with positions may take a path with collectives, so either all processes add them, or none does.
+        self._has_peers = torch.distributed.is_available() and torch.distributed.is_initialized()
+        samples = (dataset[index] for index in spread_over(len(dataset)))
+        self._always_add_positions = self._has_peers and any(map(_comes_packed, samples))
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def batch(self, epoch: int, positions: Sequence[int]) -> Batch:
+        if self.seed is not None and epoch != self._arranged_for:
+            self._order = np.random.default_rng([self.seed, epoch]).permutation(len(self))
+            self._arranged_for = epoch
+        # Only the collator knows what its rows look like, so a batch past the end is a real one, less its labels.
+        indices = [int(self._order[at]) for at in positions if at < len(self)]
+        examples = [self.dataset[index] for index in indices or [0]]
+        given = [dict(example) if isinstance(example, Mapping) else {} for example in examples]  # It may pop columns.
+        batch = Batch(self.collate(examples))
+        if "labels" not in batch:
+            raise InputError(
+                "The data_collator returns no `labels`. Add them, or pass no collator to have rows packed."
+            )
+        if "attention_mask" in batch and batch["attention_mask"].ndim == 2:
+            batch.lengths = batch["attention_mask"].count_nonzero(dim=1).tolist()
+        else:
+            batch.lengths = [len(row) for row in batch["input_ids"]]
+        if batch["labels"].shape == batch["input_ids"].shape:
+            self._complete(batch, given)
+        if not indices:
+            batch["labels"] = batch["labels"].new_full(batch["labels"].shape, IGNORED_LABEL)
+            batch.pop("shift_labels", None)
+            batch.lengths = ()
+        return batch
+
+    def _complete(self, batch: Batch, examples: list[dict[str, Any]]) -> None:
+        self._notify_of_removed_columns(examples)
+        marked = any(map(is_marked, examples))
+        if marked and self._legacy:
+            notify_once(LEGACY_NOTICE)
+        if self._legacy or "shift_labels" in batch:  # Such a collator has chosen every target itself.
+            if marked and not self._legacy:
+                _notify_of_lost_marks(examples, "returns shift_labels")
+            return
+
+        flattened = len(batch["input_ids"]) != len(examples)
+        spans = _find_spans(batch, examples) if marked or flattened else None
+        if marked and spans is None:
+            _notify_of_lost_marks(examples, "changes or moves the tokens")
+        if flattened and spans is not None:
+            batch.example_slots = [span.slots(batch["input_ids"].shape[1]) for span in spans]
+
+        trained, starts = _marks_of(batch, spans or [])
+        self._notify_of_hidden_eos(batch, examples, trained & ~starts)
+        mask = batch.get("attention_mask")
+        if (mask is None or mask.ndim == 2) and (starts.any() or self._always_add_positions):
+            if "position_ids" in batch or self._always_add_positions or not self._has_peers:
+                _separate_documents(batch, starts)
+                trained &= ~(starts | _first_tokens(batch))
+            else:
+                notify_once(
+                    "Only some batches come packed, so their boundaries are ignored on several processes. Have the "
+                    "data_collator return `position_ids`."
+                )
+        if not trained.all():
+            batch["labels"] = batch["labels"].masked_fill(~trained, IGNORED_LABEL)
+
+    def _notify_of_removed_columns(self, examples: list[dict[str, Any]]) -> None:
+        """Under `remove_unused_columns`, Trainer's wrapper hides from the collator what the model does not take."""
+        if (passed_on := getattr(self.collate, "signature_columns", None)) is not None:
+            used = {*passed_on, *TOKEN_COLUMNS}
+            for example in examples:
+                notify_of_ignored_columns(example, used)
+
+    def _notify_of_hidden_eos(self, batch: Batch, examples: list[dict[str, Any]], trained: Tensor) -> None:
+        """Look for an EOS that follows a labelled token and has no label, in a batch where no EOS has one."""
+        labelled = batch["labels"] != IGNORED_LABEL
+        is_eos = torch.isin(batch["input_ids"], self._eos_token_ids) & _real_tokens(batch) & trained
+        if (is_eos & labelled)[:, 1:].any() or not (is_eos[:, 1:] & labelled[:, :-1]).any():
+            return
+        if any(map(self._wants_an_eos, examples)):
+            notify_once(
+                "The data_collator removes the labels of EOS tokens, so the model will not learn to stop. This "
+                "happens when the padding token is the EOS. Use another padding token, or pass no collator."
+            )
+
+    def _wants_an_eos(self, example: dict[str, Any]) -> bool:
+        """False if the example itself has no EOS to predict, so that what looks like one in its row is padding."""
+        labels = example.get("labels", example.get("input_ids"))
+        return labels is None or bool(np.isin(np.asarray(labels).ravel()[1:], self._eos_token_ids.numpy()).any())
+
+
+class _Span(NamedTuple):
+    """Where an example's tokens lie in a batch. A collator may have cut off its end."""
+
+    example: Example
+    row: int
+    start: int
+    stop: int
+
+    def slots(self, width: int) -> np.ndarray:
+        return self.row * width + np.arange(self.start, self.stop)
+
+
+def _comes_packed(example: Any) -> bool:
+    return isinstance(example, Mapping) and may_be_packed(example)
+
+
+def _notify_of_lost_marks(examples: list[dict[str, Any]], reason: str) -> None:
+    names = [name for name in (*LOSS_MASKS, *BOUNDARY_COLUMNS) if any(row.get(name) is not None for row in examples)]
+    listed = ", ".join(f"`{name}`" for name in names or ["attention_mask"])
+    notify_once(
+        f"The data_collator {reason}, so only it can apply {listed}. Set remove_unused_columns=False to let it see "
+        "every column."
+    )
+
+
+def _real_tokens(batch: Batch) -> Tensor:
+    mask = batch.get("attention_mask")
+    if mask is not None and mask.shape == batch["input_ids"].shape:
+        return mask != 0
+    return torch.ones_like(batch["input_ids"], dtype=torch.bool)
+
+
+def _first_tokens(batch: Batch) -> Tensor:
+    """True at the first token of each row, after any padding on its left."""
+    real = _real_tokens(batch)
+    return real & (real.cumsum(1) == 1)
+
+
+def _find_spans(batch: Batch, examples: list[dict[str, Any]]) -> list[_Span] | None:
+    """Each example in its own row, or all of them end to end in one. None if the batch is laid out in another way."""
+    rows, real = batch["input_ids"].cpu().numpy(), _real_tokens(batch).cpu().numpy()
+    flattened = len(rows) != len(examples)
+    if (flattened and len(rows) != 1) or any(example.get("input_ids") is None for example in examples):
+        return None
+    spans: list[_Span] = []
+    for index, example in enumerate(map(Example.read, examples)):
+        row, length = 0 if flattened else index, len(example.input_ids)
+        if flattened:
+            candidates = [spans[-1].stop if spans else 0]
+        else:  # After any padding that the mask shows, or else at the row's end.
+            candidates = [int(real[row].argmax()), max(rows.shape[1] - length, 0)]
+        for start in candidates:
+            found = rows[row, start : start + length]
+            if np.array_equal(found, example.input_ids[: len(found)]):
+                spans.append(_Span(example, row, start, start + len(found)))
+                break
+        else:
+            return None
+    return spans
+
+
+def _marks_of(batch: Batch, spans: list[_Span]) -> tuple[Tensor, Tensor]:
+    """Which tokens may have labels, and which start a document after another in their row. Both are (rows, tokens).
+
+    The marks come from the examples, and from any columns that the collator has made or passed on.
+    """
+    real = _real_tokens(batch)
+    trained, starts = torch.ones_like(real), torch.zeros_like(real)
+    for example, row, start, stop in spans:
+        if example.loss_mask is not None:
+            trained[row, start:stop] = torch.from_numpy(example.loss_mask[: stop - start])
+        starts[row, start + example.boundaries[example.boundaries < stop - start]] = True
+    for name in LOSS_MASKS:
+        if isinstance(batch.get(name), Tensor) and batch[name].shape == real.shape:
+            trained &= batch[name] != 0
+
+    neighbours = real[:, 1:] & real[:, :-1]
+    if (mask := batch.get("attention_mask")) is not None and mask.shape == real.shape:
+        starts[:, 1:] |= neighbours & (mask[:, 1:] != mask[:, :-1])
+    if (position_ids := batch.get("position_ids")) is not None and position_ids.shape == real.shape:
+        starts[:, 1:] |= neighbours & (position_ids[:, 1:] == 0)
+    return trained, starts
+
+
+def _separate_documents(batch: Batch, starts: Tensor) -> None:
+    """Say in `position_ids` where documents start, unless they say so already, and leave the mask to mark padding."""
+    real, given = _real_tokens(batch), batch.get("position_ids")
+    if "attention_mask" in batch:
+        batch["attention_mask"] = real.to(batch["attention_mask"].dtype)
+    if given is not None and (given.shape != real.shape or not given[starts].any()):
+        return
+    columns = torch.arange(real.shape[1], device=real.device)
+    batch["position_ids"] = columns - (columns * (starts | _first_tokens(batch))).cummax(1).values
+    for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"):
+        batch.pop(name, None)  # These describe the collator's own boundaries, which were too few.

@@ -1,0 +1,172 @@
+"""What an example's columns say about its tokens: the padding, what is trained on, and where documents start."""
+
+import numbers
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from hf_pretrain.data.rows import IGNORED_LABEL
+from hf_pretrain.errors import InputError, notify_once
+
+LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")
+BOUNDARY_COLUMNS = ("position_ids", "seq_lengths")
+TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", *LOSS_MASKS, *BOUNDARY_COLUMNS)
+
+LEGACY_NOTICE = (
+    "This run began when loss masks, the boundaries in packed rows and a repeated BOS were not heeded. It goes on "
+    "as it began, to keep its data order. A new run from its weights heeds them."
+)
+
+_ABOUT_THE_LOSS = re.compile(r"mask|weight|loss|label|advantage", re.IGNORECASE)
+_TOKENIZER_BYPRODUCTS = ("special_tokens_mask", "offset_mapping", "word_ids", "length")
+_NO_BOUNDARIES = np.zeros(0, dtype=np.int64)
+
+
+class Example(NamedTuple):
+    """A tokenized example without its padding. It may hold several documents."""
+
+    input_ids: np.ndarray
+    labels: np.ndarray
+    loss_mask: np.ndarray | None = None
+    """(tokens,), true where a token is to be predicted."""
+    boundaries: np.ndarray = _NO_BOUNDARIES
+    """Where each document but the first starts."""
+
+    @classmethod
+    def read(cls, example: Mapping[str, Any], legacy: bool = False) -> Self:
+        """Read and check the `TOKEN_COLUMNS`. A null counts as absent, and labels default to the ids.
+
+        Args:
+            legacy: Leave out loss masks and boundaries, for a run that began without them.
+        """
+        if not isinstance(example, Mapping) or example.get("input_ids") is None:
+            found = f"has only {sorted(example)}" if isinstance(example, Mapping) else f"is a {type(example).__name__}"
+            raise InputError(f"A document {found}. Each needs `input_ids`, or `text` and a tokenizer.")
+        input_ids = np.asarray(example["input_ids"], dtype=np.int64)
+        labels = input_ids if example.get("labels") is None else np.asarray(example["labels"], dtype=np.int64)
+        if input_ids.ndim != 1 or labels.shape != input_ids.shape:
+            raise InputError(
+                f"A document has `input_ids` of shape {input_ids.shape} and `labels` of shape {labels.shape}. "
+                "Both must be flat lists of one length; -100 marks a label to ignore."
+            )
+        if len(example) == 1:
+            return cls(input_ids, labels)
+
+        attention_mask = _per_token(example, "attention_mask")
+        real = slice(None) if attention_mask is None else attention_mask != 0
+        if legacy:
+            if is_marked(example):
+                notify_once(LEGACY_NOTICE)
+            return cls(input_ids[real], labels[real])
+        return cls(input_ids[real], labels[real], _loss_mask(example, real), _boundaries(example, attention_mask, real))
+
+    @property
+    def has_marks(self) -> bool:
+        return self.loss_mask is not None or len(self.boundaries) > 0
+
+    @property
+    def masked_labels(self) -> np.ndarray:
+        return self.labels if self.loss_mask is None else np.where(self.loss_mask, self.labels, IGNORED_LABEL)
+
+
+def is_marked(example: Mapping[str, Any]) -> bool:
+    """Whether the example has a loss mask, or a column that can mark boundaries. Nothing is checked."""
+    return any(example.get(name) is not None for name in LOSS_MASKS) or may_be_packed(example)
+
+
+def may_be_packed(example: Mapping[str, Any]) -> bool:
+    if any(example.get(name) is not None for name in BOUNDARY_COLUMNS):
+        return True
+    return example.get("attention_mask") is not None and bool((np.asarray(example["attention_mask"]) > 1).any())
+
+
+def notify_of_ignored_columns(example: Any, used: Collection[str] = TOKEN_COLUMNS) -> None:
+    """Name each column outside `used` that could be meant to change the loss. Metadata, such as a URL, is not."""
+    if not isinstance(example, Mapping):
+        return
+    for name, value in example.items():
+        if name not in used and _could_change_the_loss(str(name), value):
+            needs_ids = name in TOKEN_COLUMNS and example.get("input_ids") is None
+            cure = " It counts only beside `input_ids`." if needs_ids else ""
+            notify_once(f"The column `{name}` is ignored, and does not change the loss.{cure}")
+
+
+def _could_change_the_loss(name: str, value: Any) -> bool:
+    """A list of numbers could, under any name. So could one number, under a name such as `weight`."""
+    if value is None or isinstance(value, str) or name in _TOKENIZER_BYPRODUCTS:
+        return False
+    if name == "token_type_ids":  # Many tokenizers add zeros unasked.
+        return bool(np.asarray(value).any())
+    if _ABOUT_THE_LOSS.search(name):
+        return True
+    if not isinstance(value, list | tuple):
+        return getattr(value, "ndim", 0) > 0
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, numbers.Number)
+
+
+def _per_token(example: Mapping[str, Any], name: str) -> np.ndarray | None:
+    if example.get(name) is None:
+        return None
+    column, length = _numbers(example, name), len(example["input_ids"])
+    if column.shape != (length,):
+        raise InputError(
+            f"A document has {length} ids, but `{name}` of shape {column.shape}. Both must be of one length."
+        )
+    return column
+
+
+def _numbers(example: Mapping[str, Any], name: str) -> np.ndarray:
+    try:
+        column = np.asarray(example[name])
+        if column.dtype.kind in "biu" or (column.dtype.kind == "f" and not np.isnan(column).any()):
+            return column
+    except ValueError:  # Ragged.
+        pass
+    raise InputError(f"A document's `{name}` is {example[name]!r:.40}, but must be a list of numbers.")
+
+
+def _loss_mask(example: Mapping[str, Any], real: np.ndarray | slice) -> np.ndarray | None:
+    """The tokens that every mask keeps."""
+    kept = None
+    for name in LOSS_MASKS:
+        if (column := _per_token(example, name)) is None:
+            continue
+        mask = column != 0
+        if (column != mask).any():
+            notify_once(f"`{name}` has values besides 0 and 1. They count as 1: tokens are not weighted.")
+        if len(mask) and not mask.any():
+            notify_once(f"`{name}` is all zeros in some examples, so nothing is learnt from those.")
+        kept = mask[real] if kept is None else kept & mask[real]
+    return kept
+
+
+def _boundaries(example: Mapping[str, Any], attention_mask: np.ndarray | None, real: np.ndarray | slice) -> np.ndarray:
+    """A document starts wherever any column says so."""
+    changes = []  # For each token but the first, whether it starts a document.
+    if attention_mask is not None and attention_mask.max(initial=0) > 1:
+        changes.append(np.diff(attention_mask[real]) != 0)
+    if (position_ids := _per_token(example, "position_ids")) is not None:
+        steps = np.diff(position_ids[real].astype(np.int64))
+        changes.append(steps <= 0)
+        if (steps > 1).any() or position_ids[real][:1].any():
+            notify_once("`position_ids` only mark where documents start. Each document's positions are 0, 1, 2...")
+    if example.get("seq_lengths") is not None and (lengths := _numbers(example, "seq_lengths")).ndim:
+        changes.append(np.diff(_document_numbers(lengths, np.asarray(example["input_ids"]), real)) != 0)
+    return np.flatnonzero(np.any(changes, axis=0)) + 1 if changes else _NO_BOUNDARIES
+
+
+def _document_numbers(lengths: np.ndarray, input_ids: np.ndarray, real: np.ndarray | slice) -> np.ndarray:
+    """The document of each real token. `lengths` may count the padding or not."""
+    if lengths.ndim != 1 or (lengths < 0).any() or (lengths % 1).any():
+        raise InputError(f"A row's `seq_lengths` is {lengths.tolist()!r:.40}, but must be a list of token counts.")
+    if (total := lengths.sum()) not in (len(input_ids), len(input_ids[real])):
+        raise InputError(
+            f"A row has {len(input_ids)} ids, but its `seq_lengths` add up to {total}. Give each document's length, "
+            "and mark any padding in `attention_mask`."
+        )
+    documents = np.repeat(np.arange(len(lengths)), lengths.astype(np.int64))
+    return documents[real] if total == len(input_ids) else documents
