@@ -50,6 +50,7 @@ class MockHub(ThreadingHTTPServer):
     def serving(self):
         self.repos, self.blobs, self.calls = {}, {}, Counter()
         self.failures = {}  # A route's name, and the statuses of its next answers.
+        self.failure_headers = {}  # What those answers carry.
         self.before = {}  # A route's name, and what to call before each answer.
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
         try:
@@ -106,6 +107,7 @@ class Handler(BaseHTTPRequestHandler):
                 hub.calls[name] += 1
                 hub.before.get(name, lambda: None)()
                 if hub.failures.get(name):
+                    self.extra |= hub.failure_headers
                     raise Refusal(hub.failures[name].pop(0), "Planned failure")
                 if self.command == "POST":
                     self.may_write()

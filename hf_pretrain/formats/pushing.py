@@ -1,5 +1,6 @@
 """From a saved model's folder to the Hub: take a snapshot, make it fit for strangers, and commit it."""
 
+import os
 import re
 import shlex
 import shutil
@@ -13,15 +14,18 @@ from transformers import CONFIG_MAPPING
 
 from hf_pretrain.errors import InputError, logger, notify_once
 from hf_pretrain.formats import adapters
+from hf_pretrain.formats.hub_client import may_pass
 from hf_pretrain.formats.loading import load_pretrained
 from hf_pretrain.formats.model_card import CUSTOM_CODE_TAG, Card, as_text, chosen_metadata
 from hf_pretrain.formats.publishable import CARD_NAME, model_files, read_settings, report_files, require_model, snapshot
 from hf_pretrain.formats.scrubbing import scrub
-from hf_pretrain.formats.uploading import Repository, expecting_answers, may_pass
+from hf_pretrain.formats.uploading import Repository, cure_for, expecting_answers
 from hf_pretrain.models.remote_code import ConfigWithCode
 from hf_pretrain.textfile import find_fault, open_text
 
 _SECONDS_BEFORE_RETRIES = (2, 10)
+_SNAPSHOT_OWNER = re.compile(r"\.pushing-[a-z]+-(\d{1,9})-")
+_snapshots_in_use: set[str] = set()
 
 
 class Push:
@@ -32,10 +36,13 @@ class Push:
     def __init__(self, folder: Path, repository: Repository, message: str) -> None:
         self.source, self.repository, self.message = folder, repository, message
         self.origin = folder  # Where the model stays if the push fails.
+        remove_abandoned_snapshots(folder)
+        prefix = f"{self.prefix}{os.getpid()}-"
         try:
-            self.files = Path(tempfile.mkdtemp(prefix=self.prefix, dir=folder.absolute()))
+            self.files = Path(tempfile.mkdtemp(prefix=prefix, dir=folder.absolute()))
         except OSError:  # A folder that can only be read.
-            self.files = Path(tempfile.mkdtemp(prefix=self.prefix))
+            self.files = Path(tempfile.mkdtemp(prefix=prefix))
+        _snapshots_in_use.add(self.files.name)
 
     def add_model(self, *, link: bool, adapted: Any = None) -> None:
         """The finished model in the folder. An adapter whose base others cannot get is merged into that base.
@@ -72,10 +79,11 @@ class Push:
 
     def send(self) -> CommitInfo:
         """May be called again after a failure."""
-        self.repository.connect()  # The card names the repository with its owner.
-        with expecting_answers("pushing"):
-            self._clean()
-            return self.repository.upload(self.files, self.message)
+        with self.repository.when_ready():
+            self.repository.connect()  # The card names the repository with its owner.
+            with expecting_answers("pushing"):
+                self._clean()
+                return self.repository.upload(self.files, self.message)
 
     def send_patiently(self) -> CommitInfo:
         """The client retries uploads by itself, but not the commit."""
@@ -85,7 +93,7 @@ class Push:
             except Exception as error:  # The client, its transport and the file system share no narrower base class.
                 if not may_pass(error):
                     raise
-                self.report(error, f"Trying again in {seconds} s.")
+                self.report(error, f"Trying again in {max(seconds, self.repository.seconds_to_wait):.0f} s.")
                 time.sleep(seconds)
         return self.send()
 
@@ -95,6 +103,7 @@ class Push:
 
     def discard(self) -> None:
         shutil.rmtree(self.files, ignore_errors=True)
+        _snapshots_in_use.discard(self.files.name)
 
     def _clean(self) -> None:
         if card := Card.read(self.files):
@@ -132,6 +141,24 @@ class Push:
         path.write_bytes(text)
 
 
+def remove_abandoned_snapshots(folder: Path) -> None:
+    """Delete what a crash left. A snapshot's name holds the id of its process, which may still be pushing it."""
+    for path in [*folder.glob(".pushing-model-*"), *folder.glob(".pushing-checkpoint-*")]:
+        owner = _SNAPSHOT_OWNER.match(path.name)
+        if path.name not in _snapshots_in_use and not (owner and _is_another_live_process(int(owner[1]))):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _is_another_live_process(pid: int) -> bool:
+    if pid == os.getpid() or os.name != "posix":  # A restarted container gives out the same ids again.
+        return False
+    try:
+        os.kill(pid, 0)  # Signal 0 only checks.
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
 def push_folder(folder: Path, repository: Repository, message: str, adapted: Any = None) -> CommitInfo:
     require_model(folder)
     push = Push(folder, repository, message)
@@ -150,6 +177,6 @@ def failure(folder: Path, repository: Repository, error: BaseException) -> Input
     command += ["--private"] if repository.private else []
     command += [f"--revision={repository.revision}"] if repository.revision else []
     return InputError(
-        f"The push to {repository.name} failed: {repository.describe(error)}. The model is safe in {folder}. "
-        f"To push it, run: {shlex.join(command)}"
+        f"The push to {repository.name} failed: {repository.describe(error)}.{cure_for(error)} "
+        f"The model is safe in {folder}. To push it, run: {shlex.join(command)}"
     )

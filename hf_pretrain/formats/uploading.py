@@ -3,6 +3,7 @@
 import contextlib
 import json
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,9 +11,10 @@ from typing import Any
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_token, is_offline_mode
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-from huggingface_hub.utils import get_session, validate_repo_id
+from huggingface_hub.utils import validate_repo_id
 
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.formats.hub_client import may_pass, requested_wait, status_of, time_limit, underlying
 from hf_pretrain.formats.model_card import is_replaceable, is_unedited
 from hf_pretrain.formats.publishable import CARD_NAME, MODEL_FILES, TOKENIZER_PARTS
 
@@ -20,29 +22,18 @@ _REFUSALS = (401, 402, 403)
 _TOKEN_CURE = "Run `hf auth login`, or set HF_TOKEN, with a token that may write"
 _TEXT_SUFFIXES = (".md", ".json", ".py", ".jinja")
 _SECONDS_OF_SILENCE = {"connecting": 15, "pushing": 90}  # The Hub may take a minute over a large commit.
+_LONGEST_WAIT = 600
 
 
-def may_pass(error: BaseException) -> bool:
-    """Whether the same request could succeed a little later."""
-    if isinstance(error, HfHubHTTPError):
-        return error.response.status_code >= 500 or error.response.status_code in (408, 429)
-    return not isinstance(error, ValueError) or isinstance(error, json.JSONDecodeError)  # A proxy's error page.
+def cure_for(error: BaseException) -> str:
+    """A sentence to append to the report of a failure, if the Hub refused the request."""
+    return f" {_TOKEN_CURE} there, and check the storage quota." if status_of(error) in _REFUSALS else ""
 
 
 @contextlib.contextmanager
 def expecting_answers(task: str) -> Iterator[None]:
-    """The client waits for ever, and has no option for that. This limits silence, not the length of an upload."""
-
-    def limit(request: Any) -> None:
-        waits = request.extensions["timeout"]
-        request.extensions["timeout"] = {phase: wait or _SECONDS_OF_SILENCE[task] for phase, wait in waits.items()}
-
-    hooks = get_session().event_hooks["request"]
-    hooks.append(limit)
-    try:
+    with time_limit(_SECONDS_OF_SILENCE[task]):
         yield
-    finally:
-        hooks.remove(limit)
 
 
 @dataclass
@@ -53,6 +44,8 @@ class Repository:
     token: str | None = field(default=None, repr=False)
     private: bool | None = None
     revision: str | None = None
+    ready_at: float = field(default=0.0, repr=False, compare=False)
+    """When the Hub takes requests again, by `time.monotonic`."""
 
     def __post_init__(self) -> None:
         try:
@@ -70,6 +63,23 @@ class Repository:
             raise InputError(f"The Hub token holds a space or a stray character. {_TOKEN_CURE}.")
         self._api = HfApi(token=self.token, library_name="hf_pretrain")
         self._connected = False
+
+    @contextlib.contextmanager
+    def when_ready(self) -> Iterator[None]:
+        """First wait for as long as the Hub has asked, and afterwards remember what it asks for with a failure."""
+        if (seconds := self.seconds_to_wait) > _LONGEST_WAIT:
+            raise InputError(f"the Hub asks for no more requests in the next {seconds / 60:.0f} minutes")
+        if seconds:
+            time.sleep(seconds)
+        try:
+            yield
+        except Exception as error:
+            self.ready_at = time.monotonic() + requested_wait(error)
+            raise
+
+    @property
+    def seconds_to_wait(self) -> float:
+        return max(self.ready_at - time.monotonic(), 0)
 
     @expecting_answers("connecting")
     def connect(self) -> None:
@@ -156,8 +166,11 @@ class Repository:
 
     def describe(self, error: BaseException) -> str:
         """One line, without the token."""
-        if isinstance(error, HfHubHTTPError):
-            cause = f"{error.response.status_code} {error.server_message or error.response.reason_phrase}"
+        inner = underlying(error)
+        if isinstance(inner, HfHubHTTPError):
+            cause = f"{inner.response.status_code} {inner.server_message or inner.response.reason_phrase}"
         else:
-            cause = str(error) or type(error).__name__
+            cause = str(inner) or type(inner).__name__
+        if inner is not error:
+            cause = f"{str(error).rstrip('.')}: {cause}"
         return " ".join(cause.replace(str(self.token), "<token>").split()).rstrip(".")

@@ -1,14 +1,16 @@
-"""Pushes in the background, one at a time and in order. A failure is reported and retried, and reaches no caller."""
+"""Pushes in the background, one at a time and in order. A failure is reported, and retried unless it was forbidden."""
 
 import shutil
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor  # noqa: F401  (See `_finish_at_exit`.)
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 
 from huggingface_hub import CommitInfo
 
-from hf_pretrain.errors import InputError, logger
+from hf_pretrain.errors import logger
+from hf_pretrain.formats.hub_client import status_of
 from hf_pretrain.formats.publishable import (
     CARD_NAME,
     checkpoint_files,
@@ -123,7 +125,7 @@ class PushQueue:
                 job.push.discard()
                 pause = _FIRST_PAUSE
             else:
-                self._put_back(job, pause)
+                self._put_back(job, max(pause, job.push.repository.seconds_to_wait))
                 pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _next(self) -> _Job | None:
@@ -140,16 +142,18 @@ class PushQueue:
         try:
             commit = job.push.send_patiently() if is_last_chance else job.push.send()
         except BaseException as error:  # Even a panic in the client's Rust: if this thread died, `finish` would hang.
-            if is_last_chance:
-                self._give_up(job, failure(job.push.origin, job.push.repository, error))
-            else:
-                job.push.report(error, "Training goes on, and the push will be tried again.")
-            return is_last_chance
+            if is_last_chance or status_of(error) == HTTPStatus.FORBIDDEN:
+                self._give_up(job, error)
+                return True
+            job.push.report(error, "Training goes on, and the push will be tried again.")
+            return False
         if job.future:
             job.future.set_result(commit)
         return True
 
-    def _give_up(self, job: _Job, error: InputError) -> None:
+    def _give_up(self, job: _Job, cause: BaseException) -> None:
+        error = failure(job.push.origin, job.push.repository, cause)
+        error.__cause__ = cause
         logger.warning(str(error))
         if job.future:
             job.future.set_exception(error)

@@ -6,7 +6,6 @@ snapshot of named files.
 
 import contextlib
 import dataclasses
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
@@ -19,7 +18,7 @@ from hf_pretrain.errors import InputError, did_you_mean, logger, notify_once
 from hf_pretrain.formats import adapters
 from hf_pretrain.formats.model_card import Card
 from hf_pretrain.formats.publishable import CARD_NAME, require_model
-from hf_pretrain.formats.pushing import Push, push_folder
+from hf_pretrain.formats.pushing import Push, push_folder, remove_abandoned_snapshots
 from hf_pretrain.formats.uploading import Repository
 from hf_pretrain.trainers.curves import TrainingCurves
 from hf_pretrain.trainers.push_queue import CheckpointPush, PushQueue
@@ -43,7 +42,8 @@ class Publishing(Trainer):
             return
         self._repository = repository = _repository_for(self.args, token=token, private=private)
         try:
-            repository.connect()
+            with repository.when_ready():
+                repository.connect()
         except InputError:
             raise
         except Exception as error:  # The client and its transport share no narrower base class.
@@ -144,6 +144,9 @@ class Publishing(Trainer):
         adapted = model if hasattr(model, "active_peft_config") and not is_sharded else None
         if blocking:
             self._finish_current_push()
+        if self._repository is not None:
+            repository.ready_at = self._repository.ready_at
+        if blocking:
             commit = push_folder(folder, repository, message, adapted)
             self.hub_model_id = repository.name
             return commit
@@ -157,9 +160,8 @@ class Publishing(Trainer):
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         self._pushed_step = None
-        if self.is_world_process_zero() and not self._pushes.is_busy:
-            for left_by_a_crash in Path(self.args.output_dir).glob(f"{CheckpointPush.prefix}*"):
-                shutil.rmtree(left_by_a_crash, ignore_errors=True)
+        if self.is_world_process_zero():
+            remove_abandoned_snapshots(Path(self.args.output_dir))
         try:
             return super().train(*args, **kwargs)
         except (Exception, SystemExit) as error:
@@ -207,6 +209,8 @@ class Publishing(Trainer):
 
 def push_finished_run(args: TrainingArguments) -> None:
     """For a recipe that finds nothing left to train: its push may have failed, or not have been asked for."""
+    if args.process_index == 0:
+        remove_abandoned_snapshots(Path(args.output_dir))
     if args.push_to_hub and args.process_index == 0:
         print(f"Pushed: {push_folder(Path(args.output_dir), _repository_for(args), _FINAL_MESSAGE).commit_url}")
 
