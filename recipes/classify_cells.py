@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from transformers import AutoModelForSequenceClassification, PreTrainedModel
+from transformers import AutoModelForSequenceClassification, PreTrainedModel, Trainer, TrainerCallback
 from transformers.hf_argparser import HfArg
 
 from hf_pretrain import CellClassifierTrainer
@@ -30,6 +31,18 @@ def freeze(model: PreTrainedModel, count: int) -> None:
         part.requires_grad_(False)
 
 
+class FinalScores(TrainerCallback):
+    """Writes eval_results.json as training ends, so that it is there before the run counts as finished or is pushed."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.scores: dict[str, float] = {}
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self.scores = self.trainer.evaluate()
+        self.trainer.save_metrics("eval", self.scores, combined=False)
+
+
 @exit_on_input_error()
 def main(argv: Sequence[str] | None = None) -> None:
     options, args = parse_arguments(Options, recipe="classify_cells", default_config="cell-classifier-tiny", argv=argv)
@@ -53,12 +66,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     trainer = CellClassifierTrainer(
         model=model, args=args, train_dataset=train, eval_dataset=held_out, token_dictionary=cells.vocabulary
     )
+    final = FinalScores(trainer)
+    trainer.add_callback(final)
     run.train(trainer)
 
-    scores = trainer.evaluate()
-    trainer.save_metrics("eval", scores, combined=False)
     if trainer.is_world_process_zero():
-        accuracy, macro_f1 = scores["eval_accuracy"], scores["eval_macro_f1"]
+        accuracy, macro_f1 = final.scores["eval_accuracy"], final.scores["eval_macro_f1"]
         print(f"On {len(held_out):,} held-out cells: accuracy {accuracy:.1%}, macro F1 {macro_f1:.3f}")
 
 

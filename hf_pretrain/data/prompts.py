@@ -142,17 +142,35 @@ def _table_rows(path: Path, field: str | None, encoding: str | None) -> Iterator
     text = "".join(read_chunks(path, encoding))
     for delimiter in "\t,;|" if data_suffix(path) == ".tsv" else ",;\t|":
         rows = _numbered_rows(text, delimiter)
-        for line, cells in itertools.islice(rows, _ROWS_ABOVE_A_HEADER + 1):
+        for above, (line, cells) in enumerate(itertools.islice(rows, _ROWS_ABOVE_A_HEADER + 1)):
             header = [] if isinstance(cells, BrokenRecord) else [cell.strip() for cell in cells]
             if not (field in header if field else _usual_field(header)):
                 continue
             if repeated := [name for name in header if name and header.count(name) > 1]:
                 raise InputError(f"{path}, line {line}: two columns are called {repeated[0]}. Rename one.")
-            return ((line, _as_record(header, cells, delimiter)) for line, cells in rows if cells != header)
+            if above:
+                notify_once(
+                    f"{path}: line {line} is taken for the header, and the rows above it ({above}) are skipped."
+                )
+            return _records_under(header, rows, delimiter, path)
     raise InputError(
         f"{path}: no header names a column `{field or 'prompt'}`. Add one, or name the column in --prompt_field. "
         "If each line is a prompt, call the file .txt."
     )
+
+
+def _records_under(
+    header: list[str], rows: Iterable[tuple[int, list[str] | BrokenRecord]], delimiter: str, path: Path
+) -> Iterator[tuple[int, Prompt | BrokenRecord]]:
+    """Joining files leaves their headers inside."""
+    repeats = []
+    for line, cells in rows:
+        if cells == header:
+            repeats.append(line)
+        else:
+            yield line, _as_record(header, cells, delimiter)
+    if repeats:
+        notify_once(f"{path}: rows that repeat the header ({len(repeats):,}) are skipped, from line {repeats[0]} on.")
 
 
 def _numbered_rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str] | BrokenRecord]]:

@@ -1,5 +1,6 @@
 """Reads a YAML or JSON file of settings, keeping the place of each key for error messages."""
 
+import copy
 import json
 import re
 from collections.abc import Collection
@@ -71,19 +72,29 @@ def _settings_under(
     mapping: yaml.MappingNode, prefix: str, sections: Collection[str], loader: _Loader, path: Path
 ) -> dict[str, Setting]:
     settings: dict[str, Setting] = {}
-    seen = set()
-    for key, value in mapping.value:
-        name, place = f"{prefix}{key.value}", f"{path}, line {key.start_mark.line + 1}"
-        if name in seen:
-            raise InputError(f"{place}: {name} is set twice. Keep one of them.")
-        seen.add(name)
+    for name, (place, value) in _entries(mapping, prefix, loader, path).items():
         if name in sections and isinstance(value, yaml.MappingNode):
             settings |= _settings_under(value, f"{name}.", (), loader, path)
             continue
+        node = copy.deepcopy(value)  # Constructing resolves merge keys in place, and an alias may share the node.
         try:
-            settings[name] = Setting(
-                loader.construct_document(value), place, BaseConstructor().construct_document(value)
-            )
+            settings[name] = Setting(loader.construct_document(node), place, BaseConstructor().construct_document(node))
         except ValueError as error:
             raise InputError(f"{place}: {error}. Put the value in quotes.") from None
     return settings
+
+
+def _entries(mapping: yaml.MappingNode, prefix: str, loader: _Loader, path: Path) -> dict[str, tuple[str, yaml.Node]]:
+    """Each key's place and value. A mapping's own keys override those that it merges in with `<<`."""
+
+    def place(key: yaml.Node) -> str:
+        return f"{path}, line {key.start_mark.line + 1}"
+
+    seen = set()
+    for key, _ in mapping.value:
+        if (name := f"{prefix}{key.value}") in seen:
+            raise InputError(f"{place(key)}: {name} is set twice. Keep one of them.")
+        seen.add(name)
+    merged = copy.deepcopy(mapping)
+    loader.flatten_mapping(merged)
+    return {f"{prefix}{key.value}": (place(key), value) for key, value in merged.value}

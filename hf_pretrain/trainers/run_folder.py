@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_pretrain.errors import InputError
+from hf_pretrain.formats.publishable import MODEL_FILES, TOKENIZER_PARTS
 from hf_pretrain.formats.writing import CODE_FILES
 from hf_pretrain.trainers.checkpoints import checkpoints_in, discard, fault_of
 from hf_pretrain.trainers.curves import CURVES_NAME
@@ -19,10 +20,8 @@ REPORTS = (RECORD_NAME, CURVES_NAME, SAMPLES_NAME)
 # An earlier run is either all in the first, or partly in the second and partly in the output folder.
 _REPLACED_FOLDER, _MOVING_FOLDER = ".replaced", ".moving"
 _RESULTS = re.compile(
-    r"checkpoint-\d+|adapter|(adapter_|generation_|tokenizer_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors"
-    r"|model\.safetensors\.index\.json|tokenizer\.(json|model)|vocab\.json|merges\.txt"
-    r"|chat_template\.jinja|(added_tokens|special_tokens_map|trainer_state|gene_medians|eval_results)\.json"
-    r"|training_args\.bin|ppo_\w+\.(json|safetensors)"
+    rf"{MODEL_FILES.pattern}|{TOKENIZER_PARTS.pattern}|additional_chat_templates"  # What a push would take.
+    r"|checkpoint-\d+|adapter|(trainer_state|eval_results)\.json|training_args\.bin|ppo_\w+\.(json|safetensors)"
 )
 
 

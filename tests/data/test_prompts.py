@@ -107,3 +107,9 @@ def test_mistakes_name_their_place(read, name, contents, message):
 def test_the_film_prompts(shared):
     prompts = read_prompts(shared / "data/prompts/prompts_eval.txt")
     assert (len(prompts), prompts[2]) == (256, {"prompt": "As 'chick flicks' go,"})
+
+
+def test_skipped_rows_of_a_table_are_counted(read, caplog):
+    assert read("p.csv", "Mine\nof May\nprompt\na\nprompt\nb\n") == [{"prompt": "a"}, {"prompt": "b"}]
+    assert "line 3 is taken for the header, and the rows above it (2) are skipped" in caplog.text
+    assert "repeat the header (1) are skipped, from line 5" in caplog.text

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
-from hf_pretrain.recipes import pretrain_rwkv
+from hf_pretrain.recipes import classify_cells, pretrain_rwkv
 from tests.hub.runs import NAME, TEXTS, assert_same_logits, follow_the_card
 
 
@@ -22,3 +22,10 @@ def test_a_recipe_whose_push_failed_is_finished_and_the_same_command_pushes_it(h
     assert json.loads(hub.files(NAME)["run.json"])["finished"]
     assert b"| --data | sums.txt |" in hub.files(NAME)["README.md"]
     assert_same_logits(follow_the_card(hub), AutoModelForCausalLM.from_pretrained("run"))
+
+
+def test_a_classifiers_scores_are_pushed_with_it(hub):
+    classify_cells.main(
+        f"--output_dir run --max_steps 1 --push_to_hub --hub_model_id {NAME} --hub_strategy end".split()
+    )
+    assert hub.files(NAME)["eval_results.json"] == Path("run/eval_results.json").read_bytes()

@@ -73,7 +73,11 @@ def test_another_run_needs_overwrite_which_spares_other_files(refusal, history):
     assert "optim adamw_torch_fused: Invalid beta" in refusal(run, "--adam_beta2 95 --overwrite_output_dir")
     assert before == {path: path.stat().st_mtime_ns for path in Path("run").rglob("*") if path.is_file()}
 
+    stale = [Path("run", name) for name in ("pytorch_model.bin", "pytorch_model.bin.index.json", "spiece.model")]
+    for path in stale:
+        path.write_text("old")
     run("--max_steps 2 --overwrite_output_dir")
+    assert not any(map(Path.exists, stale))
     assert len(history("run", "loss")) == 2
     assert [path.name for path in Path("run").glob("checkpoint-*")] == ["checkpoint-2"]
     assert Path("run/notes.txt").read_text() == "mine"

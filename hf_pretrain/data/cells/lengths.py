@@ -110,7 +110,12 @@ def _arrow_cells(dataset: Any) -> tuple[Any, np.ndarray | None] | None:
     if not (isinstance(column.type, pa.ListType | pa.LargeListType) and pa.types.is_integer(column.type.value_type)):
         return None
     # The public ways to apply this mapping copy every cell.
-    return column, None if dataset._indices is None else dataset._indices.column(0).to_numpy()
+    return column, table_rows(dataset)
+
+
+def table_rows(dataset: Any) -> np.ndarray | None:
+    """Each example's row in `dataset.data`, after `select`, `filter` or `shuffle`. None if they are in its order."""
+    return None if dataset._indices is None else dataset._indices.column(0).to_numpy()
 
 
 def _in_parts(rows: np.ndarray) -> Iterator[np.ndarray]:

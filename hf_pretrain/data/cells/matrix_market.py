@@ -88,7 +88,7 @@ def open_matrix_market(path: Path, layer: str | None, fractional_counts: bool) -
 
 def _read_barcodes(path: Path) -> pa.Array:
     """In batches, because millions of Python strings take several times their memory in Arrow."""
-    names = (row[0] for row in read_rows(path, spaces_separate=False))
+    names = (row[0] for row in read_rows(path, spaces_separate=False, numbers_may_be_ids=False))
     batches = iter(lambda: list(itertools.islice(names, 1 << 16)), [])
     return pa.chunked_array([pa.array(batch, pa.string()) for batch in batches], pa.string()).combine_chunks()
 

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from hf_pretrain.textfile import find_fault, open_text
 _SEPARATORS = "\t;,"
 _HEAD_LINES = 200
 _CHUNK_CHARACTERS = 1 << 18
+_ROW_NUMBER_HEADING = re.compile(r"|x|n|no\.?|nr\.?|number|idx|index|row.*|unnamed.*|\.+1", re.IGNORECASE)
 
 
-def read_rows(path: Path, *, spaces_separate: bool = True) -> Iterator[list[str]]:
+def read_rows(path: Path, *, spaces_separate: bool = True, numbers_may_be_ids: bool = True) -> Iterator[list[str]]:
     """The rows that hold anything, with each field trimmed and without row numbers."""
     with open_text(path, find_encoding(path)) as file:
         lines = itertools.filterfalse(str.isspace, file)
@@ -23,7 +25,8 @@ def read_rows(path: Path, *, spaces_separate: bool = True) -> Iterator[list[str]
         reader = csv.reader(itertools.chain(head, lines), delimiter=separator.strip('"'), skipinitialspace=True)
         trimmed = ([field.strip() for field in row] for row in reader)
         try:
-            yield from _unnumbered(row for row in trimmed if any(row) and not row[0].startswith(("#", "sep=")))
+            rows = (row for row in trimmed if any(row) and not row[0].startswith(("#", "sep=")))
+            yield from _unnumbered(rows, numbers_may_be_ids)
         except csv.Error as error:
             raise InputError(f"{path}: not a table: {error}. Look for an unclosed quote.") from None
 
@@ -41,10 +44,30 @@ def find_encoding(path: Path) -> str | None:
     return encoding
 
 
-def _unnumbered(rows: Iterator[list[str]]) -> Iterator[list[str]]:
+def _unnumbered(rows: Iterator[list[str]], numbers_may_be_ids: bool) -> Iterator[list[str]]:
     """pandas and R number the rows unless they are told not to."""
     head = list(itertools.islice(rows, 4))
-    starts = [row[0] if len(row) > 1 else "" for row in head[1:]]
-    numbered = len(starts) > 1 and any(starts == [str(first + n) for n in range(len(starts))] for first in (0, 1, 2))
+    numbered = _counts_up(head[1:])
+    if numbered and numbers_may_be_ids:
+        head += rows
+        numbered = not _starts_with_ids(head)
     for row in itertools.chain(head, rows):
         yield row[1:] if numbered and len(row) > 1 else row
+
+
+def _counts_up(rows: list[list[str]]) -> bool:
+    firsts = [row[0] if len(row) > 1 else "" for row in rows]
+    return len(firsts) > 1 and any(firsts == [str(start + n) for n in range(len(firsts))] for start in (0, 1, 2))
+
+
+def _starts_with_ids(rows: list[list[str]]) -> bool:
+    """Whether a first column that begins by counting holds gene ids. NCBI's go 1, 2, 3, 9, 10."""
+    first, second = rows[:2]
+    if "0" in (first[0], second[0]):
+        return False
+    if not _counts_up(rows[1:]):
+        return True
+    if not first[0].isdecimal():  # A header. Row numbers have no heading, or one of a few.
+        return len(first) == len(second) and not _ROW_NUMBER_HEADING.fullmatch(first[0])
+    # With no header and no gap, the numbers are ids if the rest is a name and at most a feature type, as in 10x's list.
+    return not second[1].startswith("ENS") and second[2:] in ([], ["Gene Expression"])

@@ -14,7 +14,7 @@ from datasets.table import InMemoryTable
 
 from hf_pretrain.data.cells.checks import check_first_cells
 from hf_pretrain.data.cells.dataset_folder import is_tokenized
-from hf_pretrain.data.cells.lengths import cell_lengths
+from hf_pretrain.data.cells.lengths import cell_lengths, table_rows
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from hf_pretrain.errors import InputError, notify_once
 
@@ -91,7 +91,10 @@ def cut_batches(dataset: Dataset, max_length: int, eos_id: int | None) -> Iterat
 
 def attribute_of(dataset: Dataset, name: str) -> pa.Array:
     """A whole column, with class numbers turned back into their names."""
-    column = dataset.data.column(name).combine_chunks()
+    column = dataset.data.column(name)
+    if (rows := table_rows(dataset)) is not None:
+        column = column.take(rows)
+    column = column.combine_chunks()
     if names := getattr(dataset.features[name], "names", None):
         return pa.array(names).take(pc.if_else(pc.less(column, 0), None, column))
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
@@ -99,7 +102,9 @@ def attribute_of(dataset: Dataset, name: str) -> pa.Array:
 
 def subset(dataset: Dataset, wanted: np.ndarray) -> Dataset:
     """The rows where `wanted` is true. `Dataset.select` would make a Python integer of each."""
-    indices = InMemoryTable.from_pydict({"indices": np.flatnonzero(wanted).astype(np.uint64)})
+    rows = table_rows(dataset)
+    chosen = np.flatnonzero(wanted) if rows is None else rows[np.flatnonzero(wanted)]
+    indices = InMemoryTable.from_pydict({"indices": chosen.astype(np.uint64)})
     return Dataset(
         dataset.data, info=dataset.info.copy(), indices_table=indices, fingerprint=generate_random_fingerprint()
     )
