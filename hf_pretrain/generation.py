@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
+from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.models.tokenization_char import CharTokenizer
 from hf_pretrain.models.tokenization_sentencepiece import SentencePieceTokenizer
+from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 
 __all__ = ["generate_text"]
 
@@ -51,6 +52,7 @@ def generate_text(
         "max_new_tokens": max_new_tokens,
         "do_sample": temperature > 0,
         "repetition_penalty": float(repetition_penalty),
+        "logits_processor": LogitsProcessorList([_RequireFiniteScores(temperature or 1.0)]),
     }
     if temperature > 0:
         options |= {"temperature": float(temperature), "top_p": top_p, "top_k": 0}
@@ -64,15 +66,14 @@ def generate_text(
     inputs, was_training = torch.tensor([ids], device=model.device), model.training
     devices = [] if inputs.is_cpu else [inputs.device]
     try:
-        with torch.random.fork_rng(devices, enabled=seed is not None, device_type=inputs.device.type):
+        with (
+            torch.random.fork_rng(devices, enabled=seed is not None, device_type=inputs.device.type),
+            without_cudnn_attention(),
+        ):
             if seed is not None:
                 torch.manual_seed(seed)
             # Trainer turns the cache off in the config.
             output = model.eval().generate(inputs, attention_mask=torch.ones_like(inputs), use_cache=True, **options)
-    except RuntimeError as error:
-        if "probability tensor" not in str(error):
-            raise
-        raise InputError("The model's output is not finite. Use a checkpoint from before it diverged.") from error
     finally:
         model.train(was_training)
     # Decoded in context, because some tokenizers drop a leading space.
@@ -119,6 +120,19 @@ def fit_positions(model: PreTrainedModel, prompt_length: int, wanted: int) -> in
         raise InputError(f"The prompt has {prompt_length} tokens, and the model reads at most {limit}. Shorten it.")
     notify_once(f"The model reads at most {limit} tokens, so it will write at most {limit - prompt_length}.")
     return limit - prompt_length
+
+
+class _RequireFiniteScores(LogitsProcessor):
+    """Checks before the draw. On a GPU, `torch.multinomial` fails with an assert that the process cannot survive."""
+
+    def __init__(self, temperature: float) -> None:
+        self.temperature = temperature
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        # Suppressed tokens have a score of minus infinity, so only the largest must be finite. A NaN spreads to it.
+        if not (scores.amax(-1) / self.temperature).isfinite().all():
+            raise InputError("The model's output is not finite. Use a checkpoint from before it diverged.")
+        return scores
 
 
 class ContinuationStreamer(TextStreamer):

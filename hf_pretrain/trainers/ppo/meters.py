@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_pretrain.trainers.ppo.team import Team
 
@@ -34,17 +34,29 @@ class Meters(TrainerCallback):
 
     @contextlib.contextmanager
     def timing(self, phase: str, samples: float) -> Iterator[None]:
-        started = _now()
+        self._finish_update()
+        started = time.perf_counter()
         yield
-        self.add(samples, **{phase: _now() - started})
+        _wait_for_device()
+        self.add(samples, **{phase: time.perf_counter() - started})
 
     def start_update(self, samples: float) -> None:
         """`samples` is this step's share of the round, in which each is trained on several times."""
-        self._update = samples, _now()
+        self._update = samples, time.perf_counter()
 
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        """Work still queued on a GPU counts towards the next update, unless something else comes first."""
         samples, started = self._update
-        self.add(samples, update=_now() - started)
+        self.add(samples, update=time.perf_counter() - started)
+        if control.should_log or control.should_evaluate or control.should_save:
+            self._finish_update()
+
+    def _finish_update(self) -> None:
+        """Wait for the device, and count the wait as part of the last update."""
+        started = time.perf_counter()
+        _wait_for_device()
+        if "update" in self._sums:
+            self._sums["update"] += time.perf_counter() - started
 
     def report(self, team: Team) -> dict[str, float]:
         """Over all replicas. Every process must call it."""
@@ -84,7 +96,6 @@ class Meters(TrainerCallback):
             self.add_peak(name, peak)
 
 
-def _now() -> float:
+def _wait_for_device() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    return time.perf_counter()

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 from transformers.generation.utils import ALL_CACHE_NAMES
 
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.ops.precision import product_dtype
+from hf_pretrain.ops.transfers import host_copy, upload
 from hf_pretrain.trainers.decoder_paths.probe import swapped
+from hf_pretrain.trainers.ppo.casting import casting_frozen_weights_once, low_precision_cache
 from hf_pretrain.trainers.ppo.distribution import Distribution
 from hf_pretrain.trainers.ppo.heads import CentredProduct, ValueHead
 from hf_pretrain.trainers.ppo.layers import checkpointing_without_dropout, freeze_lower_layers
@@ -50,6 +52,8 @@ class Policy:
         self._takes_positions = "position_ids" in keywords
         is_current = type(self.bare).forward.__module__.startswith(("transformers.", "hf_pretrain."))
         self._selects_logits = is_current and "logits_to_keep" in keywords  # Older code takes no mask there.
+        self._copies_tokens = bool(getattr(self.bare.config, "head_qk_dim", 0))  # RWKV adds these to the head's logits.
+        self._mask_is_optional = is_current and self._takes_positions
 
         self.trunk = None
         if has_adapter and num_layers_unfrozen >= 0:
@@ -96,14 +100,19 @@ class Policy:
         """Around a chunk's calls of `step`, each of which adds to `trunk_outputs` if layers are frozen."""
         self.model.eval()
         recording = self.trunk.recording(self.bare, trunk_outputs) if self.trunk else contextlib.nullcontext()
-        with recording, self._accurate_head(self.bare):
+        with recording, self._accurate_head(self.bare), casting_frozen_weights_once(self.model):
             yield
 
-    def step(self, wrapper: nn.Module, input_ids: Tensor, attention_mask: Tensor, cache: dict[str, Any]) -> Step:
+    def step(
+        self, wrapper: nn.Module, input_ids: Tensor, attention_mask: Tensor, cache: dict[str, Any], padded: bool = True
+    ) -> Step:
         """What follows each row. A cache holds all of its tokens but the last."""
         inputs = {"attention_mask": attention_mask, "use_cache": True, **cache}
         if self._takes_positions and self._takes_padding is not False:
             inputs["position_ids"] = (attention_mask.cumsum(1) - 1).clamp(min=0)
+        gpu_cache = self._gpu_cache(cache) if input_ids.is_cuda else None
+        if gpu_cache is not None and self._mask_is_optional and not padded:
+            inputs["attention_mask"] = None  # transformers would wait for the device to learn that it is all ones.
         inputs = self.bare.prepare_inputs_for_generation(
             input_ids, next_sequence_length=1 if cache else None, is_first_iteration=not cache, **inputs
         )
@@ -114,8 +123,15 @@ class Policy:
             caches.update({name: output[name] for name in ALL_CACHE_NAMES if name in output.keys()})  # noqa: SIM118
             return output.logits.flatten(0, -2), self.value_head(hidden)
 
-        logits, values = run_inside(wrapper, self.model, work)
+        with contextlib.nullcontext() if gpu_cache is None else low_precision_cache(gpu_cache):
+            logits, values = run_inside(wrapper, self.model, work)
         return Step(logits, values, caches)
+
+    def _gpu_cache(self, caches: dict[str, Any]) -> DynamicCache | None:
+        """The model's cache, if it is the standard one and SDPA reads it."""
+        if self.bare.config._attn_implementation != "sdpa":
+            return None
+        return next((cache for cache in caches.values() if type(cache) is DynamicCache), None)
 
     def logprobs_and_values(
         self, wrapper: nn.Module, batch: RolloutBatch, distribution: Distribution
@@ -154,15 +170,17 @@ class Policy:
     ) -> tuple[Any, Tensor]:
         """The output with logits at the `wanted` positions alone, or else the last, and the hidden states there."""
         seen: list[Tensor] = []
+        # A model that selects by a mask waits for a GPU in both passes, so there the hook selects by position.
+        model_selects = self._selects_logits and (wanted is None or wanted.is_cpu or self._copies_tokens)
 
         def select(head: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             hidden = arguments[0]
-            if not self._selects_logits:
-                hidden = hidden[:, -1:] if wanted is None else hidden[wanted][None]
+            if not model_selects:
+                hidden = hidden[:, -1:] if wanted is None else _select(hidden, wanted)[None]
             seen.append(hidden.flatten(0, -2))
             return hidden, *arguments[1:]
 
-        if self._selects_logits:
+        if model_selects:
             inputs = inputs | {"logits_to_keep": 1 if wanted is None else wanted}
         forward: Callable[..., Any] = model.forward if model is self.model else model  # Its hooks have run already.
         with bare.get_output_embeddings().register_forward_pre_hook(select, prepend=True), faster_forward(bare):
@@ -182,6 +200,12 @@ class Policy:
         if self.is_low_precision and type(head) is nn.Linear and "forward" not in vars(head):
             return swapped(head, "forward", CentredProduct(head))
         return contextlib.nullcontext()
+
+
+def _select(hidden: Tensor, wanted: Tensor) -> Tensor:
+    """`hidden[wanted]` for a mask of (batch, length), without reading from the device."""
+    positions = host_copy(wanted).flatten().nonzero().squeeze(1)
+    return hidden.flatten(0, 1).index_select(0, upload(positions, hidden.device))
 
 
 def _stop_rescaling(model: PreTrainedModel) -> None:

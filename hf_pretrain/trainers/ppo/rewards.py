@@ -17,6 +17,8 @@ from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.formats.loading import tokenizer_beside
 from hf_pretrain.formats.reading import explained, is_hub_name
 from hf_pretrain.formats.weight_checks import name_some
+from hf_pretrain.ops.transfers import upload
+from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 from hf_pretrain.trainers.decoder_paths.linear_layers import faster_products
 
 
@@ -61,14 +63,14 @@ def classifier_reward(
         rows = tokenizer(list(samples), truncation=longest is not None, max_length=longest)["input_ids"]
         if any(len(row) == longest for row in rows):
             notify_once(f"{name} reads {longest} tokens, so it scores only the end of a longer sample.")
-        scores = torch.empty(len(rows))
+        scores = []
         by_length = torch.tensor([len(row) for row in rows]).argsort(stable=True)
-        with visiting(classifier, device, park), faster_products(classifier):
+        with visiting(classifier, device, park), faster_products(classifier), without_cudnn_attention():
             for batch in by_length.split(batch_size):
                 inputs = padded([rows[row] or [pad] for row in batch.tolist()], pad, classifier.device)
                 outputs = classifier(**inputs).logits.float()
-                scores[batch] = (outputs if logits else _probabilities(outputs, config))[:, index].cpu()
-        return scores.tolist()
+                scores.append((outputs if logits else _probabilities(outputs, config))[:, index])
+        return torch.cat(scores).cpu()[by_length.argsort()].tolist()
 
     return reward
 
@@ -101,7 +103,7 @@ def padded(rows: Sequence[Sequence[int]], pad: int, device: torch.device) -> dic
     """On the right, where padding shifts no model's positions."""
     input_ids = pad_sequence([torch.as_tensor(row) for row in rows], batch_first=True, padding_value=pad)
     mask = torch.arange(input_ids.shape[1]) < torch.tensor([len(row) for row in rows])[:, None]
-    return {"input_ids": input_ids.to(device), "attention_mask": mask.long().to(device)}
+    return {"input_ids": upload(input_ids, device), "attention_mask": upload(mask.long(), device)}
 
 
 def _load_classifier(name: str, dtype: torch.dtype) -> PreTrainedModel:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from hf_pretrain.ops.transfers import upload
+
 
 @dataclass
 class Rollout:
@@ -71,4 +73,4 @@ class RolloutBatch:
             advantages=advantages,
             returns=advantages + values,
         )
-        return dataclasses.replace(batch, **{k: v.to(device) for k, v in vars(batch).items() if v is not None})
+        return dataclasses.replace(batch, **{k: upload(v, device) for k, v in vars(batch).items() if v is not None})

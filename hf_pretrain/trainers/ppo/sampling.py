@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache
 
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.ops.transfers import upload
 from hf_pretrain.trainers.ppo.distribution import Distribution
 from hf_pretrain.trainers.ppo.policy import Policy
 from hf_pretrain.trainers.ppo.prompt_set import Prompt
@@ -22,6 +23,7 @@ from hf_pretrain.trainers.ppo.team import Team
 from hf_pretrain.trainers.ppo.texts import Texts
 
 _WORTH_SHRINKING = 0.75  # Dropping finished rows copies the cache, so it waits until this share of them is left.
+_TOKENS_PER_GPU_READ = 8  # A read stalls the host. What is sampled past a response's end is thrown away.
 
 
 def sample(
@@ -62,39 +64,47 @@ class _Chunk:
         self._tokens = self._padded(rows, steps, 0)
         self._mask = self._padded([torch.ones_like(row) for row in rows], steps, 1)
         uniforms = [np.random.default_rng([*seed, prompt.position]).random(steps, np.float32) for prompt in prompts]
-        self._uniforms = torch.from_numpy(np.stack(uniforms)).to(team.device)
+        self._uniforms = upload(torch.from_numpy(np.stack(uniforms)), team.device)
         self._logprobs, self._values = torch.zeros(2, len(prompts), steps, device=team.device)
         self._trunk: Tensor | None = None
         self._cache: dict[str, Any] = {}
         self._rows = list(range(len(prompts)))  # Those that the cache still holds.
+        self._row_indices = torch.arange(len(prompts), device=team.device)
 
     def sample(self, policy: Policy, wrapper: nn.Module) -> list[Rollout]:
         trunk_outputs: list[Tensor] = []
+        steps, stride = self._distribution.max_new_tokens, _TOKENS_PER_GPU_READ if self._tokens.is_cuda else 1
         with policy.sampling(trunk_outputs):
-            for place in range(self._distribution.max_new_tokens):
+            for first in range(0, steps, stride):
                 if not self._team.anyone_needs_a_pass(not all(self._finished)):
                     break
                 self._drop_finished_rows()
-                self._add_token(policy, wrapper, place, trunk_outputs)
+                places = range(first, min(first + stride, steps))
+                for place in places:
+                    self._add_token(policy, wrapper, place, trunk_outputs)
+                self._read_tokens(places)
         self._cache = {}
         return self._rollouts()
 
     def _padded(self, rows: list[Tensor], steps: int, value: int) -> Tensor:
         padded = pad_sequence(rows, batch_first=True, padding_side="left")
-        return nn.functional.pad(padded, (0, steps), value=value).to(self._team.device)
+        return upload(nn.functional.pad(padded, (0, steps), value=value), self._team.device)
 
     def _drop_finished_rows(self) -> None:
         """One row always stays, for the passes that other processes still need."""
         kept = [index for index, row in enumerate(self._rows) if not self._finished[row]] or [0]
         if len(kept) <= _WORTH_SHRINKING * len(self._rows) and all(isinstance(c, Cache) for c in self._cache.values()):
+            indices = upload(torch.tensor(kept), self._team.device)
             for cache in self._cache.values():
-                cache.reorder_cache(torch.tensor(kept, device=self._team.device))
+                cache.reorder_cache(indices)
+            self._row_indices = self._row_indices[indices]
             self._rows = [self._rows[index] for index in kept]
 
     def _add_token(self, policy: Policy, wrapper: nn.Module, place: int, trunk_outputs: list[Tensor]) -> None:
-        rows, end = torch.tensor(self._rows, device=self._team.device), self._start + place
+        rows, end = self._row_indices, self._start + place
+        padded = any(len(self._prompts[row].ids) < self._start for row in self._rows)
         logits, values, self._cache = policy.step(
-            wrapper, self._tokens[rows, :end], self._mask[rows, :end], self._cache
+            wrapper, self._tokens[rows, :end], self._mask[rows, :end], self._cache, padded
         )
         if not self._cache:
             notify_once(f"{policy.name} keeps no cache, so sampling rereads the text at every token.")
@@ -110,8 +120,13 @@ class _Chunk:
         self._logprobs[rows, place] = logprobs.gather(1, tokens[rows, None]).squeeze(1).float()
         self._values[rows, place] = values
 
-        for row, token in enumerate(tokens.tolist()):
-            if not self._finished[row]:
+    def _read_tokens(self, places: range) -> None:
+        """Add the tokens at these places to the responses, each as far as its end."""
+        columns = slice(self._start + places.start, self._start + places.stop)
+        for row, tokens in enumerate(self._tokens[:, columns].tolist()):
+            for token in tokens:
+                if self._finished[row]:
+                    break
                 self._responses[row].append(token)
                 self._finished[row] = self._texts.has_ended(self._prompts[row].ids, self._responses[row])
 

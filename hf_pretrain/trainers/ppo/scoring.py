@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 from hf_pretrain.trainers.ppo.prompt_set import KEYWORDS, Prompt
 
 _IF_NAMED = ("output_ids", "finished")
@@ -117,7 +118,8 @@ class UserFunction:
 
     def _call(self, samples: Sequence[Sample]) -> Any:
         try:
-            return self._run(samples)
+            with without_cudnn_attention():  # A model behind the function sees new lengths in every call.
+                return self._run(samples)
         except InputError:
             raise
         except Exception as error:  # The user's function may raise anything.

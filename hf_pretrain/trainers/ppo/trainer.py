@@ -10,12 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
-from transformers import PreTrainedTokenizerBase, TrainingArguments
+from transformers import PreTrainedTokenizerBase, Trainer, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
 
 from hf_pretrain.data.rows import Batch
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.ops.transfers import host_copy
+from hf_pretrain.ops.varlen_attention import without_cudnn_attention
+from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.base.side_modules import SideModules
+from hf_pretrain.trainers.checks import check_keywords
+from hf_pretrain.trainers.liger import liger_layers
 from hf_pretrain.trainers.ppo import setting_up
 from hf_pretrain.trainers.ppo.buffer import RolloutBuffer
 from hf_pretrain.trainers.ppo.config import PPOConfig
@@ -48,6 +53,7 @@ class PPOTrainer(SideModules):
         peft_config: Train this adapter. The reference is then the model without it.
     """
 
+    _compiles_itself = True  # It compiles nothing, and says so.
     _metrics_to_minimize = ("kl",)
 
     def __init__(
@@ -62,6 +68,7 @@ class PPOTrainer(SideModules):
         peft_config: Any = None,
         **trainer_kwargs: Any,
     ) -> None:
+        check_keywords(trainer_kwargs, Trainer, BaseTrainer, PPOTrainer)
         if not isinstance(ppo_config, PPOConfig | None):
             raise InputError(f"ppo_config must be a PPOConfig, not a {type(ppo_config).__name__}.")
         self.ppo_config, self._peft_config = copy.copy(ppo_config) or PPOConfig(), peft_config
@@ -110,8 +117,14 @@ class PPOTrainer(SideModules):
     @contextlib.contextmanager
     def _inference(self) -> Iterator[nn.Module]:
         """It passes by DDP, whose forward pass would wait for the other processes."""
-        with torch.no_grad(), self.accelerator.autocast():
+        with torch.no_grad(), self.accelerator.autocast(), self._kernels():
             yield self._policy.model if self.deepspeed is None else self.deepspeed
+
+    @contextlib.contextmanager
+    def _kernels(self) -> Iterator[None]:
+        """The choice of kernels for every pass. SDPA meets a new shape in nearly each, which rules out cuDNN."""
+        with without_cudnn_attention(), liger_layers(self._policy.bare, self.args):
+            yield
 
     def _experience(self, training: bool) -> Experience:
         config, policy, tokenizer = self.ppo_config, self._policy, self._tokenizer
@@ -173,12 +186,16 @@ class PPOTrainer(SideModules):
         batches, count = super().get_batch_samples(*args, **kwargs)
         if batches:
             parts = [batch["rollouts"] for batch in batches]
-            advantages = torch.cat([part.advantages for part in parts]).cpu().double()
+            advantages = torch.cat([host_copy(part.advantages) for part in parts]).double()
             sums = self._sum_over_replicas(total=advantages.sum().item(), squares=advantages.square().sum().item())
             for part in parts:
                 part.advantages = whitened(part.advantages, count, sums["total"], sums["squares"])
             self._meters.start_update(sum(len(part.input_ids) for part in parts) / self.ppo_config.ppo_epochs)
         return batches, count
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        with self._kernels():  # Around the backward pass too, in which checkpointed layers run again.
+            return super().training_step(*args, **kwargs)
 
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None

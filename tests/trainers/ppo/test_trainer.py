@@ -381,6 +381,7 @@ def test_arguments_that_do_not_go_together_are_refused(args):
     mistakes = {
         "must be a PPOConfig": lambda: PPOTrainer(policy(), args(), reward_fn=count_a, ppo_config={}),
         "model is a str": lambda: ppo_trainer("gpt2", args()),
+        "Did you mean ppo_config": lambda: PPOTrainer(policy(), args(), reward_fn=count_a, ppo_confg=None),
         "made before the adapter": lambda: ppo_trainer(model, args(), trainer=lora | optimizers),
         "has an adapter already": lambda: ppo_trainer(model, args(), trainer=lora),
         "None of the policy's weights": lambda: ppo_trainer(policy().requires_grad_(False), args()),
