@@ -15,6 +15,8 @@ from hf_pretrain.data.cells.progress import progress_bar
 from hf_pretrain.data.cells.sources import CountsSource, DatasetSource
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from hf_pretrain.errors import InputError
+from hf_pretrain.ops.transfers import upload
+from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 
 __all__ = ["CellOutputs", "embed_cells"]
 
@@ -72,9 +74,9 @@ def embed_cells(
     embeddings = np.full((len(source), config.hidden_size), np.nan, np.float32)
     probabilities = np.full((len(source), config.num_labels), np.nan, np.float32) if classifies else None
 
-    with contextlib.closing(_batches(source, vocabulary, tokens_per_batch)) as batches:
+    with contextlib.closing(_batches(source, vocabulary, tokens_per_batch)) as batches, without_cudnn_attention():
         for rows, input_ids in batches:
-            input_ids = input_ids.to(model.device)
+            input_ids = upload(input_ids, model.device)
             inputs = {"input_ids": input_ids, "attention_mask": input_ids != vocabulary.pad_id}
             if probabilities is None:
                 states = _states_after(model.base_model, depth, inputs).float()

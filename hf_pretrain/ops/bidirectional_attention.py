@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
@@ -11,9 +11,12 @@ from torch import Tensor
 
 from hf_pretrain.errors import notify_once
 from hf_pretrain.ops.blocked_attention import blocked_attention
-from hf_pretrain.ops.document_attention import varlen_obstacle
 from hf_pretrain.ops.dropout_pattern import DropoutPattern, suits_kernels
 from hf_pretrain.ops.precision import product_dtype
+from hf_pretrain.ops.transfers import upload
+from hf_pretrain.ops.varlen_attention import Offsets, varlen_attention, varlen_fallback_reason, without_cudnn_attention
+
+_MASK_ALIGNMENT = 16  # SDPA copies a mask whose rows have another length than a multiple of this.
 
 
 class SequenceLayout:
@@ -23,6 +26,7 @@ class SequenceLayout:
         self, keys: Sequence[int], queries: Sequence[int] | None = None, device: torch.device | str = "cpu"
     ) -> None:
         self.keys, self.queries, self.device = list(keys), list(keys if queries is None else queries), device
+        self._gpu_kernels: dict[type, Callable[..., Tensor]] = {}
 
     @cached_property
     def spans(self) -> list[tuple[slice, slice]]:
@@ -34,6 +38,21 @@ class SequenceLayout:
     def offsets(self) -> Tensor:
         """Where each sequence starts and the last one ends: a row for the queries, and one for the keys."""
         return F.pad(torch.tensor([self.queries, self.keys]).cumsum(1), (1, 0)).to(self.device, torch.int32)
+
+    def gpu_attention(self, like: Tensor, dropout: float = 0.0) -> Callable[..., Tensor]:
+        """Return `attend(query, key, value, scale=, dropout=)`, which is one kernel call that the compiler can trace.
+
+        Call this outside compiled code, for a layout that has queries, and `attend` under `without_cudnn_attention`.
+
+        Args:
+            like: Has the queries' device and head size, and the dtype in which attention runs.
+        """
+        if reason := varlen_fallback_reason(like, dropout=dropout):
+            notify_once(f"Attention runs on padded sequences, which is slower: the variable-length kernel {reason}.")
+        kernel = _PaddedAttention if reason else _VarlenAttention
+        if kernel not in self._gpu_kernels:
+            self._gpu_kernels[kernel] = kernel(self, like.device)
+        return self._gpu_kernels[kernel]
 
 
 @torch.compiler.disable
@@ -65,9 +84,8 @@ def bidirectional_attention(
     if suits_kernels(query, dropout):  # With dropout, PyTorch's CPU attention stores every score several times over.
         return blocked_attention(query, key, value, layout.spans, scale, _draw_pattern(query, key, dropout))
     if query.is_cuda:
-        if (obstacle := varlen_obstacle(query, value, dropout, None)) is None:
-            return _varlen_attention(query, key, value, layout, scale)
-        notify_once(f"Attention takes one call for each sequence: the variable-length kernel {obstacle}.")
+        with without_cudnn_attention():
+            return layout.gpu_attention(query, dropout)(query, key, value, scale=scale, dropout=dropout)
     return _separate_attention(query, key, value, layout, scale, dropout)
 
 
@@ -104,11 +122,42 @@ def _separate_attention(
     return torch.cat(outputs)
 
 
-def _varlen_attention(query: Tensor, key: Tensor, value: Tensor, layout: SequenceLayout, scale: float) -> Tensor:
-    from torch.nn.attention import varlen
+class _VarlenAttention:
+    """FlashAttention on the tokens as they lie."""
 
-    query_offsets, key_offsets = layout.offsets.to(query.device)
-    longest = max(layout.queries), max(layout.keys)
-    output = varlen.varlen_attn(query, key, value, query_offsets, key_offsets, *longest, scale=scale)
-    assert isinstance(output, Tensor)
-    return output
+    def __init__(self, layout: SequenceLayout, device: torch.device) -> None:
+        self.queries, self.keys = Offsets(layout.queries, device), Offsets(layout.keys, device)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, *, scale: float, dropout: float) -> Tensor:
+        query, key, value = (tensor.to(product_dtype(value)) for tensor in (query, key, value))
+        return varlen_attention(query, key, value, self.queries, self.keys, causal=False, scale=scale, dropout=dropout)
+
+
+class _PaddedAttention:
+    """One masked SDPA call, with a padded row for each sequence."""
+
+    def __init__(self, layout: SequenceLayout, device: torch.device) -> None:
+        query_rows, is_query = _padded_rows(layout.queries)
+        key_rows, is_key = _padded_rows(layout.keys)
+        is_key[:, 0] = True  # A softmax over no keys would be NaN. No query of such a row is real.
+        self.query_rows, self.key_rows = upload(query_rows, device), upload(key_rows, device)
+        self.is_key = upload(is_key, device)
+        self.real_queries = upload(is_query.flatten().nonzero().squeeze(1), device)
+        for tensor in self.query_rows, self.key_rows, self.is_key, self.real_queries:
+            torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.ndim)))
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, *, scale: float, dropout: float) -> Tensor:
+        def padded(tensor: Tensor, rows: Tensor) -> Tensor:
+            return tensor.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)
+
+        q, k, v = padded(query, self.query_rows), padded(key, self.key_rows), padded(value, self.key_rows)
+        output = F.scaled_dot_product_attention(q, k, v, self.is_key[:, None, None], dropout, scale=scale)
+        return output.transpose(1, 2).flatten(0, 1).index_select(0, self.real_queries)
+
+
+def _padded_rows(lengths: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The token in each place of (sequences, padded length), and whether it is real. Padding repeats other tokens."""
+    counts = torch.tensor(lengths)[:, None]
+    columns = torch.arange(math.ceil(max(lengths) / _MASK_ALIGNMENT) * _MASK_ALIGNMENT)
+    starts = counts.cumsum(0) - counts
+    return (starts + columns) % sum(lengths), columns < counts

@@ -246,7 +246,3 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 _opaque_attention.register_autograd(_backward, setup_context=_save_inputs)
 _opaque_attention.register_fake(lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2]))
 _opaque_gradients.register_fake(lambda grad, inputs, *_: [tensor.new_empty(tensor.shape) for tensor in inputs])
-
-
-def varlen_obstacle(query: Tensor, value: Tensor, dropout: float, alibi_slopes: Tensor | None) -> str | None:
-    return "has no dropout" if dropout else varlen_fallback_reason(query, value)

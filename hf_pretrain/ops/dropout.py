@@ -12,11 +12,13 @@ from hf_pretrain.ops.dropout_pattern import DropoutPattern, suits_kernels
 _ELEMENTS_PER_THREAD = 2**17
 
 
-@torch.compiler.disable
 def dropout(values: Tensor, rate: float) -> Tensor:
     """`F.dropout` in training, with other random numbers on a CPU."""
-    if not suits_kernels(values, rate):
-        return F.dropout(values, rate)
+    return _hashed_dropout(values, rate) if suits_kernels(values, rate) else F.dropout(values, rate)
+
+
+@torch.compiler.disable
+def _hashed_dropout(values: Tensor, rate: float) -> Tensor:
     return _Dropout.apply(values, DropoutPattern.draw(values.shape[:-1].numel(), values.shape[-1], rate))
 
 

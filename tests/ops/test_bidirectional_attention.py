@@ -1,9 +1,6 @@
-import inspect
-
 import pytest
 import torch
 
-from hf_pretrain.ops import bidirectional_attention as module
 from hf_pretrain.ops.bidirectional_attention import (
     SequenceLayout,
     bidirectional_attention,
@@ -88,17 +85,6 @@ def test_a_score_that_is_not_a_number_shows():
     query, key, value = problem(layout := LAYOUTS["all"])
     key[0, 0, 0] = torch.nan
     assert bidirectional_attention(query, key, value, layout, dropout=0.1)[:7, 0].isnan().all()
-
-
-def test_the_gpu_call_fits_the_installed_signature(monkeypatch):
-    from torch.nn.attention import varlen
-
-    signature, calls = inspect.signature(varlen.varlen_attn), []
-    monkeypatch.setattr(varlen, "varlen_attn", lambda *a, **k: calls.append(signature.bind(*a, **k).arguments) or a[0])
-    module._varlen_attention(*problem(LAYOUTS["some"]), LAYOUTS["some"], 0.5)
-    (call,) = calls
-    assert (call["cu_seq_q"].tolist(), call["cu_seq_k"].tolist()) == ([0, 2, 2, 7], [0, 7, 11, 44])
-    assert (call["max_q"], call["max_k"], call["scale"]) == (5, 33, 0.5)
 
 
 @pytest.mark.parametrize(("width", "has_bias"), [(5, True), (40, False)])

@@ -1,6 +1,5 @@
 """Fine-tuning on one class for each cell."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,10 +12,12 @@ from hf_pretrain.data.cells.lengths import tokens_of
 from hf_pretrain.data.cells.rows import Collate, Seed
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.ops.transfers import host_copy
+from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.geneformer.class_metrics import accuracy_and_macro_f1
 from hf_pretrain.trainers.geneformer.trainer import GeneformerTrainer
-from hf_pretrain.trainers.geneformer.unpadded import model_obstacle, unpadded
+from hf_pretrain.trainers.geneformer.unpadded import calling_unpadded, model_obstacle
 
 
 class CellClassifierTrainer(GeneformerTrainer):
@@ -54,7 +55,7 @@ class CellClassifierTrainer(GeneformerTrainer):
         outputs = self._classify(model, inputs)
         labels, smoothing = inputs["labels"], self.args.label_smoothing_factor
         total = F.cross_entropy(outputs.logits.float(), labels, reduction="sum", label_smoothing=smoothing)
-        num_labels = int((labels != IGNORED_LABEL).sum())
+        num_labels = int((host_copy(labels) != IGNORED_LABEL).sum())
         loss = total / max(num_labels, 1) * self._share_of_step(num_labels, num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
 
@@ -63,9 +64,12 @@ class CellClassifierTrainer(GeneformerTrainer):
         encoder = self._bare_model.base_model
         if obstacle := model_obstacle(encoder):
             notify_once(f"{type(self._bare_model).__name__} runs on padded batches, which is slower: {obstacle}.")
-        first = torch.zeros_like(inputs["input_ids"], dtype=torch.bool)
-        first[:, 0] = True
-        with contextlib.nullcontext() if obstacle else unpadded(encoder, wanted=first):
+            path = self._compiler.compiling_blocks(self._bare_model)
+        else:
+            first = torch.zeros(inputs["input_ids"].shape, dtype=torch.bool)
+            first[:, 0] = True
+            path = calling_unpadded(model, encoder, self._compiler, wanted=first)
+        with path:
             return model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"])
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
@@ -75,15 +79,15 @@ class CellClassifierTrainer(GeneformerTrainer):
         self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
         num_labels, batch = self._count_labels(inputs), self._on_device(inputs)
-        with torch.no_grad(), self.compute_loss_context_manager():
+        with torch.no_grad(), self.compute_loss_context_manager(), without_cudnn_attention():
             logits = self._classify(model, batch).logits.float()
         nats = F.cross_entropy(logits, batch["labels"], reduction="sum")
-        self._add_to_evaluation(nats=nats.item(), labels=num_labels)
+        self._add_to_evaluation(nats=self._summand(nats), labels=num_labels)
         loss = nats / max(num_labels, 1)
         return (loss, None, None) if prediction_loss_only else (loss, logits, batch["labels"])
 
     def _summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
-        return {"loss": sums["nats"] / sums["labels"]}
+        return {"loss": float(sums["nats"]) / sums["labels"]}
 
 
 class _LabelledBatches:

@@ -1,13 +1,12 @@
 """Runs any masked language model on a batch, by the shortest path that gives the same result."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from accelerate.utils import has_compiled_regions, is_compiled_module
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.models.bert import modeling_bert
@@ -17,13 +16,16 @@ from hf_pretrain.errors import notify_once
 from hf_pretrain.ops import linear_cross_entropy
 from hf_pretrain.ops.cpu_memory import release_freed_memory
 from hf_pretrain.ops.linear_cross_entropy import summed_cross_entropy
+from hf_pretrain.ops.transfers import host_copy, upload
+from hf_pretrain.trainers.compiling import Compiler
 from hf_pretrain.trainers.decoder_paths.probe import swapped
 from hf_pretrain.trainers.geneformer.unpadded import (
     batch_obstacle,
+    calling_unpadded,
     changed_part,
     foreign_hook,
     model_obstacle,
-    unpadded,
+    true_positions,
 )
 
 _PARTS_OF_HEAD = {
@@ -32,6 +34,7 @@ _PARTS_OF_HEAD = {
     "predictions.transform": modeling_bert.BertPredictionHeadTransform,
 }
 _SCORED_AT_ONCE = 256  # On a CPU, these logits fit in memory that the layers have just freed.
+_GPU_LOGITS_AT_ONCE = 2**27
 _MANY_STATES = 2**22  # With fewer hidden values in all layers, the heap's holes are too small to matter.
 
 
@@ -41,14 +44,18 @@ class MaskedLM:
     Args:
         model: What is called: `bare` in all its wrappers.
         bare: The transformers model.
+        compiler: The trainer's.
     """
 
-    def __init__(self, model: nn.Module, bare: PreTrainedModel, batch: Mapping[str, Any]) -> None:
-        self.model, self.bare = model, bare
+    def __init__(
+        self, model: nn.Module, bare: PreTrainedModel, batch: Mapping[str, Any], compiler: Compiler | None = None
+    ) -> None:
+        self.model, self.bare, self.compiler = model, bare, compiler
         self.inputs = {name: value for name, value in batch.items() if name != "labels"}
         self.labels = batch["labels"]
-        self.labelled = self.labels != IGNORED_LABEL
-        self.targets = self.labels[self.labelled]
+        host_labels = host_copy(self.labels)
+        self.labelled = host_labels != IGNORED_LABEL  # On the host.
+        self.targets = upload(host_labels[self.labelled], self.labels.device)
         obstacle = obstacle_in(bare) or batch_obstacle(self.inputs, self.labelled)
         self.is_fast = obstacle is None
         if obstacle:
@@ -56,9 +63,7 @@ class MaskedLM:
 
     def outputs(self) -> Any:
         """The model's outputs, with logits at every position."""
-        with ExitStack() as stack:
-            if self.is_fast:
-                stack.enter_context(self._unpadded())
+        with self._unpadded() if self.is_fast else self._padded():
             return self.model(**self.inputs)
 
     def loss(self, label_smoothing: float = 0.0, keep_outputs: bool = False) -> tuple[Tensor, Any]:
@@ -87,24 +92,29 @@ class MaskedLM:
         if has_own_loss and not self.is_fast:
             total, outputs = self._own_loss()
             logits = outputs["logits"] if isinstance(outputs, Mapping) else outputs[1]
-            right = (logits[self.labelled].argmax(-1) == self.targets).sum()
+            right = (self._labelled_rows(logits).argmax(-1) == self.targets).sum()
             return torch.stack([total.float(), right.float()]), logits
         if keep_logits or not self.is_fast:
             logits = _logits_of(self.outputs())
-            return _score(logits[self.labelled], self.targets), logits
+            return _score(self._labelled_rows(logits), self.targets), logits
 
         def in_pieces(head: nn.Linear, hidden: Tensor) -> Tensor:
-            pieces = zip(hidden.split(_SCORED_AT_ONCE), self.targets.split(_SCORED_AT_ONCE), strict=True)
+            size = _SCORED_AT_ONCE if hidden.is_cpu else max(_GPU_LOGITS_AT_ONCE // len(head.weight), 1)
+            pieces = zip(hidden.split(size), self.targets.split(size), strict=True)
             scores = [_score(F.linear(rows, head.weight, head.bias), targets) for rows, targets in pieces]
             return torch.stack(scores).sum(0)
 
         return self._at_labels(in_pieces, lambda logits: _score(logits, self.targets)), None
 
+    def _labelled_rows(self, logits: Tensor) -> Tensor:
+        return logits.flatten(0, 1)[true_positions(self.labelled, logits.device)]
+
     def _own_loss(self) -> tuple[Tensor, Any]:
         """A model with another forward pass may have another loss, too."""
         # A mean of nothing is NaN, so a batch without labels gets stand-ins, which have no weight.
         labels = self.labels if len(self.targets) else self.inputs["input_ids"]
-        outputs = self.model(**self.inputs, labels=labels)
+        with self._padded():
+            outputs = self.model(**self.inputs, labels=labels)
         return (outputs["loss"] if isinstance(outputs, Mapping) else outputs[0]) * len(self.targets), outputs
 
     def _at_labels(
@@ -119,14 +129,11 @@ class MaskedLM:
             with swapped(head, "forward", lambda hidden: of_hidden(head, hidden.squeeze(0))):
                 return _logits_of(self.model(**self.inputs))
 
-    @contextmanager
-    def _unpadded(self, **options: Any) -> Iterator[None]:
-        with ExitStack() as stack:
-            if has_compiled_regions(self.model) or is_compiled_module(self.model):
-                notify_once("torch_compile is ignored: unpadded BERT has other shapes in every step.")
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(unpadded(self.bare.bert, **options))
-            yield
+    def _unpadded(self, **options: Any) -> AbstractContextManager[None]:
+        return calling_unpadded(self.model, self.bare.bert, self.compiler, **options)
+
+    def _padded(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.compiler is None else self.compiler.compiling_blocks(self.bare)
 
 
 def obstacle_in(bare: PreTrainedModel) -> str | None:

@@ -21,6 +21,7 @@ from hf_pretrain.data.cells.sampler import LengthGroupedSampler, shuffled
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.checks import check_keywords
 from hf_pretrain.trainers.geneformer.masked_lm import MaskedLM
@@ -50,6 +51,7 @@ class GeneformerTrainer(BaseTrainer):
     """
 
     _attention_is_causal = False
+    _compiles_itself = True
     _groups_by_length = True
     _metrics_to_minimize = ("loss",)
 
@@ -174,6 +176,10 @@ class GeneformerTrainer(BaseTrainer):
 
     # Loss
 
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with without_cudnn_attention():  # Around the backward pass too, in which checkpointed layers run again.
+            return super().training_step(*args, **kwargs)
+
     def compute_loss(
         self,
         model: nn.Module,
@@ -182,7 +188,7 @@ class GeneformerTrainer(BaseTrainer):
         num_items_in_batch: float | None = None,
     ) -> Any:
         """The mean loss, weighted by this batch's share of the step's labels, which BERT itself leaves out."""
-        run = MaskedLM(model, self._bare_model, inputs)
+        run = MaskedLM(model, self._bare_model, inputs, self._compiler)
         if self.compute_loss_func is not None:
             outputs = run.outputs()
             loss = self.compute_loss_func(outputs, run.labels, num_items_in_batch=num_items_in_batch) * self._replica[1]
@@ -207,13 +213,20 @@ class GeneformerTrainer(BaseTrainer):
         self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
         targets = self._checked_targets(inputs).cpu().numpy()
-        run = MaskedLM(model, self._bare_model, self._on_device(inputs))
-        with torch.no_grad(), self.compute_loss_context_manager():
+        run = MaskedLM(model, self._bare_model, self._on_device(inputs), self._compiler)
+        with torch.no_grad(), self.compute_loss_context_manager(), without_cudnn_attention():
             (nats, right), logits = run.score(not prediction_loss_only, has_own_loss=self.compute_loss_func is None)
         unigram = float(self._unigram_losses[targets].sum())
-        self._add_to_evaluation(nats=nats.item(), right=right.item(), unigram=unigram, labels=len(targets))
+        self._add_to_evaluation(
+            nats=self._summand(nats), right=self._summand(right), unigram=unigram, labels=len(targets)
+        )
         loss = nats / max(len(targets), 1)
         return (loss, None, None) if prediction_loss_only else (loss, logits, run.labels)
+
+    @staticmethod
+    def _summand(value: torch.Tensor) -> Any:
+        """For `_add_to_evaluation`. On a GPU the sum stays there, and is read once at the end."""
+        return value.double() if value.is_cuda else value.item()
 
     @cached_property
     def _unigram_losses(self) -> np.ndarray:
@@ -226,7 +239,7 @@ class GeneformerTrainer(BaseTrainer):
         if not sums["labels"]:
             notify_once("No gene of the evaluation data is masked, so its metrics are NaN. Give more cells.")
         names = {"loss": "nats", "unigram_loss": "unigram", "masked_accuracy": "right"}
-        return {metric: sums[total] / (sums["labels"] or math.nan) for metric, total in names.items()}
+        return {metric: float(sums[total]) / (sums["labels"] or math.nan) for metric, total in names.items()}
 
 
 GeneformerPretrainer = GeneformerTrainer

@@ -2,23 +2,30 @@
 
 The real tokens of all rows go end to end through the model's own linear layers and norms. Each is called as a module,
 so adapters apply, and whatever gathers a sharded weight around a forward pass still does. Nothing has to stay in place
-for the backward pass.
+for the backward pass. Lengths and positions come from the batch's copy on the host, so nothing is read from a GPU.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import is_compiled_module
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.bert import modeling_bert
 
-from hf_pretrain.ops import DocumentLayout
+from hf_pretrain.errors import notify_once
+from hf_pretrain.models.decoder_masks import document_offsets
 from hf_pretrain.ops.bidirectional_attention import SequenceLayout, bidirectional_attention
 from hf_pretrain.ops.cpu_products import faster_linear_layers
 from hf_pretrain.ops.dropout import dropout
+from hf_pretrain.ops.precision import product_dtype
+from hf_pretrain.ops.transfers import host_copy, upload
+from hf_pretrain.ops.varlen_attention import without_cudnn_attention
+from hf_pretrain.trainers.compiling import Compiler
 from hf_pretrain.trainers.decoder_paths.probe import swapped
 
 _PARTS_OF_LAYER = {
@@ -33,6 +40,8 @@ _PARTS_OF_LAYER = {
     "output.dropout": nn.Dropout,
 }
 _INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids"}
+# The compiler would make other graphs for sizes 0 and 1, so a batch with fewer labels computes some spare tokens.
+_FEWEST_GPU_QUERIES = 2
 # Their hooks gather weights, or do nothing that depends on a tensor's shape.
 _KNOWN_HOOKS = ("deepspeed.", "peft.", "torch.distributed.", "transformers.modeling_utils", "transformers.utils.")
 
@@ -46,59 +55,91 @@ def encode(
     *,
     wanted: Tensor | None = None,
     num_layers: int | None = None,
+    compiler: Compiler | None = None,
 ) -> Tensor:
     """A `BertModel`'s hidden states at the real tokens, row after row: (tokens, width).
 
     Args:
         wanted: (batch, length), true at the real tokens to return. By default all of them.
         num_layers: Stop after this many layers.
+        compiler: Runs the layers in training on CUDA.
     """
-    real = _real_tokens(input_ids, attention_mask)
+    real, device = _real_tokens(input_ids, attention_mask), input_ids.device
     if attention_mask is None and position_ids is not None:  # transformers takes restarting positions for packed rows.
-        lengths = DocumentLayout.from_position_ids(position_ids.expand_as(input_ids)).lengths
+        lengths = document_offsets(host_copy(position_ids).expand_as(real)).diff().tolist()
     else:
         lengths = real.sum(1).tolist()
     if position_ids is None:
-        position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
-    tokens = real.nonzero(as_tuple=True)
+        position_ids = torch.arange(input_ids.shape[1], device=device)
+    tokens = true_positions(real, device)
     columns = {"input_ids": input_ids, "token_type_ids": token_type_ids, "position_ids": position_ids}
-    flat = {name: column.expand_as(real)[tokens][None] for name, column in columns.items() if column is not None}
+    flat = {name: ids.expand_as(real).flatten()[tokens][None] for name, ids in columns.items() if ids is not None}
     with swapped(bert.embeddings.dropout, "forward", partial(_drop, bert.embeddings.dropout)):
         hidden = bert.embeddings(**flat)
 
     layers = bert.encoder.layer[:num_layers]
     layout = last_layout = SequenceLayout(lengths, device=hidden.device)
-    rows = None
+    rows = kept = None
     if wanted is not None:
-        rows = wanted[tokens].nonzero().squeeze(1)
-        last_layout = SequenceLayout(lengths, torch.searchsorted(rows, layout.offsets[1]).diff().tolist(), rows.device)
+        is_query = host_copy(wanted)[real]
+        if hidden.is_cuda and layers and is_query.sum() < _FEWEST_GPU_QUERIES:
+            is_wanted = is_query.clone()
+            is_query[:_FEWEST_GPU_QUERIES] = True
+            kept = true_positions(is_wanted[is_query], hidden.device)
+        rows = true_positions(is_query, hidden.device)
+        queries = [int(sequence.sum()) for sequence in is_query.split(lengths)]
+        last_layout = SequenceLayout(lengths, queries, hidden.device)
     for layer in layers:
         arguments = (last_layout, rows) if layer is layers[-1] else (layout, None)
-        with swapped(layer, "forward", partial(_checkpointed_layer, layer, *arguments)):
+        with swapped(layer, "forward", partial(_run_layer, compiler, layer, *arguments)):
             hidden = layer(hidden)
-    return hidden[0] if rows is None or layers else hidden[0, rows]
+    selection = kept if layers else rows
+    return hidden[0] if selection is None else hidden[0, selection]
 
 
 @contextmanager
-def unpadded(bert: Any, *, wanted: Tensor | None = None, flat: bool = False) -> Iterator[None]:
+def unpadded(
+    bert: Any, *, wanted: Tensor | None = None, flat: bool = False, compiler: Compiler | None = None
+) -> Iterator[None]:
     """Inside, a `BertModel` runs through `encode`, whichever model calls it. Ask the two obstacle functions first.
 
     Its hidden states are zero wherever they are not wanted. With `flat` they are (1, wanted tokens, width) instead.
     """
 
     def forward(input_ids: Tensor, **inputs: Any) -> BaseModelOutputWithPooling:
-        hidden = encode(bert, input_ids, **{name: inputs[name] for name in _INPUTS & inputs.keys()}, wanted=wanted)
+        columns = {name: inputs[name] for name in _INPUTS & inputs.keys()}
+        hidden = encode(bert, input_ids, **columns, wanted=wanted, compiler=compiler)
         if flat:
             return BaseModelOutputWithPooling(last_hidden_state=hidden[None])
         real = _real_tokens(input_ids, inputs.get("attention_mask"))
-        padded = hidden.new_zeros(*real.shape, hidden.shape[1]).index_put(
-            (real if wanted is None else real & wanted,), hidden
-        )
+        places = true_positions(real if wanted is None else real & host_copy(wanted), hidden.device)
+        padded = hidden.new_zeros(real.numel(), hidden.shape[1]).index_copy(0, places, hidden).unflatten(0, real.shape)
         pooled = None if bert.pooler is None else bert.pooler(padded)
         return BaseModelOutputWithPooling(last_hidden_state=padded, pooler_output=pooled)
 
     with swapped(bert, "forward", forward):
         yield
+
+
+@contextmanager
+def calling_unpadded(model: nn.Module, bert: Any, compiler: Compiler | None, **options: Any) -> Iterator[None]:
+    """`unpadded`, for a trainer that calls `model`. Only `compiler` may compile it, and only on a GPU."""
+    with ExitStack() as stack:
+        if any(is_compiled_module(part) or part._compiled_call_impl is not None for part in model.modules()):
+            notify_once("The model's own torch.compile is ignored. Pass it uncompiled, and set torch_compile on a GPU.")
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            compiler = None
+        elif compiler is not None and compiler.enabled and bert.device.type != "cuda":
+            notify_once("torch_compile is ignored: unpadded BERT is compiled only on CUDA.")
+        if (chosen := bert.config._attn_implementation) not in ("eager", "sdpa"):
+            notify_once(f"{chosen} is not used: unpadded BERT takes PyTorch's own FlashAttention, which has dropout.")
+        stack.enter_context(unpadded(bert, compiler=compiler, **options))
+        yield
+
+
+def true_positions(mask: Tensor, device: torch.device) -> Tensor:
+    """Where a mask on the host is true, once flattened. A GPU is indexed with these, since a mask makes it wait."""
+    return upload(mask.flatten().nonzero().squeeze(1), device)
 
 
 def model_obstacle(bert: Any) -> str | None:
@@ -128,7 +169,7 @@ def batch_obstacle(inputs: Mapping[str, Any], wanted: Tensor | None = None) -> s
     mask = inputs.get("attention_mask")
     if mask is not None and mask.shape != inputs["input_ids"].shape:
         return "the batch's attention_mask has not one value for each token"
-    if mask is not None and wanted is not None and (wanted & (mask == 0)).any():
+    if mask is not None and wanted is not None and (host_copy(wanted) & (host_copy(mask) == 0)).any():
         return "the batch has labels on padding"
     return None
 
@@ -155,28 +196,52 @@ def foreign_hook(module: nn.Module, apart_from: nn.Module | None = None) -> str 
 
 
 def _real_tokens(input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
-    return torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask != 0
+    """(batch, length), on the host."""
+    return torch.ones(input_ids.shape, dtype=torch.bool) if attention_mask is None else host_copy(attention_mask) != 0
 
 
-def _checkpointed_layer(layer: Any, layout: SequenceLayout, rows: Tensor | None, hidden: Tensor) -> Tensor:
-    run = partial(_layer, layer, layout, rows)
-    if layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
-        return layer._gradient_checkpointing_func(run, hidden)
-    return run(hidden)
+def _run_layer(
+    compiler: Compiler | None, layer: Any, layout: SequenceLayout, rows: Tensor | None, hidden: Tensor
+) -> Tensor:
+    """Run `_layer` with the attention that suits the device, and checkpointed and compiled as asked."""
+    attention = layer.attention.self
+    attend: Callable[..., Tensor] = partial(bidirectional_attention, layout=layout)
+    if hidden.is_cuda and any(layout.queries):
+        like = hidden.new_empty(0, attention.attention_head_size, dtype=product_dtype(hidden))
+        attend = layout.gpu_attention(like, _attention_dropout(attention))
+    is_checkpointed = layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()
+    checkpoint = layer._gradient_checkpointing_func if is_checkpointed else operator.call
+
+    def varying(run: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        # Inside the checkpoint, which hands new tensors to the layer when it runs it again.
+        torch._dynamo.maybe_mark_dynamic(arguments[-1], 1)
+        if rows is not None:
+            torch._dynamo.maybe_mark_dynamic(arguments[-2], 0)
+        with without_cudnn_attention():
+            return run(*arguments)
+
+    if compiler is not None and hidden.is_cuda and layer.training:  # Evaluation is too short to pay for more graphs.
+        return compiler.run(
+            _layer, layer, attend, rows, hidden, checkpoint=lambda run, *arguments: checkpoint(varying, run, *arguments)
+        )
+    return checkpoint(varying, _layer, layer, attend, rows, hidden)
 
 
-def _layer(layer: Any, layout: SequenceLayout, rows: Tensor | None, hidden: Tensor) -> Tensor:
+def _layer(layer: Any, attend: Callable[..., Tensor], rows: Tensor | None, hidden: Tensor) -> Tensor:
     """A `BertLayer` on (1, tokens, width). All tokens are keys, and those at `rows` are queries."""
     attention = layer.attention.self
     asking = hidden if rows is None else hidden.index_select(1, rows)
     with faster_linear_layers(hidden):
         projected = attention.query(asking), attention.key(hidden), attention.value(hidden)
     query, key, value = (states.squeeze(0).unflatten(1, (-1, attention.attention_head_size)) for states in projected)
-    rate = attention.dropout.p if attention.training else 0.0
-    context = bidirectional_attention(query, key, value, layout, scale=attention.scaling, dropout=rate)
+    context = attend(query, key, value, scale=attention.scaling, dropout=_attention_dropout(attention))
     with faster_linear_layers(hidden):
         hidden = _add_and_norm(layer.attention.output, context.flatten(1)[None], asking)
         return _add_and_norm(layer.output, layer.intermediate(hidden), hidden)
+
+
+def _attention_dropout(attention: Any) -> float:
+    return attention.dropout.p if attention.training else 0.0
 
 
 def _add_and_norm(output: Any, update: Tensor, residual: Tensor) -> Tensor:
