@@ -1,27 +1,30 @@
 """An output layer and its cross-entropy in one pass, a chunk of rows at a time, so that full logits never exist.
 
 A chunk's logits turn into their own gradient in place, which goes straight into the gradients of the inputs. That takes
-the three matrix products of the plain computation, and one reused buffer.
+the three matmuls of the plain computation, all in the forward pass. The backward pass only scales their results.
 """
 
 import itertools
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hf_pretrain.models.token_layout import IGNORE_INDEX
+from hf_pretrain.ops.chunked_cross_entropy import LossOptions, chunked_cross_entropy
 from hf_pretrain.ops.cpu_memory import on_huge_pages
 from hf_pretrain.ops.cpu_products import choose_product
 from hf_pretrain.ops.precision import product_dtype
 from hf_pretrain.ops.tiled_cross_entropy import TiledSweep
+from hf_pretrain.ops.transfers import host_copy, is_on_host, upload
 
-# Every chunk reads the weight and rewrites its gradient, so a chunk needs enough rows to pay for that.
 _CPU_LOGITS_PER_CHUNK = 2**24
 _GPU_LOGITS_PER_CHUNK = 2**27
 _ROW_MULTIPLE = 128
+_SHARE_WORTH_SKIPPING = 1 / 16  # With fewer ignored rows, a GPU would spend more on gathering the others.
 
 
 def linear_cross_entropy(
@@ -34,31 +37,71 @@ def linear_cross_entropy(
     z_loss_weight: float = 0.0,
     report_z_loss: bool = True,
     chunk_size: int | None = None,
+    added_logits: tuple[Tensor, Tensor] | None = None,
+    logit_scale: float = 1.0,
+    logit_cap: float | None = None,
 ) -> Tensor:
     """The cross-entropy of `F.linear(hidden, weight, bias)`, summed over the labelled positions, in at least fp32.
 
     Args:
         hidden: (..., width).
         weight: (vocabulary, width).
-        targets: (...), what each position predicts. Positions with -100 cost nothing.
+        targets: (...), what each position predicts. Positions with -100 add nothing.
         z_loss_weight: Adds this times the square of the largest logit, at each labelled position.
         report_z_loss: If false, that term adds its gradient but not its value.
-        chunk_size: Positions in a chunk. By default it follows from the vocabulary and the device.
+        chunk_size: Positions in a chunk. By default it follows from the weight's shape and the device.
+        added_logits: Token ids and values, both (..., entries). Each value is added to its token's logit.
+        logit_scale: Multiplies the logits, after that addition.
+        logit_cap: Then replaces each logit x by `logit_cap * tanh(x / logit_cap)`.
     """
     if hidden.shape[:-1] != targets.shape:
         raise ValueError(f"targets must have shape {tuple(hidden.shape[:-1])}, not {tuple(targets.shape)}.")
-    rows, targets = hidden.reshape(-1, hidden.shape[-1]), targets.flatten().to(hidden.device)
-    options = _Options(label_smoothing, z_loss_weight, report_z_loss, chunk_size, product_dtype(weight))
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"bias must have shape {tuple(weight.shape[:1])}, not {tuple(bias.shape)}.")
+    if logit_cap is not None and not 0 < logit_cap < math.inf:
+        raise ValueError(f"logit_cap must be positive and finite, or None for no cap, not {logit_cap}.")
+    added = added_ids = None
+    if added_logits is not None:
+        ids, values = added_logits
+        if ids.shape != values.shape or ids.shape[:-1] != targets.shape:
+            raise ValueError(
+                f"added_logits must be two tensors of shape {tuple(targets.shape)} + (entries,), "
+                f"not {tuple(ids.shape)} and {tuple(values.shape)}."
+            )
+        added_ids, added = (tensor.reshape(targets.numel(), ids.shape[-1]) for tensor in added_logits)
+
+    inputs = hidden.reshape(-1, hidden.shape[-1]), weight, bias, added, added_ids, targets
+    options = LossOptions(label_smoothing, z_loss_weight, report_z_loss, logit_scale, logit_cap)
     if not torch.is_grad_enabled():
-        return _loss_and_gradients(rows, weight, bias, targets, options)[0]
-    return _LinearCrossEntropy.apply(rows, weight, bias, targets, options)
+        return _loss_and_gradients(inputs, options, chunk_size, product_dtype(weight))[0]
+    return _LinearCrossEntropy.apply(options, chunk_size, product_dtype(weight), *inputs)
 
 
 def plain_linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None = None, **options: Any
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    added_logits: tuple[Tensor, Tensor] | None = None,
+    logit_scale: float = 1.0,
+    logit_cap: float | None = None,
+    **options: Any,
 ) -> Tensor:
     """The reference, with full logits."""
-    return summed_cross_entropy(F.linear(hidden, weight, bias), targets, **options)
+    logits = adjusted_logits(F.linear(hidden, weight, bias), added_logits, logit_scale, logit_cap)
+    return summed_cross_entropy(logits, targets, **options)
+
+
+def adjusted_logits(logits: Tensor, added: tuple[Tensor, Tensor] | None, scale: float, cap: float | None) -> Tensor:
+    """Apply `linear_cross_entropy`'s sparse addition, scale and cap to full logits, in at least fp32."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    if added is not None:
+        ids, values = added
+        logits = logits.scatter_add(-1, ids, values.to(logits.dtype))
+    if scale != 1:
+        logits = logits * scale
+    return logits if cap is None else cap * torch.tanh(logits / cap)
 
 
 def summed_cross_entropy(
@@ -73,31 +116,36 @@ def summed_cross_entropy(
     targets = targets.flatten().to(logits.device)
     loss = F.cross_entropy(logits, targets, ignore_index=IGNORE_INDEX, reduction="sum", label_smoothing=label_smoothing)
     if z_loss_weight:
-        z_loss = z_loss_weight * logits.max(-1).values[targets != IGNORE_INDEX].square().sum()
+        z_loss = z_loss_weight * logits.max(-1).values.masked_fill(targets == IGNORE_INDEX, 0).square().sum()
         loss = loss + (z_loss if report_z_loss else z_loss - z_loss.detach())
     return loss
 
 
-class _Options(NamedTuple):
-    label_smoothing: float
-    z_loss_weight: float
-    report_z_loss: bool
-    chunk_size: int | None
-    dtype: torch.dtype  # Of the matrix products. Everything else is done in at least fp32.
+def rows_per_chunk(vocab_size: int, on_cpu: bool, width: int = 0) -> int:
+    """Every chunk reads the weight and rewrites its gradient, so a chunk needs enough rows to pay for that.
+
+    On a GPU it has at least `width` rows, which makes its logits as large as the weight.
+    """
+    rows = _CPU_LOGITS_PER_CHUNK // vocab_size if on_cpu else max(_GPU_LOGITS_PER_CHUNK // vocab_size, width)
+    return max(rows // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
+    """Small probabilities underflow in fp16 without the loss scale, which only the backward pass knows.
+
+    A GPU's matmuls write fp32, so there a fixed gain stands in for it. Elsewhere the gradients wait for that pass.
+    """
+
     @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, options: _Options
-    ) -> Tensor:
-        ctx.options = options
-        # Small probabilities underflow in fp16 without the loss scale, which only the backward pass knows.
-        ctx.recompute = options.dtype == torch.float16
+    def forward(ctx: Any, options: LossOptions, chunk_size: int | None, dtype: torch.dtype, *inputs: Any) -> Tensor:
+        ctx.settings, ctx.wanted = (options, chunk_size, dtype), ctx.needs_input_grad[3:7]
+        ctx.recompute = dtype == torch.float16 and not inputs[0].is_cuda
         if ctx.recompute:
-            ctx.save_for_backward(rows, weight, bias, targets)
-            return _loss_and_gradients(rows, weight, bias, targets, options)[0]
-        loss, gradients = _loss_and_gradients(rows, weight, bias, targets, options, ctx.needs_input_grad[:3])
+            ctx.save_for_backward(*inputs)
+            return _loss_and_gradients(inputs, *ctx.settings)[0]
+        ctx.gain = _fp16_gain(options) if dtype == torch.float16 else 1.0
+        ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in inputs[:4]]
+        loss, gradients = _loss_and_gradients(inputs, *ctx.settings, ctx.wanted, ctx.gain)
         ctx.save_for_backward(*gradients)
         return loss
 
@@ -105,54 +153,89 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.recompute:
-            rows, weight, bias, targets = ctx.saved_tensors
-            _, gradients = _loss_and_gradients(
-                rows, weight, bias, targets, ctx.options, ctx.needs_input_grad[:3], scale
-            )
+            _, gradients = _loss_and_gradients(ctx.saved_tensors, *ctx.settings, ctx.wanted, loss_scale=scale)
         else:
-            gradients = [None if gradient is None else _scaled(gradient, scale) for gradient in ctx.saved_tensors]
-        return *gradients, None, None
+            scale = scale if ctx.gain == 1 else scale / ctx.gain
+            gradients = [
+                None if gradient is None else _scaled(gradient, scale, dtype)
+                for gradient, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+            ]
+        return None, None, None, *gradients, None, None
 
 
-def _scaled(gradient: Tensor, scale: Tensor) -> Tensor:
+def _fp16_gain(options: LossOptions) -> float:
+    """The largest power of two by which no logit's gradient can overflow."""
+    largest, scale = torch.finfo(torch.float16).max, max(abs(options.logit_scale), 1.0)
+    steepest = scale * (1 + 2 * abs(options.z_loss_weight) * scale * largest)
+    return 2.0 ** math.floor(math.log2(largest / steepest))
+
+
+def _scaled(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     if torch.compiler.is_compiling():
         return gradient * scale
-    return torch.mul(gradient, scale, out=on_huge_pages(torch.empty_like(gradient)))
+    return torch.mul(gradient, scale, out=on_huge_pages(torch.empty_like(gradient, dtype=dtype)))
 
 
 def _loss_and_gradients(
-    rows: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    options: _Options,
-    wanted: Sequence[bool] = (False, False, False),
-    scale: Tensor | None = None,
+    inputs: Sequence[Any],
+    options: LossOptions,
+    chunk_size: int | None,
+    dtype: torch.dtype,
+    wanted: Sequence[bool] = (False, False, False, False),
+    gain: float = 1.0,
+    loss_scale: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """The loss, and the `wanted` ones of its gradients for the rows, the weight and the bias, times `scale`."""
-    run = _opaque_at_labels if torch.compiler.is_compiling() else _at_labels
-    loss, *gradients = run(rows, weight, bias, targets, scale, list(wanted), *options)
+    """The loss, and the `wanted` ones of its gradients for the first four inputs, times `gain` and `loss_scale`."""
+    run: Any = _opaque_at_labels if torch.compiler.is_compiling() else _at_labels
+    loss, *gradients = run(*inputs, loss_scale, gain, list(wanted), chunk_size, dtype, *options)
     in_order = iter(gradients)
     return loss, [next(in_order) if want else None for want in wanted]
 
 
 def _at_labels(
-    rows: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, scale: Tensor | None, wanted: Sequence[bool],
-    label_smoothing: float, z_loss_weight: float, report_z_loss: bool, chunk_size: int | None, dtype: torch.dtype,
+    rows: Tensor, weight: Tensor, bias: Tensor | None, added: Tensor | None, added_ids: Tensor | None, targets: Tensor,
+    loss_scale: Tensor | None, gain: float, wanted: Sequence[bool], chunk_size: int | None, dtype: torch.dtype,
+    label_smoothing: float, z_loss_weight: float, report_z_loss: bool, logit_scale: float, logit_cap: float | None,
 ) -> list[Tensor]:  # fmt: skip
     """The same, with the flat arguments and results that an operator must have."""
-    options = _Options(label_smoothing, z_loss_weight, report_z_loss, chunk_size, dtype)
-    labelled = (targets != IGNORE_INDEX).nonzero().squeeze(1)
-    inputs, targets = (rows.index_select(0, labelled).to(dtype), weight.to(dtype), bias), targets[labelled]
-    product = choose_product(len(labelled) * weight.numel()) if weight.is_cpu and dtype == torch.float32 else torch.mm
+    options = LossOptions(label_smoothing, z_loss_weight, report_z_loss, logit_scale, logit_cap)
+    if loss_scale is not None:
+        gain *= loss_scale.item()
+    count, kept = len(rows), _rows_to_keep(targets, rows.device)
+    targets = upload(targets, rows.device).flatten().contiguous()
+    if kept is not None:
+        rows, targets = rows.index_select(0, kept), targets.index_select(0, kept)
+        if added is not None and added_ids is not None:
+            added, added_ids = added.index_select(0, kept), added_ids.index_select(0, kept)
+
+    rows, weight = rows.to(dtype), weight.to(dtype)
+    product = choose_product(len(rows) * weight.numel()) if weight.is_cpu and dtype == torch.float32 else torch.mm
     with torch.autocast(rows.device.type, enabled=False):
-        if product is torch.mm:
-            loss, gradients = _sweep(*inputs, targets, options, wanted, scale)
+        if product is not torch.mm and added is None and logit_scale == 1 and logit_cap is None:
+            tiled = TiledSweep(rows, weight, bias, wanted[:3], product)
+            loss, gradients = tiled.run(targets, label_smoothing, z_loss_weight, report_z_loss, chunk_size)
         else:
-            loss, gradients = TiledSweep(*inputs, wanted, product).run(targets, *options[:4])
-    if (grad_rows := gradients[0]) is not None:
-        gradients[0] = grad_rows.new_zeros(rows.shape).index_copy_(0, labelled, grad_rows)
-    return [loss, *(gradient for gradient in gradients if gradient is not None)]
+            chunk_size = chunk_size or rows_per_chunk(len(weight), weight.is_cpu, weight.shape[1])
+            inputs = rows, weight, bias, added, added_ids, targets
+            loss, gradients = chunked_cross_entropy(*inputs, options, wanted, gain, chunk_size, product)
+
+    results = [loss]
+    for gradient, per_row in zip(gradients, (True, False, False, True), strict=False):
+        if gradient is not None and per_row and kept is not None:
+            results.append(gradient.new_zeros(count, gradient.shape[1]).index_copy_(0, kept, gradient))
+        elif gradient is not None:
+            results.append(gradient)
+    return results
+
+
+def _rows_to_keep(targets: Tensor, device: torch.device) -> Tensor | None:
+    """The indices of the labelled rows, or None to run all rows. This never waits for a GPU."""
+    on_cpu = device.type == "cpu"
+    if not (on_cpu or is_on_host(targets)):
+        return None
+    labelled = (host_copy(targets).flatten() != IGNORE_INDEX).nonzero().squeeze(1)
+    tolerated = 0 if on_cpu else _SHARE_WORTH_SKIPPING * targets.numel()
+    return upload(labelled, device) if targets.numel() - len(labelled) > tolerated else None
 
 
 # The number of labels differs from batch to batch, and inside an operator the compiler does not see it.
@@ -160,83 +243,9 @@ _opaque_at_labels = torch.library.custom_op("hf_pretrain::linear_cross_entropy",
 
 
 @_opaque_at_labels.register_fake
-def _empty_results(rows: Tensor, weight: Tensor, *others: Any) -> list[Tensor]:
-    wanted, dtype = others[3], torch.promote_types(others[-1], torch.float32)
-    shapes = itertools.compress((rows.shape, weight.shape, weight.shape[:1]), wanted)
-    return [rows.new_empty(shape, dtype=dtype) for shape in [(), *shapes]]
-
-
-def _sweep(
-    rows: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    options: _Options,
-    wanted: Sequence[bool],
-    scale: Tensor | None,
-) -> tuple[Tensor, list[Tensor | None]]:
-    chunk_size = options.chunk_size or rows_per_chunk(len(weight), weight.is_cpu)
-    wide = torch.promote_types(options.dtype, torch.float32)
-    shapes = rows.shape, weight.shape, weight.shape[:1]
-    gradients = [
-        rows.new_zeros(shape, dtype=wide) if want else None for shape, want in zip(shapes, wanted, strict=True)
-    ]
-    grad_rows, grad_weight, grad_bias = gradients
-    losses = rows.new_empty(len(rows), dtype=wide)
-    buffer = on_huge_pages(rows.new_empty(min(chunk_size, len(rows)), len(weight)))
-    mixed = options.dtype != wide
-    wide_buffer = torch.empty_like(buffer, dtype=wide) if mixed else buffer
-    weight_buffer = torch.empty_like(weight) if mixed and grad_weight is not None else None
-
-    for start in range(0, len(rows), chunk_size):
-        span = slice(start, start + chunk_size)
-        chunk = rows[span]
-        narrow, logits = buffer[: len(chunk)], wide_buffer[: len(chunk)]
-        if bias is None:
-            torch.mm(chunk, weight.T, out=narrow)
-        else:
-            torch.addmm(bias.to(options.dtype), chunk, weight.T, out=narrow)
-        if mixed:
-            logits.copy_(narrow)
-        losses[span] = _losses_leaving_gradient(logits, targets[span], options)
-        if scale is not None:
-            logits.mul_(scale)
-        if mixed and any(wanted):
-            narrow.copy_(logits)
-        if grad_rows is not None:
-            grad_rows[span] = narrow @ weight
-        if grad_weight is not None and mixed:
-            grad_weight += torch.mm(narrow.T, chunk, out=weight_buffer)
-        elif grad_weight is not None:
-            grad_weight.addmm_(logits.T, chunk)
-        if grad_bias is not None:
-            grad_bias += logits.sum(0)
-    return losses.sum(), gradients
-
-
-def _losses_leaving_gradient(logits: Tensor, targets: Tensor, options: _Options) -> Tensor:
-    """Each row's loss. `logits` is overwritten with that loss's gradient."""
-    smoothing, z_weight = options.label_smoothing, options.z_loss_weight
-    row = torch.arange(len(logits), device=logits.device)
-    aimed_at = logits[row, targets]
-    if smoothing:
-        aimed_at = aimed_at.lerp(logits.mean(1), smoothing)
-    peak, peak_at = logits.max(1) if z_weight else (logits.amax(1), None)
-
-    # One fused softmax is faster than its steps, and its largest value, which cannot underflow, gives the normaliser.
-    gradient = torch.softmax(logits, 1, out=logits)
-    losses = peak - aimed_at - gradient.amax(1).log()
-
-    gradient[row, targets] -= 1 - smoothing
-    if smoothing:
-        gradient -= smoothing / logits.shape[1]
-    if z_weight:
-        gradient[row, peak_at] += 2 * z_weight * peak
-        if options.report_z_loss:
-            losses += z_weight * peak.square()
-    return losses
-
-
-def rows_per_chunk(vocab_size: int, on_cpu: bool) -> int:
-    logits = _CPU_LOGITS_PER_CHUNK if on_cpu else _GPU_LOGITS_PER_CHUNK
-    return max(logits // vocab_size // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
+def _empty_results(
+    rows: Tensor, weight: Tensor, bias: Any, added: Any, added_ids: Any, targets: Tensor,
+    loss_scale: Any, gain: float, wanted: Sequence[bool], chunk_size: int | None, dtype: torch.dtype, *options: Any,
+) -> list[Tensor]:  # fmt: skip
+    shapes = [tensor.shape for tensor in itertools.compress((rows, weight, bias, added), wanted)]
+    return [rows.new_empty(shape, dtype=torch.promote_types(dtype, torch.float32)) for shape in [(), *shapes]]

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from hf_pretrain.ops import linear_cross_entropy, tiled_cross_entropy
-from hf_pretrain.ops.linear_cross_entropy import plain_linear_cross_entropy
+from hf_pretrain.ops import chunked_cross_entropy, linear_cross_entropy, tiled_cross_entropy
+from hf_pretrain.ops.linear_cross_entropy import plain_linear_cross_entropy, summed_cross_entropy
 from tests.ops.onednn import force_onednn
 
 OPTIONS = [
@@ -11,6 +11,8 @@ OPTIONS = [
     {"label_smoothing": 0.1},
     {"z_loss_weight": 0.05},
     {"z_loss_weight": 0.05, "report_z_loss": False, "label_smoothing": 0.3},
+    {"logit_scale": 0.25},
+    {"logit_scale": 1.5, "logit_cap": 4.0, "z_loss_weight": 0.05, "label_smoothing": 0.1},
 ]
 
 
@@ -18,6 +20,7 @@ OPTIONS = [
 def tiles(monkeypatch):
     products = force_onednn(monkeypatch)
     monkeypatch.setattr(tiled_cross_entropy, "_MOST_WORDS_PER_TILE", 10)
+    monkeypatch.setattr(chunked_cross_entropy, "_ELEMENTS_PER_BLOCK", 100)
     yield
     assert products.called
 
@@ -47,6 +50,36 @@ def test_equals_the_reference(chunk_size, with_bias, options):
         results(linear_cross_entropy, inputs, chunk_size=chunk_size, **options),
         results(plain_linear_cross_entropy, inputs, **options),
     )
+
+
+def with_added_logits(function, ids):
+    """`function` with the values of a sparse term as a fifth input. Ids repeat within a position."""
+    return lambda *inputs, **options: function(*inputs[:4], added_logits=(ids, inputs[4]), **options)
+
+
+@pytest.mark.parametrize("options", [OPTIONS[0], OPTIONS[3], OPTIONS[5]])
+def test_added_logits_equal_a_dense_term(options):
+    def dense(hidden, weight, targets, bias, values, logit_scale=1.0, logit_cap=None, **options):
+        term = (values[..., None] * torch.nn.functional.one_hot(ids, len(weight))).sum(2)
+        logits = logit_scale * (hidden @ weight.T + bias + term)
+        return summed_cross_entropy(
+            logit_cap * (logits / logit_cap).tanh() if logit_cap else logits, targets, **options
+        )
+
+    inputs, ids = (*problem(), 3 * torch.randn(3, 11, 9).double().requires_grad_()), torch.randint(6, (3, 11, 9))
+    expected = results(dense, inputs, **options)
+    fused, plain = (with_added_logits(each, ids) for each in (linear_cross_entropy, plain_linear_cross_entropy))
+    torch.testing.assert_close(results(fused, inputs, chunk_size=7, **options), expected)
+    torch.testing.assert_close(results(plain, inputs, **options), expected)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"logit_cap": 0.0}, {"bias": torch.zeros(1)}, {"added_logits": (torch.zeros(3, 11, 2), torch.zeros(3, 11, 3))}],
+)
+def test_impossible_options_are_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        linear_cross_entropy(*problem()[:3], **options)
 
 
 @pytest.mark.parametrize("frozen", [0, 1, 3])
