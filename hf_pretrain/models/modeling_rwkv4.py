@@ -14,7 +14,7 @@ from transformers.utils.output_capturing import capture_outputs
 
 from .configuration_rwkv4 import Rwkv4Config
 from .rwkv4_cache import Rwkv4Cache
-from .rwkv4_head_qk import copy_logits
+from .rwkv4_head_qk import SparseLogits, sparse_copy_logits
 from .rwkv4_layers import ChannelMix, Rwkv4Block, StreamNorm, TimeMix, linear
 from .token_layout import IGNORE_INDEX, TokenLayout
 
@@ -120,6 +120,10 @@ class Rwkv4ForCausalLM(Rwkv4PreTrainedModel, GenerationMixin):
     def set_output_embeddings(self, head: nn.Linear) -> None:
         self.head = head
 
+    def add_sparse_logits(self, logits: Tensor, term: SparseLogits) -> Tensor:
+        """Add headQK's term to the head's logits. A fused loss replaces this method, and takes the term as it is."""
+        return logits + term.dense(logits.shape[-1]).to(logits.dtype)
+
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
         return False
@@ -158,16 +162,18 @@ class Rwkv4ForCausalLM(Rwkv4PreTrainedModel, GenerationMixin):
             if input_ids is None:
                 raise ValueError("headQK copies tokens, so it needs input_ids and not inputs_embeds.")
             asking = select_positions(hidden, logits_to_keep) if isinstance(logits_to_keep, int) else hidden
-            copied, window = copy_logits(
+            copied, window = sparse_copy_logits(
                 self.head_q(asking),
                 self.head_k(hidden),
                 with_stand_ins(input_ids, self.config).long(),
                 TokenLayout.of(hidden, attention_mask, position_ids),
                 None if cache is None else cache.copy_window,
                 span=self.config.context_length,
-                vocab_size=logits.shape[-1],
+                vocab_size=self.config.vocab_size,
             )
-            logits = logits + select_positions(copied, logits_to_keep).to(logits.dtype)
+            logits = self.add_sparse_logits(
+                logits, SparseLogits(*[select_positions(x, logits_to_keep) for x in copied])
+            )
             if new_cache is not None:
                 new_cache.copy_window = window
 

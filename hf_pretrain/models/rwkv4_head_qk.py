@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from .token_layout import TokenLayout
 
@@ -36,7 +37,18 @@ class CopyWindow(NamedTuple):
         return CopyWindow(self.keys.take_along_dim(index[..., None], dim=1), self.ids.gather(1, index), times)
 
 
-def copy_logits(
+class SparseLogits(NamedTuple):
+    """A term of the logits: each value belongs to the token with its id, and those of one token add up."""
+
+    ids: Tensor  # (batch, tokens, entries)
+    values: Tensor  # (batch, tokens, entries)
+
+    def dense(self, vocab_size: int) -> Tensor:
+        values = self.values.to(torch.promote_types(self.values.dtype, torch.float32))  # A common token sums many.
+        return values.new_zeros(*values.shape[:-1], vocab_size).scatter_add_(-1, self.ids, values)
+
+
+def sparse_copy_logits(
     queries: Tensor,
     keys: Tensor,
     ids: Tensor,
@@ -45,7 +57,7 @@ def copy_logits(
     *,
     span: int,
     vocab_size: int,
-) -> tuple[Tensor, CopyWindow | None]:
+) -> tuple[SparseLogits, CopyWindow | None]:
     """The term to add to the logits, and the window to carry forward. `queries` may cover only the last tokens."""
     ticks = torch.ones_like(ids) if layout.mask is None else layout.mask.long()
     if layout.reset is not None:
@@ -64,8 +76,33 @@ def copy_logits(
         window = CopyWindow(*tokens).after(window)
         then = window.times[:, None]
         scores = (query @ window.keys.mT).masked_fill((then > now) | (then <= now - span), 0)
-        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))  # A common token sums many scores.
-        term = scores.new_zeros(*query.shape[:2], vocab_size)
-        terms.append(term.scatter_add_(2, window.ids[:, None].expand_as(scores), scores))
+        term = SparseLogits(window.ids[:, None].expand_as(scores), scores)
+        if vocab_size <= min(span, ids.shape[1]):  # With characters, an entry for each is the shorter list.
+            totals = term.dense(vocab_size)
+            term = SparseLogits(torch.arange(vocab_size, device=ids.device).expand_as(totals), totals)
+        terms.append(term)
         window = window.newest(span)
-    return torch.cat(terms, dim=1), window
+    return SparseLogits(*map(_join_in_time, zip(*terms, strict=True))), window
+
+
+def copy_logits(
+    queries: Tensor,
+    keys: Tensor,
+    ids: Tensor,
+    layout: TokenLayout,
+    window: CopyWindow | None,
+    *,
+    span: int,
+    vocab_size: int,
+) -> tuple[Tensor, CopyWindow | None]:
+    """`sparse_copy_logits`, with the term as a (batch, tokens, vocabulary) tensor."""
+    term, window = sparse_copy_logits(queries, keys, ids, layout, window, span=span, vocab_size=vocab_size)
+    return term.dense(vocab_size), window
+
+
+def _join_in_time(parts: tuple[Tensor, ...]) -> Tensor:
+    """Shorter windows are padded with entries that add 0 to token 0."""
+    if len(parts) == 1:
+        return parts[0]
+    entries = max(part.shape[2] for part in parts)
+    return torch.cat([F.pad(part, (0, entries - part.shape[2])) for part in parts], dim=1)

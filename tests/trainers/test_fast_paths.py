@@ -36,13 +36,11 @@ ATTENTION, LOSS, SEPARATE = (
 )
 FAST = ["llama", "gpt2", "qwen2", "qwen3", "phi", "mixtral", "qwen2-moe", "open-llama", "rwkv", "rwkv-l2-wrap"]
 FAST += ["mistral", "baichuan-7b", "baichuan-13b", "baichuan2-7b", "baichuan2-13b"]
+FAST += ["rwkv-options", "granite", "cohere"]
 FALLBACKS = {
-    "rwkv-options": {LOSS: "changes its logits"},
-    "gemma2": {ATTENTION: "passes softcap", LOSS: "changes its logits"},
+    "gemma2": {ATTENTION: "passes softcap"},
     "stablelm": {ATTENTION: "does not hand its keywords down"},
     "gpt-oss": {ATTENTION: "passes s_aux"},
-    "granite": {LOSS: "changes its logits"},
-    "cohere": {LOSS: "changes its logits"},
     "bloom": {SEPARATE: "Bloom"},
     "mamba": {SEPARATE: "Mamba"},
     "hybrid": {SEPARATE: "Lfm2"},
