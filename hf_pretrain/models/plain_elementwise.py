@@ -15,6 +15,10 @@ def plain_mix_tokens(
     return [previous.lerp(hidden, mix) for mix in mixes], last
 
 
+def plain_sigmoid_gate(gate: Tensor, values: Tensor) -> Tensor:
+    return gate.sigmoid() * values
+
+
 def plain_squared_relu(values: Tensor) -> Tensor:
     positive = values.relu()
     return positive * positive  # CUDA autocast would run `square` in fp32.

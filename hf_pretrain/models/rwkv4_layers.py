@@ -13,9 +13,10 @@ from .token_layout import TokenLayout
 
 try:
     from hf_pretrain.ops import wkv
-    from hf_pretrain.ops.rwkv_elementwise import mix_tokens, squared_relu
+    from hf_pretrain.ops.rwkv_elementwise import mix_tokens, sigmoid_gate, squared_relu
 except ImportError:
     from .plain_elementwise import plain_mix_tokens as mix_tokens
+    from .plain_elementwise import plain_sigmoid_gate as sigmoid_gate
     from .plain_elementwise import plain_squared_relu as squared_relu
     from .plain_wkv import plain_wkv as wkv  # type: ignore[assignment]
 
@@ -81,9 +82,9 @@ class TimeMix(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         mixes = self.time_mix_key, self.time_mix_value, self.time_mix_receptance
         (for_key, for_value, for_gate), last = mix_tokens(hidden, last, layout, mixes)
-        key, value, gate = self.key(for_key), self.value(for_value), self.receptance(for_gate).sigmoid()
+        key, value, gate = self.key(for_key), self.value(for_value), self.receptance(for_gate)
         average, state = wkv(self.time_decay, self.time_first, key, value, state, mask=layout.mask, reset=layout.reset)
-        return self.output(gate * average), last, state
+        return self.output(sigmoid_gate(gate, average)), last, state
 
 
 class ChannelMix(nn.Module):
@@ -108,8 +109,8 @@ class ChannelMix(nn.Module):
 
     def forward(self, hidden: Tensor, last: Tensor | None, layout: TokenLayout) -> tuple[Tensor, Tensor]:
         (for_key, for_gate), last = mix_tokens(hidden, last, layout, (self.time_mix_key, self.time_mix_receptance))
-        key, gate = squared_relu(self.key(for_key)), self.receptance(for_gate).sigmoid()
-        return gate * self.value(key), last
+        key, gate = squared_relu(self.key(for_key)), self.receptance(for_gate)
+        return sigmoid_gate(gate, self.value(key)), last
 
 
 class Rwkv4Block(GradientCheckpointingLayer):

@@ -1,31 +1,44 @@
-"""RWKV's token mixes and squared ReLU, each in one pass over memory, for large fp32 tensors on a CPU.
+"""RWKV's token mixes, gates and squared ReLU, each in one pass over memory.
 
-Neither keeps a tensor of its own for the backward pass. Everything else goes to the plain versions, which
-`torch.compile` can fuse by itself.
+On a GPU they are Triton kernels. On a CPU the mixes and the ReLU are numba kernels, for large fp32 tensors. Everything
+else goes to the plain versions, which `torch.compile` fuses by itself, together with their neighbours.
 """
 
 import importlib.util
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 
-from hf_pretrain.models.plain_elementwise import plain_mix_tokens, plain_squared_relu
+from hf_pretrain.models.plain_elementwise import plain_mix_tokens, plain_sigmoid_gate, plain_squared_relu
 from hf_pretrain.models.token_layout import TokenLayout
 from hf_pretrain.ops.cpu_threads import run_in_parallel
+from hf_pretrain.ops.precision import product_dtype
+from hf_pretrain.ops.triton_support import can_use_triton
 
 _ELEMENTS_PER_THREAD = 2**17  # With less than one thread's worth, a kernel saves less than its call costs.
 _TOKENS_PER_SUM = 32  # Threads take whole runs of these, so results do not depend on how many there are.
 _HAS_NUMBA = importlib.util.find_spec("numba") is not None
+_TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def mix_tokens(
     hidden: Tensor, carried: Tensor | None, layout: TokenLayout, mixes: Sequence[Tensor]
 ) -> tuple[list[Tensor], Tensor]:
-    """Each token blended with its predecessor by each of `mixes`, and the last token, to carry forward."""
-    if layout.mask is not None or not _suits_kernels(hidden, *mixes, *([] if carried is None else [carried])):
+    """Each token blended with its predecessor by each of `mixes`, and the last token, to carry forward.
+
+    `hidden` is (batch, time, channels), `carried` (batch, 1, channels), and each mix (1, 1, channels). The GPU's kernel
+    writes the blends in autocast's dtype, ready for the matmuls that follow.
+    """
+    floats = hidden, *mixes, *([] if carried is None else [carried])
+    if layout.mask is None and _suits_triton(*floats) and _fits_mix_kernel(hidden, carried, layout.reset, mixes):
+        reset = None if layout.reset is None else layout.reset.to(hidden.device)
+        blends = _triton().FusedMixes.apply(hidden, carried, reset, product_dtype(hidden), *mixes)
+        return list(blends), hidden[:, -1:].clone()
+    if layout.mask is not None or not _suits_numba(*floats):
         return plain_mix_tokens(hidden, carried, layout, mixes)
     if carried is None:
         carried = torch.zeros_like(hidden[:, :1])
@@ -33,17 +46,53 @@ def mix_tokens(
     return [_Mix.apply(hidden, carried, reset, mix) for mix in mixes], hidden[:, -1:].clone()
 
 
+def sigmoid_gate(gate: Tensor, values: Tensor) -> Tensor:
+    """`sigmoid(gate) * values`."""
+    if _suits_triton(gate, values) and gate.shape == values.shape:
+        return _triton().FusedGate.apply(gate, values)
+    return plain_sigmoid_gate(gate, values)
+
+
 def squared_relu(values: Tensor) -> Tensor:
-    return _SquaredRelu.apply(values) if _suits_kernels(values) else plain_squared_relu(values)
+    if _suits_triton(values):
+        return _triton().FusedSquaredRelu.apply(values)
+    return _SquaredRelu.apply(values) if _suits_numba(values) else plain_squared_relu(values)
 
 
-def _suits_kernels(*tensors: Tensor) -> bool:
+def _suits_triton(*tensors: Tensor) -> bool:
+    if torch.compiler.is_compiling() or not tensors[0].is_cuda or tensors[0].numel() == 0:
+        return False
+    device = tensors[0].device
+    suitable = all(_is_ordinary(x) and x.device == device and x.dtype in _TRITON_DTYPES for x in tensors)
+    return suitable and can_use_triton(device, "RWKV's mixes and gates")
+
+
+def _fits_mix_kernel(hidden: Tensor, carried: Tensor | None, reset: Tensor | None, mixes: Sequence[Tensor]) -> bool:
+    """The kernel neither broadcasts nor checks bounds."""
+    batch, time, channels = hidden.shape
+    return (
+        (carried is None or carried.shape == (batch, 1, channels))
+        and (reset is None or reset.shape == (batch, time))
+        and 0 < len(mixes) <= _triton().MOST_MIXES
+        and all(mix.shape == (1, 1, channels) for mix in mixes)
+    )
+
+
+def _suits_numba(*tensors: Tensor) -> bool:
     if torch.compiler.is_compiling() or not _HAS_NUMBA or tensors[0].numel() < _ELEMENTS_PER_THREAD:
         return False
-    return all(
-        type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.dtype == torch.float32 and unpack_dual(x).tangent is None
-        for x in tensors
-    )
+    return all(_is_ordinary(x) and x.is_cpu and x.dtype == torch.float32 for x in tensors)
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    """A kernel would bypass a tensor subclass, and drop a forward-mode tangent."""
+    return type(tensor) in (Tensor, nn.Parameter) and unpack_dual(tensor).tangent is None
+
+
+def _triton() -> ModuleType:
+    from hf_pretrain.ops import rwkv_elementwise_triton  # Triton is optional, and slow to load.
+
+    return rwkv_elementwise_triton
 
 
 class _Mix(torch.autograd.Function):

@@ -47,10 +47,12 @@ def resources(compiled):
         "registers": int(re.search(registers, report)[1]),
         "spilled": max(int(count) for count in re.findall(spills, report)),
         "uses_fp64": "f64" in compiled.asm["ttir"],
+        "vectorised": "ld.global.v4" in compiled.asm.get("ptx", ""),
     }
 
 
-def main(target):
+def compile_launches(target):
+    """From here on a launch only compiles its kernel, and adds a record to the list that this returns."""
     driver = SimpleNamespace(
         get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda device: 0
     )
@@ -66,6 +68,11 @@ def main(target):
         return launch
 
     triton.JITFunction.__getitem__ = compile_only
+    return launches
+
+
+def main(target):
+    launches = compile_launches(target)
     for dtype, (batch, time, channels), with_flags in CASES:
         parameter, tokens = torch.zeros(channels), torch.zeros(batch, time, channels, dtype=dtype, requires_grad=True)
         flags = torch.ones(batch, time, dtype=torch.bool) if with_flags else None
