@@ -1,20 +1,25 @@
 """Folders that hold a LoRA adapter and name its base model."""
 
-import copy
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from transformers import PreTrainedModel
+from transformers.modeling_utils import load_state_dict
 
 from hf_pretrain.errors import InputError
+from hf_pretrain.formats.merging import copy_of, merge_in_place, why_not_mergeable
 from hf_pretrain.formats.reading import explained, is_hub_name
-from hf_pretrain.models.baichuan_layers import NormHead
+from hf_pretrain.formats.saved_adapters import without_spare_copies
+from hf_pretrain.formats.weight_checks import require_fit
 
 CONFIG_NAME, WEIGHTS_NAME = "adapter_config.json", "adapter_model.safetensors"
+_EMBEDDINGS = ("lm_head", "embed_tokens", "embed_in", "wte", "word_embeddings")
+# What peft puts between a layer's name and its weight: nothing, LoRA's wrapper, or that of trainable tokens.
+_WRAPPERS = ("", ".base_layer", ".token_adapter.base_layer")
 
 
 def is_adapter(folder: Path) -> bool:
@@ -70,35 +75,47 @@ def move_aside(folder: Path) -> None:
 
 
 def merge_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
-    from peft import PeftModel
-
     if not any(folder.glob("adapter_model.*")):  # peft would look for it on the Hub.
         raise InputError(f"{folder}: has {CONFIG_NAME} but no {WEIGHTS_NAME}. Save the adapter again.")
-    head = model.get_output_embeddings()
     # Layers that the adapter replaces are first filled at random, which should not move the caller's generator.
     with explained(f"{folder}: cannot apply the adapter to {model.name_or_path}"), torch.random.fork_rng(devices=[]):
-        if (rows := saved_embedding_rows(folder)) not in (None, model.config.vocab_size):
+        tables = model.get_input_embeddings(), model.get_output_embeddings()
+        names = [name for name, layer in model.named_modules() if layer in tables]
+        if (rows := saved_embedding_rows(folder, names)) not in (None, model.config.get_text_config().vocab_size):
             model.resize_token_embeddings(rows, mean_resizing=False)
-        adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu", strict_adapter_check="error")
-        if isinstance(head, NormHead) and hasattr(model.get_output_embeddings(), "lora_A"):
-            raise InputError(f"{folder}: adapts a NormHead, which merging would change. Load it with peft instead.")
-        merged = adapted.merge_and_unload()
+        adapted = _attach(model, folder)
+        if reason := why_not_mergeable(adapted):
+            raise InputError(f"{folder}: {reason}. Load it with peft instead.")
+        merged = merge_in_place(adapted)
     # An adapter trained on the result must name this folder as its base.
     merged.name_or_path = merged.config.name_or_path = str(folder.resolve())
     return merged.requires_grad_().eval()
 
 
+def _attach(model: PreTrainedModel, folder: Path) -> Any:
+    from peft import PeftModel
+
+    adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu", strict_adapter_check="ignore")
+    # peft's strict check refuses files that peft wrote itself, and only this call returns what it found.
+    report = adapted.load_adapter(str(folder), "default", torch_device="cpu", strict_adapter_check="ignore")
+    require_fit(
+        f"{folder}: cannot apply the adapter to {model.name_or_path}",
+        missing=report.missing_keys,
+        unexpected=without_spare_copies(report.unexpected_keys),
+        misshapen=(),
+        cure=f"Use the {CONFIG_NAME} and the base model that it was trained with.",
+    )
+    return adapted
+
+
 def merged_copy(adapted: Any) -> PreTrainedModel | None:
-    """Leaves the peft model as it is. None if merging is impossible, or would change what the model computes."""
-    head = adapted.get_output_embeddings()
-    if adapted.active_peft_config.is_prompt_learning or isinstance(getattr(head, "base_layer", None), NormHead):
-        return None
-    return copy.deepcopy(adapted).merge_and_unload()
+    """Leaves the adapted model as it is. None if merging is impossible, or would change what the model computes."""
+    return None if why_not_mergeable(adapted) else merge_in_place(copy_of(adapted))
 
 
-def saved_embedding_rows(folder: Path) -> int | None:
-    """peft saves the embeddings with an adapter whose vocabulary was resized."""
-    return _saved_rows(folder, "lm_head.weight")
+def saved_embedding_rows(folder: Path, layers: Sequence[str] = _EMBEDDINGS) -> int | None:
+    """peft saves the embeddings, whose names end in one of `layers`, with an adapter whose vocabulary was resized."""
+    return _saved_rows(folder, *(f".{layer}{wrapper}.weight" for layer in layers for wrapper in _WRAPPERS))
 
 
 def saved_classes(folder: Path) -> int | None:
@@ -107,8 +124,8 @@ def saved_classes(folder: Path) -> int | None:
 
 
 def _saved_rows(folder: Path, *ends: str) -> int | None:
-    if not (folder / WEIGHTS_NAME).is_file():
-        return None
-    with safe_open(folder / WEIGHTS_NAME, "pt") as weights:
-        names = (name for name in weights.keys() if name.endswith(ends))  # noqa: SIM118
-        return next((weights.get_slice(name).get_shape()[0] for name in names), None)
+    for file in (folder / WEIGHTS_NAME, folder / "adapter_model.bin"):
+        if file.is_file():
+            weights = load_state_dict(file, map_location="meta")
+            return next((len(weight) for name, weight in weights.items() if name.endswith(ends)), None)
+    return None

@@ -8,9 +8,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from hf_pretrain.errors import InputError
 from hf_pretrain.formats.llama_stock import why_not_llama, write_llama
 from hf_pretrain.formats.loading import load_pretrained
+from hf_pretrain.formats.merging import merge_in_place
 from hf_pretrain.formats.rwkv_pth import why_not_pth, write_pth
 from hf_pretrain.formats.rwkv_stock import why_not_stock, write_stock
 from hf_pretrain.formats.rwkv_vocab import VOCAB_NAME
+from hf_pretrain.formats.saved_adapters import has_adapter
 from hf_pretrain.formats.writing import STALE_FILES, check_destination, move_into_place, staging_for
 from hf_pretrain.models.modeling_decoder import DecoderForCausalLM
 from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM
@@ -22,6 +24,8 @@ def convert(source: str, destination: Path, to: str, *, overwrite: bool = False)
         destination = destination / "trained-1.pth"
     check_destination(destination, is_file=to == "pth", overwrite=overwrite)
     model, tokenizer = load_pretrained(source, dtype=None)
+    if has_adapter(model):  # It lay beside a whole model. `save_pretrained` would write the adapter alone.
+        model = merge_in_place(model)
     if reason := why_not(to, model, tokenizer):
         raise InputError(f"{source}: cannot be written as {to}: {reason}. Only --to native holds this model.")
 

@@ -1,6 +1,7 @@
 """Copies the adapters in a checkpoint into a model that has them, from `get_peft_model` or `model.add_adapter`."""
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -64,9 +65,35 @@ def restore_adapters(model: Any, folder: Path, optional: Collection[str] = ()) -
         if model.peft_config[name].is_prompt_learning:  # peft loads this table by itself, and does not report it.
             restored.add(f"prompt_encoder.{name}.embedding.weight")
         else:
-            unexpected += report.unexpected_keys
+            unexpected += without_spare_copies(report.unexpected_keys)
     missing = [name for name in not_restored(weights, [*restored, *optional]) if weights[name].requires_grad]
     require_fit(folder, missing=missing, unexpected=unexpected, misshapen=(), cure=OTHER_MODEL)
+
+
+def without_spare_copies(keys: Iterable[str]) -> list[str]:
+    """peft saves a resized embedding that is in `modules_to_save` a second time, under a name that it never loads."""
+    return [key for key in keys if ".modules_to_save." not in key]
+
+
+@contextlib.contextmanager
+def saving_every_name(model: Any) -> Iterator[None]:
+    """Have `save_pretrained` write a tensor that the adapter shares under each of its names, as peft's wrapper does.
+
+    After `model.add_adapter`, transformers would raise, or leave out a name without which peft cannot load the file.
+    """
+    if is_peft_wrapper(model) or not has_adapter(model):
+        yield
+        return
+    shared = model.get_adapter_state_dict
+
+    def separate(*args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        return {name: value.to("cpu", copy=True).contiguous() for name, value in shared(*args, **kwargs).items()}
+
+    model.get_adapter_state_dict = separate
+    try:
+        yield
+    finally:
+        del model.get_adapter_state_dict
 
 
 def _subfolders(model: Any) -> dict[str, str]:

@@ -9,7 +9,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.formats.saved_adapters import has_adapter, restore_adapters, trained_outside_adapters
+from hf_pretrain.formats.saved_adapters import (
+    has_adapter,
+    restore_adapters,
+    saving_every_name,
+    trained_outside_adapters,
+)
 from hf_pretrain.formats.saved_weights import OTHER_MODEL, find_misfit, restore_weights, weight_files
 from hf_pretrain.formats.side_files import restore_side_file, write_side_file
 from hf_pretrain.formats.weight_checks import name_some, require_fit
@@ -77,7 +82,8 @@ class Restoring(Saving):
         return {name: weight for name, weight in weights.items() if not self._is_beside(name)}
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
-        super()._save(output_dir, state_dict)
+        with saving_every_name(self._saved_model):
+            super()._save(output_dir, state_dict)
         if not (self.args.should_save and has_adapter(self._saved_model)):
             return
         outside = self._trained_outside_adapters()

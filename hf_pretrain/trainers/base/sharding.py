@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -11,10 +11,11 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.formats.deepspeed_settings import tensor_parallel_size
+from hf_pretrain.formats.merging import merge_in_place
+from hf_pretrain.formats.saved_adapters import PEFT_PREFIX, has_adapter, is_peft_wrapper
 from hf_pretrain.trainers.launching import check_tensor_parallel_layout, launched_processes, quieten_deepspeed
 from hf_pretrain.trainers.tensor_parallel import plan_tensor_parallelism
 
-_ADAPTER_PREFIX = "base_model.model."
 # ZeRO gives an optimizer flat slices of the weights, and these need whole matrices.
 _MATRIX_OPTIMIZERS = ("adafactor", "galore", "apollo", "lomo", "stable_adamw")
 
@@ -142,36 +143,39 @@ class Sharding(Trainer):
         if sharded:
             self.deepspeed.empty_partition_cache()
 
-    def _gathered(self, module: nn.Module) -> contextlib.AbstractContextManager[Any]:
-        """Makes the weights of one part of the model whole for a while, and keeps what is written to them."""
+    def _gathered(self, weights: Iterable[nn.Parameter]) -> contextlib.AbstractContextManager[Any]:
+        """Makes some weights whole for a while, and keeps what is written to them."""
         if self._zero_stage < 3:
             return contextlib.nullcontext()
         from deepspeed.runtime.zero import GatheredParameters
 
-        return GatheredParameters(list(module.parameters()), modifier_rank=0)
+        return GatheredParameters(list(weights), modifier_rank=0)
 
     def merge_adapter(self) -> None:
         """Fold a peft adapter into the weights, after training, so that `save_model` writes a whole model.
 
         Every process must call this.
         """
-        from peft.tuners.tuners_utils import BaseTunerLayer
-
+        adapted = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        if not has_adapter(adapted):
+            raise InputError("The model has no adapter to merge.")
         with self._from_the_shards():
-            for layer in self.model.modules():
-                if isinstance(layer, BaseTunerLayer):
-                    with self._gathered(layer):
-                        layer.merge()
-        self.model = self.model.unload()
+            merged = merge_in_place(adapted, self._gathered)
+        if self.model_wrapped is self.model:
+            self.model_wrapped = merged
+        self.model = merged
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         if self.deepspeed is None and self._zero_stage == 3:
-            state_dict = self._gathered_state()
+            state_dict = self._gathered_state(self.model.parameters())
+        elif self._zero_stage == 3 and is_peft_wrapper(self.model):
+            # Trainer has gathered only what trains, but peft also saves embeddings that were resized.
+            tables = filter(None, (self.model.get_input_embeddings(), self.model.get_output_embeddings()))
+            embeddings = self._gathered_state(weight for table in tables for weight in table.parameters())
+            state_dict = embeddings | (state_dict or {})
         elif state_dict and self.deepspeed is not None:
-            if (
-                self.deepspeed.module is not self.model
-            ):  # The engine still names the weights as the adapter's wrapper did.
-                state_dict = {name.removeprefix(_ADAPTER_PREFIX): weights for name, weights in state_dict.items()}
+            if self.deepspeed.module is not self.model:  # The engine still names the weights as peft's wrapper did.
+                state_dict = {name.removeprefix(PEFT_PREFIX): weights for name, weights in state_dict.items()}
             state_dict = self._tied_again(self._saved_buffers() | state_dict)
         if self._zero_stage == 3:
             # A load in shards notes every renaming that it knows, and saving would undo those it never made too.
@@ -190,12 +194,13 @@ class Sharding(Trainer):
         weights = self.model.named_parameters(remove_duplicate=False)
         return copies | {name: first.setdefault(id(weight), copies[name]) for name, weight in weights if name in copies}
 
-    def _gathered_state(self) -> dict[str, Any]:
-        """The whole weights, on the processes that save them, gathered one at a time."""
+    def _gathered_state(self, weights: Iterable[nn.Parameter]) -> dict[str, Any]:
+        """The buffers and the given weights, gathered one at a time for the processes that save them."""
         from deepspeed.runtime.zero import GatheredParameters
 
         whole = {}
-        for weight in self.model.parameters():
+        for weight in weights:
             with GatheredParameters([weight]):
                 whole[id(weight)] = weight.detach().to("cpu", copy=True) if self.args.should_save else None
-        return {name: whole.get(id(value), value) for name, value in self.model.state_dict(keep_vars=True).items()}
+        named = self.model.named_parameters(remove_duplicate=False)
+        return self._saved_buffers() | {name: whole[id(weight)] for name, weight in named if id(weight) in whole}
