@@ -21,6 +21,8 @@ class Batch(dict[str, Any]):
     lengths: Sequence[int] = ()
     notices: Sequence[str] = ()
     """What the loader worker that made the batch has to report."""
+    document_starts: np.ndarray | None = None
+    """(rows, tokens), true where a document or a row's padding starts, even if the model is not told."""
     example_slots: Sequence[np.ndarray] | None = None
     """If rows are not examples: for each example, the indices of its tokens in the flattened batch."""
 

@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase, Trainer, TrainingArguments
+from transformers.trainer_utils import PredictionOutput
 
-from hf_pretrain.data.rows import IGNORED_LABEL, Batch
+from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
 from hf_pretrain.data.text.collator import PackingCollator
-from hf_pretrain.data.text.document_rows import rows_for
+from hf_pretrain.data.text.document_rows import ExampleRows, example_rows_for, rows_for
+from hf_pretrain.data.text.documents import Documents
+from hf_pretrain.data.text.special_tokens import notify_of_repeated_bos, special_ids
 from hf_pretrain.data.text.token_bytes import TokenBytes
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, notify_once, use_notice_log
 from hf_pretrain.models.modeling_baichuan import BaichuanForCausalLM
 from hf_pretrain.models.modeling_open_llama import OpenLlamaForCausalLM
 from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM
@@ -25,8 +28,12 @@ from hf_pretrain.trainers.decoder_paths.fused_loss import next_labels
 from hf_pretrain.trainers.decoder_paths.probe import Probe
 from hf_pretrain.trainers.decoder_paths.targets import count_labels, targets_of
 from hf_pretrain.trainers.liger import liger_layers
+from hf_pretrain.trainers.neftune import noise_by_document
+from hf_pretrain.trainers.predictions import by_example
 
 _LONGEST_DEFAULT_ROW = 4096
+# Checkpoints record this. Version 1 ignored loss masks and the boundaries in packed rows, and kept a repeated BOS.
+_READING_VERSION = 2
 _USE_EVERY_WEIGHT = (BaichuanForCausalLM, OpenLlamaForCausalLM, Rwkv4ForCausalLM)
 _MIXED_PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 
@@ -34,8 +41,8 @@ _MIXED_PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch
 class CausalLMTrainer(BaseTrainer):
     """Takes Trainer's arguments, and packs documents into rows by itself.
 
-    A dataset holds documents: `input_ids`, taken as they are and with optional `labels`, or `text` when
-    `processing_class` is a tokenizer. Batch sizes count rows.
+    A dataset holds documents: `input_ids`, taken as they are and with optional `labels` or loss masks, or `text`
+    when `processing_class` is a tokenizer. Examples that come packed keep their boundaries. Batch sizes count rows.
 
     Args:
         max_length: Tokens in a row. By default the model's context, up to 4,096.
@@ -70,11 +77,41 @@ class CausalLMTrainer(BaseTrainer):
         self._token_bytes = TokenBytes(self._tokenizer) if is_tokenizer else None
         self._probed: Decoder | None = None
         self._probed_engine: Any = None
+        self._reading_version = _READING_VERSION
+        self._notify_of_overruled_options()
+
+    def _notify_of_overruled_options(self) -> None:
+        if (collator := self._given_collator) is None:
+            return
+        packs = isinstance(collator, PackingCollator)
+        if self.max_length is not None and not (packs and collator.max_length == self.max_length):
+            notify_once(f"max_length={self.max_length} is ignored: the data_collator decides how long rows are.")
+        if not self.isolate_documents and not (packs and not collator.isolate_documents):
+            notify_once("isolate_documents=False is ignored: the data_collator decides which tokens see each other.")
 
     # Data
 
+    def get_train_dataloader(self) -> Any:
+        """A resumed run reads its data as it began to, since other lengths would pack into another order."""
+        earlier = self._earlier if self._checkpoint and not self.args.ignore_data_skip else {}
+        version = earlier.get("reading_version", 1 if "data" in earlier else _READING_VERSION)
+        if version != self._reading_version:
+            self._reading_version = version
+            self._rows_by_dataset.clear()
+        if "data" in earlier and isinstance(self.train_dataset, Documents):
+            self.train_dataset: Any = self.train_dataset.as_recorded(earlier["data"])
+        return super().get_train_dataloader()
+
+    def _settings_to_record(self) -> dict[str, Any]:
+        return super()._settings_to_record() | {"reading_version": self._reading_version}
+
     def _build_rows(self, dataset: Any, seed: int | None, training: bool) -> Any:
-        return rows_for(dataset, self._tokenizer, self._collator(), seed, training)
+        eos, legacy = self._special_ids("eos_token_id"), training and self._reading_version == 1
+        return rows_for(dataset, self._tokenizer, self._collator(), seed, training, eos_token_ids=eos, legacy=legacy)
+
+    def _special_ids(self, name: str) -> list[int]:
+        collators_tokenizer = getattr(self._given_collator, "tokenizer", None)
+        return special_ids(name, self._tokenizer, collators_tokenizer, self._bare_model.config.get_text_config())
 
     def _collator(self) -> Any:
         if isinstance(self._given_collator, PackingCollator):
@@ -112,8 +149,14 @@ class CausalLMTrainer(BaseTrainer):
             targets = next_labels(batch["labels"])
         else:
             targets = targets_of(batch)
-        self._check_ids(batch["input_ids"], targets[targets != IGNORED_LABEL])
+        self._check_batch(batch, targets[targets != IGNORED_LABEL])
         return int((targets != IGNORED_LABEL).sum())
+
+    def _check_batch(self, batch: Batch, targets: torch.Tensor) -> None:
+        self._check_ids(batch["input_ids"], targets)
+        if isinstance(batch, Batch) and "shift_labels" not in batch:  # A window starts anywhere in a document.
+            for bos_token_id in self._special_ids("bos_token_id"):
+                notify_of_repeated_bos(batch, bos_token_id)
 
     def _check_ids(self, input_ids: torch.Tensor, targets: torch.Tensor) -> None:
         """An id outside the embedding would end a GPU run with an assertion that names nothing."""
@@ -148,8 +191,16 @@ class CausalLMTrainer(BaseTrainer):
         return self._largest_on_any_process(number)[0]
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
-        with self._decoder().through_backward(), self._fused_layers():
+        noise = self._neftune_noise(model, inputs)
+        with self._decoder().through_backward(), self._fused_layers(), noise:
             return super().training_step(model, inputs, num_items_in_batch)
+
+    def _neftune_noise(self, model: nn.Module, batch: dict[str, Any]) -> AbstractContextManager[None]:
+        """Takes the place of Trainer's hook, except in a run that began with that one."""
+        if not self.neftune_noise_alpha or not self.is_in_train or self._reading_version == 1:
+            return nullcontext()
+        self.neftune_hook_handle.remove()
+        return noise_by_document(model, self._bare_model.get_input_embeddings(), self.neftune_noise_alpha, batch)
 
     @contextmanager
     def _fused_layers(self) -> Iterator[None]:
@@ -182,23 +233,40 @@ class CausalLMTrainer(BaseTrainer):
 
     # Evaluation
 
+    def predict(
+        self, test_dataset: Any, ignore_keys: list[str] | None = None, metric_key_prefix: str = "test"
+    ) -> PredictionOutput:
+        """The logits and labels of each example, in order: one row each, padded on the right with -100."""
+        if not isinstance(test_dataset, Rows) and isinstance(self._given_collator, PackingCollator | None):
+            use_notice_log(self._notice_log)
+            test_dataset = example_rows_for(test_dataset, self._tokenizer, self._collator())
+        return super().predict(test_dataset, ignore_keys, metric_key_prefix)
+
     def prediction_step(
         self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
         """Cross-entropy alone, without the penalties that a model adds in training."""
         targets = targets_of(inputs)
         predicted = targets[targets != IGNORED_LABEL]
-        self._check_ids(inputs["input_ids"], predicted)
+        self._check_batch(inputs, predicted)
         batch, decoder = self._on_device(inputs), self._decoder()
         with torch.no_grad(), self.compute_loss_context_manager(), self._fused_layers():
             nats, outputs = decoder.run(model, batch, Objective(penalties=False, logits=not prediction_loss_only))
         num_bytes = self._token_bytes.total(predicted.tolist()) if self._token_bytes else 0
         self._add_to_evaluation(nats=nats.item(), labels=len(predicted), bytes=num_bytes)
         loss = nats / max(len(predicted), 1)
-        return (loss, None, None) if prediction_loss_only else (loss, outputs.logits, batch["labels"])
+        if prediction_loss_only:
+            return loss, None, None
+        if (slots := getattr(inputs, "example_slots", None)) is None:
+            return loss, outputs.logits, batch["labels"]
+        if "inputs" in self.args.include_for_metrics:  # Trainer takes them from the batch after this step.
+            inputs["input_ids"] = by_example(inputs["input_ids"], slots)
+        return loss, by_example(outputs.logits, slots), by_example(batch["labels"], slots)
 
     def _summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
         if not sums["labels"]:
+            if isinstance(self.callback_handler.eval_dataloader.dataset, ExampleRows):
+                return {"loss": math.nan}  # Predictions need no labels.
             raise InputError("The evaluation dataset has no labels. A document needs two tokens to predict one.")
         loss = sums["nats"] / sums["labels"]
         metrics = {"loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}

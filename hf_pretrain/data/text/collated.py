@@ -69,6 +69,10 @@ class CollatedRows(Rows):
             batch.lengths = [len(row) for row in batch["input_ids"]]
         if batch["labels"].shape == batch["input_ids"].shape:
             self._complete(batch, given)
+        if (missing := len(positions) - len(examples)) and len(batch["input_ids"]) == len(examples):
+            batch.example_slots = list(np.arange(batch["input_ids"].numel()).reshape(len(examples), -1))
+        if batch.example_slots is not None:  # Processes gather their predictions, so each needs as many.
+            batch.example_slots = [*batch.example_slots, *[np.arange(0)] * missing]
         if not indices:
             batch["labels"] = batch["labels"].new_full(batch["labels"].shape, IGNORED_LABEL)
             batch.pop("shift_labels", None)
@@ -86,10 +90,13 @@ class CollatedRows(Rows):
             return
 
         flattened = len(batch["input_ids"]) != len(examples)
-        spans = _find_spans(batch, examples) if marked or flattened else None
+        may_predict = flattened and self.seed is None
+        spans = _find_spans(batch, examples) if marked or may_predict else None
         if marked and spans is None:
             _notify_of_lost_marks(examples, "changes or moves the tokens")
-        if flattened and spans is not None:
+        if may_predict and spans is None:
+            notify_once("The data_collator's rows cannot be traced to the examples, so predict returns those rows.")
+        elif may_predict and spans is not None:
             batch.example_slots = [span.slots(batch["input_ids"].shape[1]) for span in spans]
 
         trained, starts = _marks_of(batch, spans or [])
@@ -98,7 +105,7 @@ class CollatedRows(Rows):
         if (mask is None or mask.ndim == 2) and (starts.any() or self._always_add_positions):
             if "position_ids" in batch or self._always_add_positions or not self._has_peers:
                 _separate_documents(batch, starts)
-                trained &= ~(starts | _first_tokens(batch))
+                trained &= ~starts
             else:
                 notify_once(
                     "Only some batches come packed, so their boundaries are ignored on several processes. Have the "
@@ -117,7 +124,7 @@ class CollatedRows(Rows):
     def _notify_of_hidden_eos(self, batch: Batch, examples: list[dict[str, Any]], trained: Tensor) -> None:
         """Look for an EOS that follows a labelled token and has no label, in a batch where no EOS has one."""
         labelled = batch["labels"] != IGNORED_LABEL
-        is_eos = torch.isin(batch["input_ids"], self._eos_token_ids) & _real_tokens(batch) & trained
+        is_eos = torch.isin(batch["input_ids"], self._eos_token_ids.to(labelled.device)) & _real_tokens(batch) & trained
         if (is_eos & labelled)[:, 1:].any() or not (is_eos[:, 1:] & labelled[:, :-1]).any():
             return
         if any(map(self._wants_an_eos, examples)):
@@ -164,20 +171,20 @@ def _real_tokens(batch: Batch) -> Tensor:
     return torch.ones_like(batch["input_ids"], dtype=torch.bool)
 
 
-def _first_tokens(batch: Batch) -> Tensor:
-    """True at the first token of each row, after any padding on its left."""
-    real = _real_tokens(batch)
-    return real & (real.cumsum(1) == 1)
-
-
 def _find_spans(batch: Batch, examples: list[dict[str, Any]]) -> list[_Span] | None:
     """Each example in its own row, or all of them end to end in one. None if the batch is laid out in another way."""
     rows, real = batch["input_ids"].cpu().numpy(), _real_tokens(batch).cpu().numpy()
     flattened = len(rows) != len(examples)
-    if (flattened and len(rows) != 1) or any(example.get("input_ids") is None for example in examples):
+    if flattened and len(rows) != 1:
+        return None
+    if "position_ids" in batch and not flattened:  # The collator has passed them on, or has its own.
+        examples = [example | {"position_ids": None} for example in examples]
+    try:
+        read = [Example.read(example) for example in examples]
+    except InputError:  # A collator may take examples of any form.
         return None
     spans: list[_Span] = []
-    for index, example in enumerate(map(Example.read, examples)):
+    for index, example in enumerate(read):
         row, length = 0 if flattened else index, len(example.input_ids)
         if flattened:
             candidates = [spans[-1].stop if spans else 0]
@@ -223,7 +230,8 @@ def _separate_documents(batch: Batch, starts: Tensor) -> None:
         batch["attention_mask"] = real.to(batch["attention_mask"].dtype)
     if given is not None and (given.shape != real.shape or not given[starts].any()):
         return
+    first_real = real & (real.cumsum(1) == 1)
     columns = torch.arange(real.shape[1], device=real.device)
-    batch["position_ids"] = columns - (columns * (starts | _first_tokens(batch))).cummax(1).values
+    batch["position_ids"] = columns - (columns * (starts | first_real)).cummax(1).values
     for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"):
         batch.pop(name, None)  # These describe the collator's own boundaries, which were too few.

@@ -55,8 +55,9 @@ class PackingCollator:
         input_ids = np.full((len(rows), self.max_length), self.pad_token_id or 0, dtype=np.int64)
         labels = np.full_like(input_ids, IGNORED_LABEL)
         position_ids = np.tile(np.arange(self.max_length), (len(rows), 1))
-        lengths = []
+        lengths, document_starts = [], np.zeros((len(rows), self.max_length + 1), dtype=bool)
         for row, documents in enumerate(rows):
+            document_starts[row, np.cumsum([0, *(len(document.input_ids) for document in documents)])] = True
             if documents and not self.isolate_documents:
                 documents = [Document(*map(np.concatenate, zip(*documents, strict=True)))]
             start = 0
@@ -73,5 +74,5 @@ class PackingCollator:
         batch = Batch({name: torch.from_numpy(column) for name, column in columns.items()}, use_cache=False)
         if self.return_flash_attn_kwargs:
             batch.update(flash_boundaries(batch["position_ids"]))
-        batch.lengths = lengths
+        batch.lengths, batch.document_starts = lengths, document_starts[:, :-1]
         return batch

@@ -1,6 +1,5 @@
 """An epoch of documents as rows: packed, or one to a row for a user's own collator."""
 
-import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from hf_pretrain.data.text.collator import PackingCollator
 from hf_pretrain.data.text.dataset_stream import as_stream
 from hf_pretrain.data.text.documents import Documents
 from hf_pretrain.data.text.packed_stream import PackedStream
-from hf_pretrain.data.text.packing import PackingPlan
+from hf_pretrain.data.text.packing import PackingPlan, Pieces
 from hf_pretrain.data.text.tokenizing import as_documents
 from hf_pretrain.errors import InputError, notify_once
 
@@ -52,6 +51,12 @@ def rows_for(
     return PackedRows(documents, collator, seed)
 
 
+def example_rows_for(dataset: Any, tokenizer: PreTrainedTokenizerBase | None, collator: PackingCollator) -> Rows:
+    if isinstance(dataset, IterableDataset):
+        dataset = list(iter(dataset))
+    return ExampleRows(as_documents(dataset, tokenizer, collator.isolate_documents), collator)
+
+
 class PackedRows(Rows):
     """Every token once an epoch, in a new order each epoch unless `seed` is None."""
 
@@ -75,8 +80,7 @@ class ExampleRows(Rows):
     """For `predict`: a position is an example. A batch is packed, and its `example_slots` lead back to the examples."""
 
     def __init__(self, documents: Documents, collator: PackingCollator) -> None:
-        self.documents = documents
-        self.collator = dataclasses.replace(collator, isolate_documents=True)
+        self.documents, self.collator = documents, collator
         self._firsts = np.append(documents.first_of_each_example(), len(documents))
         if longer := int((documents.lengths > collator.max_length).sum()):
             notify_once(
@@ -95,8 +99,10 @@ class ExampleRows(Rows):
         slots = np.empty(offsets[-1], dtype=np.int64)  # Of all the documents' tokens, end to end.
 
         plan, rows = PackingPlan(lengths, width), []
-        for row in range(plan.num_rows):
-            documents, starts, stops = plan.row(row)
+        layout = [plan.row(row) for row in range(plan.num_rows)]
+        if not self.collator.isolate_documents:  # Examples that shared a row would see each other.
+            layout = [Pieces(*piece) for pieces in layout for piece in np.stack(pieces, axis=1)[..., None]]
+        for row, (documents, starts, stops) in enumerate(layout):
             rows.append(self.documents.read(documents + firsts[0], starts, stops))
             tokens = np.concatenate([*map(np.arange, offsets[documents] + starts, offsets[documents] + stops)])
             slots[tokens] = row * width + np.arange(len(tokens))
