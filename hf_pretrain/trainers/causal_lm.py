@@ -1,5 +1,6 @@
 """Next-token pretraining for any decoder."""
 
+import functools
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase, Trainer, TrainingArguments
-from transformers.trainer_utils import PredictionOutput
+from transformers.trainer_utils import EvalLoopOutput, PredictionOutput
 
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
 from hf_pretrain.data.text.collator import PackingCollator
@@ -29,7 +30,7 @@ from hf_pretrain.trainers.decoder_paths.probe import Probe
 from hf_pretrain.trainers.decoder_paths.targets import count_labels, targets_of
 from hf_pretrain.trainers.liger import liger_layers
 from hf_pretrain.trainers.neftune import noise_by_document
-from hf_pretrain.trainers.predictions import by_example
+from hf_pretrain.trainers.predictions import by_example, gather_over_replicas
 
 _LONGEST_DEFAULT_ROW = 4096
 # Checkpoints record this. Version 1 ignored loss masks and the boundaries in packed rows, and kept a repeated BOS.
@@ -241,6 +242,11 @@ class CausalLMTrainer(BaseTrainer):
             use_notice_log(self._notice_log)
             test_dataset = example_rows_for(test_dataset, self._tokenizer, self._collator())
         return super().predict(test_dataset, ignore_keys, metric_key_prefix)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+        if (replicas := self._replica[1]) < self.args.world_size:
+            self.gather_function = functools.partial(gather_over_replicas, self.accelerator, replicas)
+        return super().evaluation_loop(*args, **kwargs)
 
     def prediction_step(
         self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: list[str] | None = None

@@ -8,10 +8,13 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import DataCollatorForLanguageModeling, DataCollatorForSeq2Seq
 
-from hf_pretrain import CausalLMTrainer, PackingCollator
+from hf_pretrain import CausalLMTrainer, GeneformerTrainer, PackingCollator
 from hf_pretrain.data.fingerprint import fingerprint
+from tests.cell_models import bert
+from tests.data.cells.count_files import EXPECTED, VOCABULARY
 from tests.launch import launch, launched_arguments
 from tests.trainers.decoders import assert_same_weights, decoder, documents, separate_nats
+from tests.trainers.geneformer import test_classifier
 from tests.trainers.test_columns import data_for, word_tokenizer
 
 # predict
@@ -72,6 +75,32 @@ def test_predict_on_two_processes(tmp_path):
         assert_one_row_for_each(EXAMPLES, PIECES, packed)
         for output in collated:
             assert_one_row_for_each(documents(range(2, 10)), [[length] for length in range(2, 10)], output)
+
+
+def predict_in_parallel(folder):
+    args = launched_arguments(folder, use_cpu=True, per_device_eval_batch_size=3, deepspeed="tensor_parallel")
+    return CausalLMTrainer(decoder("llama"), args, max_length=8).predict(EXAMPLES)
+
+
+def test_predict_under_tensor_parallelism(tmp_path):
+    assert_one_row_for_each(EXAMPLES, PIECES, launch(predict_in_parallel, tmp_path)[0])
+
+
+def predict_cells(folder):
+    args = launched_arguments(folder, use_cpu=True, per_device_eval_batch_size=5)
+    classifier = test_classifier.trainer_for(args)
+    masked = GeneformerTrainer(bert(), args, token_dictionary=VOCABULARY)
+    return [trainer.predict(classifier.eval_dataset) for trainer in (classifier, masked)]
+
+
+def test_the_cell_trainers_predict_by_cell_on_two_processes(tmp_path):
+    classes, genes = launch(predict_cells, tmp_path)[1]
+    expected = test_classifier.one_by_one(test_classifier.classifier()).detach()
+    np.testing.assert_allclose(classes.predictions, expected, atol=1e-5)
+    assert classes.label_ids.tolist() == test_classifier.LABELS.tolist()
+    assert (genes.label_ids != -100).any()
+    for cell, labels in zip(EXPECTED, genes.label_ids, strict=True):
+        assert all(labels[at] == cell[at] for at in np.flatnonzero(labels != -100))
 
 
 # NEFTune
