@@ -65,7 +65,7 @@ def _starts_with_ids(rows: list[list[str]]) -> bool:
     first, second = rows[:2]
     if "0" in (first[0], second[0]):
         return False
-    if not _counts_up(rows[1:]):
+    if not _counts_up([row for row in rows[1:] if row[0].isdecimal()]):
         return True
     if not first[0].isdecimal():  # A header. Row numbers have no heading, or one of a few.
         return len(first) == len(second) and not _ROW_NUMBER_HEADING.fullmatch(first[0])
