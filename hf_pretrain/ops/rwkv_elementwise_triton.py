@@ -115,11 +115,19 @@ def mix_forward(
     offset = token * WIDTH + channel
     previous = _load_previous(hidden, carried, reset, token, channel, tokens, time, WIDTH)
     change = load_float(hidden + offset, inside) - previous
-    mixes, outputs = (mix_0, mix_1, mix_2), (output_0, output_1, output_2)
-    for index in tl.static_range(len(mixes)):
-        if mixes[index] is not None:
-            mix = load_float(mixes[index] + channel, channel < WIDTH)
-            store_float(outputs[index] + offset, previous + mix * change, inside)
+    _store_blend(mix_0, output_0, previous, change, offset, channel, inside, WIDTH)
+    if mix_1 is not None:
+        _store_blend(mix_1, output_1, previous, change, offset, channel, inside, WIDTH)
+    if mix_2 is not None:
+        _store_blend(mix_2, output_2, previous, change, offset, channel, inside, WIDTH)
+
+
+@triton.jit
+def _store_blend(
+    mixes: tl.tensor, output: tl.tensor, previous: tl.tensor, change: tl.tensor,
+    offset: tl.tensor, channel: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    store_float(output + offset, previous + load_float(mixes + channel, channel < WIDTH) * change, inside)
 
 
 @triton.jit(do_not_specialize=["tokens", "time"])
@@ -135,18 +143,25 @@ def mix_backward(
     previous = _load_previous(hidden, carried, reset, token, channel, tokens, time, WIDTH)
     change = load_float(hidden + offset, inside) - previous
     has_successor = _continues(reset, token + 1, tokens) & ((token + 1) % time != 0)
-    sum_at = tl.program_id(0).to(tl.int64) * WIDTH + channel
-
-    total = tl.zeros((_TOKENS, _CHANNELS), tl.float32)
-    mixes, grads, sums = (mix_0, mix_1, mix_2), (grad_0, grad_1, grad_2), (sums_0, sums_1, sums_2)
-    for index in tl.static_range(len(mixes)):
-        if mixes[index] is not None:
-            mix = load_float(mixes[index] + channel, channel < WIDTH)
-            grad = load_float(grads[index] + offset, inside)
-            next_grad = load_float(grads[index] + offset + WIDTH, inside & has_successor)
-            total += mix * grad + (1 - mix) * next_grad
-            tl.store(sums[index] + sum_at, tl.sum(grad * change, 0, keep_dims=True), channel < WIDTH)
+    total = _blend_backward(mix_0, grad_0, sums_0, change, offset, channel, inside, has_successor, WIDTH)
+    if mix_1 is not None:
+        total += _blend_backward(mix_1, grad_1, sums_1, change, offset, channel, inside, has_successor, WIDTH)
+    if mix_2 is not None:
+        total += _blend_backward(mix_2, grad_2, sums_2, change, offset, channel, inside, has_successor, WIDTH)
     store_float(grad_hidden + offset, total, inside)
+
+
+@triton.jit
+def _blend_backward(
+    mixes: tl.tensor, grads: tl.tensor, sums: tl.tensor, change: tl.tensor,
+    offset: tl.tensor, channel: tl.tensor, inside: tl.tensor, has_successor: tl.tensor, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Store this tile's part of one mix's gradient, and return that blend's part of the tokens' gradient."""
+    grad = load_float(grads + offset, inside)
+    sum_at = tl.program_id(0).to(tl.int64) * WIDTH + channel
+    tl.store(sums + sum_at, tl.sum(grad * change, 0, keep_dims=True), channel < WIDTH)
+    mix = load_float(mixes + channel, channel < WIDTH)
+    return mix * grad + (1 - mix) * load_float(grads + offset + WIDTH, inside & has_successor)
 
 
 @triton.jit
