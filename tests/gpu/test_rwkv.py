@@ -1,15 +1,12 @@
 """`CausalLMTrainer` with RWKV-4 on the device."""
 
 import pytest
-import torch
 
 from hf_pretrain import CausalLMTrainer
-from hf_pretrain.models.token_layout import TokenLayout
-from tests.gpu.observer import observe
-from tests.gpu.training import COMPILE_BACKEND, assert_resume_is_exact, assert_update_matches_cpu
+from tests.gpu.training import assert_resume_is_exact, assert_update_matches_cpu
 from tests.trainers.decoders import decoder, documents
 
-# The interpreter takes about a second for each WKV layer, so a model has only one.
+# The interpreter is slow on WKV, so each model has only one such layer.
 MODELS = {
     "plain": {"num_hidden_layers": 1},
     "head_qk": {"num_hidden_layers": 1, "head_qk_dim": 8, "l2_wrap": True, "context_length": 6},
@@ -27,7 +24,7 @@ def builder(name):
 
 @pytest.mark.parametrize(
     ("name", "precision", "checkpointing"),
-    [("plain", "bf16", True), ("head_qk", "bf16", False), ("head_qk", "fp16", False), ("ffn_pre", "fp16", False)],
+    [("plain", "bf16", True), ("head_qk", "fp16", False), ("ffn_pre", "fp16", False)],
 )
 def test_a_step_makes_the_cpus_update_on_the_fused_kernels(name, precision, checkpointing, tmp_path, caplog):
     settings = {precision: True, "activation_checkpointing": checkpointing, "max_steps": 2}
@@ -49,19 +46,11 @@ def test_a_resume_is_exact(tmp_path):
     assert_resume_is_exact(builder("head_qk"), tmp_path, stop=1, fp16=True)
 
 
-def test_a_block_compiles_to_one_graph_for_any_documents():
-    block = decoder("rwkv", num_hidden_layers=1).rwkv.blocks[0].cuda()
-    compiled = torch.compile(block.forward, backend=COMPILE_BACKEND, fullgraph=True)
-    stream = torch.randn(1, 16, 16).cuda().requires_grad_()
-    layouts = [TokenLayout.of(stream, None, torch.arange(16).cuda()[None] % length) for length in (5, 9)]
-
-    def gradients(forward, layout):
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = forward(stream, layout=layout)[0].square().sum()
-        return torch.cat([each.flatten() for each in torch.autograd.grad(loss, [stream, *block.parameters()])])
-
-    with observe() as seen:
-        actual = [gradients(compiled, layout) for layout in layouts][-1]
-    assert (seen.graphs.total(), seen.kernels["replay"], seen.waits) == (1, 4, {})
-    expected = gradients(block.forward, layouts[-1])
-    assert (actual - expected).norm() < 0.02 * expected.norm()
+def test_compiled_blocks_have_no_graph_break_and_take_new_documents(tmp_path, caplog):
+    settings = {"bf16": True, "torch_compile": True, "activation_checkpointing": True, "max_steps": 3}
+    first, *later = assert_update_matches_cpu(builder("head_qk"), tmp_path, **settings).steps
+    assert (first.graphs.total(), first.graph_breaks) == (1, {})
+    for step in later:
+        assert (step.graphs.total(), step.graph_breaks, step.recompiles) == (0, {}, {})
+        assert (step.kernels["replay"], step.kernels["mix_forward"], step.kernels["cross_entropy_rows"]) == (3, 0, 1)
+    assert "uncompiled" not in caplog.text

@@ -9,6 +9,7 @@ from transformers.modeling_outputs import CausalLMOutput
 from hf_pretrain import CausalLMTrainer, PackingCollator
 from hf_pretrain.models.rwkv4_head_qk import SparseLogits
 from tests.trainers.decoders import decoder, documents, separate_loss
+from tests.trainers.test_sharding import assert_like_one_process, start, train_and_resume
 
 EXAMPLES = documents([9, 5, 2])
 
@@ -88,3 +89,8 @@ def test_a_sparse_term_that_is_added_in_another_way_is_not_fused(arguments, capl
     model = decoder("rwkv-options")
     model.add_sparse_logits = lambda logits, term: logits + 1.001 * term.dense(logits.shape[-1])
     assert not is_fused(model, arguments, caplog)
+
+
+def test_a_scaled_head_is_gathered_under_zero3(tmp_path):
+    start("cohere", tmp_path)
+    assert_like_one_process(train_and_resume, tmp_path, "zero3")
