@@ -132,7 +132,7 @@ def calling_unpadded(model: nn.Module, bert: Any, compiler: Compiler | None, **o
         elif compiler is not None and compiler.enabled and bert.device.type != "cuda":
             notify_once("torch_compile is ignored: unpadded BERT is compiled only on CUDA.")
         if (chosen := bert.config._attn_implementation) not in ("eager", "sdpa"):
-            notify_once(f"{chosen} is not used: unpadded BERT takes PyTorch's own FlashAttention, which has dropout.")
+            notify_once(f"{chosen} is ignored: unpadded BERT has its own attention, on a GPU PyTorch's flash kernel.")
         stack.enter_context(unpadded(bert, compiler=compiler, **options))
         yield
 
@@ -211,26 +211,33 @@ def _run_layer(
         attend = layout.gpu_attention(like, _attention_dropout(attention))
     is_checkpointed = layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()
     checkpoint = layer._gradient_checkpointing_func if is_checkpointed else operator.call
+    function, inputs = (_layer, (hidden,)) if rows is None else (_layer_at_rows, (hidden, rows))
 
-    def varying(run: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        # Inside the checkpoint, which hands new tensors to the layer when it runs it again.
-        torch._dynamo.maybe_mark_dynamic(arguments[-1], 1)
-        if rows is not None:
-            torch._dynamo.maybe_mark_dynamic(arguments[-2], 0)
-        with without_cudnn_attention():
-            return run(*arguments)
+    def call(run: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        return checkpoint(partial(_with_new_shapes, run), *arguments)
 
     if compiler is not None and hidden.is_cuda and layer.training:  # Evaluation is too short to pay for more graphs.
-        return compiler.run(
-            _layer, layer, attend, rows, hidden, checkpoint=lambda run, *arguments: checkpoint(varying, run, *arguments)
-        )
-    return checkpoint(varying, _layer, layer, attend, rows, hidden)
+        return compiler.run(function, layer, attend, *inputs, checkpoint=call)
+    return call(function, layer, attend, *inputs)
 
 
-def _layer(layer: Any, attend: Callable[..., Tensor], rows: Tensor | None, hidden: Tensor) -> Tensor:
-    """A `BertLayer` on (1, tokens, width). All tokens are keys, and those at `rows` are queries."""
+def _with_new_shapes(run: Callable[..., Tensor], layer: Any, attend: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Call `run`, having told the compiler and SDPA that the numbers of tokens change with every batch."""
+    for tensor, dimension in zip(inputs, (1, 0), strict=False):  # The hidden states, and perhaps the rows.
+        torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+    with without_cudnn_attention():
+        return run(layer, attend, *inputs)
+
+
+def _layer_at_rows(layer: Any, attend: Callable[..., Tensor], hidden: Tensor, rows: Tensor) -> Tensor:
+    """`_layer` for the tokens at `rows` alone."""
+    return _layer(layer, attend, hidden, hidden.index_select(1, rows))
+
+
+def _layer(layer: Any, attend: Callable[..., Tensor], hidden: Tensor, asking: Tensor | None = None) -> Tensor:
+    """A `BertLayer` on (1, tokens, width). All tokens are keys. The queries are `asking`, or else all tokens too."""
     attention = layer.attention.self
-    asking = hidden if rows is None else hidden.index_select(1, rows)
+    asking = hidden if asking is None else asking
     with faster_linear_layers(hidden):
         projected = attention.query(asking), attention.key(hidden), attention.value(hidden)
     query, key, value = (states.squeeze(0).unflatten(1, (-1, attention.attention_head_size)) for states in projected)

@@ -164,6 +164,11 @@ def test_compiling_is_left_out_with_a_notice(arguments, caplog, monkeypatch):
     assert caplog.text.count("torch_compile is ignored") == 1
 
 
+def test_an_attention_that_is_not_used_is_named(arguments, caplog):
+    train(bert(attn_implementation="flex_attention"), arguments(**WHOLE))
+    assert caplog.text.count("flex_attention is ignored") == 1
+
+
 def test_a_users_loss_function_gets_logits_at_every_position(arguments):
     def loss(outputs, labels, num_items_in_batch):
         return F.cross_entropy(outputs.logits.transpose(1, 2), labels, reduction="sum") / num_items_in_batch
