@@ -103,6 +103,8 @@ def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
         return tokenizer.encode(usable or ("\n" if "\n" in known else known[0]))
 
     ids = tokenizer.encode(prompt)
+    while ids[:2] == [tokenizer.bos_token_id] * 2:  # The prompt spelt out the BOS that the tokenizer adds.
+        del ids[0]
     if ids and ids[-1] == tokenizer.eos_token_id:  # A tokenizer set up for training closes every text.
         ids.pop()
     starts = [token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None]
