@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ from hf_pretrain.trainers.checks import check_keywords
 from hf_pretrain.trainers.geneformer.masked_lm import MaskedLM
 from hf_pretrain.trainers.geneformer.vocabulary_search import check_folder, find_vocabulary
 from hf_pretrain.trainers.launching import first_process_first
+from hf_pretrain.trainers.neftune import noise_by_document
 
 _DEFAULT_PROBABILITY = 0.15
 _PRIOR_COUNT = 0.5  # For each gene, so that one unseen in training has a finite unigram loss.
@@ -53,7 +55,7 @@ class GeneformerTrainer(BaseTrainer):
     _attention_is_causal = False
     _compiles_itself = True
     _groups_by_length = True
-    _metrics_to_minimize = ("loss",)
+    _metrics_to_minimize = ("loss", "perplexity")
 
     def __init__(
         self,
@@ -176,9 +178,25 @@ class GeneformerTrainer(BaseTrainer):
 
     # Loss
 
-    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        with without_cudnn_attention():  # Around the backward pass too, in which checkpointed layers run again.
-            return super().training_step(*args, **kwargs)
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
+        # Around the backward pass too, in which checkpointed layers run again.
+        with without_cudnn_attention(), self._neftune_noise(model, inputs):
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    def _neftune_noise(self, model: nn.Module, batch: dict[str, Any]) -> AbstractContextManager[None]:
+        """Replace Trainer's noise, which padding weakens, with noise scaled by each cell's own length."""
+        if not (self.neftune_noise_alpha and self.is_in_train and self._scales_noise_by_cell):
+            return nullcontext()
+        self.neftune_hook_handle.remove()
+        return noise_by_document(model, self._bare_model.get_input_embeddings(), self.neftune_noise_alpha, batch)
+
+    @property
+    def _scales_noise_by_cell(self) -> bool:
+        """False in a resumed run that began with Trainer's noise."""
+        return not self._checkpoint or self._earlier.get("noise_by_cell", False)
+
+    def _settings_to_record(self) -> dict[str, Any]:
+        return super()._settings_to_record() | {"noise_by_cell": self._scales_noise_by_cell}
 
     def compute_loss(
         self,
@@ -239,7 +257,8 @@ class GeneformerTrainer(BaseTrainer):
         if not sums["labels"]:
             notify_once("No gene of the evaluation data is masked, so its metrics are NaN. Give more cells.")
         names = {"loss": "nats", "unigram_loss": "unigram", "masked_accuracy": "right"}
-        return {metric: float(sums[total]) / (sums["labels"] or math.nan) for metric, total in names.items()}
+        metrics = {metric: float(sums[total]) / (sums["labels"] or math.nan) for metric, total in names.items()}
+        return metrics | {"perplexity": math.inf if metrics["loss"] > 700 else math.exp(metrics["loss"])}
 
 
 GeneformerPretrainer = GeneformerTrainer

@@ -1,6 +1,7 @@
 """Whatever the model, the collator or the settings, a step is stock BERT's: on the fast path, or with a notice."""
 
 import copy
+import math
 from functools import partial
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
 from transformers import BertForMaskedLM, RobertaConfig, RobertaForMaskedLM
+from transformers.trainer_utils import default_compute_objective
 
 from tests.ops.onednn import force_onednn
 from tests.trainers.decoders import assert_same_weights, logged, stepped
@@ -167,6 +169,33 @@ def test_compiling_is_left_out_with_a_notice(arguments, caplog, monkeypatch):
 def test_an_attention_that_is_not_used_is_named(arguments, caplog):
     train(bert(attn_implementation="flex_attention"), arguments(**WHOLE))
     assert caplog.text.count("flex_attention is ignored") == 1
+
+
+def test_neftunes_noise_follows_each_cells_own_length(arguments):
+    model, seen = bert(), []
+    table = model.get_input_embeddings().weight.detach().clone()
+    model.bert.embeddings.LayerNorm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
+    for embedding in model.bert.embeddings.position_embeddings, model.bert.embeddings.token_type_embeddings:
+        torch.nn.init.zeros_(embedding.weight)
+    train(model, arguments(**WHOLE, neftune_noise_alpha=5), data_collator=hide_thirds)
+    noise = seen[0] - table[hide_thirds(cells())["input_ids"]]
+    for row, length in zip(noise, LENGTHS, strict=True):
+        assert 0.7 < row[:length].abs().max() / (5 / math.sqrt(length * 16)) < 1.001
+
+
+def test_a_run_with_neftune_resumes_exactly(arguments, tmp_path):
+    settings = {"max_steps": 2, "neftune_noise_alpha": 5, "save_strategy": "steps", "save_steps": 1}
+    unbroken = train(bert(), arguments(**settings))
+    resumed = train(bert(), arguments(**settings), resume=str(tmp_path / "run" / "checkpoint-1"))
+    assert_same_weights(resumed.model, unbroken.model, atol=0)
+
+
+def test_trainers_default_objective_prefers_the_lower_loss(arguments):
+    results = [train(bert(), arguments(**WHOLE | {"max_steps": steps})).evaluate(cells()) for steps in (1, 12)]
+    untrained, trained = ({name: value for name, value in each.items() if "tokens" not in name} for each in results)
+    assert trained["eval_perplexity"] == pytest.approx(math.exp(trained["eval_loss"]))
+    assert trained["eval_loss"] < untrained["eval_loss"]
+    assert default_compute_objective(trained) < default_compute_objective(untrained)
 
 
 def test_a_users_loss_function_gets_logits_at_every_position(arguments):
