@@ -9,7 +9,9 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 
 from hf_pretrain.data.fingerprint import fingerprint
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.trainers.base.restoring import Restoring
+from hf_pretrain.trainers.base.early_stopping import EarlyStopping
+from hf_pretrain.trainers.base.schedule_free import ScheduleFree
+from hf_pretrain.trainers.base.searching import Searching
 from hf_pretrain.trainers.changes import OptimizerSettings, describe_changes
 from hf_pretrain.trainers.checkpoints import Manifest, newest_whole, read_json, require_resumable, run_number
 
@@ -20,7 +22,7 @@ _SCHEDULE = (
 )
 
 
-class Resuming(Restoring):
+class Resuming(EarlyStopping, Searching, ScheduleFree):
     _checkpoint: str | None = None
     _wanted: OptimizerSettings | None = None
     _made: tuple[int, dict[str, Any]] | None = None
