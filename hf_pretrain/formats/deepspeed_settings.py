@@ -52,6 +52,7 @@ def read_deepspeed(source: str | os.PathLike[str] | Mapping[str, Any]) -> DeepSp
     else:
         path = _find(str(source))
         place, config = str(path), _parse(read_text(path), str(path))
+    update_old_sections(config)
     _check_keys(config, place)
 
     found = {name: value for key, name in _ARGUMENTS.items() if (value := _take(config, key)) not in (None, "auto")}
@@ -62,6 +63,16 @@ def read_deepspeed(source: str | os.PathLike[str] | Mapping[str, Any]) -> DeepSp
     if isinstance(rate := found.get("learning_rate"), float) and rate < _LOWEST_USEFUL_RATE:
         notify_once(f"{place}: a learning rate of {rate} is too low to pretrain with. --learning_rate overrides it.")
     return DeepSpeedFile(place, config, found)
+
+
+def update_old_sections(config: dict[str, Any]) -> None:
+    """Rewrite the two old forms of a section that DeepSpeed still reads and transformers does not."""
+    if "bfloat16" in config:
+        config.setdefault("bf16", config.pop("bfloat16"))
+    if isinstance(config.get("zero_optimization"), bool):
+        config["zero_optimization"] = {"stage": int(config["zero_optimization"])}
+        if "allgather_size" in config:
+            config["zero_optimization"]["allgather_bucket_size"] = config.pop("allgather_size")
 
 
 def tensor_parallel_size(config: Mapping[str, Any]) -> int:
@@ -106,8 +117,6 @@ def _without_repeats(pairs: list[tuple[str, Any]], place: str) -> dict[str, Any]
 
 def _check_keys(config: dict[str, Any], place: str) -> None:
     """DeepSpeed passes over a top-level key that it does not know."""
-    if "bfloat16" in config:
-        config.setdefault("bf16", config.pop("bfloat16"))
     for key in sorted(config.keys() - _SPELT_RIGHT):
         if difflib.get_close_matches(key, _SPELT_RIGHT, cutoff=0.9):
             raise InputError(f"{place}: {key} is not a key of DeepSpeed's.{did_you_mean(key, _SPELT_RIGHT)}")

@@ -20,6 +20,7 @@ from transformers.utils import is_torch_xla_available
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.formats.deepspeed_settings import DeepSpeedFile, read_deepspeed, tensor_parallel_size
 from hf_pretrain.formats.settings import Setting
+from hf_pretrain.trainers.deepspeed_config import check_with_deepspeed, use_one_spelling
 
 _PRECISIONS = ("bf16", "fp16")
 _PROCESS_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
@@ -49,14 +50,19 @@ def prepare_launch(settings: dict[str, Any]) -> None:
     settings["use_cpu"] |= parse_flag_from_env("ACCELERATE_USE_CPU")
     if settings.get("fsdp") and settings["use_cpu"]:
         raise InputError("FSDP shards nothing on a CPU. Use --deepspeed zero3.")
-    if (file := _chosen_file(settings)) is None:
+    file = _chosen_file(settings)
+    refuse_split_sequences(settings.get("parallelism_config"), {} if file is None else file.config)
+    if file is None:
         return
     if settings.get("fsdp"):
         raise InputError("--fsdp and DeepSpeed both shard the model. Use one of them.")
     _require_deepspeed(settings["use_cpu"])
     _adopt_arguments(file, settings)
     _complete(file, settings)
-    _check_with_deepspeed(file)
+    use_one_spelling(file.config, file.place)
+    check_with_deepspeed(file.config, file.place)
+    stage = file.config["zero_optimization"].get("stage", 0)
+    check_tensor_parallel_layout(tensor_parallel_size(file.config), stage, launched_processes())
     if settings["use_cpu"]:
         _fit_to_cpu(file.config, settings)
     settings["deepspeed"] = file.config
@@ -139,7 +145,6 @@ def _complete(file: DeepSpeedFile, settings: Mapping[str, Any]) -> None:
     config |= dict.fromkeys(
         ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"
     )
-    config.setdefault("zero_optimization", {"stage": 0})
     for name in _PRECISIONS:
         config.setdefault(name, {})["enabled"] = "auto"
     config["fp16"].pop("fp16", None)  # RWKV's own file has this stray key, which DeepSpeed has come to refuse.
@@ -155,21 +160,24 @@ def _complete(file: DeepSpeedFile, settings: Mapping[str, Any]) -> None:
         notify_once(f"{file.place}: its tensorboard section is ignored until you `pip install tensorboard`.")
 
 
-def _check_with_deepspeed(file: DeepSpeedFile) -> None:
-    from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS
-    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
-    from pydantic import ValidationError
-
-    name = str(file.config.get("optimizer", {"type": "adamw"}).get("type"))
-    if name.lower() not in DEEPSPEED_OPTIMIZERS and not hasattr(torch.optim, name):
-        raise InputError(f"{file.place}: optimizer.type is {name!r}, which DeepSpeed does not know. Try AdamW.")
-    try:
-        zero = DeepSpeedZeroConfig(**file.config["zero_optimization"])
-    except ValidationError as error:
-        fault = error.errors()[0]
-        key = ".".join(map(str, ("zero_optimization", *fault["loc"])))
-        raise InputError(f"{file.place}: {key}: {fault['msg']}.") from None
-    check_tensor_parallel_layout(tensor_parallel_size(file.config), zero.stage, launched_processes())
+def refuse_split_sequences(parallelism: Any, deepspeed_config: Mapping[str, Any]) -> None:
+    """Refuse context and sequence parallelism, whether the arguments, accelerate or a DeepSpeed file ask for it."""
+    sizes = {"sequence_parallel_size in the DeepSpeed file": deepspeed_config.get("sequence_parallel_size")}
+    for name in ("cp_size", "sp_size"):
+        if isinstance(parallelism, Mapping):
+            sizes[f"parallelism_config.{name}"] = parallelism.get(name)
+        elif parallelism is not None:
+            sizes[f"parallelism_config.{name}"] = getattr(parallelism, name, None)
+        elif parse_flag_from_env("ACCELERATE_USE_PARALLELISM_CONFIG"):
+            size = get_int_from_env([f"PARALLELISM_CONFIG_{name.upper()}"], 1)
+            sizes[f"accelerate's parallelism_config_{name}"] = size
+    for setting, value in sizes.items():
+        if value not in (None, 1):
+            raise InputError(
+                f"{setting} is {value}, but context and sequence parallelism are not supported: these trainers keep "
+                "documents apart and count labels over whole rows, and are untested on a row that is split between "
+                "processes. Set it to 1, and save memory with activation checkpointing or ZeRO."
+            )
 
 
 def check_tensor_parallel_layout(size: int, stage: int, processes: int) -> None:

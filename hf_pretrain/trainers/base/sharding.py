@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -10,10 +11,21 @@ from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.formats.deepspeed_settings import tensor_parallel_size
+from hf_pretrain.formats.deepspeed_settings import tensor_parallel_size, update_old_sections
 from hf_pretrain.formats.merging import merge_in_place
 from hf_pretrain.formats.saved_adapters import PEFT_PREFIX, has_adapter, is_peft_wrapper
-from hf_pretrain.trainers.launching import check_tensor_parallel_layout, launched_processes, quieten_deepspeed
+from hf_pretrain.trainers.deepspeed_config import (
+    check_with_deepspeed,
+    explaining_rejections,
+    keep_accumulation_dtype,
+    use_one_spelling,
+)
+from hf_pretrain.trainers.launching import (
+    check_tensor_parallel_layout,
+    launched_processes,
+    quieten_deepspeed,
+    refuse_split_sequences,
+)
 from hf_pretrain.trainers.tensor_parallel import plan_tensor_parallelism
 
 # ZeRO gives an optimizer flat slices of the weights, and these need whole matrices.
@@ -39,6 +51,10 @@ class Sharding(Trainer):
 
     def create_accelerator_and_postprocess(self) -> None:
         args = self.args
+        plugin = args.deepspeed_plugin
+        refuse_split_sequences(args.parallelism_config, {} if plugin is None else plugin.deepspeed_config)
+        if plugin is not None:
+            self._read_as_deepspeed_does(plugin.hf_ds_config)
         if args.world_size == 1 < launched_processes():
             if args.device.type != "cpu":
                 raise InputError(
@@ -54,6 +70,20 @@ class Sharding(Trainer):
         super().create_accelerator_and_postprocess()
         if args.deepspeed_plugin is not None and not self.is_deepspeed_enabled:
             raise InputError("accelerate's --cpu, or use_cpu in its file, turns DeepSpeed off. Launch without it.")
+
+    def _read_as_deepspeed_does(self, wrapped: Any) -> None:
+        """transformers has read the file by now, and has passed over any key in another of DeepSpeed's spellings."""
+        had_old_section = "bfloat16" in wrapped.config
+        update_old_sections(wrapped.config)
+        use_one_spelling(wrapped.config, self._deepspeed_place)
+        wrapped.set_stage_and_offload()
+        if had_old_section and hasattr(wrapped, "trainer_config_process"):
+            wrapped.trainer_config_process(self.args)
+        check_with_deepspeed(wrapped.config, self._deepspeed_place)
+
+    @property
+    def _deepspeed_place(self) -> str:
+        return self.args.deepspeed if isinstance(self.args.deepspeed, str) else "deepspeed"
 
     @property
     def _deepspeed_config(self) -> dict[str, Any]:
@@ -82,7 +112,6 @@ class Sharding(Trainer):
         config.setdefault("train_micro_batch_size_per_gpu", self.args.per_device_train_batch_size)
         config.setdefault("gradient_clipping", self.args.max_grad_norm)
         config["gradient_accumulation_steps"] = self.args.gradient_accumulation_steps
-        config.setdefault("zero_optimization", {"stage": 0})
         if self.optimizer_cls_and_kwargs or not self.args.optim.value.startswith("adamw_torch"):
             config["zero_force_ds_cpu_optimizer"] = False  # To offload it, accelerate would exchange it for Adam.
         if self._zero_stage == 3 or self.get_tp_size() > 1:  # Or a saved folder would hold no weights.
@@ -111,6 +140,18 @@ class Sharding(Trainer):
             # An earlier `evaluate` marks the model as prepared, and the processes would then never share gradients.
             self.model._is_accelerate_prepared = False
         return super().train(*args, **kwargs)
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+        if not self.is_deepspeed_enabled:
+            return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        from deepspeed.runtime.zero.utils import ZeRORuntimeException
+
+        if resume_from_checkpoint:
+            keep_accumulation_dtype(self._deepspeed_config, Path(resume_from_checkpoint))
+        # The engine checks the optimizer, the scheduler and combinations of settings only as it starts.
+        rejections = AssertionError, NotImplementedError, TypeError, ValueError, ZeRORuntimeException
+        with explaining_rejections(self._deepspeed_place, self._deepspeed_config, *rejections):
+            return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         """Before training, Trainer makes an engine only for stage 3, and fails for the stages that need none."""
