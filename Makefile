@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OLDEST := build/oldest
 TESTS ?= tests
 
-.PHONY: demo test test-installs test-oldest lint bench
+.PHONY: demo test test-installs test-oldest lint bench gpu-check
 
 demo: .venv/.package
 	$(BIN)/python recipes/pretrain_rwkv.py --output_dir runs/demo --overwrite_output_dir
@@ -27,6 +27,10 @@ lint: .venv/.extras
 bench: .venv/.extras
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# Installs nothing, so that it works offline. It uses .venv only if that is there.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+
 # torch goes first and alone, so that no other package's requirement chooses its build.
 .venv/.package: setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -35,7 +39,7 @@ bench: .venv/.extras
 	touch $@
 
 .venv/.extras: .venv/.package
-	$(PIP) --editable ".[cells,deepspeed,triton,dev]"
+	$(PIP) --editable ".[cells,deepspeed,triton,liger,dev]"
 	touch $@
 
 # Every lower bound in setup.cfg, as an exact version.
@@ -43,5 +47,5 @@ $(OLDEST)/.extras: setup.cfg
 	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
 	sed -n 's/^ *\([a-z_-]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg > $(OLDEST)/constraints.txt
 	$(OLDEST)/bin/python -m pip install --quiet --no-compile --constraint $(OLDEST)/constraints.txt \
-		--editable ".[cells,deepspeed,triton,dev]"
+		--editable ".[cells,deepspeed,triton,liger,dev]"
 	touch $@

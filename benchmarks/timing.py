@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import torch
-
 
 def describe_machine(packages: Iterable[str] = ("torch", "transformers", "numba", "triton")) -> str:
     """One line of hardware and versions, to stand beside every figure."""
+    import torch  # Here, because gpu_check prints its tables without it.
+
     threads, vectors = torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()
     hardware = [f"{_processor()} ({vectors}), {threads} thread{'s' * (threads > 1)}"]
     if torch.cuda.is_available():

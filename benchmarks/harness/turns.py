@@ -40,8 +40,9 @@ class Measurement:
 class Clock:
     """A side's view of the turns. It prepares, calls `start`, and then calls `lap` for ever: the last one exits."""
 
-    def __init__(self, connection: Connection, device: str) -> None:
-        self._connection, self._device = connection, device
+    def __init__(self, hand_over: Callable[[Measurement], None], device: str) -> None:
+        """`hand_over` takes the figures so far, and returns when it is this side's turn again."""
+        self._hand_over, self._device = hand_over, device
         self._measurement = Measurement()
         self.notes = self._measurement.notes
 
@@ -50,7 +51,7 @@ class Clock:
         self._warm, self._bytes_before = warm, used_bytes(self._device)
         forget_peak(self._device)
         if warm:
-            self._wait()
+            self._hand_over(self._measurement)
         self._started = self.now()
 
     def lap(self, seconds: float | None = None) -> None:
@@ -61,20 +62,13 @@ class Clock:
         self._warm = True
         measurement.peak_bytes = max(measurement.peak_bytes, used_bytes(self._device, peak=True))
         measurement.added_bytes = measurement.peak_bytes - self._bytes_before
-        self._wait()
+        self._hand_over(self._measurement)
         self._started = self.now()
 
     def now(self) -> float:
         if self._device == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter()
-
-    def _wait(self) -> None:
-        try:
-            self._connection.send(self._measurement)
-            self._connection.recv()
-        except (EOFError, ConnectionError):
-            sys.exit()
 
 
 Side = Callable[[Clock], object]
@@ -132,6 +126,13 @@ class _Player:
 
 
 def _play(side: Side, connection: Connection, device: str) -> None:
+    def wait_for_turn(measurement: Measurement) -> None:
+        try:
+            connection.send(measurement)
+            connection.recv()
+        except (EOFError, ConnectionError):
+            sys.exit()
+
     torch.manual_seed(0)
     with contextlib.suppress(KeyboardInterrupt):
-        side(Clock(connection, device))
+        side(Clock(wait_for_turn, device))

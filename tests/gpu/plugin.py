@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.checkout.sitecustomize import use_checkout_in_children
 from tests.gpu import simulated
 from tests.gpu.simulated import build
 
@@ -30,6 +31,7 @@ def pytest_load_initial_conftests(early_config):
     early_config.stash[_IN_PROCESS] = in_process
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     if in_process:
+        use_checkout_in_children()
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # For deterministic matmuls.
         # Trainer would spread a model over several cards with DataParallel.
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]

@@ -4,7 +4,9 @@ import pytest
 import torch
 from transformers import Trainer
 
+from benchmarks.gpu import llama
 from tests.gpu.training import assert_resume_is_exact, assert_update_matches_cpu
+from tests.ops.wkv.definition import relative_error
 from tests.trainers.decoders import decoder, documents
 
 ROWS = [row | {"labels": row["input_ids"]} for row in documents([12] * 8)]
@@ -38,3 +40,16 @@ def test_a_resume_that_forgets_the_devices_generator_is_found(tmp_path, monkeypa
     monkeypatch.setattr(torch.cuda.random, "set_rng_state", lambda state: None)
     with pytest.raises(AssertionError, match="not equal"):
         assert_resume_is_exact(lambda args: llama_trainer(args, attention_dropout=0.3), tmp_path, bf16=True)
+
+
+def test_the_benchmarks_stock_llama_attends_within_documents(tmp_path):
+    trainer = llama.stock(llama.TINY, False, {"output_dir": tmp_path, "bf16": True})
+    model, examples = trainer.model, llama.documents(llama.TINY)[:3]
+    batch = trainer._prepare_inputs(trainer.data_collator(examples))
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"), torch.autocast("cuda", torch.bfloat16):
+        for parameter in model.parameters():
+            parameter.add_(0.2 * torch.randn_like(parameter))
+        flattened = model(**batch).logits
+        model.set_attn_implementation("eager")
+        separate = [model(torch.tensor([each["input_ids"]], device="cuda")).logits for each in examples]
+    assert relative_error(flattened.float(), torch.cat(separate, 1).float()) < 3e-2

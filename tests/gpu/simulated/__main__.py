@@ -8,9 +8,11 @@ import runpy
 import sys
 from pathlib import Path
 
+from tests.checkout.sitecustomize import use_checkout_in_children
 from tests.gpu.simulated import activate
 
 if __name__ == "__main__":
+    use_checkout_in_children()
     match sys.argv[1:]:
         case ["-m", module, *arguments]:
             activate()

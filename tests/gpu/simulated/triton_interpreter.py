@@ -1,6 +1,7 @@
 """Runs Triton kernels on the device's tensors, in Triton's interpreter, and fills that interpreter's gaps."""
 
 import functools
+from unittest import mock
 
 import numpy as np
 import torch
@@ -14,10 +15,14 @@ from tests.gpu.simulated.kernels import host_view
 
 
 def _on_host_views(run):
+    patch_language = interpreter._patch_lang
+
     @torch._disable_dynamo
     @functools.wraps(run)
     def launch(kernel, *args, **kwargs):
-        with np.errstate(all="ignore"):  # A card overflows in silence, as in the lanes that a mask discards.
+        # The interpreter patches all of `tl` anew at every call of a jitted function, which is most of its time.
+        patch_once = mock.patch.object(interpreter, "_patch_lang", functools.cache(patch_language))
+        with patch_once, np.errstate(all="ignore"):  # A card overflows in silence, as in the lanes that are masked.
             return run(kernel, *map(_pointer, args), **{name: _pointer(value) for name, value in kwargs.items()})
 
     return launch

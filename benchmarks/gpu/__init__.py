@@ -1,0 +1,1 @@
+"""The benchmarks of `make gpu-check`. Each module has `comparisons(settings)`, which runs nothing."""
