@@ -14,15 +14,24 @@ from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, 
 from tests.gpu.simulated.kernels import host_view
 
 
-def _on_host_views(run):
-    patch_language = interpreter._patch_lang
+def _patching_once():
+    """The interpreter patches all of `tl` anew at each call of a jitted function, which takes most of its time."""
+    patch, scopes = interpreter._patch_lang, {}
 
+    def patch_once(function):
+        modules = frozenset(value for value in function.__globals__.values() if value is tl or value is tl.core)
+        if modules not in scopes:
+            scopes[modules] = patch(function)
+        return scopes[modules]
+
+    return mock.patch.object(interpreter, "_patch_lang", patch_once)
+
+
+def _on_host_views(run):
     @torch._disable_dynamo
     @functools.wraps(run)
     def launch(kernel, *args, **kwargs):
-        # The interpreter patches all of `tl` anew at every call of a jitted function, which is most of its time.
-        patch_once = mock.patch.object(interpreter, "_patch_lang", functools.cache(patch_language))
-        with patch_once, np.errstate(all="ignore"):  # A card overflows in silence, as in the lanes that are masked.
+        with _patching_once(), np.errstate(all="ignore"):  # A card overflows in silence, as in masked lanes.
             return run(kernel, *map(_pointer, args), **{name: _pointer(value) for name, value in kwargs.items()})
 
     return launch
