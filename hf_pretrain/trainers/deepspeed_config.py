@@ -19,7 +19,8 @@ def use_one_spelling(config: dict[str, Any], place: str) -> None:
     """
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
-    fields, renamed = DeepSpeedZeroConfig.model_fields, {}
+    fields = DeepSpeedZeroConfig.model_fields
+    renamed: dict[str, Any] = {}
     for key, value in config.get("zero_optimization", {}).items():
         name = key
         deprecation: Any = (fields[key].json_schema_extra if key in fields else None) or {}
