@@ -192,6 +192,7 @@ class CausalLMTrainer(BaseTrainer):
         return self._largest_on_any_process(number)[0]
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
+        model.train()  # Before layers are switched: at a change of mode, the `kernels` package resets their forward.
         noise = self._neftune_noise(model, inputs)
         with self._decoder().through_backward(), self._fused_layers(), noise:
             return super().training_step(model, inputs, num_items_in_batch)

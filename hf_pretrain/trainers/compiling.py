@@ -22,9 +22,16 @@ _DYNAMO_SETTINGS = {
 
 
 class Compiler:
-    """Compiles with the settings that Trainer gave accelerate. If that fails, it says so and runs uncompiled."""
+    """Compiles with the settings that Trainer gave accelerate. If that fails, it says so and runs uncompiled.
 
-    def __init__(self, accelerator: Accelerator, model: nn.Module, wanted: bool) -> None:
+    Args:
+        wanted: Whether the trainer uses this. If not, accelerate compiles the whole model as usual.
+        gathers_weights: Whether hooks gather each layer's weights as it is called, as under ZeRO-3. They would break a
+            block into dozens of graphs, which would keep the gathered weights for the backward pass.
+    """
+
+    def __init__(self, accelerator: Accelerator, model: nn.Module, wanted: bool, gathers_weights: bool) -> None:
+        self._gathers_weights = gathers_weights
         self._state = accelerator.state
         plugin = self._state.dynamo_plugin
         self._is_in_charge = wanted and plugin.backend != DynamoBackend.NO and not is_compiled_module(model)
@@ -43,17 +50,28 @@ class Compiler:
         Args:
             checkpoint: A layer's activation checkpointing function, to call it through.
         """
+        if self.enabled and self._gathers_weights:
+            notify_once("torch_compile is ignored: ZeRO-3 gathers weights inside each layer. Use a lower stage.")
+            self.enabled = False
         return self._run(function, lambda run: run(*args) if checkpoint is None else checkpoint(run, *args))
 
     @contextmanager
     def compiling_blocks(self, model: nn.Module) -> Iterator[None]:
         """Inside, each of the model's repeated blocks runs compiled. A CPU gets one graph for the whole model."""
         with ExitStack() as stack:
-            if self.enabled:
-                is_whole = next(model.parameters()).is_cpu and not model.is_activation_checkpointing
-                for block in [model] if is_whole else _blocks_of(model) or [model]:
-                    stack.enter_context(swapped(block, "forward", self._compiled_forward(block)))
+            for region in self._regions(model) if self.enabled else ():
+                stack.enter_context(swapped(region, "forward", self._compiled_forward(region)))
             yield
+
+    def _regions(self, model: Any) -> list[nn.Module]:
+        if self._gathers_weights:
+            notify_once(
+                "Under ZeRO-3 torch_compile fuses only the norms. For most decoders, use_liger_kernel does more."
+            )
+            return [module for module in model.modules() if type(module).__name__.endswith("Norm")]
+        if next(model.parameters()).is_cpu and not model.is_activation_checkpointing:
+            return [model]
+        return _blocks_of(model) or [model]
 
     def _compiled_forward(self, block: nn.Module) -> Callable[..., Any]:
         """Checkpointing stays outside the graph, where any side effect in the block would break it."""

@@ -29,7 +29,7 @@ def test_memory_steps_and_flops_of_a_published_size(plan):
     printed = plan("baichuan-7b --devices 8 --device_memory 80GB --tokens 1.2T")
     parameters = 7_000_559_616
     assert f"{parameters:,} parameters" in printed
-    bytes_per_parameter = {"ddp": (4, 8, 8), "zero1": (2, 2, 1.5), "zero2": (2, 0.25, 1.5), "zero3": (0.25, 0.25, 1.5)}
+    bytes_per_parameter = {"ddp": (4, 8, 8), "zero1": (2, 6, 1.5), "zero2": (2, 0.5, 1.5), "zero3": (0.25, 0.5, 1.5)}
     for engine, sizes in bytes_per_parameter.items():
         assert row(printed, engine) == pytest.approx([size * parameters / 2**30 for size in sizes], abs=0.005)
     per_token = 6 * (parameters - 64000 * 4096) + 6 * 32 * 4096 * 4096
@@ -48,7 +48,9 @@ def test_a_presets_activation_checkpointing_counts(plan):
     Path("mine.yaml").write_text("extends: baichuan-7b\nactivation_checkpointing: true\n")
     flags = "--devices 8 --per_device_train_batch_size 8"
     assert " yes " not in plan(f"baichuan-7b {flags}")
-    assert re.search(r"(?ms)^zero1 [^\n]* yes .*--per_device_train_batch_size 8", plan(f"mine.yaml {flags}"))
+    assert re.search(
+        r"(?ms)^zero2 [^\n]* yes .*Settings that fit: .*--activation_checkpointing", plan(f"mine.yaml {flags}")
+    )
 
 
 def test_a_model_needs_only_its_config_and_a_file_only_a_preset(plan):

@@ -48,7 +48,7 @@ class BaseTrainer(Notices, Publishing, Recovery, Sharding):
         check_best_metric(self.args, self._metrics_to_minimize)
         self._keep_to_one_gpu()
         check_liger(self._bare_model, self.args)
-        self._compiler = Compiler(self.accelerator, self.model, self._compiles_itself)
+        self._compiler = Compiler(self.accelerator, self.model, self._compiles_itself, self._zero_stage == 3)
         self._rows_by_dataset: dict[tuple[int, bool, int | None], tuple[Any, Any]] = {}
         self._evaluation_sums: dict[str, float] = {}
         self._flop_counter = FlopCounter(self.model, self._attention_is_causal)

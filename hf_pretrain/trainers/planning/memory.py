@@ -72,7 +72,8 @@ def estimate(job: Job, engine: Engine, batch_size: int, recomputing: bool = Fals
     share = trained / job.replicas
     largest = max(map(_size, [job.model.get_input_embeddings(), *blocks])) / job.tensor_parallel_size
     weights = narrow * held / (job.replicas if engine.stage == 3 else 1)
-    gradients = narrow * (trained if engine.stage == 1 else share)
+    # The shipped files accumulate in fp32. Stage 1 does so in a whole buffer beside the 16-bit gradients.
+    gradients = (4 + 2 * job.half_precision) * trained if engine.stage == 1 else 4 * share
     if engine.stage > 1:  # A layer's whole gradient exists until it is shared out.
         working += narrow * largest
     if engine.stage == 3:
@@ -92,12 +93,17 @@ def _activations(job: Job, blocks: list[nn.Module], batch_size: int, recomputing
     kept = config.hidden_size * len(blocks) + max(per_block, default=0) if recomputing else sum(per_block)
 
     scored = tokens * (MASKED_SHARE if job.kind == "masked" else 1)
-    logits = min(scored, rows_per_chunk(len(table), job.on_cpu)) * len(table)
-    loss = (4 + 2 * job.half_precision) * (logits + table.numel())  # One chunk of logits, and the head's gradient.
-    training = narrow * tokens * (kept + 4 * config.hidden_size) + loss
+    training = narrow * tokens * (kept + 4 * config.hidden_size) + _loss(job, scored, *table.shape)
 
     keys_and_values = 2 * config.hidden_size * config.num_hidden_layers / job.tensor_parallel_size
     return max(training, narrow * job.chunk_size * job.max_length * keys_and_values)
+
+
+def _loss(job: Job, scored: float, vocab_size: int, width: int) -> float:
+    """The fused loss holds the head's gradient in fp32, with a chunk of logits at first and a scaled copy later."""
+    logits, head = min(scored, rows_per_chunk(vocab_size, job.on_cpu, width)) * vocab_size, vocab_size * width
+    per_logit = 4 if not job.half_precision else 6 if job.on_cpu else 2
+    return 4 * head + max(2 * job.half_precision * head + per_logit * logits, 4 * head)
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:
