@@ -51,7 +51,7 @@ class Sizes(NamedTuple):
     steps_per_lap: int = 4
 
 
-TINY = Sizes(2, 32, 64, 4, 2, 96, lengths=(9, 5, 2), rows=1, steps_per_lap=1)
+TINY = Sizes(1, 32, 64, 4, 2, 96, lengths=(9, 5, 2), rows=1, steps_per_lap=1)
 
 
 def llama(sizes: Sizes, device: str = "cuda") -> LlamaForCausalLM:
@@ -142,5 +142,5 @@ def comparisons(settings: Settings) -> list[Comparison]:
         f"tokens, in documents of {min(lengths):,} to {max(lengths):,}."
     )
     flops = FlopCounter(llama(sizes, "meta"), causal=True)(lengths)
-    rehearsals = sides(sizes._replace(layers=REHEARSED_LAYERS), settings)
+    rehearsals = sides(sizes._replace(layers=min(sizes.layers, REHEARSED_LAYERS)), settings)
     return [Comparison(LLAMA, about, sides(sizes, settings), sum(lengths), flops, figures, rehearsals)]

@@ -19,6 +19,7 @@ import torch
 from torch._dynamo import convert_frame
 from torch._dynamo.utils import counters
 from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import _disable_current_modes
 from transformers import TrainerCallback
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
@@ -108,14 +109,16 @@ def _wrapped_kernels(wrappers):
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             originals = {(op, key): torch.library.get_kernel(op, key) for op, key in wrappers}
             for (op, key), wrapper in wrappers.items():
-                kernel = functools.partial(_call_wrapper, wrapper, originals[op, key])
+                kernel = functools.partial(_call_wrapper, wrapper, originals[op, key], key)
                 library.impl(op, kernel, key, with_keyset=True, allow_override=True)
         yield
 
 
 @torch._disable_dynamo
-def _call_wrapper(wrapper, original, keys, /, *args, **kwargs):
-    return wrapper(functools.partial(original.call_boxed, keys), *args, **kwargs)
+def _call_wrapper(wrapper, original, key, keys, /, *args, **kwargs):
+    # A mode that is still active this far down has been bypassed, and would lead from `original` back to the wrapper.
+    with _disable_current_modes() if key == "CUDA" else contextlib.nullcontext():
+        return wrapper(functools.partial(original.call_boxed, keys), *args, **kwargs)
 
 
 def _watch_attention(seen):

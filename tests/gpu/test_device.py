@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.gpu import simulated
 from tests.ops.wkv.definition import relative_error
+from tests.trainers.decoders import decoder
 
 only_simulated = pytest.mark.skipif(not simulated.is_active(), reason="a card accepts this, and computes nonsense")
 
@@ -177,3 +178,13 @@ def test_triton_computes_and_rounds_in_bf16():
     assert torch.equal(target, (torch.where(source > 0, source * source, -source).float() * 1.1).bfloat16())
     with pytest.raises(ValueError, match="cpu tensor"):
         scaled_square[(1,)](source.cpu(), target, 64)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "hybrid"])
+def test_experts_and_convolutions_give_the_cpus_gradients(name):
+    gradients = []
+    for device in ("cpu", "cuda"):
+        model, ids = decoder(name).to(device), torch.arange(8, device=device)[None]
+        model(ids, labels=ids).loss.backward()
+        gradients.append(model.get_input_embeddings().weight.grad.cpu())
+    assert relative_error(*gradients) < 1e-3

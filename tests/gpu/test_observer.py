@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.gpu.observer import SdpaCall, observe
@@ -63,6 +64,14 @@ def test_nothing_is_recorded_after_the_block():
     F.scaled_dot_product_attention(query, query, query).sum().item()
     assert not seen.kernels and not seen.waits
     assert torch.cuda.get_sync_debug_mode() == 0
+
+
+def test_a_constant_can_be_made_while_tracing_during_and_after_the_block():
+    """Inductor does so as it prepares its patterns."""
+    with observe(), FakeTensorMode():
+        assert torch.tensor(2.0, device="cuda").is_cuda
+    with FakeTensorMode():
+        assert torch.tensor(2.0, device="cuda").is_cuda
 
 
 def test_sdpa_calls_say_whether_cudnn_could_take_them():

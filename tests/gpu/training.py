@@ -13,8 +13,8 @@ from transformers import Trainer, TrainingArguments, set_seed
 from tests.gpu import simulated
 from tests.gpu.observer import Observation, observe_steps
 
-# Inductor writes machine code for the card, so the simulated device stops at the traced graphs.
-COMPILE_BACKEND = "aot_eager" if simulated.is_active() else "inductor"
+# Inductor writes machine code for the card, so by default the simulated device stops at the traced graphs.
+COMPILE_BACKEND = "aot_eager" if simulated.is_active() and not simulated.WITH_INDUCTOR else "inductor"
 # A rate that takes the dropout path and drops nothing, for comparing with a CPU, whose random numbers differ.
 NEGLIGIBLE_DROPOUT = 1e-12
 # The largest relative error of any one parameter's update. For 16 bits it is ten times the dtype's epsilon.

@@ -10,6 +10,9 @@ import sys
 
 from tests.gpu.simulated import build
 
+# Inductor's kernels can run in Triton's interpreter too, but take so long that they must be asked for.
+WITH_INDUCTOR = os.environ.get("HF_PRETRAIN_SIMULATE_INDUCTOR") == "1"
+
 
 def is_active():
     return "tests.gpu.simulated.runtime" in sys.modules
@@ -40,3 +43,7 @@ def activate():
         from tests.gpu.simulated import triton_interpreter
 
         triton_interpreter.install()
+    if WITH_INDUCTOR:
+        from tests.gpu.simulated import inductor
+
+        inductor.install()

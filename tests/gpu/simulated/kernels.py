@@ -16,15 +16,19 @@ _LIBRARY = torch.library.Library("aten", "IMPL")
 _CPU_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 # These touch no values, so the CPU's kernel can take the device's tensors as they are.
 _VIEWS = {"_reshape_alias", "as_strided", "is_set_to", "set_", "unfold", "view", "view_as_complex", "view_as_real"}
+# These have one kernel for all devices, which would look for CUDA's machine code.
+_NEED_MACHINE_CODE = {"convolution", "convolution_backward", "copy_"}
 
 
 def register(op, function):
     """Make `function`, which takes and returns CPU tensors, the device's kernel for `op`."""
-    _LIBRARY.impl(op, functools.partial(_launch, op, function), "CUDA")
+    # Under a dispatch mode, torch calls an operator's latest Python kernel in the way that this one was registered.
+    # That may be a wrapper of the observer's, which takes the key set.
+    _LIBRARY.impl(op, functools.partial(_launch, op, function), "CUDA", with_keyset=True)
 
 
 @torch._disable_dynamo  # Dynamo would otherwise trace a kernel that runs between two compiled graphs.
-def _launch(op, function, /, *args, **kwargs):
+def _launch(op, function, _keys, /, *args, **kwargs):
     name = op.overloadpacket.__name__
     rules.check_devices(name, args, kwargs)
     for _ in range(rules.count_syncs(name, args, kwargs)):
@@ -93,6 +97,10 @@ def _softmax_backward(op, grad, output, dim, input_dtype):
     return op(grad, output, dim, grad.dtype).to(input_dtype)
 
 
+def _histogram(op, values, *args):
+    return op(values.double(), *args).to(values.dtype)  # The CPU's takes no integers.
+
+
 def _matmul_with_out_dtype(op, /, *args, **kwargs):
     *operands, out_dtype = args
     *addend, left, right = operands
@@ -114,7 +122,7 @@ def _cuda_only_kernels():
         kernels[packet.default] = _softmax_backward
     for packet in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm):
         kernels[packet.dtype] = kernels[packet.dtype_out] = _matmul_with_out_dtype
-    return kernels
+    return kernels | {aten.histc.default: _histogram}
 
 
 def install():
@@ -125,8 +133,10 @@ def install():
             continue
         name, _, overload = qualified.removeprefix("aten::").partition(".")
         op = getattr(getattr(aten, name), overload or "default")
-        # The generic `copy_` would look for CUDA's machine code. The generic `_foreach_` operators are only slow.
-        replaces_generic = name == "copy_" or (name.startswith("_foreach_") and "out" not in overload)
+        # The generic `_foreach_` operators would work, but slowly.
+        replaces_generic = (name in _NEED_MACHINE_CODE and not overload) or (
+            name.startswith("_foreach_") and "out" not in overload
+        )
         if name in _VIEWS and has_kernel(qualified, "CPU"):
             _LIBRARY.impl(op, functools.partial(op.redispatch, _CPU_KEY), "CUDA")
         elif op in cuda_only or replaces_generic or has_kernel(qualified, "CPU"):

@@ -15,7 +15,11 @@ PROPERTIES = SimpleNamespace(
     multi_processor_count=4,  # Some kernels start a program on each, and the interpreter runs them one by one.
     max_threads_per_multi_processor=2048,
     regs_per_multiprocessor=65536,
+    max_threads_per_block=1024,
     warp_size=32,
+    L2_cache_size=50 * 2**20,
+    memory_clock_rate=2_619_000,
+    memory_bus_width=5120,
     gcnArchName="Simulated H100",
 )
 SYNC_MESSAGE = "called a synchronizing CUDA operation"

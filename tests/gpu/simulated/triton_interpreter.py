@@ -113,5 +113,6 @@ def install():
     _install_float_arguments()
     # CUDA's maths library is machine code, of which the interpreter has only the names.
     libdevice.rsqrt = _elementwise(lambda x: 1 / np.sqrt(x))
-    libdevice.tanh = _elementwise(np.tanh)
-    libdevice.log1p = _elementwise(np.log1p)
+    libdevice.erf = _elementwise(lambda x: torch.tensor(x).erf().numpy())
+    for name in ("exp", "log", "log1p", "sqrt", "tanh"):
+        setattr(libdevice, name, _elementwise(getattr(np, name)))
