@@ -114,15 +114,23 @@ def test_a_sliding_window_is_applied_in_the_layers_that_have_it(window, argument
     assert not notices(caplog)
 
 
-@pytest.mark.parametrize(
-    ("window", "lengths", "fits"), [(6, [6, 6, 6, 5], True), (6, [9, 14], False), (2, [9, 14], False)]
-)
-def test_a_window_that_only_the_mask_expresses_is_a_limit(window, lengths, fits, arguments, caplog):
+@pytest.mark.parametrize("window", [2, 6])
+@pytest.mark.parametrize("name", ["qwen2-moe", "phimoe"])
+def test_a_window_that_only_the_mask_expresses_is_applied_too(name, window, arguments, caplog):
     changes = {"use_sliding_window": True, "sliding_window": window}
-    examples, expected = documents(lengths), decoder("qwen2-moe", **changes)
-    trainer = train(decoder("qwen2-moe", **changes), arguments(max_steps=1, per_device_train_batch_size=1), examples)
+    examples, expected = documents([9, 14]), decoder(name, **changes).eval()
+    trainer = CausalLMTrainer(decoder(name, **changes), arguments(), max_length=ROW)
+    assert trainer.evaluate(examples)["eval_loss"] == pytest.approx(separate_loss(expected, examples).item(), rel=1e-5)
+    assert not notices(caplog)
+
+
+@pytest.mark.parametrize(("lengths", "fits"), [([6, 6, 6, 5], True), ([9, 14], False)])
+def test_an_attention_chunk_is_a_limit(lengths, fits, arguments, caplog):
+    examples, expected = documents(lengths), decoder("llama4", attention_chunk_size=6)
+    args = arguments(max_steps=1, per_device_train_batch_size=1)
+    trainer = train(decoder("llama4", attention_chunk_size=6), args, examples)
     assert_stepped_on(trainer, expected, separate_loss(expected, examples))
-    assert [f"window of {window} tokens" in notice for notice in notices(caplog)] == ([] if fits else [True])
+    assert bool(notices(caplog)) != fits
 
 
 def test_rope_that_rescales_with_the_length_follows_each_document(arguments, caplog):
@@ -194,6 +202,17 @@ def test_a_chosen_flash_attention_is_kept_unless_it_would_lose_the_dropout(
     assert flash_on_the_cpu.call_count == 2 * kept
     assert ("not flash_attention_3, which may leave out" in caplog.text) != kept
     assert not notices(caplog)
+
+
+def test_a_mixture_keeps_a_chosen_flash_attention_and_its_router_ignores_padding(arguments, flash_on_the_cpu):
+    examples, model = documents([9, 5]), decoder("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
+    expected = CausalLMTrainer(model, arguments()).compute_loss(model, PackingCollator(14)(examples))
+    model.config._attn_implementation = "flash_attention_2"
+    trainer, batch = CausalLMTrainer(model, arguments()), PackingCollator(ROW)(examples)
+    trainer.compute_loss(model, batch)
+    flash_on_the_cpu.reset_mock()
+    torch.testing.assert_close(trainer.compute_loss(model, batch), expected)
+    assert flash_on_the_cpu.call_count == 2
 
 
 def test_a_kernel_that_fails_in_the_probe_is_an_error(arguments, monkeypatch):
@@ -334,7 +353,8 @@ def test_real_logits_are_given_where_they_are_asked_for(name, arguments):
     examples, model = documents([12, 7, 1]), decoder(name)
     trainer = CausalLMTrainer(model=model, args=arguments(), max_length=ROW)
     expected = torch.cat([model(torch.tensor([example["input_ids"]])).logits[0] for example in examples])
-    torch.testing.assert_close(torch.tensor(trainer.predict(examples).predictions[0, :20]), expected)
+    rows = torch.tensor(trainer.predict(examples).predictions)
+    torch.testing.assert_close(torch.cat([rows[0, :12], rows[1, :7], rows[2, :1]]), expected)
     loss, outputs = trainer.compute_loss(model, PackingCollator(ROW)(examples), return_outputs=True)
     torch.testing.assert_close((loss, outputs.logits[0, :20]), (separate_loss(model, examples), expected))
 
@@ -351,7 +371,7 @@ def test_a_users_packing_collator_is_isolated_even_with_a_mask(name, with_mask, 
     assert_stepped_on(trainer, expected, separate_loss(expected, examples))
 
 
-@pytest.mark.parametrize("name", ["llama", "rwkv"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "rwkv"])
 def test_left_padding_is_honoured(name, arguments, caplog):
     def collate(examples):
         ids = torch.tensor([[0] * (ROW - len(example["input_ids"])) + example["input_ids"] for example in examples])
@@ -360,7 +380,7 @@ def test_left_padding_is_honoured(name, arguments, caplog):
     examples, expected = documents([9, 4]), decoder(name)
     trainer = train(decoder(name), arguments(max_steps=1), examples, data_collator=collate)
     assert_stepped_on(trainer, expected, separate_loss(expected, examples))
-    assert ("attention_mask hides" in caplog.text) == (name == "llama")
+    assert not notices(caplog)
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "rwkv"])

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -15,11 +15,14 @@ from transformers.masking_utils import sdpa_mask
 
 from hf_pretrain.errors import notify_once
 from hf_pretrain.ops import DocumentLayout, document_attention
+from hf_pretrain.trainers.decoder_paths.padding import mask_for_the_loss_alone
 from hf_pretrain.trainers.decoder_paths.probe import PROBE_LENGTHS, Obstacle, Probe, obstacle_to, swapped
 
 IMPLEMENTATION = "per_document"
+_MASKED_WINDOW = "_masked_window"
 _PROBE_ROWS = 2  # Flash attention treats a single row specially.
 _DEFAULT_IMPLEMENTATIONS = (None, "eager", "sdpa")
+_KEY_BUDGETS = ("keep_window_size",)
 _ATTENTION_DROPOUT = re.compile("(attention|attn).*drop")
 # Models hand their own keywords down to the attention function. These ask nothing of it.
 _BYSTANDERS = {
@@ -33,9 +36,15 @@ _BYSTANDERS = {
 
 
 @contextmanager
-def per_document_attention(model: PreTrainedModel) -> Iterator[None]:
-    """While this lasts, the model is called with `document_layout=`, and builds no mask."""
+def per_document_attention(model: PreTrainedModel, windows: Mapping[nn.Module, int] | None = None) -> Iterator[None]:
+    """While this lasts, the model is called with `document_layout=`, and builds no mask.
+
+    Args:
+        windows: The sliding window of each attention layer that would learn of it only from its mask.
+    """
     with ExitStack() as stack:
+        for layer, window in (windows or {}).items():
+            stack.enter_context(swapped(layer, _MASKED_WINDOW, window))
         for config in (model.config, model.config.get_text_config()):
             stack.enter_context(swapped(config, "_attn_implementation", {"": IMPLEMENTATION}))  # Not its sub-configs.
         yield
@@ -54,18 +63,25 @@ class AttentionFindings:
     """Per-document attention is exact for documents up to this length. A window that it is told of sets no limit."""
     steady_length: float
     """In longer rows the model treats a token differently for the row's length, or for its place in the row."""
+    masked_windows: Mapping[nn.Module, int]
+    """For `per_document_attention`."""
 
 
-def examine_attention(probe: Probe) -> AttentionFindings:
+def examine_attention(probe: Probe, loss_needs_mask: bool = False) -> AttentionFindings:
     layout = DocumentLayout(PROBE_LENGTHS * _PROBE_ROWS, probe.device, row_length=sum(PROBE_LENGTHS))
     requests = _Requests()
     obstacle = obstacle_to(_record_requests, probe, layout, requests)
-    obstacle = (
-        requests.obstacle
-        or obstacle
-        or obstacle_to(_check_isolation, probe, per_document_attention(probe.bare), {"document_layout": layout})
-    )
-    isolates = obstacle_to(_check_isolation, probe, nullcontext(), boundaries_for(probe.bare, layout)) is None
+    masked_windows = {layer: window for layer, window in requests.masked_windows.items() if window is not None}
+    switched = per_document_attention(probe.bare, masked_windows)
+    obstacle = requests.obstacle or obstacle
+    obstacle = obstacle or obstacle_to(_check_isolation, probe, switched, {"document_layout": layout})
+
+    setting: AbstractContextManager[None] = nullcontext()
+    inputs = boundaries_for(probe.bare, layout)
+    if loss_needs_mask:
+        setting = mask_for_the_loss_alone(probe.bare, packed=True)
+        inputs["attention_mask"] = torch.ones_like(probe.input_ids).repeat(_PROBE_ROWS, 1)
+    isolates = obstacle_to(_check_isolation, probe, setting, inputs) is None
     return AttentionFindings(
         isolates=isolates,
         keeps_own=_keeps_own_attention(probe.bare.config, isolates, can_replace=obstacle is None),
@@ -73,6 +89,7 @@ def examine_attention(probe: Probe) -> AttentionFindings:
         obstacle=obstacle,
         window=requests.window,
         steady_length=_steady_length(probe.bare.config.get_text_config()),
+        masked_windows=masked_windows,
     )
 
 
@@ -119,6 +136,8 @@ def _record_requests(probe: Probe, layout: DocumentLayout, requests: "_Requests"
 def _steady_length(config: PreTrainedConfig) -> float:
     """The probe is too short to see these, so they are read from the config."""
     limits = [config.floor_scale - 1] if getattr(config, "attn_temperature_tuning", False) else []
+    # Attention to the best keys alone breaks ties, and forms its blocks, by a token's place in the row.
+    limits += [budget for name in _KEY_BUDGETS if (budget := getattr(config, name, None))]
     rope = getattr(config, "rope_parameters", None) or {}
     for kind in [rope] if "rope_type" in rope else filter(None, rope.values()):  # One, or one for each type of layer.
         if isinstance(kind, dict) and kind.get("rope_type") == "longrope":
@@ -134,16 +153,10 @@ def _check_isolation(probe: Probe, setting: AbstractContextManager[None], inputs
     The gradient is exactly zero or it is not, so it shows a leak that is smaller than rounding.
     """
     first = PROBE_LENGTHS[0]
-    embedded = []
-
-    def start_graph(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        embedded.append(output.detach().requires_grad_())
-        return embedded[-1].clone()
-
-    with setting, probe.bare.get_input_embeddings().register_forward_hook(start_graph):
+    with setting, probe.graph_from(probe.bare.get_input_embeddings()) as embedded:
         ids, positions = (row.repeat(_PROBE_ROWS, 1) for row in (probe.input_ids, probe.position_ids))
         packed = probe(input_ids=ids, position_ids=positions, **inputs).logits[:, first:]
-    (gradient,) = torch.autograd.grad((packed * probe.noise(*packed.shape)).mean(-1).sum(), embedded[0])
+    gradient = probe.gradient_by_token((packed * probe.noise(*packed.shape)).mean(-1).sum(), embedded)
     if gradient[:, :first].any():
         raise Obstacle("mixes tokens outside its attention function")
     with torch.no_grad():
@@ -160,6 +173,8 @@ class _Requests:
     attended: bool = False
     window: float = math.inf
     local_masks: list[tuple[Tensor, int]] = field(default_factory=list)
+    sliding_sizes: set[int] = field(default_factory=set)
+    masked_windows: dict[nn.Module, int | None] = field(default_factory=dict)
 
     @property
     def obstacle(self) -> str | None:
@@ -184,6 +199,9 @@ class _Requests:
         if size is None:
             return None
         self.local_masks.append((mask, size))
+        config = request.get("config")
+        if size == getattr(config, "sliding_window", None) and size != getattr(config, "attention_chunk_size", None):
+            self.sliding_sizes.add(size)
         return mask
 
     def check_attention(
@@ -192,7 +210,10 @@ class _Requests:
     ) -> None:  # fmt: skip
         self.attended = True
         masked_window = next((size for known, size in self.local_masks if known is mask), None)
-        if masked_window != window:  # Chunked attention, or a window that only the mask expresses.
+        only_masked = masked_window if window is None and masked_window in self.sliding_sizes else None
+        if self.masked_windows.setdefault(module, only_masked) != only_masked:
+            raise Obstacle("runs one attention layer with different windows")
+        if masked_window != window and only_masked is None:  # Such as chunked attention.
             self.window = min(self.window, masked_window or math.inf, window or math.inf)
         if layout is None:
             raise Obstacle("does not hand its keywords down to its attention")
@@ -224,7 +245,7 @@ def _attention(
     document_layout: DocumentLayout | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    window = sliding_window or None
+    window = sliding_window or getattr(module, _MASKED_WINDOW, None)
     if not torch.compiler.is_compiling() and (requests := _requests.get()):
         requests.check_attention(module, (query, key, value), attention_mask, window, document_layout, options)
     if document_layout is None:

@@ -1,16 +1,17 @@
 """Runs any decoder on a batch with its documents kept apart, by the fastest path that is proved exact for it."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.modeling_outputs import CausalLMOutput
 
 from hf_pretrain.data.rows import IGNORED_LABEL
-from hf_pretrain.errors import notify_once
+from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.models.decoder_masks import document_offsets
 from hf_pretrain.ops import DocumentLayout
 from hf_pretrain.ops.linear_cross_entropy import summed_cross_entropy
@@ -21,11 +22,21 @@ from hf_pretrain.trainers.decoder_paths.attention_switch import (
     examine_attention,
     per_document_attention,
 )
-from hf_pretrain.trainers.decoder_paths.fused_loss import FusedLoss, check_fused_loss, check_shift_labels, next_labels
+from hf_pretrain.trainers.decoder_paths.fused_loss import FusedLoss, check_fused_loss
 from hf_pretrain.trainers.decoder_paths.linear_layers import faster_products
-from hf_pretrain.trainers.decoder_paths.probe import Probe, obstacle_to
+from hf_pretrain.trainers.decoder_paths.own_loss import OwnLoss, examine_own_loss
+from hf_pretrain.trainers.decoder_paths.padding import RightPadding, mask_for_the_loss_alone, with_filled_padding
+from hf_pretrain.trainers.decoder_paths.probe import Probe, obstacle_to, stop_rescaling
+from hf_pretrain.trainers.decoder_paths.refusals import cannot_run_on_ids, objections_as_input_errors, require_causal
 from hf_pretrain.trainers.decoder_paths.separate_documents import PACKING_COLUMNS, buckets_of, repacked
-from hf_pretrain.trainers.decoder_paths.targets import before_padding, has_own_pattern, mask_only_pads, targets_of
+from hf_pretrain.trainers.decoder_paths.targets import (
+    before_padding,
+    has_only_token_columns,
+    has_own_pattern,
+    mask_only_pads,
+    real_tokens,
+    targets_of,
+)
 
 Inputs = dict[str, Any]
 _KNOWN_COLUMNS = {"input_ids", "attention_mask", "labels", "shift_labels", "use_cache", *PACKING_COLUMNS}
@@ -57,14 +68,18 @@ class Decoder:
         self.bare = probe.bare
         self._name = type(self.bare).__name__
         self._most_of_any_process = most_of_any_process
-        self.has_router_loss = bool(getattr(self.bare.config.get_text_config(), "output_router_logits", False))
+        self._padding_id = getattr(self.bare.get_input_embeddings(), "padding_idx", None)
+        self._filler_id = int(probe.input_ids[0, 0])
         self._step: ExitStack | None = None
         self._loss_findings: Any = None
+        stop_rescaling(self.bare)
         with probe.conditions(), without_cudnn_attention():
             # First, because tensor parallelism compares the first call's inputs, and a layout cannot be compared.
-            self._reads_shift_labels = obstacle_to(check_shift_labels, probe) is None
-            self._attention = examine_attention(probe)
+            self._failure_on_ids = require_causal(probe)
+            self._own_loss = OwnLoss() if self._failure_on_ids else examine_own_loss(probe)
+            self._attention = examine_attention(probe, self._own_loss.needs_mask)
             self._loss_obstacle = obstacle_to(self._examine_loss, probe)
+        self.has_router_loss = self._own_loss.needs_mask and not self._own_loss.covers_padding
 
     def _examine_loss(self, probe: Probe) -> None:
         self._loss_findings = check_fused_loss(probe)
@@ -83,13 +98,22 @@ class Decoder:
 
         `model` is the probed one in all its wrappers. The outputs have logits unless the objective declines them.
         """
-        with ExitStack() as forward:
+        if self._failure_on_ids and batch.keys() <= _KNOWN_COLUMNS:
+            cause = cannot_run_on_ids(self.bare, self._failure_on_ids)
+            raise InputError(f"{cause}, or pass a data_collator that adds the inputs which this model needs.")
+        moved = RightPadding.of(batch)
+        batch = {**(batch if moved is None else moved.apply(batch)), "use_cache": False}
+        cure = "Pass a data_collator that makes the batches which it needs, or choose another model."
+        with objections_as_input_errors(self.bare, cure), ExitStack() as forward:
             switches = self._step or forward
             if not self._recomputes_unswitched:
                 switches.enter_context(faster_products(self.bare))
             if not self._packed:
                 switches.enter_context(without_cudnn_attention())
-            return self._choose_and_run(model, {**batch, "use_cache": False}, objective, switches)
+            total, outputs = self._choose_and_run(model, batch, objective, switches)
+        if moved is not None and (objective is None or objective.logits):
+            moved.undo(outputs)
+        return total, outputs
 
     @property
     def _recomputes_unswitched(self) -> bool:
@@ -102,36 +126,59 @@ class Decoder:
         obstacle = self._attention_obstacle(batch, layout)
         # Every process must choose alike here, so a window counts whatever this batch's documents are.
         always_switched = obstacle is None and self._attention.window >= batch["input_ids"].shape[1]
-        if "position_ids" in batch and not has_own_pattern(batch) and self._must_unpack(batch, layout, always_switched):
+        if self._must_unpack(batch, layout, always_switched, self._steady_length(objective)):
             switches.enter_context(without_cudnn_attention())
+            self._hide_right_padding(batch, switches)
             return self._run_separately(model, batch, layout, objective)
 
-        # transformers cannot both look for documents and keep padding out of a router's loss.
-        keeps_own = self._attention.keeps_own and not self.has_router_loss
-        if obstacle is None and not keeps_own:
-            if self.has_router_loss and "attention_mask" not in batch:
-                # Attention ignores this mask, and the router's loss does not.
-                batch["attention_mask"] = upload(before_padding(batch), layout.device)
-            switches.enter_context(per_document_attention(self.bare))
+        has_mask = "attention_mask" in batch
+        if self._own_loss.needs_mask and (not has_mask or not host_copy(batch["attention_mask"]).any()):
+            batch["shift_labels"] = upload(targets_of(batch), layout.device)
+            batch["attention_mask"] = upload(before_padding(batch), layout.device)
+        if obstacle is None and not self._attention.keeps_own:
+            switches.enter_context(per_document_attention(self.bare, self._attention.masked_windows))
             return self._run(model, batch | {"document_layout": layout}, objective)
+
         if self._attention.attends and not self._attention.keeps_own:
             notify_once(f"Attention takes the model's own path, not the per-document one: {obstacle}.")
-        if len(layout.lengths) > len(batch["input_ids"]) and mask_only_pads(batch):
-            if "attention_mask" in batch and objective is not None:
+        if has_mask and not (len(layout.lengths) > len(batch["input_ids"]) and mask_only_pads(batch)):
+            self._hide_right_padding(batch, switches)
+            return self._run(model, batch, objective)
+        # With any mask, transformers does not look for documents.
+        if self._own_loss.needs_mask:
+            switches.enter_context(mask_for_the_loss_alone(self.bare, packed=True))
+        elif has_mask:
+            if objective is not None:
                 batch["shift_labels"] = upload(targets_of(batch), layout.device)
-            batch.pop("attention_mask", None)  # With any mask, transformers does not look for documents.
-        if "attention_mask" not in batch:
-            batch |= boundaries_for(self.bare, layout)
-        return self._run(model, batch, objective)
+            del batch["attention_mask"]
+        return self._run(model, batch | boundaries_for(self.bare, layout), objective)
 
-    def _must_unpack(self, batch: Inputs, layout: DocumentLayout, always_switched: bool) -> bool:
-        needed = not (self._attention.isolates or always_switched)
-        needed |= batch["input_ids"].shape[1] > self._attention.steady_length
-        if "attention_mask" not in batch:
-            return needed
-        # A mask that has to stay hides the boundaries, and a collator's masks differ between the processes.
-        needed |= len(layout.lengths) > len(batch["input_ids"]) and not mask_only_pads(batch)
-        return bool(self._most_of_any_process(int(needed)))
+    def _hide_right_padding(self, batch: Inputs, switches: ExitStack) -> None:
+        # Further inputs, such as images, may make tokens see later ones.
+        if mask_only_pads(batch) and batch.keys() <= _KNOWN_COLUMNS:
+            switches.enter_context(mask_for_the_loss_alone(self.bare, packed=False))
+
+    def _steady_length(self, objective: Objective | None) -> float:
+        """In a longer row, neither padding nor another document may be beside a document."""
+        if self._own_loss.covers_padding and objective is not None and objective.penalties:
+            return 0
+        return self._attention.steady_length
+
+    def _must_unpack(self, batch: Inputs, layout: DocumentLayout, always_switched: bool, steady_length: float) -> bool:
+        if has_own_pattern(batch):
+            return False
+        needed = batch["input_ids"].shape[1] > steady_length
+        if "position_ids" not in batch:  # Each row is one document, so only its padding can be in the way.
+            if "attention_mask" not in batch or steady_length == math.inf or not has_only_token_columns(batch):
+                return False
+            needed &= not host_copy(batch["attention_mask"]).all()
+        else:
+            needed |= not (self._attention.isolates or always_switched)
+            if "attention_mask" not in batch and (self._packed or steady_length == math.inf):
+                return needed
+            # A mask that has to stay hides the boundaries.
+            needed |= len(layout.lengths) > len(batch["input_ids"]) and not mask_only_pads(batch)
+        return bool(self._most_of_any_process(int(needed)))  # A collator's batches differ between the processes.
 
     def _attention_obstacle(self, batch: Inputs, layout: DocumentLayout) -> str | None:
         findings = self._attention
@@ -150,14 +197,21 @@ class Decoder:
     def _run_separately(
         self, model: nn.Module, batch: Inputs, layout: DocumentLayout, objective: Objective | None
     ) -> tuple[Any, Any]:
-        if len(layout.lengths) > len(batch["input_ids"]):
+        steady_length = self._steady_length(objective)
+        if steady_length == 0:
+            notify_once(
+                f"Padding would change {self._name}'s loss, so only documents of one length share a batch, which is "
+                "slower."
+            )
+        elif len(layout.lengths) > len(batch["input_ids"]):
             notify_once(
                 f"{self._name} does not treat these packed documents as it would separate ones, so they run as "
                 "separate padded batches, which is slower."
             )
         targets = targets_of(batch)
         wants_logits = objective is None or objective.logits
-        buckets = buckets_of(layout, (targets != IGNORED_LABEL) | wants_logits, self._attention.steady_length)
+        real = before_padding(batch) if self._whole_rows and not wants_logits else real_tokens(batch)
+        buckets = buckets_of(layout, (targets != IGNORED_LABEL) | wants_logits, steady_length, real)
         batch = batch | {"shift_labels": targets}
         # A wrapped model's passes are collective, so a process with fewer buckets makes up the number.
         missing = self._most_of_any_process(len(buckets)) - len(buckets)
@@ -170,6 +224,8 @@ class Decoder:
 
     def _run(self, model: nn.Module, batch: Inputs, objective: Objective | None) -> tuple[Any, Any]:
         inputs = {name: value for name, value in batch.items() if not name.endswith("labels")}
+        if self._padding_id is not None and torch.is_grad_enabled():
+            inputs["input_ids"] = with_filled_padding(batch, self._padding_id, self._filler_id)
         if objective is None:
             return 0, model(**inputs)
         labels, targets = batch["labels"], targets_of(batch)
@@ -186,31 +242,17 @@ class Decoder:
 
         if not objective.logits:
             notify_once(f"The loss is computed from full logits, not fused: {self._name} {self._loss_obstacle}.")
-        if objective.penalties:
-            mean, outputs = self._own_loss(model, inputs, labels, targets, objective.label_smoothing)
+        if objective.penalties and self._own_loss.labels is not None:
+            mean, outputs = self._own_loss.mean(model, inputs, labels, targets, objective.label_smoothing)
             return mean * num_labels, outputs
+        if objective.penalties:
+            notify_once(
+                f"{self._name}'s own loss is not the cross-entropy of its logits, so it is not used. Training "
+                "minimizes next-token cross-entropy alone."
+            )
         outputs = model(**inputs)
         total = summed_cross_entropy(outputs.logits, targets, label_smoothing=objective.label_smoothing)
         return total * bool(num_labels), outputs
-
-    def _own_loss(
-        self, model: nn.Module, inputs: Inputs, labels: Tensor, targets: Tensor, label_smoothing: float
-    ) -> tuple[Tensor, Any]:
-        """The model's mean loss. Where its cross-entropy is not the one wanted, that part of it is exchanged."""
-        if self._reads_shift_labels:
-            outputs, used = model(**inputs, labels=labels, shift_labels=targets), targets
-        else:
-            if (host_copy(labels)[:, 1:] == IGNORED_LABEL).all():
-                labels = inputs["input_ids"]
-            outputs, used = model(**inputs, labels=labels), upload(next_labels(host_copy(labels)), labels.device)
-        if not label_smoothing and torch.equal(host_copy(used), host_copy(targets)):
-            return outputs.loss, outputs
-        penalties = outputs.loss - _mean_cross_entropy(outputs.logits, used)
-        return _mean_cross_entropy(outputs.logits, targets, label_smoothing) + penalties, outputs
-
-
-def _mean_cross_entropy(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
-    return summed_cross_entropy(logits, targets, label_smoothing=label_smoothing) / (targets != IGNORED_LABEL).sum()
 
 
 def _layout_of(batch: Inputs, whole_rows: bool) -> DocumentLayout:

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_pretrain.errors import notify_once
+
 PROBE_LENGTHS = (3, 5)
+_HIGHEST_ID = 1000
 _KERNEL_PACKAGES = ("hf_pretrain.ops.", "triton.", "liger_kernel.")
 
 
@@ -53,8 +56,9 @@ class Probe:
             dtype = torch.float16  # TF32 may be on, and is as coarse.
         self._epsilon = max(torch.finfo(dtype).eps, torch.finfo(bare.dtype).eps)
         self._generator = torch.Generator().manual_seed(0)
-        vocab_size = bare.config.get_text_config().vocab_size
-        self.input_ids = torch.randint(vocab_size, (1, sum(PROBE_LENGTHS)), generator=self._generator).to(device)
+        ordinary = _ordinary_ids(bare)
+        shuffled = ordinary[torch.randperm(len(ordinary), generator=self._generator)]
+        self.input_ids = shuffled[torch.arange(sum(PROBE_LENGTHS)) % len(shuffled)][None].to(device)
         self.position_ids = torch.cat([torch.arange(length) for length in PROBE_LENGTHS])[None].to(device)
 
     def __call__(self, **inputs: Any) -> Any:
@@ -67,6 +71,24 @@ class Probe:
 
     def noise(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self.device)
+
+    @contextmanager
+    def graph_from(self, module: nn.Module) -> Iterator[list[Tensor]]:
+        """Inside, each output of `module` starts a new graph. Yields the list of those leaves."""
+        leaves: list[Tensor] = []
+
+        def start_graph(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+            leaves.append(output.detach().requires_grad_())
+            return leaves[-1].clone()
+
+        with module.register_forward_hook(start_graph):
+            yield leaves
+
+    def gradient_by_token(self, value: Tensor, embedded: list[Tensor]) -> Tensor:
+        """(rows, tokens, width): the gradient of `value` for the embeddings that `graph_from` has collected."""
+        if not embedded or embedded[0].shape[1] != self.input_ids.shape[1]:
+            raise Obstacle("does not start from one embedding for each token")
+        return torch.autograd.grad(value, embedded[0])[0]
 
     @contextmanager
     def conditions(self) -> Iterator[None]:
@@ -84,6 +106,16 @@ class Probe:
                     stack.callback(setattr, parameter, "data", weights)
                     parameter.data = torch.where(weights == 0, 0.02 * self.noise(*weights.shape).to(weights), weights)
             yield
+
+
+def _ordinary_ids(model: PreTrainedModel) -> Tensor:
+    """Ids of no special token, low enough to be labels: some heads predict only part of the vocabulary."""
+    config = model.config.get_text_config()
+    settings = vars(model.config) | vars(config)
+    special = [value for name, value in settings.items() if name.endswith(("_token_id", "_token_index", "pad_index"))]
+    count = min(config.vocab_size, getattr(model.get_output_embeddings(), "out_features", _HIGHEST_ID), _HIGHEST_ID)
+    ordinary = [token for token in range(count) if token not in special]
+    return torch.tensor(ordinary if len(ordinary) > 1 else range(count))
 
 
 def _has_many_zeros(weights: Tensor) -> bool:
@@ -105,3 +137,12 @@ def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
                 vars(owner)[key] = before[key]
             else:
                 del vars(owner)[key]
+
+
+def stop_rescaling(model: PreTrainedModel) -> None:
+    """In evaluation mode transformers' own RWKV divides its weights in place, and they would be saved that way."""
+    if getattr(model.config, "rescale_every", 0) and hasattr(model.base_model, "_rescale_layers"):
+        notify_once("rescale_every is set to 0, so that the weights which are saved are the true ones.")
+        with swapped(model.base_model, "training", True):
+            model.base_model._rescale_layers()
+        model.config.rescale_every = 0

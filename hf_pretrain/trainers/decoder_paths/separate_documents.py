@@ -36,17 +36,25 @@ class Bucket:
         return taken
 
 
-def buckets_of(layout: DocumentLayout, wanted: Tensor, steady_length: float) -> list[Bucket]:
+def buckets_of(
+    layout: DocumentLayout, wanted: Tensor, steady_length: float, real_tokens: Tensor | None = None
+) -> list[Bucket]:
     """The documents that have a `wanted` token, shortest first. Padding at most doubles a document.
 
-    A document over `steady_length` is not padded, since the model would notice.
+    A document over `steady_length` is not padded, since the model would notice. Padding that it came with, which
+    `real_tokens` tells, is cut off.
     """
     offsets = host_copy(layout.offsets).long()
     starts, lengths = offsets[:-1], offsets.diff()
-    owners = torch.repeat_interleave(lengths)[wanted.flatten()].unique().tolist()
+    document_of = torch.repeat_interleave(lengths)
+    if real_tokens is not None:
+        wanted = wanted & real_tokens
+        ends = (torch.arange(len(document_of)) - starts[document_of] + 1) * real_tokens.flatten()
+        lengths = torch.ones_like(lengths).scatter_reduce(0, document_of, ends, "amax")
+    owners = document_of[wanted.flatten()].unique().tolist()
     by_size = defaultdict(list)
     for document in owners or [int(lengths.argmin())]:  # A backward pass needs something to go through.
-        length = layout.lengths[document]
+        length = int(lengths[document])
         by_size[length if length > steady_length else min(1 << (length - 1).bit_length(), steady_length)].append(
             document
         )

@@ -41,6 +41,11 @@ def has_own_pattern(batch: Mapping[str, Any]) -> bool:
     return (mask := batch.get("attention_mask")) is not None and mask.ndim != 2
 
 
+def has_only_token_columns(batch: Mapping[str, Any]) -> bool:
+    """Whether every tensor has one value for each token, so that the tokens can be rearranged."""
+    return all(column.shape == batch["input_ids"].shape for column in batch.values() if isinstance(column, Tensor))
+
+
 def mask_only_pads(batch: Mapping[str, Any]) -> bool:
     """Whether causal attention alone gives every real token what it would have with the mask."""
     if (real := real_tokens(batch)) is None:
