@@ -34,7 +34,7 @@ _REPORTS = re.compile(
 )
 _TRAINING_STATE = re.compile(
     r"(checkpoint|trainer_state)\.json|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth|stream_\d+\.safetensors"
-    r"|ppo_(reference|rollouts_\d+)\.safetensors"
+    r"|ppo_(reference|rollouts_\d+)\.safetensors|(outside_adapter|training_weights)\.safetensors"
     r"|latest|global_step\d+/\w+_states\.pt"  # DeepSpeed
     r"|(optimizer|pytorch_model_fsdp)\.bin|(optimizer|pytorch_model_fsdp)_\d+/(\.metadata|\w+\.distcp)"  # FSDP
 )

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from hf_pretrain import SentencePieceTokenizer
 from hf_pretrain.cli import main
 from hf_pretrain.formats import load_pretrained
+from hf_pretrain.formats.publishable import checkpoint_files, model_files
 from hf_pretrain.formats.scrubbing import scrub, without_paths
 from tests.hub.runs import NAME, TEXTS, assert_same_logits, follow_the_card, tokenizer
 from tests.mock_hub import TOKEN
@@ -149,3 +150,9 @@ def test_a_token_for_one_repository_is_enough(hub, model):
     hub.failures["create"] = [403, 403]
     main(["push", "saved", NAME])
     assert len(hub.commits(NAME)) == 1
+
+
+@pytest.mark.parametrize("name", ["outside_adapter.safetensors", "training_weights.safetensors"])
+def test_weights_that_only_resuming_needs_go_with_a_checkpoint(name, tmp_path):
+    (tmp_path / name).touch()
+    assert (checkpoint_files(tmp_path), model_files(tmp_path)) == ([name], [])

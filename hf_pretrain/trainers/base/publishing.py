@@ -19,6 +19,7 @@ from hf_pretrain.formats import adapters
 from hf_pretrain.formats.model_card import Card
 from hf_pretrain.formats.publishable import CARD_NAME, require_model
 from hf_pretrain.formats.pushing import Push, push_folder, remove_abandoned_snapshots
+from hf_pretrain.formats.saved_adapters import has_adapter
 from hf_pretrain.formats.uploading import Repository
 from hf_pretrain.trainers.curves import TrainingCurves
 from hf_pretrain.trainers.push_queue import CheckpointPush, PushQueue
@@ -80,7 +81,7 @@ class Publishing(Trainer):
     def _move_an_earlier_adapter(self, folder: Path) -> None:
         if self.args.should_save and (folder / adapters.CONFIG_NAME).is_file():
             model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-            if not (hasattr(model, "active_peft_config") or getattr(model, "_hf_peft_config_loaded", False)):
+            if not has_adapter(model):
                 notify_once(f"The adapter that was in {folder} is now in its adapter/, apart from the whole model.")
                 adapters.move_aside(folder)
 
@@ -141,7 +142,7 @@ class Publishing(Trainer):
         repository = _repository_for(self.args, self.hub_model_id, token, revision, private)
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         is_sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
-        adapted = model if hasattr(model, "active_peft_config") and not is_sharded else None
+        adapted = model if has_adapter(model) and not is_sharded else None
         if blocking:
             self._finish_current_push()
         if self._repository is not None:
