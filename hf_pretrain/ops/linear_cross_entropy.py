@@ -138,14 +138,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, options: LossOptions, chunk_size: int | None, dtype: torch.dtype, *inputs: Any) -> Tensor:
-        ctx.settings, ctx.wanted = (options, chunk_size, dtype), ctx.needs_input_grad[3:7]
+        ctx.options, ctx.chunk_size, ctx.dtype, ctx.wanted = options, chunk_size, dtype, ctx.needs_input_grad[3:7]
         ctx.recompute = dtype == torch.float16 and not inputs[0].is_cuda
         if ctx.recompute:
             ctx.save_for_backward(*inputs)
-            return _loss_and_gradients(inputs, *ctx.settings)[0]
+            return _loss_and_gradients(inputs, options, chunk_size, dtype)[0]
         ctx.gain = _fp16_gain(options) if dtype == torch.float16 else 1.0
         ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in inputs[:4]]
-        loss, gradients = _loss_and_gradients(inputs, *ctx.settings, ctx.wanted, ctx.gain)
+        loss, gradients = _loss_and_gradients(inputs, options, chunk_size, dtype, ctx.wanted, ctx.gain)
         ctx.save_for_backward(*gradients)
         return loss
 
@@ -153,7 +153,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.recompute:
-            _, gradients = _loss_and_gradients(ctx.saved_tensors, *ctx.settings, ctx.wanted, loss_scale=scale)
+            _, gradients = _loss_and_gradients(
+                ctx.saved_tensors, ctx.options, ctx.chunk_size, ctx.dtype, ctx.wanted, loss_scale=scale
+            )
         else:
             scale = scale if ctx.gain == 1 else scale / ctx.gain
             gradients = [

@@ -155,6 +155,7 @@ class _Trial(NamedTuple):
 def _run_with_logits(probe: Probe, head: nn.Linear, injected: Tensor, sparse_size: float) -> _Trial:
     """Run the model with `injected` as its head's output, and noise of `sparse_size` as any sparse term's values."""
     calls, terms, outputs = [], [], []
+    add_term: Any = getattr(probe.bare, _SPARSE_HOOK, None)
 
     def record(*args: Any, **kwargs: Any) -> Tensor:
         calls.append((kwargs.pop("logits"), args, kwargs) if "logits" in kwargs else (args[0], args[1:], kwargs))
@@ -169,7 +170,7 @@ def _run_with_logits(probe: Probe, head: nn.Linear, injected: Tensor, sparse_siz
         stack.enter_context(swapped(head, "forward", lambda hidden: injected.clone()))
         stack.enter_context(head.register_forward_hook(lambda _, __, output: outputs.append(output.detach().clone())))
         stack.enter_context(swapped(probe.bare, "loss_function", record))
-        if (add_term := getattr(probe.bare, _SPARSE_HOOK, None)) is not None:
+        if add_term is not None:
             stack.enter_context(swapped(probe.bare, _SPARSE_HOOK, add_noise))
         loss = probe(labels=probe.input_ids).loss
     if len(calls) != 1:
