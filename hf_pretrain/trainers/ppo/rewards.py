@@ -113,7 +113,11 @@ def _load_classifier(name: str, dtype: torch.dtype) -> PreTrainedModel:
     failure = "cannot read the classifier" if local.is_dir() else "no such folder, and the Hub gave no classifier"
     with unsharded(), explained(f"{name}: {failure}"):
         model, report = AutoModelForSequenceClassification.from_pretrained(
-            str(local) if local.is_dir() else name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            str(local) if local.is_dir() else name,
+            dtype=dtype,
+            trust_remote_code=False,
+            use_kernels=False,  # Or transformers may download kernels from the Hub, and fail offline.
+            output_loading_info=True,
         )
     if missing := report["missing_keys"]:
         raise InputError(
