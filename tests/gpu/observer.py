@@ -167,7 +167,8 @@ def _watch_triton(seen):
     def counting(run):
         @torch._disable_dynamo
         def launch(kernel, *args, **kwargs):
-            seen.kernels[kernel.fn.__name__] += 1
+            if not kernel.fn.__module__.startswith("torch._inductor"):  # On a card, those have another launcher.
+                seen.kernels[kernel.fn.__name__] += 1
             return run(kernel, *args, **kwargs)
 
         return launch

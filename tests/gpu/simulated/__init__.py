@@ -29,6 +29,7 @@ def activate():
 
     os.environ["TRITON_INTERPRET"] = "1"
     ctypes.CDLL(build.TORCH / "lib" / "libtorch_global_deps.so", ctypes.RTLD_GLOBAL)
+    ctypes.CDLL(build.TORCH / "lib" / "libtorch_cpu.so")  # First, so that it chooses the C++ runtime.
     ctypes.CDLL(build.shared_library())
 
     from tests.gpu.simulated import runtime

@@ -40,7 +40,11 @@ def shared_library():
         if not library.exists():
             unfinished = library.with_suffix(".partial")
             compiling = ["-std=c++20", "-fPIC", "-isystem", TORCH / "include"]
+            compiling += ["-idirafter", Path(sys.prefix, "include")]  # Where conda keeps torch's headers.
             linking = ["-shared", f"-L{TORCH / 'lib'}", f"-Wl,-rpath,{TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
-            subprocess.run([COMPILER, *compiling, SOURCE, *linking, "-o", unfinished], check=True)
+            command = [COMPILER, *compiling, SOURCE, *linking, "-o", unfinished]
+            compiler = subprocess.run(command, capture_output=True, text=True)
+            if compiler.returncode:
+                raise RuntimeError(f"The simulated device did not compile:\n{compiler.stderr}")
             unfinished.replace(library)
     return library

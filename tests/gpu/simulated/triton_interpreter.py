@@ -22,6 +22,8 @@ def _patching_once():
         modules = frozenset(value for value in function.__globals__.values() if value is tl or value is tl.core)
         if modules not in scopes:
             scopes[modules] = patch(function)
+            # Triton 3.6 takes `int` of an array for a loop's bound, which NumPy refuses since 2.4.
+            scopes[modules].set_attr(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
         return scopes[modules]
 
     return mock.patch.object(interpreter, "_patch_lang", patch_once)
