@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -229,7 +229,8 @@ def _opaque_gradients(
 ) -> list[Tensor]:
     """Attends again, since an operator can hand on only tensors, and no autograd graph."""
     layout = DocumentLayout(lengths.tolist())
-    _, backward, *_ = torch.func.vjp(lambda *qkv: _batched_attention(*qkv, layout, scale, 0.0, slopes, window), *inputs)
+    attend = partial(_batched_attention, layout=layout, scale=scale, dropout=0.0, slopes=slopes, window=window)
+    backward = torch.func.vjp(attend, *inputs)[1]
     return [gradient.contiguous() for gradient in backward(grad)]
 
 

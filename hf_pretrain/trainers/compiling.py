@@ -36,7 +36,11 @@ class Compiler:
         plugin = self._state.dynamo_plugin
         self._is_in_charge = wanted and plugin.backend != DynamoBackend.NO and not is_compiled_module(model)
         self.enabled = self._is_in_charge
-        self._compile = functools.cache(functools.partial(torch.compile, **plugin.to_kwargs()))
+        self._options = plugin.to_kwargs()
+        self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_compiled": {}}  # A hyperparameter search pickles the trainer.
 
     def in_charge(self) -> AbstractContextManager[None]:
         """Inside, accelerate does not compile the whole model as it prepares it."""
@@ -94,8 +98,10 @@ class Compiler:
         """`call` is given the function to use. It is called anew after a failure, which discards its checkpoint."""
         if self.enabled:
             try:
+                if function not in self._compiled:
+                    self._compiled[function] = torch.compile(function, **self._options)
                 with _compiler_settings():
-                    return call(self._compile(function))
+                    return call(self._compiled[function])
             except TorchDynamoException as error:
                 cause = getattr(error, "inner_exception", error)
                 if isinstance(cause, torch.OutOfMemoryError):
