@@ -69,6 +69,7 @@ def load_cell_model(
             _located(name),
             config=config,
             dtype=torch.float32,
+            use_kernels=False,  # On a GPU, transformers would download code from the Hub, and fail offline.
             ignore_mismatched_sizes=True,  # Reported below, with the other faults.
             output_loading_info=True,
             **keywords,

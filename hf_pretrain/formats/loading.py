@@ -96,6 +96,7 @@ def read_transformers(name: str, dtype: torch.dtype | None) -> tuple[PreTrainedM
             config=config,
             dtype=dtype or "auto",
             trust_remote_code=False,
+            use_kernels=False,  # On a GPU, transformers would download code from the Hub, and fail offline.
             ignore_mismatched_sizes=True,  # Reported below, with the other faults.
             output_loading_info=True,
         )

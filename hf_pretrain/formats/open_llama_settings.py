@@ -154,6 +154,7 @@ def load_weights(path: str, config: OpenLlamaConfig) -> OpenLlamaForCausalLM:
             None,
             config=config,
             state_dict=tensors.get("module", tensors),
+            use_kernels=False,
             dtype=torch.float32,
             ignore_mismatched_sizes=True,  # Reported below, with the other faults.
             output_loading_info=True,
