@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 import time
@@ -12,9 +13,10 @@ from unittest import mock
 import pytest
 
 from benchmarks import gpu_check
-from benchmarks.gpu import bars, llama
+from benchmarks.gpu import bars, geneformer, llama, loss, rwkv
 from benchmarks.gpu.__main__ import Record, run, worst_figures
 from benchmarks.gpu.comparison import Comparison, Result, speedup
+from benchmarks.harness.settings import Settings
 from benchmarks.harness.training import OURS
 from benchmarks.harness.turns import Measurement
 from hf_pretrain import PackingCollator
@@ -59,6 +61,14 @@ def test_llamas_documents_fill_their_rows():
     documents = llama.documents(sizes)
     rows = PackingCollator(4096, 0)(documents)["input_ids"]
     assert rows.numel() == sum(len(document["input_ids"]) for document in documents)
+
+
+@pytest.mark.parametrize("module", [llama, geneformer, rwkv, loss], ids=lambda module: module.__name__)
+def test_the_real_sides_can_be_sent_to_new_processes(module, tmp_path):
+    """One that overflowed a pipe's buffer would hold up the next process until its own had imported torch."""
+    for comparison in module.comparisons(Settings(tmp_path, bf16=True, device="cuda")):
+        assert comparison.rehearsals.keys() <= comparison.sides.keys()
+        assert len(pickle.dumps([comparison.sides, comparison.rehearsals])) < 2**15
 
 
 def test_a_part_is_logged_as_it_runs_and_stopped_at_its_deadline(tmp_path):

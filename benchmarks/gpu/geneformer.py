@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 from datasets import Dataset
-from transformers import BertConfig, BertForMaskedLM, DataCollatorForLanguageModeling, Trainer, TrainingArguments
+from tokenizers import Tokenizer, models
+from transformers import (
+    BertConfig,
+    BertForMaskedLM,
+    DataCollatorForLanguageModeling,
+    PreTrainedTokenizerFast,
+    Trainer,
+    TrainingArguments,
+)
 
 from benchmarks.gpu.bars import GENEFORMER
 from benchmarks.gpu.comparison import (
@@ -45,6 +53,11 @@ def lengths_of(sizes: Sizes) -> list[int]:
     return lengths.round().astype(int).tolist()
 
 
+def dictionary(sizes: Sizes) -> dict[str, int]:
+    genes = [f"gene{number}" for number in range(len(SPECIAL_TOKENS), sizes["vocab_size"])]
+    return {token: token_id for token_id, token in enumerate(SPECIAL_TOKENS + genes)}
+
+
 def cells(sizes: Sizes) -> Dataset:
     rng, genes = np.random.default_rng(0), np.arange(len(SPECIAL_TOKENS), sizes["vocab_size"])
     first, last = SPECIAL_TOKENS.index("<cls>"), SPECIAL_TOKENS.index("<eos>")
@@ -65,14 +78,14 @@ def bert(sizes: Sizes, device: str = "cuda") -> BertForMaskedLM:
         return BertForMaskedLM(config)
 
 
-def ours(sizes: Sizes, dictionary: dict[str, int], keywords: dict[str, Any]) -> Trainer:
+def ours(sizes: Sizes, keywords: dict[str, Any]) -> Trainer:
     from hf_pretrain import GeneformerTrainer
 
     args = TrainingArguments(**step_arguments(sizes), **compiled(), **keywords)
-    return GeneformerTrainer(bert(sizes), args, train_dataset=cells(sizes), token_dictionary=dictionary)
+    return GeneformerTrainer(bert(sizes), args, train_dataset=cells(sizes), token_dictionary=dictionary(sizes))
 
 
-def stock(sizes: Sizes, tokenizer: Any, is_compiled: bool, keywords: dict[str, Any]) -> Trainer:
+def stock(sizes: Sizes, is_compiled: bool, keywords: dict[str, Any]) -> Trainer:
     """Padding to a multiple of 64 leaves few shapes, so cuDNN has a plan for each before the timing starts."""
     model = bert(sizes)
     if is_compiled:
@@ -86,20 +99,18 @@ def stock(sizes: Sizes, tokenizer: Any, is_compiled: bool, keywords: dict[str, A
         **step_arguments(sizes),
         **keywords,
     )
+    words = Tokenizer(models.WordLevel(dictionary(sizes), unk_token="<pad>"))
+    roles = dict(zip(["pad_token", "mask_token", "cls_token", "eos_token"], SPECIAL_TOKENS, strict=True))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, **roles)
     collator = DataCollatorForLanguageModeling(tokenizer, pad_to_multiple_of=64)
     return Trainer(model, args, collator, train_dataset=cells(sizes))
 
 
 def sides(sizes: Sizes, settings: Settings) -> dict[str, Side]:
-    from hf_pretrain.data.cells.vocabulary import GeneVocabulary
-
-    tokens = SPECIAL_TOKENS + [f"gene{number}" for number in range(len(SPECIAL_TOKENS), sizes["vocab_size"])]
-    dictionary = {token: token_id for token_id, token in enumerate(tokens)}
-    tokenizer = GeneVocabulary.load(dictionary).tokenizer()
     builders = {
-        OURS: partial(ours, sizes, dictionary),
-        STOCK: partial(stock, sizes, tokenizer, False),
-        STOCK_COMPILED: partial(stock, sizes, tokenizer, True),
+        OURS: partial(ours, sizes),
+        STOCK: partial(stock, sizes, False),
+        STOCK_COMPILED: partial(stock, sizes, True),
     }
     return {name: Training(build, settings, sizes["steps_per_lap"]) for name, build in builders.items()}
 
