@@ -11,6 +11,7 @@ from accelerate.utils import DynamoBackend, TorchDynamoPlugin, is_compiled_modul
 from torch import nn
 from torch._dynamo.exc import TorchDynamoException
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils.output_capturing import _active_collector
 
 from hf_pretrain.errors import notify_once
 from hf_pretrain.trainers.decoder_paths.probe import swapped
@@ -85,7 +86,7 @@ class Compiler:
 
         def compiled_forward(*args: Any, **kwargs: Any) -> Any:
             def call(run: Callable[..., Any]) -> Any:
-                bound = functools.partial(run, forward.__wrapped__, block, **kwargs)
+                bound = _collecting(functools.partial(run, forward.__wrapped__, block, **kwargs))
                 if block.gradient_checkpointing and block.training and torch.is_grad_enabled():
                     return block._gradient_checkpointing_func(bound, *args)
                 return bound(*args)
@@ -116,6 +117,28 @@ class Compiler:
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+def _collecting(block: Callable[..., Any]) -> Callable[..., Any]:
+    """Let the hooks that collect a block's inner outputs, such as router logits, be traced.
+
+    They find the model's collector in a context variable, which would break the graph. Each call gets an empty one in
+    its place, so that all blocks, and their recomputation, look alike to the compiler.
+    """
+    of_model = _active_collector.get() or {}
+    names = [name for name, outputs in of_model.items() if isinstance(outputs, list) and name != "hidden_states"]
+
+    def call(*args: Any) -> Any:
+        nonlocal of_model
+        of_block: dict[str, list[Any]] = {name: [] for name in names}
+        with swapped(_active_collector, "compiling", True), swapped(_active_collector, "global_var", of_block):
+            result = block(*args)
+        for name in of_model.keys() & names:
+            of_model[name] += of_block[name]
+        of_model = {}  # A recomputation adds nothing.
+        return result
+
+    return call
 
 
 @contextmanager

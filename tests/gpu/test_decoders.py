@@ -110,6 +110,20 @@ def test_compiled_blocks_share_one_graph_for_all_documents(kind, tmp_path, caplo
     assert "torch_compile" not in caplog.text
 
 
+def test_a_router_loss_comes_out_of_compiled_blocks_whole(tmp_path):
+    def build(args):
+        model = decoder("mixtral", noise=0.1, hidden_size=32, output_router_logits=True, router_aux_loss_coef=1.0)
+        return CausalLMTrainer(model, args, train_dataset=DOCUMENTS, max_length=24)
+
+    settings = {"bf16": True, "activation_checkpointing": True, "max_steps": 2}
+    expected = train(build, tmp_path, **settings).update
+    compiled = train(build, tmp_path, torch_compile=True, **settings)
+    seen = compiled.steps[0] + compiled.steps[1]
+    assert (seen.graphs.total(), dict(seen.graph_breaks)) == (1, {})
+    for name in filter(lambda name: name.endswith("gate.weight"), expected):
+        assert (compiled.update[name] - expected[name]).norm() < 0.2 * expected[name].norm()
+
+
 def test_compiled_checkpointing_repeats_its_dropout(tmp_path):
     settings = {"bf16": True, "torch_compile": True}
     kept = train(builder("dropout"), tmp_path, **settings).update

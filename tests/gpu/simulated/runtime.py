@@ -6,8 +6,10 @@ from types import SimpleNamespace
 
 import torch
 
-# Capability and size are an H100's, so that code takes the branches that it takes there.
-PROPERTIES = SimpleNamespace(
+# Capability and size are an H100's, so that code takes the branches that it takes there. The class is the
+# real one's placeholder, which Dynamo knows as a constant.
+PROPERTIES = object.__new__(torch.cuda._CudaDeviceProperties)
+vars(PROPERTIES).update(
     name="Simulated H100",
     major=9,
     minor=0,
