@@ -24,6 +24,7 @@ from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM
 from hf_pretrain.ops.transfers import host_copy
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.checks import check_keywords
+from hf_pretrain.trainers.context_length import context_length, learns_positions
 from hf_pretrain.trainers.decoder_paths.decoder import Decoder, Objective
 from hf_pretrain.trainers.decoder_paths.fused_loss import next_labels
 from hf_pretrain.trainers.decoder_paths.probe import Probe
@@ -125,15 +126,16 @@ class CausalLMTrainer(BaseTrainer):
         return PackingCollator(self._row_length(), pad_token_id, self.isolate_documents)
 
     def _row_length(self) -> int:
-        config = self._bare_model.config
-        context = getattr(config, "max_position_embeddings", None) or getattr(config, "context_length", None)
+        config, context = self._bare_model.config, context_length(self._bare_model)
+        if self._reading_version == 1:  # The run's data order depends on the length that it began with.
+            context = getattr(config, "max_position_embeddings", None)
+        context = context or getattr(config, "context_length", None)  # RWKV's training length, which is no limit.
         if self.max_length is None:
             length = min(context or _LONGEST_DEFAULT_ROW, _LONGEST_DEFAULT_ROW)
             notify_once(f"No max_length was given, so rows hold {length:,} tokens.")
             return length
         if context and self.max_length > context:
-            words = self._bare_model.get_input_embeddings()
-            if any(isinstance(module, nn.Embedding) and module is not words for module in self._bare_model.modules()):
+            if learns_positions(self._bare_model):
                 raise InputError(
                     f"max_length is {self.max_length}, but the model learns {context} positions. Lower it."
                 )

@@ -25,7 +25,7 @@ def noise_by_document(
         # A batch may run in several passes, with its documents unpacked into padded rows.
         nonlocal lengths
         ids = kwargs.get("input_ids")
-        is_the_batch = ids is None or torch.equal(host_copy(ids), host_copy(batch["input_ids"]))
+        is_the_batch = ids is None or _same_but_for_padding(ids, batch["input_ids"], embeddings)
         lengths = batch_lengths if is_the_batch else document_lengths(kwargs)
 
     def add_noise(module: nn.Module, args: Any, output: Tensor) -> Tensor:
@@ -37,6 +37,14 @@ def noise_by_document(
 
     with model.register_forward_pre_hook(measure, with_kwargs=True), embeddings.register_forward_hook(add_noise):
         yield
+
+
+def _same_but_for_padding(ids: Tensor, given: Tensor, embeddings: nn.Module) -> bool:
+    """Whether `ids` are the `given` ones. The padding token may have been replaced by another."""
+    if ids.shape != given.shape:
+        return False
+    changed = host_copy(given)[host_copy(ids) != host_copy(given)]
+    return set(changed.tolist()) <= {getattr(embeddings, "padding_idx", None)}
 
 
 def document_lengths(batch: Mapping[str, Any]) -> Tensor:

@@ -104,7 +104,7 @@ def test_a_model_that_needs_another_input_trains_if_the_collator_gives_it(argume
     forward = model.forward
     model.forward = lambda language, **inputs: forward(**inputs)
     trainer, batch = CausalLMTrainer(model, arguments()), padded([[3, 4, 5, 0]])
-    with pytest.raises(InputError, match=r"cannot run on token ids alone.*language"):
+    with pytest.raises(InputError, match=r"cannot run on a batch of token ids.*language"):
         trainer.compute_loss(model, batch)
     loss = trainer.compute_loss(model, batch | {"language": torch.tensor([1])})
     torch.testing.assert_close(loss, separate_loss(expected, [{"input_ids": [3, 4, 5]}]))

@@ -22,7 +22,7 @@ IMPLEMENTATION = "per_document"
 _MASKED_WINDOW = "_masked_window"
 _PROBE_ROWS = 2  # Flash attention treats a single row specially.
 _DEFAULT_IMPLEMENTATIONS = (None, "eager", "sdpa")
-_KEY_BUDGETS = ("keep_window_size",)
+_KEY_BUDGETS = ("keep_window_size", "index_topk", "indexer_budget")
 _ATTENTION_DROPOUT = re.compile("(attention|attn).*drop")
 # Models hand their own keywords down to the attention function. These ask nothing of it.
 _BYSTANDERS = {

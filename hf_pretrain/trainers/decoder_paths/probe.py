@@ -86,9 +86,11 @@ class Probe:
 
     def gradient_by_token(self, value: Tensor, embedded: list[Tensor]) -> Tensor:
         """(rows, tokens, width): the gradient of `value` for the embeddings that `graph_from` has collected."""
-        if not embedded or embedded[0].shape[1] != self.input_ids.shape[1]:
+        length = self.input_ids.shape[1]
+        if not embedded or length not in embedded[0].shape[:2]:
             raise Obstacle("does not start from one embedding for each token")
-        return torch.autograd.grad(value, embedded[0])[0]
+        (gradient,) = torch.autograd.grad(value, embedded[0])
+        return gradient if gradient.shape[1] == length else gradient.transpose(0, 1)  # Some models put time first.
 
     @contextmanager
     def conditions(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_pretrain.errors import InputError
@@ -18,7 +19,6 @@ _CURES = {
     "is_causal": True,
     "causal": True,
     "use_bidirectional_attention": False,
-    "attn_type": "uni",
 }
 
 
@@ -40,7 +40,8 @@ def require_causal(probe: Probe) -> str | None:
 
 def cannot_run_on_ids(model: PreTrainedModel, failure: str) -> str:
     """The start of an error message, for the `failure` that `require_causal` returned."""
-    return f"{type(model).__name__} cannot run on token ids alone: it {failure.rstrip('.')}. Choose a text decoder"
+    name = type(model).__name__
+    return f"{name} cannot run on a batch of token ids: it {failure.rstrip('.')}. Choose a text decoder"
 
 
 @contextmanager
@@ -56,9 +57,14 @@ def objections_as_input_errors(model: PreTrainedModel, cure: str) -> Iterator[No
         raise InputError(f"{type(model).__name__} rejects the way that it is run: {objection}. {cure}") from error
 
 
+def _early_logits(probe: Probe, ids: Tensor) -> Tensor:
+    rows = ids.repeat(2, 1)  # Some models fail only in a batch.
+    return probe(input_ids=rows, attention_mask=torch.ones_like(rows)).logits[:, :_PREFIX]
+
+
 def _gradient_leaks(probe: Probe) -> bool:
     with probe.graph_from(probe.bare.get_input_embeddings()) as embedded:
-        logits = probe(attention_mask=torch.ones_like(probe.input_ids)).logits[:, :_PREFIX]
+        logits = _early_logits(probe, probe.input_ids)
     gradient = probe.gradient_by_token((logits * probe.noise(*logits.shape)).mean(-1).sum(), embedded).float()
     return bool(gradient[:, _PREFIX:].norm() > _ROUNDING * gradient[:, :_PREFIX].norm())
 
@@ -66,9 +72,10 @@ def _gradient_leaks(probe: Probe) -> bool:
 @torch.no_grad()
 def _values_leak(probe: Probe) -> bool:
     """The coarser test, for a model whose gradient cannot be followed to its tokens."""
-    ids, mask = probe.input_ids, torch.ones_like(probe.input_ids)
-    other_ids = torch.cat([ids[:, :_PREFIX], ids[:, _PREFIX:].roll(1, 1)], dim=1)
-    original, changed = (probe(input_ids=each, attention_mask=mask).logits[:, :_PREFIX] for each in (ids, other_ids))
+    ids = probe.input_ids
+    other_ids = ids.clone()
+    other_ids[:, _PREFIX:] = ids[:, :1]
+    original, changed = _early_logits(probe, ids), _early_logits(probe, other_ids)
     return bool(original.isfinite().all()) and not probe.agree(changed, original)
 
 

@@ -14,7 +14,7 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.ops.precision import product_dtype
 from hf_pretrain.ops.transfers import host_copy, upload
-from hf_pretrain.trainers.decoder_paths.probe import swapped
+from hf_pretrain.trainers.decoder_paths.probe import Obstacle, obstacle_to, stop_rescaling, swapped
 from hf_pretrain.trainers.ppo.casting import casting_frozen_weights_once, low_precision_cache
 from hf_pretrain.trainers.ppo.distribution import Distribution
 from hf_pretrain.trainers.ppo.heads import CentredProduct, ValueHead
@@ -46,7 +46,7 @@ class Policy:
             raise InputError(f"{self.name} is not a causal LM. Load it with AutoModelForCausalLM.")
         self.vocab_size, width = getattr(head.weight, "ds_shape", head.weight.shape)
         self.value_head = ValueHead(width, seed)
-        _stop_rescaling(self.bare)
+        stop_rescaling(self.bare)
 
         keywords = inspect.signature(self.bare.forward).parameters
         self._takes_positions = "position_ids" in keywords
@@ -70,30 +70,53 @@ class Policy:
             self.trunk = self.reference = None
             self.reference = frozen_copy(self.bare, None)
         self._takes_padding: bool | None = None
+        self._uses_cache = True
 
     @property
     def name(self) -> str:
         return type(self.bare).__name__
 
     @property
+    def dtype(self) -> torch.dtype:
+        """That of its matmuls, under the autocast that is in force."""
+        return product_dtype(self.bare.get_input_embeddings().weight)
+
+    @property
     def is_low_precision(self) -> bool:
-        return product_dtype(self.bare.get_input_embeddings().weight).itemsize < 4
+        return self.dtype.itemsize < 4
 
     def takes_padding(self, wrapper: nn.Module, device: torch.device) -> bool:
         """Whether padding on the left changes nothing. Some models disregard the mask, or count positions their way."""
         if self._takes_padding is None:
-            ids = some_tokens(self.vocab_size, device)
-            rows = [F.pad(row, (6, 0)) for row in (ids, torch.ones_like(ids))]
             with self.sampling([]):
-                padded = self.step(wrapper, rows[0], rows[1], {}).logits
-                self._takes_padding = False
-                alone = self.step(wrapper, ids, torch.ones_like(ids), {}).logits
-            self._takes_padding = not alone.isfinite().all() or agree(padded, alone, self.is_low_precision)
+                self._try_shortcuts(wrapper, some_tokens(self.vocab_size, device))
             if not self._takes_padding:
                 notify_once(
                     f"Padding changes {self.name}'s logits, so only prompts of one length are sampled together."
                 )
-        return self._takes_padding
+        return bool(self._takes_padding)
+
+    def _try_shortcuts(self, wrapper: nn.Module, ids: Tensor) -> None:
+        """Keep the cache, and then padding, only if the logits are those of a plain pass."""
+        ids = torch.cat([ids, ids.flip(1)])  # Some caches are right only for a single row.
+        mask = torch.ones_like(ids)
+        self._uses_cache = self._takes_padding = False
+        plain = self.step(wrapper, ids, mask, {}).logits
+
+        def check(ids: Tensor, mask: Tensor) -> None:
+            cache = self.step(wrapper, ids[:, :-1], mask[:, :-1], {}).cache
+            logits = self.step(wrapper, ids, mask, cache).logits
+            if plain.isfinite().all() and not agree(logits, plain, self.is_low_precision):
+                raise Obstacle("gives other logits")
+
+        self._uses_cache = True
+        self._uses_cache = obstacle_to(check, ids, mask) is None
+        self._takes_padding = True
+        self._takes_padding = obstacle_to(check, F.pad(ids, (6, 0)), F.pad(mask, (6, 0))) is None
+        config = self.bare.config.get_text_config()
+        # Padding shifts the blocks of block-sparse attention, which shows only at greater lengths.
+        if hasattr(config, "index_block_size") and "indexed_attention" in (getattr(config, "layer_types", None) or ()):
+            self._takes_padding = False
 
     @contextlib.contextmanager
     def sampling(self, trunk_outputs: list[Tensor]) -> Iterator[None]:
@@ -107,15 +130,18 @@ class Policy:
         self, wrapper: nn.Module, input_ids: Tensor, attention_mask: Tensor, cache: dict[str, Any], padded: bool = True
     ) -> Step:
         """What follows each row. A cache holds all of its tokens but the last."""
-        inputs = {"attention_mask": attention_mask, "use_cache": True, **cache}
+        inputs = {"attention_mask": attention_mask, "use_cache": self._uses_cache, **cache}
         if self._takes_positions and self._takes_padding is not False:
             inputs["position_ids"] = (attention_mask.cumsum(1) - 1).clamp(min=0)
         gpu_cache = self._gpu_cache(cache) if input_ids.is_cuda else None
         if gpu_cache is not None and self._mask_is_optional and not padded:
             inputs["attention_mask"] = None  # transformers would wait for the device to learn that it is all ones.
-        inputs = self.bare.prepare_inputs_for_generation(
-            input_ids, next_sequence_length=1 if cache else None, is_first_iteration=not cache, **inputs
-        )
+        if self._uses_cache:
+            inputs = self.bare.prepare_inputs_for_generation(
+                input_ids, next_sequence_length=1 if cache else None, is_first_iteration=not cache, **inputs
+            )
+        else:  # Exactly the pass that training makes. Some models add tokens of their own for generation.
+            inputs["input_ids"] = input_ids
         caches: dict[str, Any] = {}
 
         def work() -> tuple[Tensor, Tensor]:
@@ -125,7 +151,7 @@ class Policy:
 
         with contextlib.nullcontext() if gpu_cache is None else low_precision_cache(gpu_cache):
             logits, values = run_inside(wrapper, self.model, work)
-        return Step(logits, values, caches)
+        return Step(logits, values, caches if self._uses_cache else {})
 
     def _gpu_cache(self, caches: dict[str, Any]) -> DynamicCache | None:
         """The model's cache, if it is the standard one and SDPA reads it."""
@@ -206,11 +232,3 @@ def _select(hidden: Tensor, wanted: Tensor) -> Tensor:
     """`hidden[wanted]` for a mask of (batch, length), without reading from the device."""
     positions = host_copy(wanted).flatten().nonzero().squeeze(1)
     return hidden.flatten(0, 1).index_select(0, upload(positions, hidden.device))
-
-
-def _stop_rescaling(model: PreTrainedModel) -> None:
-    """In evaluation mode transformers' own RWKV divides its weights in place, and they would be saved that way."""
-    if getattr(model.config, "rescale_every", 0) and hasattr(model.base_model, "_rescale_layers"):
-        notify_once("rescale_every is set to 0, so that the weights which are saved are the true ones.")
-        model.base_model.train()._rescale_layers()
-        model.config.rescale_every = 0

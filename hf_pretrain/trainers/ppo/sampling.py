@@ -107,7 +107,7 @@ class _Chunk:
             wrapper, self._tokens[rows, :end], self._mask[rows, :end], self._cache, padded
         )
         if not self._cache:
-            notify_once(f"{policy.name} keeps no cache, so sampling rereads the text at every token.")
+            notify_once(f"{policy.name} keeps no cache, or a faulty one, so sampling rereads the text at every token.")
         if trunk_outputs:
             hidden = trunk_outputs.pop()
             if self._trunk is None:

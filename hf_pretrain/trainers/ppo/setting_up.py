@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments, set_seed
 
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.trainers.context_length import context_length
 from hf_pretrain.trainers.ppo.config import PPOConfig
 from hf_pretrain.trainers.ppo.layers import thaw
 
@@ -104,7 +105,7 @@ def start_token(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | Non
 
 
 def longest_prompt(model: PreTrainedModel, config: PPOConfig, max_new_tokens: int) -> int | None:
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    context = context_length(model)
     if context and config.seq_length and config.seq_length > context:
         notify_once(f"seq_length is lowered to the model's context of {context:,} tokens.")
     length = min(filter(None, (config.seq_length, context)), default=None)

@@ -20,6 +20,8 @@ from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.base.side_modules import SideModules
 from hf_pretrain.trainers.checks import check_keywords
+from hf_pretrain.trainers.decoder_paths.probe import Probe
+from hf_pretrain.trainers.decoder_paths.refusals import cannot_run_on_ids, objections_as_input_errors, require_causal
 from hf_pretrain.trainers.liger import liger_layers
 from hf_pretrain.trainers.ppo import setting_up
 from hf_pretrain.trainers.ppo.buffer import RolloutBuffer
@@ -100,6 +102,7 @@ class PPOTrainer(SideModules):
 
     def _adopt(self, model: nn.Module) -> None:
         self._policy = policy = Policy(model, self.ppo_config.num_layers_unfrozen, self.args.seed)
+        self._is_probed = False
         self._flop_counter = FlopCounter(model, causal=True)
         if self.is_deepspeed_enabled:  # It wants one dtype throughout.
             policy.value_head.to(policy.bare.dtype)
@@ -117,8 +120,22 @@ class PPOTrainer(SideModules):
     @contextlib.contextmanager
     def _inference(self) -> Iterator[nn.Module]:
         """It passes by DDP, whose forward pass would wait for the other processes."""
+        self._require_causal_policy()
         with torch.no_grad(), self.accelerator.autocast(), self._kernels():
             yield self._policy.model if self.deepspeed is None else self.deepspeed
+
+    def _require_causal_policy(self) -> None:
+        """Once, before the first sample, when the model is on its device and ready to run."""
+        if self._is_probed:
+            return
+        policy = self._policy
+        with torch.inference_mode(False), self._from_the_shards(), self.accelerator.autocast():
+            probe = Probe(policy.model, policy.bare, self.args.device, policy.dtype)
+            with probe.conditions(), without_cudnn_attention():
+                failure = require_causal(probe)
+        if failure is not None:
+            raise InputError(f"{cannot_run_on_ids(policy.bare, failure)}.")
+        self._is_probed = True
 
     @contextlib.contextmanager
     def _kernels(self) -> Iterator[None]:
@@ -194,7 +211,9 @@ class PPOTrainer(SideModules):
         return batches, count
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        with self._kernels():  # Around the backward pass too, in which checkpointed layers run again.
+        cure = "PPO differentiates the policy in evaluation mode, so choose another model."
+        # Around the backward pass too, in which checkpointed layers run again.
+        with objections_as_input_errors(self._policy.bare, cure), self._kernels():
             return super().training_step(*args, **kwargs)
 
     def compute_loss(

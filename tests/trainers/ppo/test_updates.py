@@ -9,7 +9,7 @@ from tests.trainers.decoders import DECODERS, MORE_DECODERS, assert_same_weights
 from tests.trainers.ppo.plain import EOS, PlainPPO, Recorded, count_a, policy, ppo_trainer
 
 TWO_ROUNDS = {"max_steps": 4, "per_device_train_batch_size": 4}
-NO_PADDING = ("stock-rwkv", "roberta")
+NO_PADDING = ("stock-rwkv", "roberta", "bart")
 
 
 def assert_equals_plain(model, args, reward=count_a, trainer=None, **settings):
@@ -39,7 +39,7 @@ def test_any_causal_lm_trains_as_in_plain_ppo(name, unfrozen, arguments, caplog)
     assert_equals_plain(model, arguments(**TWO_ROUNDS, learning_rate=0.03), num_layers_unfrozen=unfrozen)
     assert ("only prompts of one length" in caplog.text) == (name in NO_PADDING)
     assert "in every pass" not in caplog.text
-    assert "keeps no cache" not in caplog.text
+    assert ("keeps no cache" in caplog.text) == (name == "stock-rwkv")  # Its cache mixes up the rows of a batch.
 
 
 @pytest.mark.parametrize(("name", "checkpointing"), [("gpt2", False), ("gpt2", True), ("baichuan2-7b", False)])
