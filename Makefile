@@ -18,6 +18,11 @@ test-installs: .venv/.extras
 test-oldest: $(OLDEST)/.extras
 	$(OLDEST)/bin/pytest $(TESTS)
 
+# For example: make test-models ARGS="bart jamba"
+.PHONY: test-models
+test-models: .venv/.extras
+	$(BIN)/python -m tests.every_model $(ARGS)
+
 lint: .venv/.extras
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
