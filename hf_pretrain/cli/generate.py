@@ -30,7 +30,8 @@ def run(args: argparse.Namespace) -> None:
     device = find_device(args.device)
 
     # Many CPUs only emulate half precision.
-    model, tokenizer = load_pretrained(args.model, dtype=torch.float32 if device.type == "cpu" else None)
+    dtype = torch.float32 if device.type == "cpu" else None
+    model, tokenizer = load_pretrained(args.model, dtype=dtype, allow_unmerged=True)
     if tokenizer is None:
         raise InputError(f"{args.model}: has no tokenizer. Save one in the folder, or put vocab.json beside the .pth.")
     generate_text(model.to(device), tokenizer, args.prompt, seed=args.seed, stream=True, **sampling)

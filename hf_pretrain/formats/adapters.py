@@ -74,7 +74,7 @@ def move_aside(folder: Path) -> None:
         file.replace(folder / "adapter" / file.name)
 
 
-def merge_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
+def merge_adapter(model: PreTrainedModel, folder: Path, allow_unmerged: bool = False) -> PreTrainedModel:
     if not any(folder.glob("adapter_model.*")):  # peft would look for it on the Hub.
         raise InputError(f"{folder}: has {CONFIG_NAME} but no {WEIGHTS_NAME}. Save the adapter again.")
     # Layers that the adapter replaces are first filled at random, which should not move the caller's generator.
@@ -85,6 +85,8 @@ def merge_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
             model.resize_token_embeddings(rows, mean_resizing=False)
         adapted = _attach(model, folder)
         if reason := why_not_mergeable(adapted):
+            if allow_unmerged:
+                return adapted.eval()
             raise InputError(f"{folder}: {reason}. Load it with peft instead.")
         merged = merge_in_place(adapted)
     # An adapter trained on the result must name this folder as its base.

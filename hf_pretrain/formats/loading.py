@@ -34,7 +34,7 @@ WHAT_TO_GIVE = "Give a saved model's folder, a Hub name or an RWKV .pth file."
 
 
 def load_pretrained(
-    path: str | os.PathLike[str], *, dtype: torch.dtype | None = torch.float32
+    path: str | os.PathLike[str], *, dtype: torch.dtype | None = torch.float32, allow_unmerged: bool = False
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase | None]:
     """Load a causal language model, in eval mode, and its tokenizer if it has one.
 
@@ -43,6 +43,7 @@ def load_pretrained(
             transformers' `rwkv` models come back as `Rwkv4ForCausalLM`, and the folder of a LoRA adapter as its
             base model with the adapter merged in. No code from the files is run.
         dtype: The dtype of the weights. None keeps the stored one.
+        allow_unmerged: Return peft's wrapper for an adapter that cannot be merged, such as a tuned prompt.
 
     Raises:
         InputError: The files are missing or damaged, or do not belong together.
@@ -53,14 +54,14 @@ def load_pretrained(
             raise InputError(f"{local}: is one file of a saved model. Give its folder, {local.parent}.")
         return read_pth(local, dtype)
     if is_adapter(local):
-        return read_adapter(local, dtype)
+        return read_adapter(local, dtype, allow_unmerged)
     if (local / "config.json").is_file():
         return read_transformers(str(local), dtype)
     if local.is_dir():
         return read_pth(only_pth_in(local), dtype)
     if is_hub_name(name):
         adapter = download_adapter(name)
-        return read_adapter(adapter, dtype) if adapter else read_transformers(name, dtype)
+        return read_adapter(adapter, dtype, allow_unmerged) if adapter else read_transformers(name, dtype)
     siblings = [str(sibling) for sibling in local.parent.glob("*") if sibling.is_dir() or sibling.suffix == ".pth"]
     raise InputError(f"{local}: no such file or folder. {WHAT_TO_GIVE}{did_you_mean(str(local), siblings)}")
 
@@ -120,10 +121,12 @@ def read_transformers(name: str, dtype: torch.dtype | None) -> tuple[PreTrainedM
     return model, tokenizer
 
 
-def read_adapter(folder: Path, dtype: torch.dtype | None) -> tuple[PreTrainedModel, PreTrainedTokenizerBase | None]:
+def read_adapter(
+    folder: Path, dtype: torch.dtype | None, allow_unmerged: bool = False
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase | None]:
     model, base_tokenizer = load_pretrained(base_of(folder), dtype=dtype)
     tokenizer = tokenizer_beside(str(folder))
-    return merge_adapter(model, folder), base_tokenizer if tokenizer is None else tokenizer
+    return merge_adapter(model, folder, allow_unmerged), base_tokenizer if tokenizer is None else tokenizer
 
 
 def download_adapter(name: str) -> Path | None:

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from peft import PromptTuningConfig, get_peft_model
 from tokenizers import SentencePieceBPETokenizer, Tokenizer
 from transformers import GPT2Config, GPT2LMHeadModel, TokenizersBackend
 
@@ -110,3 +111,20 @@ def test_a_mistake_is_one_line_and_status_2(command, message, capsys):
         main(command.split())
     out, err = capsys.readouterr()
     assert not out and err.count("\n") == 1 and message in err
+
+
+def test_a_tuned_prompt_generates_through_peft_and_is_not_converted(run, capsys):
+    tokenizer = CharTokenizer.from_pretrained("model")
+    config = GPT2Config(vocab_size=len(tokenizer), n_embd=16, n_layer=1, n_head=2, initializer_range=0.5)
+    GPT2LMHeadModel(config).save_pretrained("base")
+    tokenizer.save_pretrained("base")
+    tuning = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    adapted = get_peft_model(GPT2LMHeadModel.from_pretrained("base"), tuning)
+    adapted.save_pretrained("tuned")
+
+    options = ["--prompt", "ab", "--temperature", "0", "--max_new_tokens", "12"]
+    expected = generate_text(adapted, tokenizer, "ab", max_new_tokens=12, temperature=0)
+    assert run("generate", "tuned", *options) == f"{expected}\n" != run("generate", "base", *options)
+    with pytest.raises(SystemExit, match="2"):
+        main(["convert", "tuned", "merged"])
+    assert "adds virtual tokens" in capsys.readouterr().err
