@@ -1,6 +1,7 @@
 """`torch_compile`, block by block: all layers share one graph, so a deep model starts as soon as a shallow one."""
 
 import functools
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -112,6 +113,8 @@ class Compiler:
                     f"torch_compile failed, so the run goes on uncompiled: {type(cause).__name__}: {first_line}"
                 )
                 self.enabled = False
+                # torch 2.11's `checkpoint` keeps its saved-tensor hooks in force for as long as its frame lives.
+                traceback.clear_frames(error.__traceback__)
         return call(function)
 
 

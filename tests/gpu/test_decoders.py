@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch._dynamo.backends.common import aot_autograd
 from transformers import TrainerCallback
 from transformers.models.llama import modeling_llama
 
@@ -135,7 +136,7 @@ def test_compiled_checkpointing_repeats_its_dropout(tmp_path):
 @pytest.mark.parametrize("stage", ["fw_compiler", "bw_compiler"])
 def test_a_compiler_that_fails_gives_a_notice_and_an_uncompiled_run(stage, tmp_path, caplog, monkeypatch):
     compilers = {"fw_compiler": lambda graph, inputs: graph, stage: Mock(side_effect=OSError("no C compiler"))}
-    backend, compile = torch._dynamo.backends.common.aot_autograd(**compilers), torch.compile
+    backend, compile = aot_autograd(**compilers), torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend))
     settings = {"bf16": True, "torch_compile": True, "activation_checkpointing": True, "max_steps": 2}
     assert_update_matches_cpu(builder("llama"), tmp_path, **settings)
