@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from hf_pretrain import CausalLMTrainer, InputError, PackingCollator
+from tests.every_model.tiny import tiny_model
 from tests.trainers.decoders import assert_same_weights, decoder, documents, separate_loss, stepped
 
 EXAMPLES = documents([9, 5, 2])
@@ -127,11 +128,23 @@ def test_a_router_loss_is_the_same_however_two_documents_are_padded(name, argume
         assert_same_weights(stepped(model, CausalLMTrainer(model, arguments()).compute_loss(model, batch)), expected)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "gpt-oss", "bart"])
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "jamba", "bart"])
 def test_a_batch_of_nothing_but_padding_has_a_gradient_of_zero(name, arguments):
-    model = decoder(name, **ROUTER_LOSS)
-    loss = CausalLMTrainer(model, arguments()).compute_loss(model, padded([[0, 0, 0]]))
-    assert_same_weights(stepped(model, loss), decoder(name, **ROUTER_LOSS), atol=0)
+    model = tiny_model(name, **ROUTER_LOSS)
+    loss = CausalLMTrainer(model, arguments()).compute_loss(model, padded([[0, 0, 0]], [[0, 1, 2]]))
+    assert_same_weights(stepped(model, loss), tiny_model(name, **ROUTER_LOSS), atol=0)
+
+
+def test_a_subclass_that_calls_the_model_again_has_its_mask_heeded(arguments):
+    class TwoPasses(CausalLMTrainer):
+        def compute_loss(self, model, inputs, **options):
+            loss = super().compute_loss(model, inputs, **options)
+            seen.append(model(**second).logits)
+            return loss
+
+    model, second, seen = decoder("bloom"), padded([[0, 0, 3, 4]]), []
+    TwoPasses(model, arguments(max_steps=1, learning_rate=0), train_dataset=EXAMPLES, max_length=20).train()
+    torch.testing.assert_close(seen, [model(**second).logits])
 
 
 def test_a_penalty_that_covers_the_padding_is_found_and_gets_none(arguments, caplog):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,19 +122,20 @@ class Decoder:
     def _choose_and_run(
         self, model: nn.Module, batch: Inputs, objective: Objective | None, switches: ExitStack
     ) -> tuple[Any, Any]:
+        if self._own_loss.needs_mask and (real := real_tokens(batch)) is not None and not real.any():
+            batch |= _mask_from_labels(batch)  # A router's mean over no token at all is NaN.
         layout = _layout_of(batch, self._whole_rows)
         obstacle = self._attention_obstacle(batch, layout)
         # Every process must choose alike here, so a window counts whatever this batch's documents are.
         always_switched = obstacle is None and self._attention.window >= batch["input_ids"].shape[1]
         if self._must_unpack(batch, layout, always_switched, self._steady_length(objective)):
             switches.enter_context(without_cudnn_attention())
-            self._hide_right_padding(batch, switches)
-            return self._run_separately(model, batch, layout, objective)
+            with self._hiding_right_padding(batch):
+                return self._run_separately(model, batch, layout, objective)
 
         has_mask = "attention_mask" in batch
-        if self._own_loss.needs_mask and (not has_mask or not host_copy(batch["attention_mask"]).any()):
-            batch["shift_labels"] = upload(targets_of(batch), layout.device)
-            batch["attention_mask"] = upload(before_padding(batch), layout.device)
+        if self._own_loss.needs_mask and not has_mask:
+            batch |= _mask_from_labels(batch)
         if obstacle is None and not self._attention.keeps_own:
             switches.enter_context(per_document_attention(self.bare, self._attention.masked_windows))
             return self._run(model, batch | {"document_layout": layout}, objective)
@@ -142,21 +143,24 @@ class Decoder:
         if self._attention.attends and not self._attention.keeps_own:
             notify_once(f"Attention takes the model's own path, not the per-document one: {obstacle}.")
         if has_mask and not (len(layout.lengths) > len(batch["input_ids"]) and mask_only_pads(batch)):
-            self._hide_right_padding(batch, switches)
-            return self._run(model, batch, objective)
+            with self._hiding_right_padding(batch):
+                return self._run(model, batch, objective)
         # With any mask, transformers does not look for documents.
+        batch |= boundaries_for(self.bare, layout)
         if self._own_loss.needs_mask:
-            switches.enter_context(mask_for_the_loss_alone(self.bare, packed=True))
-        elif has_mask:
+            with mask_for_the_loss_alone(self.bare, packed=True):
+                return self._run(model, batch, objective)
+        if has_mask:
             if objective is not None:
                 batch["shift_labels"] = upload(targets_of(batch), layout.device)
             del batch["attention_mask"]
-        return self._run(model, batch | boundaries_for(self.bare, layout), objective)
+        return self._run(model, batch, objective)
 
-    def _hide_right_padding(self, batch: Inputs, switches: ExitStack) -> None:
+    def _hiding_right_padding(self, batch: Inputs) -> AbstractContextManager[None]:
         # Further inputs, such as images, may make tokens see later ones.
         if mask_only_pads(batch) and batch.keys() <= _KNOWN_COLUMNS:
-            switches.enter_context(mask_for_the_loss_alone(self.bare, packed=False))
+            return mask_for_the_loss_alone(self.bare, packed=False)
+        return nullcontext()
 
     def _steady_length(self, objective: Objective | None) -> float:
         """In a longer row, neither padding nor another document may be beside a document."""
@@ -253,6 +257,12 @@ class Decoder:
         outputs = model(**inputs)
         total = summed_cross_entropy(outputs.logits, targets, label_smoothing=objective.label_smoothing)
         return total * bool(num_labels), outputs
+
+
+def _mask_from_labels(batch: Inputs) -> Inputs:
+    """An `attention_mask` that ends at each row's last label, with the targets that it must leave as they are."""
+    device = batch["input_ids"].device
+    return {"attention_mask": upload(before_padding(batch), device), "shift_labels": upload(targets_of(batch), device)}
 
 
 def _layout_of(batch: Inputs, whole_rows: bool) -> DocumentLayout:
