@@ -141,6 +141,20 @@ def plain_document_attention(
     return torch.einsum("hqk,khd->qhd", F.dropout(scores.masked_fill(hidden, -math.inf).softmax(-1), dropout), value)
 
 
+def varlen_obstacle(query: Tensor, value: Tensor, dropout: float, alibi_slopes: Tensor | None) -> str | None:
+    """Say why torch's own `varlen_attn` cannot take this call, or return None if it can.
+
+    Kept for programs that import it. `document_attention` takes more calls, and asks `varlen_fallback_reason`.
+    """
+    if dropout:
+        return "has no dropout"
+    if alibi_slopes is not None:
+        return "has no ALiBi"
+    if query.shape[-1] % 8 or query.shape[-1] != value.shape[-1]:
+        return "needs one head size, a multiple of 8"
+    return varlen_fallback_reason(query)
+
+
 def _one_for_each_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     group = query.shape[1] // key.shape[1]
     return (key, value) if group == 1 else (key.repeat_interleave(group, 1), value.repeat_interleave(group, 1))
