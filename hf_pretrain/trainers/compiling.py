@@ -10,6 +10,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin, is_compiled_module
 from torch import nn
+from torch._C._dynamo.eval_frame import _set_lru_cache  # type: ignore[attr-defined]
 from torch._dynamo.exc import TorchDynamoException
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.output_capturing import _active_collector
@@ -21,6 +22,7 @@ _DYNAMO_SETTINGS = {
     "optimize_ddp": False,  # DDP already reduces between blocks, and would cut each into more graphs.
     "recompile_limit": 64,  # Each kind of block has a graph for training and one for evaluation, on shared code.
 }
+_WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
 class Compiler:
@@ -40,6 +42,27 @@ class Compiler:
         self.enabled = self._is_in_charge
         self._options = plugin.to_kwargs()
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
+        if self.enabled and accelerator.device.type == "cuda":
+            self._fit_to_cuda()
+
+    def _fit_to_cuda(self) -> None:
+        """CUDA graphs take each compiled call for a new step, and reuse the memory of the last one's results.
+
+        Here those are the next block's input, or gradients that are still being accumulated.
+        """
+        mode = self._options.get("mode", "default")
+        if self._options["backend"] == "cudagraphs":
+            notify_once("torch_compile is ignored: blocks are compiled one by one, which rules out CUDA graphs.")
+            self.enabled = False
+        elif mode in _WITHOUT_CUDA_GRAPHS:
+            self._options["mode"] = _WITHOUT_CUDA_GRAPHS[mode]
+            notify_once(
+                f"torch_compile_mode is {self._options['mode']}, not {mode}: blocks are compiled one by one, which "
+                "rules out CUDA graphs."
+            )
+        # Trainer turns TF32 on by torch's new switch. The autotuner reads the old one, and raises if they differ.
+        if mode.startswith("max-autotune") and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            torch.backends.cuda.matmul.allow_tf32 = True
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_compiled": {}}  # A hyperparameter search pickles the trainer.
@@ -102,8 +125,7 @@ class Compiler:
             try:
                 if function not in self._compiled:
                     self._compiled[function] = torch.compile(function, **self._options)
-                with _compiler_settings():
-                    return call(self._compiled[function])
+                return call(functools.partial(_with_compiler_settings, self._compiled[function]))
             except TorchDynamoException as error:
                 cause = getattr(error, "inner_exception", error)
                 if isinstance(cause, torch.OutOfMemoryError):
@@ -144,14 +166,22 @@ def _collecting(block: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-@contextmanager
-def _compiler_settings() -> Iterator[None]:
-    # The backward graph is compiled at once, while a failure can still be answered by running the block again.
-    with (
-        torch._dynamo.config.patch(_DYNAMO_SETTINGS),
-        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
-    ):
-        yield
+def _with_compiler_settings(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `compiled`, in a forward pass or in its recomputation, which must save the same tensors.
+
+    So the oldest graph that fits has to run. Dynamo would take the one that it used last, and that may be a graph for
+    any shape, made since the forward pass.
+    """
+    _set_lru_cache(False)
+    try:
+        # The backward graph is compiled at once, while a failure can still be answered by running the block again.
+        with (
+            torch._dynamo.config.patch(_DYNAMO_SETTINGS),
+            torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+        ):
+            return compiled(*args, **kwargs)
+    finally:
+        _set_lru_cache(True)
 
 
 def _blocks_of(module: nn.Module) -> list[nn.Module]:
