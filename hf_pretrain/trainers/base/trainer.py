@@ -26,6 +26,7 @@ from hf_pretrain.trainers.checks import blaming, check_arguments, check_best_met
 from hf_pretrain.trainers.compiling import Compiler
 from hf_pretrain.trainers.curves import TrainingCurves
 from hf_pretrain.trainers.flops import FlopCounter
+from hf_pretrain.trainers.hub_kernels import settle_hub_kernels
 from hf_pretrain.trainers.liger import check_liger, without_ligers_loss
 from hf_pretrain.trainers.progress import ProgressBar
 from hf_pretrain.trainers.schedule import exponential_decay
@@ -48,6 +49,7 @@ class BaseTrainer(Notices, Publishing, Recovery, Sharding):
         check_best_metric(self.args, self._metrics_to_minimize)
         self._keep_to_one_gpu()
         check_liger(self._bare_model, self.args)
+        settle_hub_kernels(self.model, self.args)
         self._compiler = Compiler(self.accelerator, self.model, self._compiles_itself, self._zero_stage == 3)
         self._rows_by_dataset: dict[tuple[int, bool, int | None], tuple[Any, Any]] = {}
         self._evaluation_sums: dict[str, float] = {}
@@ -61,6 +63,12 @@ class BaseTrainer(Notices, Publishing, Recovery, Sharding):
         if any(type(callback) is ProgressCallback for callback in self.callback_handler.callbacks):
             self.remove_callback(ProgressCallback)
             self.add_callback(self._progress_bar)
+
+    def call_model_init(self, trial: Any = None) -> torch.nn.Module:
+        model = super().call_model_init(trial)
+        if getattr(self, "is_in_train", False):  # The constructor sees to its own model.
+            settle_hub_kernels(model, self.args)
+        return model
 
     def _build_rows(self, dataset: Any, seed: int | None, training: bool) -> Rows | RowStream:
         """`seed` is None where the dataset's own order is wanted. Only training data may be a stream."""
