@@ -37,6 +37,7 @@ def test_a_type_keeps_every_promise_on_its_path(model_type):
     result = sweep.check_type(model_type)
     assert (result.not_built, result.refused, result.different, result.crashed) == (None, {}, {}, {})
     assert path_of(result) == KINDS[model_type]
+    assert any("keeps no cache" in notice for notice in result.notices["ppo"]) == (model_type == "rwkv")
 
 
 @pytest.mark.parametrize("model_type", REFUSED)

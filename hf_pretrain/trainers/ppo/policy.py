@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -97,7 +98,7 @@ class Policy:
         return bool(self._takes_padding)
 
     def _try_shortcuts(self, wrapper: nn.Module, ids: Tensor) -> None:
-        """Keep the cache, and then padding, only if the logits are those of a plain pass."""
+        """Keep the cache and padding as far as the logits stay those of a plain pass. The cache matters more."""
         ids = torch.cat([ids, ids.flip(1)])  # Some caches are right only for a single row.
         mask = torch.ones_like(ids)
         self._uses_cache = self._takes_padding = False
@@ -109,14 +110,15 @@ class Policy:
             if plain.isfinite().all() and not agree(logits, plain, self.is_low_precision):
                 raise Obstacle("gives other logits")
 
-        self._uses_cache = True
-        self._uses_cache = obstacle_to(check, ids, mask) is None
-        self._takes_padding = True
-        self._takes_padding = obstacle_to(check, F.pad(ids, (6, 0)), F.pad(mask, (6, 0))) is None
         config = self.bare.config.get_text_config()
         # Padding shifts the blocks of block-sparse attention, which shows only at greater lengths.
-        if hasattr(config, "index_block_size") and "indexed_attention" in (getattr(config, "layer_types", None) or ()):
-            self._takes_padding = False
+        has_blocks = hasattr(config, "index_block_size") and "indexed_attention" in getattr(config, "layer_types", ())
+        # Padded rows come with their positions, without which some caches are wrong. So both are tried together.
+        for uses_cache, takes_padding in itertools.product([True, False], [False] if has_blocks else [True, False]):
+            self._uses_cache, self._takes_padding = uses_cache, takes_padding
+            padding = (6 if takes_padding else 0, 0)
+            if obstacle_to(check, F.pad(ids, padding), F.pad(mask, padding)) is None:
+                return
 
     @contextlib.contextmanager
     def sampling(self, trunk_outputs: list[Tensor]) -> Iterator[None]:
