@@ -32,8 +32,8 @@ def write_table(page, results):
             by_cause[f"Not tested, as it could not be built: {_first_sentence(result.not_built)}"].append(result)
         if path := path_of(result):
             by_path[path].append(result)
-        for cause in {_cause_of(result, check) for check in result.refused}:
-            by_cause[cause].append(result)
+        if result.refused:
+            by_cause[_cause_of_refusal(result)].append(result)
         for words, limit in PPO_LIMITS.items():
             if "ppo" not in result.refused and any(words in notice for notice in result.notices.get("ppo", [])):
                 by_limit[limit].append(result)
@@ -50,11 +50,11 @@ def write_table(page, results):
     page.write_text(introduction + "\n".join(lines) + "\n")
 
 
-def _cause_of(result, check):
+def _cause_of_refusal(result):
     """A refusal starts with the name of the class, and its cause ends at a colon or a full stop."""
-    cause = _first_sentence(result.refused[check]).partition(":")[0].partition(" ")[2]
-    by_ppo_alone = check == "ppo" and result.refused[check] != result.refused.get("packed")
-    return f"Refused by PPO: it {cause}" if by_ppo_alone else f"Refused: it {cause}"
+    check, message = next(iter(result.refused.items()))
+    cause = _first_sentence(message).partition(":")[0].partition(" ")[2]
+    return f"Refused by PPO: it {cause}" if check == "ppo" else f"Refused: it {cause}"
 
 
 def _first_sentence(message):
