@@ -22,6 +22,7 @@ from hf_pretrain.trainers.run_folder import (
     ADAPTER_FOLDER,
     REPORTS,
     delete_replaced,
+    leftovers_in,
     outputs_in,
     outputs_set_aside,
     protect_inputs,
@@ -66,6 +67,7 @@ class Run:
         inputs = self._inputs | {name: getattr(options, name) for name in options.weights}
         inputs["resume_from_checkpoint"] = options.overwrite_output_dir and args.resume_from_checkpoint
         protect_inputs(self.folder, inputs)
+        self._leftovers = leftovers_in(self.folder, inputs) if self._overwrites and args.should_save else []
 
         earlier = None if options.overwrite_output_dir else self._earlier_run()
         self._is_new = earlier is None
@@ -95,7 +97,7 @@ class Run:
         try:
             with (
                 trainer._explaining_a_failed_write(self.folder),
-                outputs_set_aside(self.folder) if starts_here else contextlib.nullcontext(),
+                outputs_set_aside(self.folder, self._leftovers) if starts_here else contextlib.nullcontext(),
             ):
                 if starts_here:
                     self._record.write(self.folder)

@@ -3,7 +3,7 @@
 import contextlib
 import glob
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,27 @@ REPORTS = (RECORD_NAME, CURVES_NAME, SAMPLES_NAME)
 # An earlier run is either all in the first, or partly in the second and partly in the output folder.
 _REPLACED_FOLDER, _MOVING_FOLDER = ".replaced", ".moving"
 _RESULTS = re.compile(
-    rf"{MODEL_FILES.pattern}|{TOKENIZER_PARTS.pattern}|additional_chat_templates"  # What a push would take.
-    r"|checkpoint-\d+|adapter|(trainer_state|eval_results)\.json|training_args\.bin|ppo_\w+\.(json|safetensors)"
+    r"checkpoint-\d+|adapter|(adapter_|generation_|tokenizer_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors"
+    r"|model\.safetensors\.index\.json|tokenizer\.(json|model)|vocab\.json|merges\.txt"
+    r"|chat_template\.jinja|(added_tokens|special_tokens_map|trainer_state|gene_medians|eval_results)\.json"
+    r"|training_args\.bin|ppo_\w+\.(json|safetensors)"
 )
+_PUSHED = re.compile(rf"{MODEL_FILES.pattern}|{TOKENIZER_PARTS.pattern}|additional_chat_templates")
 
 
 def outputs_in(folder: Path) -> list[Path]:
     named = {*REPORTS, *CODE_FILES}
     return sorted(path for path in folder.glob("*") if path.name in named or _RESULTS.fullmatch(path.name))
+
+
+def leftovers_in(folder: Path, inputs: Mapping[str, Any]) -> list[Path]:
+    """The other files of a model in `folder`, which a push would take with the one that replaces it. Inputs stay."""
+    outputs = outputs_in(folder)
+    if all(path.name in REPORTS for path in outputs):
+        return []
+    read = {path for value in inputs.values() for pattern in _patterns(value) for path in _matches(pattern)}
+    pushed = [path for path in folder.iterdir() if _PUSHED.fullmatch(path.name)]
+    return [path for path in pushed if path not in outputs and path.resolve() not in read]
 
 
 def protect_inputs(output_dir: Path, inputs: Mapping[str, Any]) -> None:
@@ -36,7 +49,7 @@ def protect_inputs(output_dir: Path, inputs: Mapping[str, Any]) -> None:
     if (nearest := next(path for path in (folder, *folder.parents) if path.exists())).is_file():
         raise InputError(f"{output_dir}: {nearest.name} is a file. Give --output_dir a folder.")
     for name, value in inputs.items():
-        for pattern in filter(None, value if isinstance(value, list) else [value]):
+        for pattern in _patterns(value):
             for path in _matches(pattern):
                 searched = name.endswith(("data", "prompts")) and folder.is_relative_to(path)
                 if searched or path == folder or any(map(path.is_relative_to, outputs)):
@@ -44,11 +57,11 @@ def protect_inputs(output_dir: Path, inputs: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def outputs_set_aside(folder: Path) -> Iterator[None]:
+def outputs_set_aside(folder: Path, leftovers: Iterable[Path] = ()) -> Iterator[None]:
     """They come back after an error, unless `delete_replaced` was called before it."""
     try:
         if outputs := outputs_in(folder):
-            _move(outputs, folder / _MOVING_FOLDER)
+            _move([*outputs, *leftovers], folder / _MOVING_FOLDER)
             (folder / _MOVING_FOLDER).rename(folder / _REPLACED_FOLDER)
         yield
     except BaseException:
@@ -62,7 +75,8 @@ def settle_replacement(folder: Path) -> None:
     if replaced.is_dir() and any(fault_of(checkpoint) is None for checkpoint in checkpoints_in(folder)):
         delete_replaced(folder)
     elif replaced.is_dir():
-        for path in outputs_in(folder):
+        in_the_way = filter(Path.exists, (folder / path.name for path in replaced.iterdir()))
+        for path in sorted({*outputs_in(folder), *in_the_way}):
             (discard if path.is_dir() else Path.unlink)(path)
         replaced.rename(moving)
     if moving.is_dir():
@@ -79,6 +93,10 @@ def _move(paths: list[Path], folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     for path in paths:
         path.rename(folder / path.name)
+
+
+def _patterns(value: Any) -> list[str]:
+    return list(filter(None, value if isinstance(value, list) else [value]))
 
 
 def _matches(pattern: str) -> list[Path]:

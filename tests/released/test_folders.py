@@ -21,8 +21,9 @@ from hf_pretrain.formats import load_pretrained
 from tests.released import programs
 from tests.released.interface import ROOT
 
-# Of the way that the weights go in the run's second half.
-TOLERANCE = 1e-3
+# A share of the way that the weights go in a run's second half. With every vector instruction set turned off, the
+# error is under 1e-6.
+TOLERANCE = 1e-4
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +132,22 @@ def test_a_stopped_run_ends_on_the_released_weights(run, recipes, caplog):
 @pytest.mark.parametrize("change", ["--data_seed 1 --allow_changes", "--adam_beta1 0.85"])
 def test_another_order_or_setting_would_not(run, change):
     assert error_after_resuming(ROOT / "recipes", run, *change.split()) > 10 * TOLERANCE
+
+
+def test_an_input_in_the_output_folder_stays_usable():
+    """Its name is one that a push would take, but that this run does not write."""
+    tokenizer = shutil.copy("pieces/tokenizer.model", "stopped/baichuan/spiece.model")
+    flags = ["--tokenizer_path", tokenizer]
+    assert error_after_resuming(ROOT / "recipes", "baichuan", *flags) < TOLERANCE
+    programs.run_recipe(ROOT / "recipes", "baichuan", "stopped/baichuan", *flags, "--overwrite_output_dir")
+    assert Path(tokenizer).is_file()
+
+
+def test_a_run_starts_beside_files_that_it_does_not_write():
+    Path("run").mkdir()
+    Path("run/vocab.txt").write_text("mine")
+    programs.run_recipe(ROOT / "recipes", "baichuan", "run")
+    assert Path("run/vocab.txt").read_text() == "mine"
 
 
 def test_a_stream_is_shuffled_in_blocks_of_the_released_size():
