@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
-from hf_pretrain.errors import InputError
+from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.formats.merging import copy_of, merge_in_place, why_not_mergeable
 from hf_pretrain.formats.reading import explained, is_hub_name
 from hf_pretrain.formats.saved_adapters import without_spare_copies
@@ -83,6 +83,7 @@ def merge_adapter(model: PreTrainedModel, folder: Path, allow_unmerged: bool = F
         names = [name for name, layer in model.named_modules() if layer in tables]
         if (rows := saved_embedding_rows(folder, names)) not in (None, model.config.get_text_config().vocab_size):
             model.resize_token_embeddings(rows, mean_resizing=False)
+            _notify_of_lost_rows(model, folder, names)
         adapted = _attach(model, folder)
         if reason := why_not_mergeable(adapted):
             if allow_unmerged:
@@ -94,6 +95,18 @@ def merge_adapter(model: PreTrainedModel, folder: Path, allow_unmerged: bool = F
     return merged.requires_grad_().eval()
 
 
+def _notify_of_lost_rows(model: PreTrainedModel, folder: Path, tables: Sequence[str]) -> None:
+    """If LoRA targets one of two resized tables, peft saves that one alone."""
+    if len({id(model.get_submodule(name).weight) for name in tables}) == 1:
+        return
+    for name in tables:
+        if saved_embedding_rows(folder, [name]) is None:
+            notify_once(
+                f"{folder}: resizes the vocabulary but lacks {name}, whose new rows are drawn at random. To keep them, "
+                "name it in modules_to_save, or call merge_adapter() before saving."
+            )
+
+
 def _attach(model: PreTrainedModel, folder: Path) -> Any:
     from peft import PeftModel
 
@@ -103,7 +116,7 @@ def _attach(model: PreTrainedModel, folder: Path) -> Any:
     require_fit(
         f"{folder}: cannot apply the adapter to {model.name_or_path}",
         missing=report.missing_keys,
-        unexpected=without_spare_copies(report.unexpected_keys),
+        unexpected=without_spare_copies(report.unexpected_keys, adapted),
         misshapen=(),
         cure=f"Use the {CONFIG_NAME} and the base model that it was trained with.",
     )

@@ -27,10 +27,12 @@ def why_not_mergeable(adapted: Any) -> str | None:
             return "adds virtual tokens, which no weight can hold"
         if getattr(config, "alora_invocation_tokens", None):
             return "acts only after its invocation tokens"
-    if any(
-        isinstance(layer.get_base_layer(), NormHead) and hasattr(layer, "lora_A") for layer in _tuner_layers(adapted)
-    ):
-        return "adapts a NormHead, which merging would change"
+    for layer in _tuner_layers(adapted):
+        base = layer.get_base_layer()
+        if isinstance(base, NormHead) and hasattr(layer, "lora_A"):
+            return "adapts a NormHead, which merging would change"
+        if any(getattr(layer, "lora_bias", {}).values()) and getattr(base, "bias", None) is None:
+            return "adds a bias to a layer that has none"
     return None
 
 

@@ -65,14 +65,22 @@ def restore_adapters(model: Any, folder: Path, optional: Collection[str] = ()) -
         if model.peft_config[name].is_prompt_learning:  # peft loads this table by itself, and does not report it.
             restored.add(f"prompt_encoder.{name}.embedding.weight")
         else:
-            unexpected += without_spare_copies(report.unexpected_keys)
+            unexpected += without_spare_copies(report.unexpected_keys, model)
     missing = [name for name in not_restored(weights, [*restored, *optional]) if weights[name].requires_grad]
     require_fit(folder, missing=missing, unexpected=unexpected, misshapen=(), cure=OTHER_MODEL)
 
 
-def without_spare_copies(keys: Iterable[str]) -> list[str]:
-    """peft saves a resized embedding that is in `modules_to_save` a second time, under a name that it never loads."""
-    return [key for key in keys if ".modules_to_save." not in key]
+def without_spare_copies(keys: Iterable[str], model: Any) -> list[str]:
+    """Leave out what peft saves a second time with a resized vocabulary, under a name that it never loads.
+
+    That is an embedding in `modules_to_save`, and the trainable tokens of a head that is tied to the embedding.
+    """
+    tied_tokens = {
+        f"{name}.trainable_tokens_delta"
+        for name, layer in model.named_modules()
+        if getattr(layer, "tied_adapter", None)
+    }
+    return [key for key in keys if ".modules_to_save." not in key and key not in tied_tokens]
 
 
 @contextlib.contextmanager
