@@ -65,9 +65,11 @@ def _starts_with_ids(rows: list[list[str]]) -> bool:
     first, second = rows[:2]
     if "0" in (first[0], second[0]):
         return False
-    if not _counts_up([row for row in rows[1:] if row[0].isdecimal()]):
-        return True
+    has_gaps = not _counts_up([row for row in rows[1:] if row[0].isdecimal()])
     if not first[0].isdecimal():  # A header. Row numbers have no heading, or one of a few.
-        return len(first) == len(second) and not _ROW_NUMBER_HEADING.fullmatch(first[0])
+        is_named = len(first) == len(second) and not _ROW_NUMBER_HEADING.fullmatch(first[0])
+        return is_named or (has_gaps and len(second) == 2)  # A filtered table's row numbers have gaps too.
+    if has_gaps:
+        return True
     # With no header and no gap, the numbers are ids if the rest is a name and at most a feature type, as in 10x's list.
     return not second[1].startswith("ENS") and second[2:] in ([], ["Gene Expression"])

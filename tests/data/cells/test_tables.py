@@ -17,6 +17,7 @@ from hf_pretrain.data.cells.tokenized import attribute_of, subset
         (",symbol\n", "{},A1BG", [1, 2, 3, 9, 10], True),
         (",symbol\n", "{},A1BG", [0, 1, 2, 3, 7], False),
         ('"","id","symbol"\n', '"{}","7157","TP53"', [1, 2, 3, 4], False),
+        ('"","id","symbol"\n', '"{}","7157","TP53"', [1, 2, 3, 7], False),
         ('"id" "symbol"\n', '"{}" "7157" "TP53"', [1, 2, 3, 4], False),
         ("", "{}\tENSG01\tA1BG", [1, 2, 3, 4], False),
         ("", "{}\tFBgn01\tabd", [1, 2, 3, 4], False),
