@@ -35,6 +35,8 @@ class MacroF1(_ClassMetric):
 def accuracy_and_macro_f1(evaluation: EvalPrediction) -> dict[str, float]:
     """A `compute_metrics` for a classifier's logits."""
     labelled = evaluation.label_ids != IGNORED_LABEL
+    if not labelled.any():
+        return {}
     pairs = {"predictions": evaluation.predictions[labelled].argmax(-1), "references": evaluation.label_ids[labelled]}
     with tempfile.TemporaryDirectory() as folder:  # Even in memory, a metric makes folders in its cache.
         accuracy, macro_f1 = (metric(keep_in_memory=True, cache_dir=folder) for metric in (Accuracy, MacroF1))

@@ -1,5 +1,6 @@
 """Fine-tuning on one class for each cell."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
+from transformers.trainer_utils import PredictionOutput
 
 from hf_pretrain.data.cells.lengths import tokens_of
 from hf_pretrain.data.cells.rows import Collate, Seed
@@ -75,6 +77,14 @@ class CellClassifierTrainer(GeneformerTrainer):
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         return BaseTrainer.floating_point_ops(self, inputs)
 
+    def predict(self, *args: Any, **kwargs: Any) -> PredictionOutput:
+        """The logits of each cell, in order. A cell without `labels` gets the label -100, and is not scored."""
+        self.data_collator.needs_labels = False
+        try:
+            return super().predict(*args, **kwargs)
+        finally:
+            self.data_collator.needs_labels = True
+
     def prediction_step(
         self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
@@ -87,22 +97,25 @@ class CellClassifierTrainer(GeneformerTrainer):
         return (loss, None, None) if prediction_loss_only else (loss, logits, batch["labels"])
 
     def _summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
-        return {"loss": float(sums["nats"]) / sums["labels"]}
+        return {"loss": float(sums["nats"]) / (sums["labels"] or math.nan)}
 
 
 class _LabelledBatches:
     def __init__(self, pad_id: int, num_classes: int) -> None:
         self.pad_id, self.num_classes = pad_id, num_classes
+        self.needs_labels = True
 
     def __call__(self, examples: Sequence[Any], seeds: Sequence[Seed] = ()) -> dict[str, torch.Tensor]:
         cells = [torch.from_numpy(tokens_of(example)) for example in examples]
         labels = [example.get("labels") if isinstance(example, Mapping) else None for example in examples]
         for cell, label in zip(cells, labels, strict=True):
-            if label not in range(self.num_classes) or not len(cell):
+            is_valid = not self.needs_labels if label is None else label in range(self.num_classes)
+            if not (is_valid and len(cell)):
                 raise InputError(
                     f"A cell has {len(cell):,} tokens, and {label!r:.40} in `labels`. Each needs a token, and a class "
                     f"number from 0 to {self.num_classes - 1}."
                 )
         input_ids = pad_sequence(cells, batch_first=True, padding_value=self.pad_id)
         mask = (input_ids != self.pad_id).long()
-        return {"input_ids": input_ids, "attention_mask": mask, "labels": torch.tensor(labels, dtype=torch.long)}
+        classes = torch.tensor([IGNORED_LABEL if label is None else label for label in labels], dtype=torch.long)
+        return {"input_ids": input_ids, "attention_mask": mask, "labels": classes}

@@ -21,6 +21,7 @@ from hf_pretrain.data.cells.rows import CellRows, Collate, CollatedBatches, Mask
 from hf_pretrain.data.cells.sampler import LengthGroupedSampler, shuffled
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch
+from hf_pretrain.data.text.columns import BOUNDARY_COLUMNS, LOSS_MASKS
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 from hf_pretrain.trainers.base import BaseTrainer
@@ -151,6 +152,8 @@ class GeneformerTrainer(BaseTrainer):
                     checks.check_positions(batch, config, f"The cell in row {row:,} of {name}")
                 if masks_itself and isinstance(longest, Mapping) and "labels" in longest:
                     notify_once("The dataset's labels are ignored. To use them, pass a data_collator.")
+                if is_ours and isinstance(longest, Mapping):
+                    _notify_of_loss_columns(longest)
             self._surveys[id(dataset)] = _Survey(dataset, lengths, counts)
         return self._surveys[id(dataset)]
 
@@ -259,6 +262,13 @@ class GeneformerTrainer(BaseTrainer):
         names = {"loss": "nats", "unigram_loss": "unigram", "masked_accuracy": "right"}
         metrics = {metric: float(sums[total]) / (sums["labels"] or math.nan) for metric, total in names.items()}
         return metrics | {"perplexity": math.inf if metrics["loss"] > 700 else math.exp(metrics["loss"])}
+
+
+def _notify_of_loss_columns(cell: Mapping[str, Any]) -> None:
+    """Only by name: cells often carry lists of numbers, such as their counts or coordinates, that are metadata."""
+    for name in (*LOSS_MASKS, *BOUNDARY_COLUMNS, "weight", "weights", "sample_weight", "loss_weight", "loss_weights"):
+        if cell.get(name) is not None:
+            notify_once(f"The column `{name}` is ignored, and does not change the loss.")
 
 
 GeneformerPretrainer = GeneformerTrainer

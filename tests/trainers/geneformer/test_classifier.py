@@ -49,6 +49,15 @@ def test_evaluation_scores_each_cell_once(arguments):
     assert scores["eval_accuracy"] == pytest.approx((logits.argmax(1) == LABELS).float().mean().item())
 
 
+def test_cells_without_labels_are_predicted_but_not_evaluated(arguments):
+    trainer, cells = trainer_for(arguments(per_device_eval_batch_size=5)), Dataset.from_dict({"input_ids": EXPECTED})
+    output = trainer.predict(cells)
+    torch.testing.assert_close(torch.from_numpy(output.predictions), one_by_one(classifier()))
+    assert (output.label_ids == -100).all() and "test_accuracy" not in output.metrics
+    with pytest.raises(InputError, match="class number from 0 to 2"):
+        trainer.evaluate(cells)
+
+
 def test_metrics_equal_values_worked_by_hand():
     # F1 is 4/5 for class 0, 1/2 for 1, and 0 for 3 and 4. Class 2 never occurs.
     labels, predictions = np.array([0, 0, 0, 1, 1, 3, -100]), [0, 0, 1, 1, 4, 4, 0]

@@ -149,6 +149,7 @@ def test_saved_equals_trained(dictionary, arguments):
         ({}, {"data_collator": hide_thirds, "mlm_probability": 0.3}, "mlm_probability is ignored"),
         ({}, {"data_collator": stock_collator(seed=1)}, "has its own seed"),
         ({}, {"dataset": [{"input_ids": [5, 6], "labels": [5, -100]}]}, "labels are ignored"),
+        ({}, {"dataset": [{"input_ids": [5, 6], "loss_mask": [1, 0]}]}, "`loss_mask` is ignored"),
     ],
 )
 def test_what_is_ignored_or_dropped_is_said_once(settings, options, notice, arguments, caplog):
