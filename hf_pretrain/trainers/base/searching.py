@@ -47,9 +47,10 @@ class Searching(Trainer):
     ) -> Any:
         """Without `compute_objective`, the best trial has the lowest loss or the highest reward, in either direction.
 
-        As in Trainer, maximizing with `compute_metrics` ranks trials by the sum of those metrics.
+        As in Trainer, maximizing with `compute_metrics` ranks trials by the sum of those metrics. Passing Trainer's
+        `default_compute_objective` is the same as passing none: it would add up scores, losses and lengths alike.
         """
-        if compute_objective is None and isinstance(direction, str):
+        if compute_objective in (None, default_compute_objective) and isinstance(direction, str):
             compute_objective = functools.partial(self._objective, maximize=direction == "maximize")
         return super().hyperparameter_search(hp_space, compute_objective, n_trials, direction, *args, **kwargs)
 

@@ -55,5 +55,5 @@ def test_a_search_prefers_the_higher_reward(arguments, objective_of):
         reward_fn=lambda outputs: [2.0] * len(outputs),
         ppo_config=PPOConfig(num_rollouts=2, chunk_size=2, gen_kwargs={"max_new_tokens": 2}),
     )
-    assert objective_of(trainer) == -2
+    assert objective_of(trainer) == objective_of(trainer, compute_objective=default_compute_objective) == -2
     assert objective_of(trainer, direction="maximize") == 2
