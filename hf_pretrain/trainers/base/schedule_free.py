@@ -41,12 +41,15 @@ class ScheduleFree(Restoring):
             with master_weights(optimizer, self.deepspeed):
                 optimizer.eval()
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+    def _use_training_weights(self) -> None:
         """Trainer switches the mode too, but under DeepSpeed that would not reach the model."""
         if not self._trained_last and (optimizer := self._schedule_free_optimizer) is not None:
             with master_weights(optimizer, self.deepspeed):
                 optimizer.train()
         self._trained_last = True
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        self._use_training_weights()
         return super().training_step(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:

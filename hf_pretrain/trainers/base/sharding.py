@@ -205,6 +205,8 @@ class Sharding(Trainer):
         if self.model_wrapped is self.model:
             self.model_wrapped = merged
         self.model = merged
+        self.optimizer: Any = None  # It holds the adapter's weights, so another `train()` would change nothing.
+        self.lr_scheduler: Any = None
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         if self.deepspeed is None and self._zero_stage == 3:

@@ -212,6 +212,7 @@ class BaseTrainer(Notices, Publishing, Recovery, Sharding):
             self.control.should_training_stop = True
             return [], 0
         self._throughput.start_step()
+        self._use_training_weights()  # PPO makes its batches by sampling from the model.
         batches = [next(epoch_iterator) for _ in range(num_batches)]
         sums = self._sum_over_replicas(
             labels=sum(map(self._count_labels, batches)),
@@ -241,6 +242,8 @@ class BaseTrainer(Notices, Publishing, Recovery, Sharding):
         return self._flop_counter(getattr(inputs, "lengths", ()))
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        if self.optimizer is None and not any(weight.requires_grad for weight in self.model.parameters()):
+            raise InputError("Every weight is frozen, as after merge_adapter(). Call model.requires_grad_() first.")
         with blaming(f"optim {self.args.optim.value}"):
             return super().create_optimizer(*args, **kwargs)
 

@@ -40,8 +40,6 @@ def check_trainer(trainer: Trainer, config: PPOConfig, has_collator: bool) -> No
     args = trainer.args
     if trainer.is_fsdp_enabled or trainer.is_distributed_loading_by_transformers:
         raise InputError("PPO shards a model only with DeepSpeed. Use its ZeRO stage 3, as in --deepspeed zero3.")
-    if trainer.get_cp_size() * trainer.get_sp_size() > 1:
-        raise InputError("PPO cannot sample with a sequence split between processes. Use ZeRO or tensor parallelism.")
     if config.stop_sequences and not isinstance(trainer.processing_class, PreTrainedTokenizerBase):
         raise InputError("stop_sequences needs a tokenizer. Pass one as processing_class.")
 

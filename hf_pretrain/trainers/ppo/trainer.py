@@ -15,6 +15,7 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from hf_pretrain.data.rows import Batch
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.formats.saved_adapters import has_adapter
 from hf_pretrain.ops.transfers import host_copy
 from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 from hf_pretrain.trainers.base import BaseTrainer
@@ -145,6 +146,11 @@ class PPOTrainer(SideModules):
 
     def _experience(self, training: bool) -> Experience:
         config, policy, tokenizer = self.ppo_config, self._policy, self._tokenizer
+        if policy.reference is None and not has_adapter(self._saved_model):
+            raise InputError(
+                "The reference was the model without its adapter, which is now merged. Evaluate before "
+                "merge_adapter(), or make a new PPOTrainer with trainer.model.requires_grad_()."
+            )
         ends = setting_up.end_tokens(policy.bare, tokenizer, policy.vocab_size)
         distribution = Distribution(
             **config.training_gen_kwargs if training else config.gen_kwargs,

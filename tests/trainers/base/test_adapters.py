@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
+from peft import IA3Config, LoraConfig, PromptTuningConfig, TrainableTokensConfig, get_peft_model
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from hf_pretrain import InputError
@@ -16,6 +16,7 @@ from tests.launch import launch
 from tests.trainers.base.stored_models import stored_model
 from tests.trainers.base.test_restoring import SECOND_IS_BEST, new_trainer
 from tests.trainers.decoders import VOCAB, assert_same_weights
+from tests.trainers.ppo.plain import PROMPTS, policy, ppo_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -40,6 +41,13 @@ CASES = {
     "both ends, resized": ("llama", {}, lora(*BOTH_ENDS), 3),
     "tokens, tied": ("llama", TIED, lora(trainable_token_indices=[1, 7, 20]), 0),
     "tokens, resized": ("llama", {}, lora(trainable_token_indices=[7, VOCAB + 1]), 3),
+    "tokens, tied and resized": ("llama", TIED, lora(trainable_token_indices=[7, VOCAB + 1]), 3),
+    "tokens alone, tied and resized": (
+        "llama",
+        TIED,
+        functools.partial(TrainableTokensConfig, token_indices=[7, VOCAB]),
+        3,
+    ),
     "renamed head, resized": ("gpt_neox", {}, lora("query_key_value", bias="all"), 3),
     "experts": ("mixtral", {}, lora(target_parameters=["experts.gate_up_proj", "experts.down_proj"]), 0),
     "dora": ("llama", TIED, lora(use_dora=True), 0),
@@ -83,6 +91,7 @@ def plainly_loaded(folder):
 
 
 ALSO_INJECTED = ["saved ends, kept tied", "saved embedding, tied and resized", "both ends, kept tied", "tokens, tied"]
+ALSO_INJECTED += ["tokens, tied and resized"]
 
 
 @pytest.mark.parametrize(("case", "attach"), [*((c, wrap) for c in CASES), *((c, inject) for c in ALSO_INJECTED)])
@@ -147,6 +156,49 @@ def test_virtual_tokens_are_not_merged_away(tmp_path):
     config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(InputError, match="adds virtual tokens"):
         merge_in_place(wrap(stored_model("llama"), config))
+
+
+def test_a_bias_with_no_place_in_the_model_is_refused_before_anything_is_merged(tmp_path):
+    stored_model("llama", attention_bias=True).save_pretrained(tmp_path / "base")
+    config = lora("q_proj", "up_proj", lora_bias=True, init_lora_weights=False)()
+    adapted = wrap(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), config)
+    adapted.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(InputError, match="adds a bias"):
+        merge_in_place(adapted)
+    assert hasattr(adapted.get_base_model().model.layers[0].self_attn.q_proj, "lora_A")
+    torch.testing.assert_close(logits(load_pretrained(tmp_path / "adapter", allow_unmerged=True)[0]), logits(adapted))
+
+
+@pytest.mark.parametrize(("tied", "saved"), [(False, None), (True, None), (False, ["lm_head"])])
+def test_new_rows_that_peft_did_not_save_get_a_notice(tied, saved, tmp_path, caplog):
+    stored_model("llama", tie_word_embeddings=tied).save_pretrained(tmp_path / "base")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    model.resize_token_embeddings(VOCAB + 3, mean_resizing=False)
+    adapted = wrap(model, lora("embed_tokens", modules_to_save=saved)())
+    adapted.save_pretrained(tmp_path / "adapter")
+    is_lost = not torch.allclose(logits(load_pretrained(tmp_path / "adapter")[0]), logits(adapted), atol=2e-5)
+    assert is_lost == ("lacks lm_head" in caplog.text) == (not tied and not saved)
+
+
+def test_a_merged_model_trains_on_once_it_is_unfrozen(tmp_path):
+    trainer = new_trainer(tmp_path, builder(tmp_path, "dora"), max_steps=1, learning_rate=0.1, save_strategy="no")
+    trainer.train()
+    trainer.merge_adapter()
+    with pytest.raises(InputError, match="Every weight is frozen"):
+        trainer.train()
+    merged = logits(trainer.model.requires_grad_())
+    trainer.train()
+    assert (logits(trainer.model) - merged).abs().max() > 0.01
+
+
+def test_ppo_says_that_merging_has_taken_its_reference(arguments):
+    trainer = ppo_trainer(policy(), arguments(), trainer={"peft_config": lora()()})
+    trainer.merge_adapter()
+    with pytest.raises(InputError, match="Evaluate before merge_adapter"):
+        trainer.evaluate(PROMPTS)
+    assert ppo_trainer(trainer.model.requires_grad_(), arguments()).evaluate(PROMPTS)["eval_kl"] == pytest.approx(
+        0, abs=1e-6
+    )
 
 
 def under_zero3(folder, case, attach):

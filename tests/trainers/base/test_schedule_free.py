@@ -8,7 +8,8 @@ from tests.launch import launch
 from tests.trainers.base.runs import At, send
 from tests.trainers.base.stored_models import stored_model
 from tests.trainers.base.test_restoring import SECOND_IS_BEST, loaded, new_trainer
-from tests.trainers.decoders import assert_same_weights
+from tests.trainers.decoders import assert_same_weights, logged
+from tests.trainers.ppo.plain import PROMPTS, policy, ppo_trainer
 
 
 class AveragedSGD(torch.optim.Optimizer):
@@ -95,6 +96,14 @@ def test_the_best_model_is_saved_as_it_was_evaluated(tmp_path):
     trainer.train()
     trainer.save_model()
     assert_same_weights(loaded(tmp_path), loaded(tmp_path / "checkpoint-2"), atol=0)
+
+
+def test_ppo_samples_from_the_training_weights_after_an_evaluation(arguments):
+    args = arguments(max_steps=4, per_device_train_batch_size=4, eval_strategy="steps", eval_steps=2, logging_steps=1)
+    keywords = {"eval_dataset": PROMPTS, "optimizer_cls_and_kwargs": (AveragedSGD, {})}
+    trainer = ppo_trainer(policy(), args, trainer=keywords)
+    trainer.train()
+    assert max(logged(trainer, "logprob_gap_max")) < 1e-5
 
 
 def train_and_resume(folder, engine):
