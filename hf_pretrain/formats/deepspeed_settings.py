@@ -75,6 +75,12 @@ def update_old_sections(config: dict[str, Any]) -> None:
             config["zero_optimization"]["allgather_bucket_size"] = config.pop("allgather_size")
 
 
+def check_sections(config: Mapping[str, Any], place: str) -> None:
+    for key in _SECTIONS:
+        if not isinstance(config.get(key, {}), dict):
+            raise InputError(f"{place}: {key} is {config[key]!r}, but must be a section in braces.")
+
+
 def tensor_parallel_size(config: Mapping[str, Any]) -> int:
     return config.get("tensor_parallel", {}).get("autotp_size") or 1
 
@@ -120,9 +126,7 @@ def _check_keys(config: dict[str, Any], place: str) -> None:
     for key in sorted(config.keys() - _SPELT_RIGHT):
         if difflib.get_close_matches(key, _SPELT_RIGHT, cutoff=0.9):
             raise InputError(f"{place}: {key} is not a key of DeepSpeed's.{did_you_mean(key, _SPELT_RIGHT)}")
-    for key in _SECTIONS:
-        if not isinstance(config.get(key, {}), dict):
-            raise InputError(f"{place}: {key} is {config[key]!r}, but must be a section in braces.")
+    check_sections(config, place)
     if not isinstance(size := tensor_parallel_size(config), int) or size < 1:
         raise InputError(f"{place}: tensor_parallel.autotp_size is {size!r}, but must be a number of processes.")
 

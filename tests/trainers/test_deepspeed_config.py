@@ -73,6 +73,8 @@ def with_stock_arguments(folder):
 
     with pytest.raises(InputError, match="context and sequence parallelism"):
         trainer({"sequence_parallel_size": 2}, bf16=True)
+    with pytest.raises(InputError, match="optimizer is None, but must be a section"):
+        trainer({"optimizer": None}, bf16=True)
     with pytest.raises(InputError, match=r"DeepSpeed rejects this: .*warmup_lenght"):
         scheduler = {"type": "WarmupLR", "params": {"warmup_lenght": 3}}
         trainer({"scheduler": scheduler, "bf16": {"enabled": True}}, bf16=True).train()

@@ -11,7 +11,7 @@ from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.formats.deepspeed_settings import tensor_parallel_size, update_old_sections
+from hf_pretrain.formats.deepspeed_settings import check_sections, tensor_parallel_size, update_old_sections
 from hf_pretrain.formats.merging import merge_in_place
 from hf_pretrain.formats.saved_adapters import PEFT_PREFIX, has_adapter, is_peft_wrapper
 from hf_pretrain.trainers.deepspeed_config import (
@@ -75,6 +75,7 @@ class Sharding(Trainer):
         """transformers has read the file by now, and has passed over any key in another of DeepSpeed's spellings."""
         had_old_section = "bfloat16" in wrapped.config
         update_old_sections(wrapped.config)
+        check_sections(wrapped.config, self._deepspeed_place)
         use_one_spelling(wrapped.config, self._deepspeed_place)
         wrapped.set_stage_and_offload()
         if had_old_section and hasattr(wrapped, "trainer_config_process"):
