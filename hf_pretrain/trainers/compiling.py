@@ -10,7 +10,6 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin, is_compiled_module
 from torch import nn
-from torch._C._dynamo.eval_frame import _set_lru_cache  # type: ignore[attr-defined]
 from torch._dynamo.exc import TorchDynamoException
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.output_capturing import _active_collector
@@ -172,7 +171,8 @@ def _with_compiler_settings(compiled: Callable[..., Any], /, *args: Any, **kwarg
     So the oldest graph that fits has to run. Dynamo would take the one that it used last, and that may be a graph for
     any shape, made since the forward pass.
     """
-    _set_lru_cache(False)
+    set_lru_cache = torch._C._dynamo.eval_frame._set_lru_cache  # type: ignore[attr-defined]
+    set_lru_cache(False)
     try:
         # The backward graph is compiled at once, while a failure can still be answered by running the block again.
         with (
@@ -181,7 +181,7 @@ def _with_compiler_settings(compiled: Callable[..., Any], /, *args: Any, **kwarg
         ):
             return compiled(*args, **kwargs)
     finally:
-        _set_lru_cache(True)
+        set_lru_cache(True)
 
 
 def _blocks_of(module: nn.Module) -> list[nn.Module]:
