@@ -83,7 +83,7 @@ def pad(examples):
     return {"input_ids": ids, "attention_mask": ids != 0, "labels": ids.masked_fill(ids == 0, -100)}
 
 
-@pytest.mark.parametrize(("name", "options"), [("roberta", {}), ("llama", {"data_collator": pad})])
+@pytest.mark.parametrize(("name", "options"), [("roberta", {}), ("stablelm", {"data_collator": pad})])
 def test_shapes_that_change_are_kept_from_cudnn(name, options, tmp_path):
     settings = {"max_steps": 2, "activation_checkpointing": True}
     first, second = assert_update_matches_cpu(builder(name, **options), tmp_path, bf16=True, **settings).steps

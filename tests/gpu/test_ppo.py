@@ -102,6 +102,7 @@ def test_sampling_casts_frozen_weights_once_and_caches_keys_in_bf16(tmp_path, mo
     lengths, cached, update = {"min_new_tokens": 4, "max_new_tokens": 4}, [], DynamicCache.update
     trainer = builder(lora=True, gen_kwargs=lengths)(arguments(tmp_path, **BF16))
     frozen = trainer.model.get_base_model().model.layers[0].mlp.down_proj.weight
+    sample(trainer)  # The first time also probes the model.
 
     def recording(*args, **kwargs):
         keys, values = update(*args, **kwargs)
