@@ -1,6 +1,7 @@
 """Ctrl-C and SIGTERM as a request to stop, which the program honours when it is ready."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import threading
@@ -37,6 +38,25 @@ class StopRequest:
                 os.write(2, b"\nSaving at the end of this step. Ctrl-C again stops without saving.\n")
         elif number == signal.SIGINT and time.monotonic() - self._received_at > _SECONDS_OF_ECHO:
             raise KeyboardInterrupt
+
+
+def worker_context(start_method: str | None) -> Any:
+    """The `multiprocessing_context` that goes with `obey_only_the_parent`."""
+    if (start_method or multiprocessing.get_start_method()) != "fork":
+        return start_method
+    return _WorkerContext()
+
+
+if hasattr(multiprocessing.context, "ForkContext"):
+
+    class _Worker(multiprocessing.context.ForkProcess):
+        def run(self) -> None:
+            # torch may start a thread before it calls `worker_init_fn`, and SIGTERM goes to any that does not block it.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] if hasattr(signal, "sigwaitinfo") else [])
+            super().run()
+
+    class _WorkerContext(multiprocessing.context.ForkContext):
+        Process = _Worker
 
 
 def obey_only_the_parent(worker_id: int) -> None:

@@ -17,7 +17,7 @@ from hf_pretrain.data.rows import Batch, Rows, RowSampler, RowStream, StreamSett
 from hf_pretrain.data.text.dropped import describe_dropped
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.ops.transfers import upload
-from hf_pretrain.signals import obey_only_the_parent
+from hf_pretrain.signals import obey_only_the_parent, worker_context
 from hf_pretrain.trainers.base.notices import Notices
 from hf_pretrain.trainers.base.publishing import Publishing
 from hf_pretrain.trainers.base.recovery import Recovery
@@ -170,10 +170,11 @@ class BaseTrainer(Notices, Publishing, Recovery, Sharding):
         )
 
     def _loader_options(self) -> dict[str, Any]:
+        workers, start_method = self.args.dataloader_num_workers, self.args.dataloader_multiprocessing_context
         return {
-            "num_workers": self.args.dataloader_num_workers,
+            "num_workers": workers,
             "prefetch_factor": self.args.dataloader_prefetch_factor,
-            "multiprocessing_context": self.args.dataloader_multiprocessing_context,
+            "multiprocessing_context": worker_context(start_method) if workers else start_method,
             "worker_init_fn": obey_only_the_parent,
             # A loader would otherwise draw from the global generator, and shift dropout's masks after a resume.
             "generator": torch.Generator().manual_seed(self.args.seed),

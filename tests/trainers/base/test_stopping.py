@@ -42,6 +42,10 @@ def test_a_signal_saves_even_where_nothing_else_is_saved(tmp_path):
 
 
 def test_loader_workers_outlive_a_signal_to_the_whole_job(tmp_path):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)  # From now on, torch starts a thread in each worker before `worker_init_fn` runs.
+    torch.set_num_threads(threads)
+
     def signal_every_process(model):
         workers = [worker.pid for worker in set(multiprocessing.active_children()) - others]
         assert len(workers) == 2
