@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 from pathlib import Path
 
@@ -21,6 +22,8 @@ from hf_pretrain.errors import notify_once
 def pytest_collection_finish():
     """Every `train()` runs a full garbage collection, which would otherwise walk all that the libraries import."""
     gc.freeze()
+    # pytest gives a handler to each logger that does not propagate, and torch then serializes every traced graph.
+    logging.getLogger("torch.__trace").propagate = True
 
 
 def pytest_sessionfinish():

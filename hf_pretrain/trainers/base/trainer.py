@@ -41,6 +41,7 @@ class BaseTrainer(Notices, Publishing, Recovery, Sharding):
     _compiles_itself = False  # Otherwise accelerate compiles the whole model.
     _groups_by_length = False
     _metrics_to_minimize: tuple[str, ...] = ("loss", "perplexity", "bits_per_byte")
+    _unwrapped: tuple[Any, PreTrainedModel] | None = None
 
     def __init__(self, *args: Any, final_learning_rate: float | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -294,5 +295,7 @@ class BaseTrainer(Notices, Publishing, Recovery, Sharding):
     @property
     def _bare_model(self) -> PreTrainedModel:
         """The transformers model inside any distributed, compiled or adapter wrapper."""
-        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        return model.get_base_model() if hasattr(model, "get_base_model") else model
+        if self._unwrapped is None or self._unwrapped[0] is not self.model:  # Unwrapping takes milliseconds.
+            model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+            self._unwrapped = self.model, model.get_base_model() if hasattr(model, "get_base_model") else model
+        return self._unwrapped[1]
