@@ -37,7 +37,7 @@ class SequenceLayout:
     @cached_property
     def offsets(self) -> Tensor:
         """Where each sequence starts and the last one ends: a row for the queries, and one for the keys."""
-        return F.pad(torch.tensor([self.queries, self.keys]).cumsum(1), (1, 0)).to(self.device, torch.int32)
+        return upload(F.pad(torch.tensor([self.queries, self.keys]).cumsum(1), (1, 0)).int(), self.device)
 
     def gpu_attention(self, like: Tensor, dropout: float = 0.0) -> Callable[..., Tensor]:
         """Return `attend(query, key, value, scale=, dropout=)`, which is one kernel call that the compiler can trace.

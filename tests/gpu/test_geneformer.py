@@ -1,5 +1,7 @@
 """Pretraining, classifying and embedding cells on a CUDA device."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -229,3 +231,29 @@ def test_embeddings_are_the_cpus_without_cudnn():
     np.testing.assert_allclose(embeddings, expected, atol=2e-2)
     assert len(seen.sdpa) > 1
     assert not seen.cudnn_shapes
+
+
+@pytest.mark.parametrize(("dropout", "kept"), [(0.0, True), (NEGLIGIBLE_DROPOUT, False)])
+def test_a_chosen_flash_attention_is_kept_unless_it_would_lose_the_dropout(
+    dropout, kept, tmp_path, monkeypatch, caplog
+):
+    def kernel(
+        query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, is_causal, softmax_scale, **_
+    ):
+        boundaries = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+        return torch.ops.aten._flash_attention_forward(
+            query, key, value, *boundaries, 0.0, is_causal, False, scale=softmax_scale
+        )[0]
+
+    def choose(model):
+        model.config._attn_implementation = "flash_attention_3"
+        return model
+
+    # transformers' own dispatch, with torch's kernel in place of a package that may not be installed.
+    chosen = Mock(side_effect=kernel)
+    loaded = (None, chosen, None, None, None), (lambda **options: options, None)
+    monkeypatch.setattr("transformers.modeling_flash_attention_utils.lazy_import_flash_attention", lambda *_: loaded)
+    trained = assert_update_matches_cpu(pretrainer(dropout, wrap=choose), tmp_path, max_steps=2, **BF16, **BATCH)
+    assert chosen.call_count == 2 * LAYERS * kept
+    assert not trained.steps[-1].uploads
+    assert ("may leave out the model's attention dropout" in caplog.text) != kept

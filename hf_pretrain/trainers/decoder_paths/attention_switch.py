@@ -19,6 +19,7 @@ from hf_pretrain.trainers.decoder_paths.padding import mask_for_the_loss_alone
 from hf_pretrain.trainers.decoder_paths.probe import PROBE_LENGTHS, Obstacle, Probe, obstacle_to, swapped
 
 IMPLEMENTATION = "per_document"
+FLASH_WITH_DROPOUT = "flash_attention_2"
 _MASKED_WINDOW = "_masked_window"
 _PROBE_ROWS = 2  # Flash attention treats a single row specially.
 _DEFAULT_IMPLEMENTATIONS = (None, "eager", "sdpa")
@@ -108,7 +109,7 @@ def _keeps_own_attention(config: PreTrainedConfig, isolates: bool, can_replace: 
     settings = config.get_text_config().to_dict()
     has_dropout = any(value for key, value in settings.items() if _ATTENTION_DROPOUT.search(key))
     # The probe runs without dropout, and transformers leaves it out, without a word, for a kernel that has none.
-    if isolates and (name == "flash_attention_2" or not has_dropout):
+    if isolates and (name == FLASH_WITH_DROPOUT or not has_dropout):
         return True
     if can_replace:
         reason = "may leave out the model's attention dropout" if isolates else "does not keep packed documents apart"

@@ -15,6 +15,7 @@ import torch
 from accelerate.utils import is_compiled_module
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.bert import modeling_bert
 
 from hf_pretrain.errors import notify_once
@@ -26,6 +27,7 @@ from hf_pretrain.ops.precision import product_dtype
 from hf_pretrain.ops.transfers import host_copy, upload
 from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 from hf_pretrain.trainers.compiling import Compiler
+from hf_pretrain.trainers.decoder_paths.attention_switch import FLASH_WITH_DROPOUT
 from hf_pretrain.trainers.decoder_paths.probe import swapped
 
 _PARTS_OF_LAYER = {
@@ -131,8 +133,6 @@ def calling_unpadded(model: nn.Module, bert: Any, compiler: Compiler | None, **o
             compiler = None
         elif compiler is not None and compiler.enabled and bert.device.type != "cuda":
             notify_once("torch_compile is ignored: unpadded BERT is compiled only on CUDA.")
-        if (chosen := bert.config._attn_implementation) not in ("eager", "sdpa"):
-            notify_once(f"{chosen} is ignored: unpadded BERT has its own attention, on a GPU PyTorch's flash kernel.")
         stack.enter_context(unpadded(bert, compiler=compiler, **options))
         yield
 
@@ -206,7 +206,9 @@ def _run_layer(
     """Run `_layer` with the attention that suits the device, and checkpointed and compiled as asked."""
     attention = layer.attention.self
     attend: Callable[..., Tensor] = partial(bidirectional_attention, layout=layout)
-    if hidden.is_cuda and any(layout.queries):
+    if _keeps_chosen_attention(attention, hidden) and any(layout.queries):
+        attend = partial(_chosen_attention, attention, _flash_boundaries(layout))
+    elif hidden.is_cuda and any(layout.queries):
         like = hidden.new_empty(0, attention.attention_head_size, dtype=product_dtype(hidden))
         attend = layout.gpu_attention(like, _attention_dropout(attention))
     is_checkpointed = layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()
@@ -219,6 +221,36 @@ def _run_layer(
     if compiler is not None and hidden.is_cuda and layer.training:  # Evaluation is too short to pay for more graphs.
         return compiler.run(function, layer, attend, *inputs, checkpoint=call)
     return call(function, layer, attend, *inputs)
+
+
+def _keeps_chosen_attention(attention: Any, hidden: Tensor) -> bool:
+    """Whether the user chose a flash attention that can run here, and that will not leave out the dropout."""
+    chosen = attention.config._attn_implementation
+    if chosen in ("eager", "sdpa"):
+        return False
+    if "flash" not in chosen or not hidden.is_cuda or product_dtype(hidden).itemsize != 2:
+        notify_once(f"{chosen} is ignored: unpadded BERT takes only a flash attention, on a GPU and in 16 bits.")
+        return False
+    if _attention_dropout(attention) and chosen != FLASH_WITH_DROPOUT:
+        notify_once(f"{chosen} is ignored in training: it may leave out the model's attention dropout.")
+        return False
+    return True
+
+
+def _flash_boundaries(layout: SequenceLayout) -> dict[str, Any]:
+    queries, keys = layout.offsets
+    longest = {"max_length_q": max(layout.queries), "max_length_k": max(layout.keys)}
+    return {"cu_seq_lens_q": queries, "cu_seq_lens_k": keys, **longest}
+
+
+def _chosen_attention(
+    attention: Any, boundaries: dict[str, Any], *states: Tensor, scale: float, dropout: float
+) -> Tensor:
+    """Call transformers' attention function on queries, keys and values of (tokens, heads, head size), as one row."""
+    attend = ALL_ATTENTION_FUNCTIONS[attention.config._attn_implementation]
+    rows = [tensor.transpose(0, 1)[None] for tensor in states]
+    output, _ = attend(attention, *rows, None, dropout=dropout, scaling=scale, is_causal=False, **boundaries)
+    return output[0]
 
 
 def _with_new_shapes(run: Callable[..., Tensor], layer: Any, attend: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
