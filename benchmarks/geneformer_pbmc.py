@@ -19,7 +19,7 @@ from datasets import load_from_disk
 from transformers import BertForMaskedLM, set_seed
 
 from benchmarks.timing import describe_machine, markdown_table
-from hf_pretrain.cell_embeddings import embed_cells
+from hf_pretrain.cells.embeddings import embed_cells
 from hf_pretrain.data.cells.tokenizing import tokenize_cells
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from hf_pretrain.recipes import pretrain_geneformer

@@ -17,7 +17,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from benchmarks.timing import markdown_table
-from hf_pretrain.trainers.checkpoints import checkpoints_in, fault_of
+from hf_pretrain.files.checkpoints import checkpoints_in, fault_of
 
 _TEXT = "--hidden_size 32 --max_length 64 --per_device_train_batch_size 4 --gradient_accumulation_steps 2"
 RECIPES = {

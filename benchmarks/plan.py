@@ -17,8 +17,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 from benchmarks.timing import describe_machine, markdown_table
 from hf_pretrain import CausalLMTrainer, GeneformerTrainer
-from hf_pretrain.trainers.planning.job import Job
-from hf_pretrain.trainers.planning.memory import ENGINES, estimate
+from hf_pretrain.runs.planning.job import Job
+from hf_pretrain.runs.planning.memory import ENGINES, estimate
 from tests.launch import launch, launched_arguments
 
 _LENGTH, _VOCABULARY = 256, 4096

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from benchmarks.timing import describe_machine, markdown_table
 from hf_pretrain.recipes import train_ppo
-from hf_pretrain.trainers.ppo.recipe import RandomWalks
+from hf_pretrain.runs.ppo import RandomWalks
 
 WALKS_FROM_A_NODE, MOVES, BAR = 100, 9, 0.95
 

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, P
 from benchmarks.timing import describe_machine, markdown_table
 from hf_pretrain.data.prompts import read_prompts
 from hf_pretrain.recipes import train_ppo
-from hf_pretrain.trainers.ppo.recipe import PPOOptions, parse_ppo_arguments
+from hf_pretrain.runs.ppo import PPOOptions, parse_ppo_arguments
 
 BATCH, SHOWN, BAR = 64, 8, 0.80
 

@@ -15,7 +15,8 @@ from benchmarks.timing import describe_machine
 from hf_pretrain.data.text.documents import Documents
 from hf_pretrain.data.text.packing import PackingPlan
 from hf_pretrain.formats.tokenizers import load_tokenizer
-from hf_pretrain.trainers import load_text, parse_arguments
+from hf_pretrain.runs import parse_arguments
+from hf_pretrain.runs.text import load_text
 
 
 def targets(documents: Documents, max_length: int) -> np.ndarray:

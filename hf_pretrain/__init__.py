@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
+from hf_pretrain import _moved
 from hf_pretrain.errors import InputError, TrainingDiverged, TrainingInterrupted
 from hf_pretrain.models.configuration_baichuan import BaichuanConfig
 from hf_pretrain.models.configuration_open_llama import OpenLlamaConfig
@@ -65,6 +66,8 @@ for _name in ("BaichuanTokenizer", "BaiChuanTokenizer"):
         exist_ok=True,
     )
 
+_moved.install()
+
 # In a checkout, recipes/ and ds_configs/ lie beside the package. Once installed, they are inside it.
 _checkout = Path(__file__).parents[1]
 if (_checkout / "setup.cfg").is_file():
@@ -73,27 +76,27 @@ if (_checkout / "setup.cfg").is_file():
 # Loaded on first use, because Trainer brings in much that using a model does not need.
 _LAZY_EXPORTS = {
     "CausalLMTrainer": "hf_pretrain.trainers.causal_lm",
-    "CellClassifierTrainer": "hf_pretrain.trainers.geneformer.classifier",
-    "GeneformerPretrainer": "hf_pretrain.trainers.geneformer.trainer",
-    "GeneformerTrainer": "hf_pretrain.trainers.geneformer.trainer",
-    "LengthGroupedSampler": "hf_pretrain.data.cells.sampler",
-    "PPOConfig": "hf_pretrain.trainers.ppo.config",
-    "PPOTrainer": "hf_pretrain.trainers.ppo.trainer",
-    "PackingCollator": "hf_pretrain.data.text.collator",
-    "classifier_reward": "hf_pretrain.trainers.ppo.rewards",
-    "training_arguments": "hf_pretrain.trainers.older_arguments",
+    "CellClassifierTrainer": "hf_pretrain.trainers.cells.classifier",
+    "GeneformerPretrainer": "hf_pretrain.trainers.cells.pretraining",
+    "GeneformerTrainer": "hf_pretrain.trainers.cells.pretraining",
+    "LengthGroupedSampler": "hf_pretrain.data.cells.rows",
+    "PPOConfig": "hf_pretrain.trainers.rl.ppo.config",
+    "PPOTrainer": "hf_pretrain.trainers.rl.ppo.trainer",
+    "PackingCollator": "hf_pretrain.data.text.packing",
+    "classifier_reward": "hf_pretrain.trainers.rl.rewards",
+    "training_arguments": "hf_pretrain.runs.legacy.training_arguments",
 }
 
 if TYPE_CHECKING:
-    from hf_pretrain.data.cells.sampler import LengthGroupedSampler
-    from hf_pretrain.data.text.collator import PackingCollator
+    from hf_pretrain.data.cells.rows import LengthGroupedSampler
+    from hf_pretrain.data.text.packing import PackingCollator
+    from hf_pretrain.runs.legacy.training_arguments import training_arguments
     from hf_pretrain.trainers.causal_lm import CausalLMTrainer
-    from hf_pretrain.trainers.geneformer.classifier import CellClassifierTrainer
-    from hf_pretrain.trainers.geneformer.trainer import GeneformerPretrainer, GeneformerTrainer
-    from hf_pretrain.trainers.older_arguments import training_arguments
-    from hf_pretrain.trainers.ppo.config import PPOConfig
-    from hf_pretrain.trainers.ppo.rewards import classifier_reward
-    from hf_pretrain.trainers.ppo.trainer import PPOTrainer
+    from hf_pretrain.trainers.cells.classifier import CellClassifierTrainer
+    from hf_pretrain.trainers.cells.pretraining import GeneformerPretrainer, GeneformerTrainer
+    from hf_pretrain.trainers.rl.ppo.config import PPOConfig
+    from hf_pretrain.trainers.rl.ppo.trainer import PPOTrainer
+    from hf_pretrain.trainers.rl.rewards import classifier_reward
 else:
 
     def __getattr__(name: str) -> object:

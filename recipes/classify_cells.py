@@ -9,7 +9,8 @@ from transformers.hf_argparser import HfArg
 
 from hf_pretrain import CellClassifierTrainer
 from hf_pretrain.errors import InputError, exit_on_input_error, notify_once
-from hf_pretrain.trainers import CellOptions, Run, cell_model, label_cells, load_cells, parse_arguments
+from hf_pretrain.runs import Run, parse_arguments
+from hf_pretrain.runs.cells import CellOptions, cell_model, label_cells, load_cells
 
 
 @dataclass

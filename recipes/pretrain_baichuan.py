@@ -10,8 +10,9 @@ from transformers.hf_argparser import HfArg
 
 from hf_pretrain import BaichuanConfig, CausalLMTrainer
 from hf_pretrain.errors import exit_on_input_error
-from hf_pretrain.formats.baichuan_settings import deepspeed_settings, rename_flags
-from hf_pretrain.trainers import DecoderOptions, Run, load_starting_point, load_text, new_config, parse_arguments
+from hf_pretrain.runs import Run, load_starting_point, parse_arguments
+from hf_pretrain.runs.legacy.baichuan import deepspeed_settings, rename_flags
+from hf_pretrain.runs.text import DecoderOptions, load_text, new_config
 
 
 @dataclass

@@ -8,7 +8,8 @@ from transformers.hf_argparser import HfArg
 
 from hf_pretrain import GeneformerTrainer
 from hf_pretrain.errors import exit_on_input_error
-from hf_pretrain.trainers import CellOptions, Run, cell_model, hold_out_cells, load_cells, parse_arguments
+from hf_pretrain.runs import Run, parse_arguments
+from hf_pretrain.runs.cells import CellOptions, cell_model, hold_out_cells, load_cells
 
 
 @dataclass

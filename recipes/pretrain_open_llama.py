@@ -9,16 +9,10 @@ from transformers.hf_argparser import HfArg
 
 from hf_pretrain import CausalLMTrainer, OpenLlamaConfig
 from hf_pretrain.errors import exit_on_input_error
-from hf_pretrain.formats.open_llama_settings import MODEL_OPTIONS, load_weights, original_settings, read_model_config
-from hf_pretrain.trainers import (
-    DecoderOptions,
-    Run,
-    SampleGeneration,
-    load_starting_point,
-    load_text,
-    new_config,
-    parse_arguments,
-)
+from hf_pretrain.runs import Run, load_starting_point, parse_arguments
+from hf_pretrain.runs.legacy.open_llama import MODEL_OPTIONS, load_weights, original_settings, read_model_config
+from hf_pretrain.runs.text import DecoderOptions, load_text, new_config
+from hf_pretrain.trainers.callbacks import SampleGeneration
 
 PROMPTS = [
     "The oldest way to cross a river is",

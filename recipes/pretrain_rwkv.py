@@ -9,7 +9,7 @@ from transformers.hf_argparser import HfArg
 from hf_pretrain import CausalLMTrainer, CharTokenizer, Rwkv4Config
 from hf_pretrain.data.text import ConsecutiveWindows, LongText, RandomWindows, demo_text, notify_of_overlap
 from hf_pretrain.errors import exit_on_input_error, notify_once
-from hf_pretrain.trainers import RecipeOptions, Run, first_process_first, load_starting_point, parse_arguments
+from hf_pretrain.runs import RecipeOptions, Run, first_process_first, load_starting_point, parse_arguments
 
 WARMUP_STEPS_WHEN_CONTINUING = 50  # Saved weights come without Adam's moments.
 

@@ -4,15 +4,8 @@ from collections.abc import Sequence
 
 from hf_pretrain import PPOTrainer
 from hf_pretrain.errors import exit_on_input_error
-from hf_pretrain.trainers import Run
-from hf_pretrain.trainers.ppo.recipe import (
-    PPOOptions,
-    RandomWalksTask,
-    Summary,
-    Task,
-    ThroughputTask,
-    parse_ppo_arguments,
-)
+from hf_pretrain.runs import Run
+from hf_pretrain.runs.ppo import PPOOptions, RandomWalksTask, Summary, Task, ThroughputTask, parse_ppo_arguments
 
 
 @exit_on_input_error()

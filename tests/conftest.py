@@ -14,6 +14,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 from huggingface_hub import constants as hub_constants
+from transformers import TrainingArguments
 from transformers.utils import logging as transformers_logging
 
 from hf_pretrain.errors import notify_once
@@ -56,6 +57,35 @@ def hub(tmp_path_factory, monkeypatch):
     assert HUB.url == hub_constants.ENDPOINT
     monkeypatch.setattr(hub_constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(hub_constants, "HF_HUB_CACHE", str(tmp_path_factory.mktemp("downloads")))
-    monkeypatch.setattr("hf_pretrain.formats.pushing._SECONDS_BEFORE_RETRIES", (0, 0))
+    monkeypatch.setattr("hf_pretrain.hub.push._SECONDS_BEFORE_RETRIES", (0, 0))
     with HUB.serving():
         yield HUB
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    """Quiet settings under which one step of plain SGD leaves the gradient in the weights."""
+
+    def make(**changes):
+        settings = {
+            "output_dir": tmp_path / "run",
+            "use_cpu": True,
+            "optim": "sgd",
+            "learning_rate": 0.1,
+            "lr_scheduler_type": "constant",
+            "max_grad_norm": 0,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "disable_tqdm": True,
+        }
+        return TrainingArguments(**settings | changes)
+
+    return make
+
+
+@pytest.fixture(autouse=True)
+def no_drawing(request, monkeypatch):
+    """A picture takes longer than these tests' whole runs."""
+    folder = request.path.relative_to(Path(__file__).parent).parts[0]
+    if folder in ("trainers", "fastpaths", "distributed", "runs") and "curves" not in request.node.name:
+        monkeypatch.setattr("hf_pretrain.trainers.callbacks.curves.draw_curves", lambda history, path: None)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hf_pretrain.trainers.launching import prepare_launch
+from hf_pretrain.distributed.launching import prepare_launch
 
 _SERVER = multiprocessing.get_context("forkserver")
 _LIBRARIES = ["datasets", "deepspeed", "numba", "peft", "pytest", "torch._inductor.compile_fx"]

@@ -115,8 +115,8 @@ def workspace(files, hub, tmp_path, monkeypatch):
 
     check = TrainingArguments.__post_init__
     monkeypatch.setattr(TrainingArguments, "__post_init__", shortened)
-    monkeypatch.setattr("hf_pretrain.trainers.run._SAMPLE_TOKENS", 5)
-    monkeypatch.setattr("hf_pretrain.trainers.curves.draw_curves", lambda history, path: path.touch())
+    monkeypatch.setattr("hf_pretrain.runs.run._SAMPLE_TOKENS", 5)
+    monkeypatch.setattr("hf_pretrain.trainers.callbacks.curves.draw_curves", lambda history, path: path.touch())
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
 
 
@@ -140,7 +140,7 @@ def run_command(line, monkeypatch):
         raise Parsed
 
     with monkeypatch.context() as patch, pytest.raises(Parsed):
-        patch.setattr("hf_pretrain.trainers.arguments.prepare_launch", stop)
+        patch.setattr("hf_pretrain.runs.arguments.prepare_launch", stop)
         patch.setenv("WORLD_SIZE", "8")
         main(shlex.split(flags))
 

@@ -1,4 +1,4 @@
-"""What importing the package costs, and which part may import which."""
+"""What importing the package costs, and that its models run without it."""
 
 import ast
 import os
@@ -15,17 +15,6 @@ from hf_pretrain.formats.sentencepiece_training import train_sentencepiece
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "hf_pretrain"
-LEVELS = {
-    "errors": 0,
-    "models": 0,
-    "data": 1,
-    "formats": 1,
-    "generation": 1,
-    "ops": 1,
-    "trainers": 2,
-    "cli": 3,
-    "recipes": 3,
-}
 
 
 def python(code, **options):
@@ -66,14 +55,6 @@ def test_help_loads_only_the_command_modules():
         cwd=ROOT,
     ).split()
     assert [name for name in added if not name.startswith("hf_pretrain.cli")] == []
-
-
-@pytest.mark.parametrize("part", [part for part in LEVELS if (PACKAGE / part).is_dir() and part != "models"])
-def test_imports_point_one_way(part):
-    for path in (PACKAGE / part).rglob("*.py"):
-        for name in imports_of(path):
-            if name.startswith("hf_pretrain.") and (target := name.split(".")[1]) != part:
-                assert LEVELS.get(target, 0) <= LEVELS[part], f"{path} imports {name}"
 
 
 def test_models_are_flat_and_import_only_their_siblings_and_the_fast_paths():

@@ -7,11 +7,11 @@ import pytest
 from hf_pretrain import InputError
 from hf_pretrain.data.prompts import read_prompts
 from hf_pretrain.data.text import Corpus, LongText
-from hf_pretrain.formats.deepspeed_settings import read_deepspeed
-from hf_pretrain.formats.open_llama_settings import original_settings, read_model_config
-from hf_pretrain.formats.settings import read_settings
-from hf_pretrain.formats.trlx_settings import read_trlx_keys
-from hf_pretrain.trainers.presets import lineage
+from hf_pretrain.distributed.deepspeed_files import read_deepspeed
+from hf_pretrain.files.settings import read_settings
+from hf_pretrain.runs.legacy.open_llama import original_settings, read_model_config
+from hf_pretrain.runs.legacy.trlx import read_trlx_keys
+from hf_pretrain.runs.presets import lineage
 
 TEXTS = ["Un café.", "中文"]
 PROMPTS = [{"prompt": text} for text in TEXTS]

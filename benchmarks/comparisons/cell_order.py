@@ -26,7 +26,7 @@ SIDES = {OURS: True, "stock sampler": False}
 def read_lengths(folder: str | Path | None) -> np.ndarray:
     if folder is None:  # About those of blood cells in droplet data.
         return np.random.default_rng(0).lognormal(np.log(600), 0.45, 10_000).clip(150, 2048).astype(np.int16)
-    from hf_pretrain.data.cells.lengths import cell_lengths
+    from hf_pretrain.data.cells.checks import cell_lengths
 
     return cell_lengths(load_from_disk(str(folder)))
 

@@ -21,7 +21,7 @@ from benchmarks.harness.alone import Contestant, SideFailedError
 from benchmarks.harness.report import mebibytes, spread
 from benchmarks.harness.settings import ROOT, Settings
 from benchmarks.timing import describe_machine, markdown_table
-from hf_pretrain.trainers.throughput import peak_flops
+from hf_pretrain.trainers.callbacks.throughput import peak_flops
 
 NAMES = ["llama", "geneformer", "rwkv", "loss"]
 NO_MEASUREMENT = "These figures come from tiny sizes or a simulated device. They are no measurements."

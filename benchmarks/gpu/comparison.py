@@ -56,7 +56,7 @@ def our_mfu(results: Mapping[str, Result]) -> float | None:
 
 def preset(name: str) -> dict[str, Any]:
     """A shipped preset's settings, as a recipe sees them on a GPU."""
-    from hf_pretrain.trainers.presets import lineage, merge
+    from hf_pretrain.runs.presets import lineage, merge
 
     layers = [layer for file in lineage(name) for layer in (file.own, file.on_gpu)]
     return merge([{key: setting.value for key, setting in layer.items()} for layer in layers])

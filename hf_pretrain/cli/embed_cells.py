@@ -34,11 +34,10 @@ def run(args: argparse.Namespace) -> None:
     import numpy as np
     from transformers import BertForSequenceClassification, BertModel
 
-    from hf_pretrain.cell_embeddings import check_choice, embed_cells, principal_components
-    from hf_pretrain.formats.cell_models import load_cell_model, read_cell_config, read_cell_vocabulary
-    from hf_pretrain.formats.cell_picture import draw_cells
-    from hf_pretrain.formats.embedding_file import add_results, cell_table, require_anndata, write_embeddings
-    from hf_pretrain.formats.writing import check_destination, move_into_place, staging_for
+    from hf_pretrain.cells.embeddings import check_choice, embed_cells, principal_components
+    from hf_pretrain.cells.models import load_cell_model, read_cell_config, read_cell_vocabulary
+    from hf_pretrain.cells.outputs import add_results, cell_table, draw_cells, require_anndata, write_embeddings
+    from hf_pretrain.files.writing import check_destination, move_into_place, staging_for
 
     output = args.output.expanduser()
     if output.suffix.lower() != ".h5ad":

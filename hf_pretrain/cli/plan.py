@@ -34,8 +34,8 @@ def gibibytes(text: str) -> float:
 
 
 def run(args: argparse.Namespace) -> None:
-    from hf_pretrain.trainers.planning.job import read_job
-    from hf_pretrain.trainers.planning.report import GIB, describe_plan
+    from hf_pretrain.runs.planning.job import read_job
+    from hf_pretrain.runs.planning.report import GIB, describe_plan
 
     names = (*_SIZES, "tokens", "precision", "use_cpu")
     flags = {name: value for name in names if (value := getattr(args, name)) is not None}

@@ -13,9 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from hf_pretrain.formats.publishable import notify_of_other_files, require_model
-    from hf_pretrain.formats.pushing import push_folder
-    from hf_pretrain.formats.uploading import Repository
+    from hf_pretrain.hub.push import push_folder
+    from hf_pretrain.hub.repository import Repository
+    from hf_pretrain.hub.snapshot import notify_of_other_files, require_model
 
     folder = args.folder.expanduser()
     require_model(folder)

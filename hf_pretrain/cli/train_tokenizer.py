@@ -23,8 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from hf_pretrain.data.text import Corpus
+    from hf_pretrain.files.run_files import STALE_TOKENIZER_FILES
+    from hf_pretrain.files.writing import check_destination, move_into_place, staging_for
     from hf_pretrain.formats.sentencepiece_training import train_sentencepiece
-    from hf_pretrain.formats.writing import STALE_TOKENIZER_FILES, check_destination, move_into_place, staging_for
 
     output = args.output.expanduser()
     check_destination(output, is_file=False, overwrite=args.overwrite)

@@ -14,11 +14,11 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.text.file_formats import Entries, read_entries
-from hf_pretrain.data.text.files import PathLike, data_suffix
 from hf_pretrain.data.text.layouts import BrokenRecord
 from hf_pretrain.data.text.shards import Shard, find_shards
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
-from hf_pretrain.textfile import find_fault, read_chunks
+from hf_pretrain.files.finding import PathLike, data_suffix
+from hf_pretrain.files.text import find_fault, read_chunks
 
 Prompt = dict[str, Any]
 

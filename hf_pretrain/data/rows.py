@@ -1,14 +1,16 @@
 """What a trainer asks of its data: the batch at any place of any epoch, without reading what comes before it."""
 
 import abc
-from collections.abc import Callable, Iterator, Sequence
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from transformers import TrainingArguments
 
 from hf_pretrain.errors import collecting_notices
 
@@ -109,3 +111,61 @@ class RowStream(abc.ABC):
 
     @abc.abstractmethod
     def load(self, checkpoint: Path) -> None: ...
+
+
+# Tells one training set from another at a cost that does not grow with its size.
+
+
+_SAMPLES = 256
+_COLUMNS = ("input_ids", "labels", "text", "prompt")
+
+
+def fingerprint(dataset: Any) -> str | None:
+    """The dataset's own `digest`, or else its size and a digest of examples spread over it. A stream has neither."""
+    if isinstance(digest := getattr(dataset, "digest", None), str):
+        return digest
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        return None
+    size = f"{len(dataset):,} examples"
+    if isinstance(dataset, Rows):
+        return size
+    indices = np.unique(np.linspace(0, len(dataset) - 1, _SAMPLES).astype(np.int64)).tolist()
+    digest = _digest(dataset, indices)
+    return f"{size} ({digest})" if digest == _digest(dataset, indices) else size  # Some crop at random.
+
+
+def _digest(dataset: Any, indices: list[int]) -> str:
+    digest = hashlib.sha256()
+    for example in map(dataset.__getitem__, indices):
+        values: list[Any] = [*map(example.get, _COLUMNS)] if isinstance(example, Mapping) else [example]
+        for value in values:
+            plain = value.tolist() if hasattr(value, "tolist") else value
+            if isinstance(plain, str | list | int):  # Anything else might print its address.
+                digest.update(repr(plain).encode())
+    return digest.hexdigest()[:12]
+
+
+_WORDING = {
+    "broken_lines": "broken lines",
+    "damaged_files": "damaged files' ends",
+    "escaped_newlines": "literal backslash-n pairs in instructions",
+    "empty_documents": "empty documents",
+    "unpaired_messages": "dialogue messages without a partner",
+    "short_documents": "documents under min_tokens",
+    "short_document_tokens": "tokens in those short documents",
+    "cut_tokens": "tokens of documents longer than a row",
+}
+REASONS = tuple(_WORDING)
+
+
+def describe_dropped(counts: Mapping[str, float]) -> str:
+    return ", ".join(f"{counts[reason]:,.0f} {words}" for reason, words in _WORDING.items() if counts.get(reason))
+
+
+LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")
+BOUNDARY_COLUMNS = ("position_ids", "seq_lengths")
+
+
+def data_seed(args: TrainingArguments) -> int:
+    """The seed of the data's order, windows and masks."""
+    return args.seed if args.data_seed is None else args.data_seed

@@ -12,9 +12,8 @@ from transformers.modeling_utils import load_state_dict
 
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.formats.merging import copy_of, merge_in_place, why_not_mergeable
-from hf_pretrain.formats.reading import explained, is_hub_name
+from hf_pretrain.formats.reading import explained, is_hub_name, require_fit
 from hf_pretrain.formats.saved_adapters import without_spare_copies
-from hf_pretrain.formats.weight_checks import require_fit
 
 CONFIG_NAME, WEIGHTS_NAME = "adapter_config.json", "adapter_model.safetensors"
 _EMBEDDINGS = ("lm_head", "embed_tokens", "embed_in", "wte", "word_embeddings")

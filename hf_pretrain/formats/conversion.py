@@ -6,14 +6,14 @@ from pathlib import Path
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_pretrain.errors import InputError
+from hf_pretrain.files.run_files import STALE_FILES
+from hf_pretrain.files.writing import check_destination, move_into_place, staging_for
 from hf_pretrain.formats.llama_stock import why_not_llama, write_llama
 from hf_pretrain.formats.loading import load_pretrained
 from hf_pretrain.formats.merging import merge_in_place
-from hf_pretrain.formats.rwkv_pth import why_not_pth, write_pth
+from hf_pretrain.formats.rwkv_pth import VOCAB_NAME, why_not_pth, write_pth
 from hf_pretrain.formats.rwkv_stock import why_not_stock, write_stock
-from hf_pretrain.formats.rwkv_vocab import VOCAB_NAME
 from hf_pretrain.formats.saved_adapters import has_adapter
-from hf_pretrain.formats.writing import STALE_FILES, check_destination, move_into_place, staging_for
 from hf_pretrain.models.modeling_decoder import DecoderForCausalLM
 from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM
 

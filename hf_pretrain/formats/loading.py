@@ -18,14 +18,14 @@ from transformers import (
 from transformers.utils import has_file
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.files.run_files import TOKENIZER_FILES
 from hf_pretrain.formats.adapters import CONFIG_NAME as ADAPTER_CONFIG_NAME
 from hf_pretrain.formats.adapters import base_of, is_adapter, merge_adapter
-from hf_pretrain.formats.reading import explained, is_hub_name
+from hf_pretrain.formats.reading import explained, is_hub_name, name_some, require_fit
 from hf_pretrain.formats.rwkv_pth import read_pth, stand_ins_for
 from hf_pretrain.formats.rwkv_stock import config_from_stock, tokenizer_from_stock
 from hf_pretrain.formats.saved_weights import complete_loading_report
-from hf_pretrain.formats.tokenizers import TOKENIZER_FILES, load_tokenizer
-from hf_pretrain.formats.weight_checks import name_some, require_fit
+from hf_pretrain.formats.tokenizers import load_tokenizer
 from hf_pretrain.models.configuration_decoder import DecoderConfig
 from hf_pretrain.models.configuration_rwkv4 import Rwkv4Config
 from hf_pretrain.models.tokenization_char import CharTokenizer

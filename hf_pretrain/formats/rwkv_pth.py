@@ -4,8 +4,11 @@ That vocabulary has only characters. Reading keeps the model's size, and gives o
 removes their rows, so the file always has the size that the original code works out from its corpus.
 """
 
+import codecs
 import functools
+import json
 import re
+import unicodedata
 import warnings
 from pathlib import Path
 
@@ -14,8 +17,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.formats.rwkv_vocab import VOCAB_NAME, read_vocab, write_vocab
-from hf_pretrain.formats.weight_checks import require_fit
+from hf_pretrain.formats.reading import require_fit
 from hf_pretrain.models.configuration_rwkv4 import Rwkv4Config
 from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM
 from hf_pretrain.models.tokenization_char import CharTokenizer
@@ -168,3 +170,46 @@ def stand_ins_for(tokenizer: CharTokenizer) -> list[list[int]]:
     """The original reads an unknown character as a space. The nearest thing to an EOS is a newline."""
     space, newline = (max(tokenizer.characters.find(character), 0) for character in " \n")
     return [[tokenizer.pad_token_id, space], [tokenizer.eos_token_id, newline], [tokenizer.unk_token_id, space]]
+
+
+# The original RWKV `vocab.json`: an object from decimal ids to characters, in UTF-16, with no special tokens.
+
+
+VOCAB_NAME = "vocab.json"
+_VOCAB_CURE = "Use the vocab.json that the training run wrote."
+
+
+def read_vocab(path: Path) -> CharTokenizer:
+    try:
+        # Given bytes, json tells UTF-8, UTF-16 and UTF-32 apart, with or without a BOM. Pairs keep repeated ids.
+        entries = json.loads(path.read_bytes(), object_pairs_hook=tuple)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). {_VOCAB_CURE}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path}: byte {error.start} is not valid {error.encoding}. Save the whole file as UTF-8 or UTF-16."
+        ) from error
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}, line {error.lineno}, column {error.colno}: not JSON ({error.msg}). {_VOCAB_CURE}"
+        ) from error
+
+    if not isinstance(entries, tuple) or not all(key.isdecimal() and isinstance(value, str) for key, value in entries):
+        raise InputError(f'{path}: does not map ids to characters, as in {{"0": "a", "1": "b"}}. {_VOCAB_CURE}')
+    characters = {int(key): recompose(character) for key, character in entries}
+    if gaps := [index for index in range(len(entries)) if index not in characters]:
+        raise InputError(f"{path}: has {len(entries)} entries, but none with id {gaps[0]}. {_VOCAB_CURE}")
+    try:
+        return CharTokenizer.from_characters([characters[index] for index in range(len(entries))])
+    except ValueError as error:
+        raise InputError(f"{path}: {error} {_VOCAB_CURE}") from error
+
+
+def recompose(character: str) -> str:
+    """Undo an editor's splitting of an accent from its letter. NFC would also change some whole characters."""
+    return unicodedata.normalize("NFC", character) if len(character) > 1 else character
+
+
+def write_vocab(tokenizer: CharTokenizer, path: Path) -> None:
+    text = json.dumps(dict(enumerate(tokenizer.characters)), ensure_ascii=False)
+    path.write_bytes(codecs.BOM_UTF16_LE + text.encode("utf-16-le"))

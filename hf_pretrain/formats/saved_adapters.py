@@ -8,9 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from hf_pretrain.errors import InputError
-from hf_pretrain.formats.reading import explained
+from hf_pretrain.formats.reading import explained, require_fit
 from hf_pretrain.formats.saved_weights import OTHER_MODEL, not_restored
-from hf_pretrain.formats.weight_checks import require_fit
 
 PEFT_PREFIX = "base_model.model."
 

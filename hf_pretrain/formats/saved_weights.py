@@ -28,9 +28,9 @@ from transformers.utils import (
     cached_file,
 )
 
+from hf_pretrain.distributed.shards import full_shape
 from hf_pretrain.errors import InputError
-from hf_pretrain.formats.reading import explained
-from hf_pretrain.formats.weight_checks import require_fit
+from hf_pretrain.formats.reading import explained, require_fit
 
 OTHER_MODEL = "Build the model as it was when this was saved."
 _OLD_BUFFERS = (r"rotary_emb\.inv_freq$", r"\.position_ids$")  # Earlier versions of transformers saved these.
@@ -101,11 +101,6 @@ def not_restored(weights: dict[str, Any], restored: Iterable[str]) -> list[str]:
     """The names in `weights` whose tensor was restored under no name. A tied weight has several."""
     done = {id(weights[name]) for name in restored if name in weights}
     return [name for name, weight in weights.items() if id(weight) not in done]
-
-
-def full_shape(weight: Tensor) -> torch.Size:
-    """A weight's shape, also while ZeRO-3 holds only a shard of it."""
-    return torch.Size(getattr(weight, "ds_shape", weight.shape))
 
 
 def _best_conversions(model: nn.Module, folder: Path, optional: Collection[str]) -> tuple[list[Any], Misfit]:

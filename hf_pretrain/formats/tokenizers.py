@@ -11,7 +11,6 @@ from hf_pretrain.formats.reading import explained, is_hub_name
 from hf_pretrain.formats.sentencepiece_file import require_whole
 from hf_pretrain.models.tokenization_sentencepiece import SentencePieceTokenizer
 
-TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "merges.txt")
 _USUAL_EOS_TOKENS = ("<|endoftext|>", "</s>", "<eos>")
 
 

@@ -35,3 +35,8 @@ def is_on_host(tensor: Tensor) -> bool:
 def host_copy(tensor: Tensor) -> Tensor:
     """Return the tensor's values on the host. This waits for the device unless it came from `upload`, unchanged."""
     return _sources[tensor][0] if not tensor.is_cpu and is_on_host(tensor) else tensor.cpu()
+
+
+def true_positions(mask: Tensor, device: torch.device) -> Tensor:
+    """Where a mask on the host is true, once flattened. A GPU is indexed with these, since a mask makes it wait."""
+    return upload(mask.flatten().nonzero().squeeze(1), device)

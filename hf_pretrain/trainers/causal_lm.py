@@ -2,36 +2,37 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from accelerate import Accelerator
+from accelerate.utils import recursively_apply
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase, Trainer, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput
 
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
-from hf_pretrain.data.text.collator import PackingCollator
 from hf_pretrain.data.text.document_rows import ExampleRows, example_rows_for, rows_for
 from hf_pretrain.data.text.documents import Documents
-from hf_pretrain.data.text.special_tokens import notify_of_repeated_bos, special_ids
-from hf_pretrain.data.text.token_bytes import TokenBytes
+from hf_pretrain.data.text.packing import PackingCollator
+from hf_pretrain.data.text.tokens import TokenBytes, notify_of_repeated_bos, special_ids
 from hf_pretrain.errors import InputError, notify_once, use_notice_log
+from hf_pretrain.fastpaths.batches import count_labels, targets_of
+from hf_pretrain.fastpaths.decoder import Decoder, Objective
+from hf_pretrain.fastpaths.fused_loss import next_labels
+from hf_pretrain.fastpaths.kernels import liger_layers
+from hf_pretrain.fastpaths.probe import Probe
 from hf_pretrain.models.modeling_baichuan import BaichuanForCausalLM
 from hf_pretrain.models.modeling_open_llama import OpenLlamaForCausalLM
 from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM
-from hf_pretrain.ops.transfers import host_copy
+from hf_pretrain.ops.transfers import host_copy, upload
 from hf_pretrain.trainers.base import BaseTrainer
-from hf_pretrain.trainers.checks import check_keywords
-from hf_pretrain.trainers.context_length import context_length, learns_positions
-from hf_pretrain.trainers.decoder_paths.decoder import Decoder, Objective
-from hf_pretrain.trainers.decoder_paths.fused_loss import next_labels
-from hf_pretrain.trainers.decoder_paths.probe import Probe
-from hf_pretrain.trainers.decoder_paths.targets import count_labels, targets_of
-from hf_pretrain.trainers.liger import liger_layers
-from hf_pretrain.trainers.neftune import noise_by_document
-from hf_pretrain.trainers.predictions import by_example, gather_over_replicas
+from hf_pretrain.trainers.base.checks import check_keywords, context_length, learns_positions
+from hf_pretrain.trainers.base.neftune import noise_by_document
 
 _LONGEST_DEFAULT_ROW = 4096
 # Checkpoints record this. Version 1 ignored loss masks and the boundaries in packed rows, and kept a repeated BOS.
@@ -107,7 +108,7 @@ class CausalLMTrainer(BaseTrainer):
     def _settings_to_record(self) -> dict[str, Any]:
         return super()._settings_to_record() | {"reading_version": self._reading_version}
 
-    def _build_rows(self, dataset: Any, seed: int | None, training: bool) -> Any:
+    def build_rows(self, dataset: Any, seed: int | None, training: bool) -> Any:
         eos, legacy = self._special_ids("eos_token_id"), training and self._reading_version == 1
         return rows_for(dataset, self._tokenizer, self._collator(), seed, training, eos_token_ids=eos, legacy=legacy)
 
@@ -146,7 +147,7 @@ class CausalLMTrainer(BaseTrainer):
     def _vocab_size(self) -> int:
         return self._bare_model.config.get_text_config().vocab_size
 
-    def _count_labels(self, batch: Batch) -> int:
+    def count_labels(self, batch: Batch) -> int:
         if self.compute_loss_func is not None:
             batch.pop("shift_labels", None)  # The user's function shifts `labels` itself.
             targets = next_labels(batch["labels"])
@@ -232,7 +233,7 @@ class CausalLMTrainer(BaseTrainer):
             objective = Objective(penalties=True, logits=return_outputs, label_smoothing=smoothing)
             total, outputs = self._decoder().run(model, inputs, objective)
             num_labels = count_labels(inputs)
-            loss = total / max(num_labels, 1) * self._share_of_step(num_labels, num_items_in_batch)
+            loss = total / max(num_labels, 1) * self.share_of_step(num_labels, num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
 
     # Evaluation
@@ -258,11 +259,11 @@ class CausalLMTrainer(BaseTrainer):
         targets = targets_of(inputs)
         predicted = targets[targets != IGNORED_LABEL]
         self._check_batch(inputs, predicted)
-        batch, decoder = self._on_device(inputs), self._decoder()
+        batch, decoder = self.on_device(inputs), self._decoder()
         with torch.no_grad(), self.compute_loss_context_manager(), self._fused_layers():
             nats, outputs = decoder.run(model, batch, Objective(penalties=False, logits=not prediction_loss_only))
         num_bytes = self._token_bytes.total(predicted.tolist()) if self._token_bytes else 0
-        self._add_to_evaluation(nats=nats.item(), labels=len(predicted), bytes=num_bytes)
+        self.add_to_evaluation(nats=nats.item(), labels=len(predicted), bytes=num_bytes)
         loss = nats / max(len(predicted), 1)
         if prediction_loss_only:
             return loss, None, None
@@ -272,7 +273,7 @@ class CausalLMTrainer(BaseTrainer):
             inputs["input_ids"] = by_example(inputs["input_ids"], slots)
         return loss, by_example(outputs.logits, slots), by_example(batch["labels"], slots)
 
-    def _summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
+    def summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
         if not sums["labels"]:
             if isinstance(self.callback_handler.eval_dataloader.dataset, ExampleRows):
                 return {"loss": math.nan}  # Predictions need no labels.
@@ -282,3 +283,31 @@ class CausalLMTrainer(BaseTrainer):
         if sums["bytes"]:
             metrics["bits_per_byte"] = sums["nats"] / math.log(2) / sums["bytes"]
         return metrics
+
+
+# Lays a batch's outputs out with one row for each example, as Trainer's `predict` returns them.
+
+
+def by_example(values: Tensor, example_slots: Sequence[np.ndarray]) -> Tensor:
+    """(rows, tokens, ...) -> (examples, the longest one's tokens, ...), padded on the right with -100 like Trainer's.
+
+    Args:
+        example_slots: For each example, the indices of its tokens in the flattened rows.
+    """
+    index = pad_sequence([torch.from_numpy(slots) for slots in example_slots], batch_first=True, padding_value=-1)
+    if not index.shape[1]:
+        index = index.new_full((len(index), 1), -1)
+    taken = values.flatten(0, 1)[upload(index.clamp(min=0), values.device)]
+    padding = (index < 0).view(*index.shape, *[1] * (values.ndim - 2))
+    return taken.masked_fill_(upload(padding, values.device), IGNORED_LABEL)
+
+
+def gather_over_replicas(accelerator: Accelerator, replicas: int, outputs: Any) -> Any:
+    """`gather_for_metrics` for tensor parallelism, where the processes of one replica all hold the same rows."""
+    state = accelerator.gradient_state
+
+    def gather(rows: Tensor) -> Tensor:
+        rows = accelerator.gather(rows).unflatten(0, (replicas, -1, len(rows)))[:, 0].flatten(0, 1)
+        return rows[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else rows
+
+    return recursively_apply(gather, outputs)

@@ -11,9 +11,9 @@ from datasets import ClassLabel, Dataset
 from transformers import BertForSequenceClassification
 
 from hf_pretrain import InputError
-from hf_pretrain.cell_embeddings import embed_cells, principal_components
+from hf_pretrain.cells.embeddings import embed_cells, principal_components
+from hf_pretrain.cells.outputs import draw_cells
 from hf_pretrain.cli import main
-from hf_pretrain.formats.cell_picture import draw_cells
 from tests.cell_models import V2, bert, saved_bert
 from tests.data.cells.count_files import (
     CELLS,
@@ -41,7 +41,7 @@ def drawn(tmp_path, monkeypatch):
         attributes[:] = [attribute]
         path.touch()
 
-    monkeypatch.setattr("hf_pretrain.formats.cell_picture.draw_cells", draw)
+    monkeypatch.setattr("hf_pretrain.cells.outputs.draw_cells", draw)
     return attributes
 
 

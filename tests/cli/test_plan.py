@@ -8,7 +8,7 @@ from benchmarks.plan import planned_and_measured
 from hf_pretrain import BaichuanConfig
 from hf_pretrain.cli import main
 from hf_pretrain.recipes.pretrain_baichuan import Options
-from hf_pretrain.trainers import parse_arguments
+from hf_pretrain.runs import parse_arguments
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from torch._inductor.select_algorithm import create_precompile_key
 from torch.utils.checkpoint import checkpoint
 from transformers.utils import enable_tf32
 
-from hf_pretrain.trainers.compiling import Compiler
+from hf_pretrain.fastpaths.compiling import Compiler
 
 
 def new_compiler(**options):

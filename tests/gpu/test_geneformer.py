@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import BertForMaskedLM, BertForSequenceClassification
 
 from hf_pretrain import CellClassifierTrainer, GeneformerTrainer
-from hf_pretrain.cell_embeddings import embed_cells
+from hf_pretrain.cells.embeddings import embed_cells
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from hf_pretrain.ops.bidirectional_attention import (
     SequenceLayout,
@@ -26,7 +26,7 @@ from tests.gpu.training import (
     assert_update_matches_cpu,
     train,
 )
-from tests.trainers.geneformer.berts import DROPOUT, LENGTHS, V1, bert, cells, hide_thirds
+from tests.trainers.cells.berts import DROPOUT, LENGTHS, V1, bert, cells, hide_thirds
 
 LAYERS = 2
 BF16, FP16 = {"bf16": True}, {"fp16": True}

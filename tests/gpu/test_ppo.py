@@ -9,8 +9,8 @@ from hf_pretrain import InputError, classifier_reward
 from hf_pretrain.generation import generate_text
 from tests.gpu.observer import observe
 from tests.gpu.training import arguments, assert_resume_is_exact, assert_update_matches_cpu, train
-from tests.trainers.geneformer.berts import bert
-from tests.trainers.ppo.plain import PROMPTS, TOKENIZER, Recorded, policy, ppo_trainer
+from tests.trainers.cells.berts import bert
+from tests.trainers.rl.plain import PROMPTS, TOKENIZER, Recorded, policy, ppo_trainer
 
 LAYERS = 2
 BF16, FP16 = {"bf16": True}, {"fp16": True}

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from hf_pretrain.trainers import Run
+from hf_pretrain.runs import Run
 from tests.gpu.observer import observe_steps
 from tests.gpu.training import COMPILE_BACKEND
 

@@ -17,8 +17,10 @@ def quick_collections():
 def nothing_private_is_uploaded(hub, tmp_path, monkeypatch):
     """Holds for every test here."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("hf_pretrain.trainers.curves.draw_curves", lambda *args: args[1].write_bytes(b"picture"))
-    monkeypatch.setattr("hf_pretrain.trainers.run._SAMPLE_TOKENS", 2)
+    monkeypatch.setattr(
+        "hf_pretrain.trainers.callbacks.curves.draw_curves", lambda *args: args[1].write_bytes(b"picture")
+    )
+    monkeypatch.setattr("hf_pretrain.runs.run._SAMPLE_TOKENS", 2)
     yield
     for name, data in hub.everything_received():
         assert TOKEN.encode() not in data, name

@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 
 from hf_pretrain import InputError
 from hf_pretrain.cli import main
-from hf_pretrain.formats.model_card import as_text
+from hf_pretrain.hub.card import as_text
 from tests.hub.runs import NAME, assert_same_logits, follow_the_card, snippet_in, trainer_for
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])

@@ -9,8 +9,8 @@ from huggingface_hub import close_session, get_session, set_client_factory
 from huggingface_hub.utils import _http
 
 from hf_pretrain import InputError
-from hf_pretrain.formats.pushing import push_folder
-from hf_pretrain.formats.uploading import Repository
+from hf_pretrain.hub.push import push_folder
+from hf_pretrain.hub.repository import Repository
 from tests.hub.runs import NAME, trainer_for
 from tests.mock_hub import Refusal
 from tests.trainers.decoders import decoder
@@ -99,7 +99,7 @@ def test_the_time_limit_outlives_the_client_and_keeps_the_users_factory(hub, pus
 
     released, hub.before["commit"] = threading.Event(), hang
     monkeypatch.setattr(Repository, "_files", replace_the_client)
-    monkeypatch.setattr("hf_pretrain.formats.uploading._SECONDS_OF_SILENCE", {"connecting": 5, "pushing": 0.3})
+    monkeypatch.setattr("hf_pretrain.hub.repository._SECONDS_OF_SILENCE", {"connecting": 5, "pushing": 0.3})
     set_client_factory(own_client)
     try:
         with pytest.raises(InputError, match="timed out"):

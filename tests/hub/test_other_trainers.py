@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, BertConfig, BertForMaskedLM, Bert
 from hf_pretrain import CellClassifierTrainer, GeneformerTrainer, PPOConfig, PPOTrainer
 from hf_pretrain.cli import main
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
-from hf_pretrain.trainers import curves
+from hf_pretrain.trainers.callbacks import curves
 from tests.hub.runs import NAME, arguments, assert_same_logits, fetch, follow_the_card, tokenizer, trainer_for
 from tests.launch import launch, launched_arguments
 from tests.trainers.decoders import assert_same_weights, decoder, logged

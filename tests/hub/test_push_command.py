@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 from hf_pretrain import SentencePieceTokenizer
 from hf_pretrain.cli import main
 from hf_pretrain.formats import load_pretrained
-from hf_pretrain.formats.publishable import checkpoint_files, model_files
-from hf_pretrain.formats.scrubbing import scrub, without_paths
+from hf_pretrain.hub.scrubbing import scrub, without_paths
+from hf_pretrain.hub.snapshot import checkpoint_files, model_files
 from tests.hub.runs import NAME, TEXTS, assert_same_logits, follow_the_card, tokenizer
 from tests.mock_hub import TOKEN
 from tests.trainers.decoders import decoder
@@ -125,7 +125,7 @@ def test_mistakes_are_named_and_push_nothing(hub, model, refusal, monkeypatch):
     assert "such as saved" in refusal(".", NAME)
     assert "cannot name a repository" in refusal("saved", "my model")
     with monkeypatch.context() as patch:
-        patch.setattr("hf_pretrain.formats.uploading.get_token", lambda: None)
+        patch.setattr("hf_pretrain.hub.repository.get_token", lambda: None)
         assert "needs a token" in refusal("saved", NAME)
     with monkeypatch.context() as patch:
         patch.setattr(constants, "HF_HUB_OFFLINE", True)

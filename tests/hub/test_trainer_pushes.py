@@ -104,7 +104,7 @@ def test_a_streams_checkpoint_holds_no_training_text_and_still_resumes(hub, tmp_
 
 
 def test_a_failed_push_is_reported_and_retried_before_the_next_save(hub, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("hf_pretrain.trainers.push_queue._FIRST_PAUSE", 0)
+    monkeypatch.setattr("hf_pretrain.hub.queue._FIRST_PAUSE", 0)
     hub.failures["commit"], third_try = [500, 401], threading.Event()
     hub.before["commit"] = lambda: hub.failures["commit"] or third_try.set()
     trainer_for(tmp_path, callbacks=[AfterSave(step_1=lambda: third_try.wait(PATIENCE))], max_steps=2).train()
@@ -130,7 +130,7 @@ def test_a_snapshot_that_cannot_be_written_costs_no_training(hub, tmp_path, capl
     def full(*args, **kwargs):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("hf_pretrain.trainers.push_queue.snapshot", full)
+    monkeypatch.setattr("hf_pretrain.hub.queue.snapshot", full)
     assert trainer_for(tmp_path).train().global_step == 3
     assert "Step 3 is not pushed" in caplog.text
 
@@ -201,7 +201,7 @@ def test_a_hub_that_stops_answering_holds_up_nothing(route, hub, tmp_path, caplo
 
     released, hub.before[route] = threading.Event(), hang
     with monkeypatch.context() as patch:
-        patch.setattr("hf_pretrain.formats.uploading._SECONDS_OF_SILENCE", {"connecting": 0.2, "pushing": 0.2})
+        patch.setattr("hf_pretrain.hub.repository._SECONDS_OF_SILENCE", {"connecting": 0.2, "pushing": 0.2})
         trainer = trainer_for(tmp_path, max_steps=1)
         assert trainer.train().global_step == 1
     assert "timed out. The model is safe" in caplog.text

@@ -11,15 +11,9 @@ from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassificatio
 from hf_pretrain.data.cells.tokenized import TokenizedCells
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from hf_pretrain.recipes import classify_cells, pretrain_geneformer
-from hf_pretrain.trainers import (
-    CellOptions,
-    cell_model,
-    curves,
-    hold_out_cells,
-    label_cells,
-    load_cells,
-    parse_arguments,
-)
+from hf_pretrain.runs import parse_arguments
+from hf_pretrain.runs.cells import CellOptions, cell_model, hold_out_cells, label_cells, load_cells
+from hf_pretrain.trainers.callbacks import curves
 from tests.cell_models import V2, saved_bert
 from tests.data.cells.count_files import COUNTS, EXPECTED, MEDIANS, VOCABULARY, h5ad, mtx, tokenize
 from tests.launch import launch

@@ -10,8 +10,8 @@ import pytest
 from transformers import TrainerCallback
 
 from hf_pretrain import CausalLMTrainer
-from hf_pretrain.trainers.run_folder import outputs_set_aside, settle_replacement
-from hf_pretrain.trainers.run_record import RunRecord
+from hf_pretrain.runs.folder import outputs_set_aside, settle_replacement
+from hf_pretrain.runs.record import RunRecord
 from tests.recipes.test_pretrain_rwkv import run, text_file  # noqa: F401
 
 

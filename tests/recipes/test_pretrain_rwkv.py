@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from hf_pretrain import Rwkv4Config, Rwkv4ForCausalLM, cli
 from hf_pretrain.data.text import demo_text
 from hf_pretrain.recipes import pretrain_rwkv
-from hf_pretrain.trainers import parse_arguments
+from hf_pretrain.runs import parse_arguments
 
 TEXT = "".join(f"Line {number}: the café is open.\n" for number in range(100))
 SMALL = "--hidden_size 16 --max_length 16 --per_device_train_batch_size 4 --logging_steps 1 --eval_steps 100".split()  # noqa: SIM905

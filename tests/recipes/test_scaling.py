@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from hf_pretrain import ds_configs
-from hf_pretrain.data.text import cache
+from hf_pretrain.files import cache
 from tests.launch import free_port, launch, outcomes_of
 
 pytest.importorskip("deepspeed")
@@ -38,8 +38,8 @@ ENGINES = {"ddp": "", "zero2": "--deepspeed zero2", "zero3": "--deepspeed zero3"
 
 def run(recipe, *commands):
     with (
-        mock.patch("hf_pretrain.trainers.curves.draw_curves", lambda history, path: path.touch()),
-        mock.patch("hf_pretrain.trainers.run._SAMPLE_TOKENS", 5),
+        mock.patch("hf_pretrain.trainers.callbacks.curves.draw_curves", lambda history, path: path.touch()),
+        mock.patch("hf_pretrain.runs.run._SAMPLE_TOKENS", 5),
     ):
         for command in commands:
             importlib.import_module(f"hf_pretrain.recipes.{recipe}").main(command.split())

@@ -8,11 +8,11 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_pretrain import BaichuanConfig, BaichuanForCausalLM, CausalLMTrainer, OpenLlamaConfig, OpenLlamaForCausalLM
-from hf_pretrain.formats.baichuan_settings import deepspeed_settings
-from hf_pretrain.formats.open_llama_settings import original_settings
 from hf_pretrain.formats.sentencepiece_training import train_sentencepiece
 from hf_pretrain.recipes import pretrain_baichuan, pretrain_open_llama
-from hf_pretrain.trainers import parse_arguments
+from hf_pretrain.runs import parse_arguments
+from hf_pretrain.runs.legacy.baichuan import deepspeed_settings
+from hf_pretrain.runs.legacy.open_llama import original_settings
 
 LINES = [f"Line {number} says that the café is open{' and busy' * (number % 9)}." for number in range(400)]
 SMALL = "--hidden_size 16 --intermediate_size 24 --max_length 64 --logging_steps 1"

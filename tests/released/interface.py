@@ -23,8 +23,8 @@ _MENTIONED = ["hf_pretrain.data.rows.RowStream"]
 # What docs/architecture.md teaches a subclass to define or to call.
 HOOKS = {
     "BaseTrainer": [
-        *("_build_rows", "_count_labels", "_summarize_evaluation"),
-        *("_share_of_step", "_add_to_evaluation", "_on_device"),
+        *("build_rows", "count_labels", "summarize_evaluation"),
+        *("share_of_step", "add_to_evaluation", "on_device"),
     ],
     "Rows": ["__len__"],
 }
@@ -80,7 +80,7 @@ def _methods_of(owner, cls):
     libraries = [base for base in cls.__mro__ if not _is_ours(base)]
     for name, value in vars(owner).items():
         overrides = any(name in vars(base) for base in libraries) and name not in _OVERRIDES_WITH_OPTIONS
-        if isinstance(value, kinds) and not (name.startswith("_") or overrides):
+        if isinstance(value, kinds) and not (name.startswith("_") or overrides or name in HOOKS["BaseTrainer"]):
             yield name
 
 

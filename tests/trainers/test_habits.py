@@ -9,12 +9,12 @@ from peft import LoraConfig, get_peft_model
 from transformers import DataCollatorForLanguageModeling, DataCollatorForSeq2Seq
 
 from hf_pretrain import CausalLMTrainer, GeneformerTrainer, PackingCollator
-from hf_pretrain.data.fingerprint import fingerprint
+from hf_pretrain.data.rows import fingerprint
 from tests.cell_models import bert
 from tests.data.cells.count_files import EXPECTED, VOCABULARY
 from tests.launch import launch, launched_arguments
+from tests.trainers.cells import test_classifier
 from tests.trainers.decoders import assert_same_weights, decoder, documents, separate_nats
-from tests.trainers.geneformer import test_classifier
 from tests.trainers.test_columns import data_for, word_tokenizer
 
 # predict

@@ -12,7 +12,7 @@ import numpy as np
 
 from hf_pretrain.data.cells.tables import find_encoding
 from hf_pretrain.errors import InputError
-from hf_pretrain.textfile import read_chunks
+from hf_pretrain.files.text import read_chunks
 
 DictionarySource = Mapping[Any, Any] | str | os.PathLike[str]
 

@@ -16,7 +16,7 @@ from hf_pretrain.data.cells.count_file import MAIN_LAYER, CountFile, Layer, choo
 from hf_pretrain.data.cells.matrices import Block, as_entries, regroup
 from hf_pretrain.data.cells.tables import read_rows
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.textfile import open_text
+from hf_pretrain.files.text import open_text
 
 COMPANION = re.compile(r"(.*?)[._-]?(features|genes|barcodes)(.*)\.(?:tsv|csv|txt)(?:\.gz)?", re.IGNORECASE)
 _MATRIX = re.compile(r"(.*?)[._-]?(?:(?:matrix|counts?)(?!.*matrix)(.*))?\.mtx(?:\.gz)?", re.IGNORECASE)

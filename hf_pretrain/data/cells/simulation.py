@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from hf_pretrain.data.cells.dataset_folder import write_dataset
 from hf_pretrain.data.cells.matrices import ENTRY
 from hf_pretrain.data.cells.ranking import Ranker
+from hf_pretrain.data.cells.tokenized import write_dataset
 from hf_pretrain.data.cells.vocabulary import CLS, EOS, MASK, PAD, GeneVocabulary
 
 CELLS, GENES, TYPES = 2000, 600, 6

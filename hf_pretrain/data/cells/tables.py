@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.textfile import find_fault, open_text
+from hf_pretrain.files.text import find_fault, open_text
 
 _SEPARATORS = "\t;,"
 _HEAD_LINES = 200

@@ -1,7 +1,10 @@
 """Opens a saved dataset of ranked genes, checks it against a vocabulary, and cuts its cells to a model's length."""
 
+import hashlib
+import itertools
 import json
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,9 +15,7 @@ from datasets import Dataset
 from datasets.fingerprint import generate_random_fingerprint
 from datasets.table import InMemoryTable
 
-from hf_pretrain.data.cells.checks import check_first_cells
-from hf_pretrain.data.cells.dataset_folder import is_tokenized
-from hf_pretrain.data.cells.lengths import cell_lengths, table_rows
+from hf_pretrain.data.cells.checks import cell_lengths, check_first_cells, table_rows
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from hf_pretrain.errors import InputError, notify_once
 
@@ -108,3 +109,59 @@ def subset(dataset: Dataset, wanted: np.ndarray) -> Dataset:
     return Dataset(
         dataset.data, info=dataset.info.copy(), indices_table=indices, fingerprint=generate_random_fingerprint()
     )
+
+
+# Writes a folder for `datasets.load_from_disk` batch by batch, where `save_to_disk` needs the whole dataset first.
+
+
+SHARD_BYTES = 500_000_000
+DATASET_FILES = ("data-*.arrow", "cache-*.arrow", "state.json", "dataset_info.json")
+
+
+def is_tokenized(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` is a saved dataset with token ids, from `tokenize_cells` or from Geneformer's own tokenizer."""
+    folder = Path(path).expanduser()
+    try:
+        features = json.loads((folder / "dataset_info.json").read_bytes())["features"]
+        return "input_ids" in features and (folder / "state.json").is_file()
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def write_dataset(batches: Iterable[pa.RecordBatch], folder: Path) -> None:
+    """Writes nothing if there are no batches."""
+    from datasets import DatasetInfo, Features
+
+    batches, digest = iter(batches), hashlib.sha256()
+    shards: list[Path] = []
+    for first in batches:
+        shards.append(folder / f"{len(shards)}.arrow")
+        with shards[-1].open("wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
+            for batch in _one_shard(itertools.chain([first], batches)):
+                writer.write_batch(batch)
+                digest.update(batch.serialize())
+    if not shards:
+        return
+    digest.update(first.schema.serialize())
+    names = [f"data-{index:05}-of-{len(shards):05}.arrow" for index in range(len(shards))]
+    for shard, name in zip(shards, names, strict=True):
+        shard.rename(folder / name)
+    DatasetInfo(features=Features.from_arrow_schema(first.schema)).write_to_directory(str(folder))
+    state: dict[str, object] = {
+        "_data_files": [{"filename": name} for name in names],
+        "_fingerprint": digest.hexdigest()[:16],
+        "_format_columns": None,
+        "_format_kwargs": {},
+        "_format_type": None,
+        "_output_all_columns": False,
+        "_split": None,
+    }
+    (folder / "state.json").write_text(json.dumps(state, indent=2), encoding="utf-8")
+
+
+def _one_shard(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    size = 0
+    for batch in batches:
+        yield batch
+        if (size := size + batch.nbytes) >= SHARD_BYTES:
+            return

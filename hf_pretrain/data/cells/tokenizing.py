@@ -15,16 +15,17 @@ import pyarrow as pa
 
 from hf_pretrain.data.cells.attributes import FILTER_PASS, CellAttributes
 from hf_pretrain.data.cells.corpus import CellCorpus
-from hf_pretrain.data.cells.dataset_folder import DATASET_FILES, is_tokenized, write_dataset
 from hf_pretrain.data.cells.dictionary_files import DictionarySource, read_dictionary
 from hf_pretrain.data.cells.gene_matching import GeneMatcher
 from hf_pretrain.data.cells.inputs import PathLike, find_count_files
 from hf_pretrain.data.cells.medians import GeneMedians
 from hf_pretrain.data.cells.ranking import Ranker
 from hf_pretrain.data.cells.report import TokenizingReport, count_cells, count_genes
+from hf_pretrain.data.cells.tokenized import DATASET_FILES, is_tokenized, write_dataset
 from hf_pretrain.data.cells.vocabulary import CLS, EOS, MASK, MEDIANS_FILE, PAD, GeneVocabulary, is_special
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.formats.writing import STALE_TOKENIZER_FILES, check_destination, move_into_place, staging_for
+from hf_pretrain.files.run_files import STALE_TOKENIZER_FILES
+from hf_pretrain.files.writing import check_destination, move_into_place, staging_for
 
 __all__ = ["TokenizingReport", "is_tokenized", "tokenize_cells"]
 

@@ -3,9 +3,9 @@
 from hf_pretrain.data.text.corpus import Corpus
 from hf_pretrain.data.text.demo import demo_text
 from hf_pretrain.data.text.encoder import LengthFilter
-from hf_pretrain.data.text.files import notify_of_overlap
 from hf_pretrain.data.text.long_text import LongText
 from hf_pretrain.data.text.windows import ConsecutiveWindows, RandomWindows, TokenSequence
+from hf_pretrain.files.finding import notify_of_overlap
 
 __all__ = [
     "ConsecutiveWindows",

@@ -9,9 +9,9 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
 from hf_pretrain.data.rows import notices_for_the_trainer
-from hf_pretrain.data.text.collator import PackingCollator
 from hf_pretrain.data.text.documents import Document
 from hf_pretrain.data.text.lanes import DocumentStream, Lane
+from hf_pretrain.data.text.packing import PackingCollator
 from hf_pretrain.errors import InputError
 
 # A block's last row is half empty on average, which costs 0.2% at this size.

@@ -7,11 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
+from hf_pretrain.data.rows import BOUNDARY_COLUMNS, IGNORED_LABEL, LOSS_MASKS, Batch, Rows
 from hf_pretrain.data.text.columns import (
-    BOUNDARY_COLUMNS,
     LEGACY_NOTICE,
-    LOSS_MASKS,
     TOKEN_COLUMNS,
     Example,
     is_marked,

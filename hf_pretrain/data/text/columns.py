@@ -7,11 +7,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from hf_pretrain.data.rows import IGNORED_LABEL
+from hf_pretrain.data.rows import BOUNDARY_COLUMNS, IGNORED_LABEL, LOSS_MASKS
 from hf_pretrain.errors import InputError, notify_once
 
-LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")
-BOUNDARY_COLUMNS = ("position_ids", "seq_lengths")
 TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", *LOSS_MASKS, *BOUNDARY_COLUMNS)
 
 LEGACY_NOTICE = (

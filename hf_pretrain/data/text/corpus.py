@@ -17,17 +17,17 @@ import numpy as np
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from hf_pretrain.data.text import cache
+from hf_pretrain.data.rows import describe_dropped
 from hf_pretrain.data.text.columns import Example
 from hf_pretrain.data.text.corpus_stream import CorpusStream
-from hf_pretrain.data.text.documents import Document, Documents
-from hf_pretrain.data.text.dropped import describe_dropped
+from hf_pretrain.data.text.documents import Document, Documents, open_tokens, write_tokens
 from hf_pretrain.data.text.encoder import Encoder, LengthFilter
-from hf_pretrain.data.text.files import PathLike
 from hf_pretrain.data.text.held_out import choose_held_out
 from hf_pretrain.data.text.parallel import map_in_order
 from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, find_shards, size_of
 from hf_pretrain.errors import InputError, collecting_notices, notify_once
+from hf_pretrain.files import cache
+from hf_pretrain.files.finding import PathLike
 
 _BATCH_CHARACTERS = 1 << 20
 _KEEP_EVERYTHING = LengthFilter()
@@ -129,7 +129,7 @@ class Corpus:
         entry, summary = cache.cached(key, lambda entry: self._write(entry, encoder, workers))
         _repeat_notices(summary)
         self._report(summary["dropped"])
-        documents = cache.open_tokens(entry, summary["digest"])
+        documents = open_tokens(entry, summary["digest"])
         if not len(documents):
             raise InputError(
                 f"{self}: holds no documents{' of min_tokens' if encoder.length_filter.min_tokens else ''}."
@@ -165,7 +165,7 @@ class Corpus:
                     yield documents
 
         with collecting_notices(show=True) as notices:
-            digest = cache.write_tokens(entry, encoded())
+            digest = write_tokens(entry, encoded())
         return {"digest": digest, "documents": counts, "dropped": dropped, "notices": notices}
 
     def _batches(self, dropped: Counter[str]) -> Iterator[tuple[int, list[Raw]]]:

@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from hf_pretrain.data.text import cache
 from hf_pretrain.errors import notify_once
+from hf_pretrain.files import cache
 
 
 def demo_text() -> Path:

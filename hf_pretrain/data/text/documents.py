@@ -1,19 +1,17 @@
 """Tokenised documents with known lengths, read from a dataset only when a row needs them."""
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+import hashlib
+import itertools
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from hf_pretrain.data.text.columns import (
-    BOUNDARY_COLUMNS,
-    LEGACY_NOTICE,
-    LOSS_MASKS,
-    TOKEN_COLUMNS,
-    Example,
-    notify_of_ignored_columns,
-)
+from hf_pretrain.data.rows import BOUNDARY_COLUMNS, LOSS_MASKS
+from hf_pretrain.data.text.columns import LEGACY_NOTICE, TOKEN_COLUMNS, Example, notify_of_ignored_columns
 from hf_pretrain.errors import InputError, notify_once
 
 _SAMPLED_ROWS = 64
@@ -195,3 +193,37 @@ def _arrow_example(table: Any, row: int) -> dict[str, Any]:
         for name, cell in cells.items()
         if cell.is_valid
     }
+
+
+_TOKENS = "tokens.arrow"
+
+
+def write_tokens(entry: Path, batches: Iterable[Sequence[Document]]) -> str:
+    """Store batches of documents, and return a digest of their contents."""
+    import pyarrow as pa
+
+    schema = pa.schema(dict.fromkeys(Document._fields, pa.list_(pa.int32())))
+    digest = hashlib.sha256()
+    with (entry / _TOKENS).open("wb") as file:
+        with pa.ipc.new_stream(file, schema) as writer:
+            for documents in filter(len, batches):
+                ids = [document.input_ids.astype(np.int32) for document in documents]
+                # Labels that equal the ids are stored as null.
+                labels = [
+                    None if np.array_equal(*document) else document.labels.astype(np.int32) for document in documents
+                ]
+                writer.write_batch(pa.record_batch([ids, labels], schema=schema))
+                for column in itertools.chain.from_iterable(zip(ids, labels, strict=True)):
+                    digest.update(b"|" if column is None else column.tobytes())
+        file.flush()
+        os.fsync(file.fileno())
+    return digest.hexdigest()[:16]
+
+
+def open_tokens(entry: Path, digest: str) -> Documents:
+    from datasets import Dataset
+
+    try:
+        return Documents(Dataset.from_file(str(entry / _TOKENS)), digest)
+    except (OSError, ValueError):
+        raise InputError(f"{entry}: this entry of the token cache is damaged. Delete the folder.") from None

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from hf_pretrain.data.text.files import data_suffix
 from hf_pretrain.data.text.layouts import BrokenRecord, DamagedFile, Record
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.textfile import DAMAGED_ARCHIVE, find_fault, open_text
+from hf_pretrain.files.finding import data_suffix
+from hf_pretrain.files.text import DAMAGED_ARCHIVE, find_fault, open_text
 
 LONGEST_DOCUMENT = 2**25
 _LARGEST_JSON_ARRAY = 2**29

@@ -8,12 +8,12 @@ import numpy as np
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from hf_pretrain.data.text import cache
-from hf_pretrain.data.text.documents import Document
-from hf_pretrain.data.text.files import PathLike, data_suffix, find_files
+from hf_pretrain.data.text.documents import Document, open_tokens, write_tokens
 from hf_pretrain.data.text.windows import TokenSequence
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.textfile import read_chunks
+from hf_pretrain.files import cache
+from hf_pretrain.files.finding import PathLike, data_suffix, find_files
+from hf_pretrain.files.text import read_chunks
 
 _CONTEXT = 512  # Characters on each side of a cut that may influence the tokens next to it.
 _CUTS_TO_TRY = 256
@@ -49,7 +49,7 @@ class LongText:
         """The text's ids, without special tokens, from the token cache."""
         key = ["long text", self._key, cache.tokenizer_stamp(tokenizer)]
         entry, summary = cache.cached(key, functools.partial(self._write, tokenizer))
-        tokens = TokenSequence(cache.open_tokens(entry, summary["digest"]), name=str(self))
+        tokens = TokenSequence(open_tokens(entry, summary["digest"]), name=str(self))
         if unknown := summary["unknown"]:
             notify_once(f"{self}: {unknown:,} tokens are the tokenizer's unknown token ({unknown / len(tokens):.1%}).")
         return tokens
@@ -65,7 +65,7 @@ class LongText:
                 unknown += int(np.count_nonzero(piece == tokenizer.unk_token_id))
                 yield [Document(piece, piece)]
 
-        return {"digest": cache.write_tokens(entry, batches()), "unknown": unknown}
+        return {"digest": write_tokens(entry, batches()), "unknown": unknown}
 
     def _chunks(self, activity: str) -> Iterator[str]:
         empty = True

@@ -14,11 +14,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 from torch.utils.data import DataLoader
 
-from hf_pretrain.data.rows import Batch, RowStream, StreamSettings, as_it_is
+from hf_pretrain.data.rows import REASONS, Batch, RowStream, StreamSettings, as_it_is, describe_dropped
 from hf_pretrain.data.text.blocks import Blocks, LanePosition, Row, flatten, unflatten
-from hf_pretrain.data.text.collator import PackingCollator
-from hf_pretrain.data.text.dropped import REASONS, describe_dropped
 from hf_pretrain.data.text.lanes import DocumentStream
+from hf_pretrain.data.text.packing import PackingCollator
 from hf_pretrain.errors import InputError, notify_once
 
 FORMAT_VERSION = 1

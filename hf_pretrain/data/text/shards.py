@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from hf_pretrain.data.text import cache
 from hf_pretrain.data.text.columns import Example, notify_of_ignored_columns
 from hf_pretrain.data.text.file_formats import Entries, as_record, check_size, read_entries
-from hf_pretrain.data.text.files import PathLike, data_suffix, find_files
 from hf_pretrain.data.text.layouts import BrokenRecord, DamagedFile, Mode, document_parts
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.files import cache
+from hf_pretrain.files.finding import PathLike, data_suffix, find_files
 
 # A document as it was stored: parts of text, or token ids.
 Raw = list[str] | Example

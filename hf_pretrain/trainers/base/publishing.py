@@ -16,14 +16,14 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, HubStrategy, Train
 
 from hf_pretrain.errors import InputError, did_you_mean, logger, notify_once
 from hf_pretrain.formats import adapters
-from hf_pretrain.formats.model_card import Card
-from hf_pretrain.formats.publishable import CARD_NAME, require_model
-from hf_pretrain.formats.pushing import Push, push_folder, remove_abandoned_snapshots
 from hf_pretrain.formats.saved_adapters import has_adapter
-from hf_pretrain.formats.uploading import Repository
-from hf_pretrain.trainers.curves import TrainingCurves
-from hf_pretrain.trainers.push_queue import CheckpointPush, PushQueue
-from hf_pretrain.trainers.run_card import CardOptions, describe_run
+from hf_pretrain.hub.card import Card
+from hf_pretrain.hub.push import Push, push_folder, remove_abandoned_snapshots
+from hf_pretrain.hub.queue import CheckpointPush, PushQueue
+from hf_pretrain.hub.repository import Repository
+from hf_pretrain.hub.snapshot import CARD_NAME, require_model
+from hf_pretrain.trainers.base.card import CardOptions, describe_run
+from hf_pretrain.trainers.callbacks.curves import TrainingCurves
 
 _FINAL_MESSAGE = "End of training"
 

@@ -10,9 +10,9 @@ from transformers import TrainerControl
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import TrainOutput
 
+from hf_pretrain.distributed.signals import StopRequest
 from hf_pretrain.errors import TrainingDiverged, TrainingInterrupted, notify_once
 from hf_pretrain.ops.transfers import upload
-from hf_pretrain.signals import StopRequest
 from hf_pretrain.trainers.base.resuming import Resuming
 
 _MOST_SKIPPED_STEPS = 40  # By then fp16's loss scale has been halved to nothing.

@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.files.side_files import restore_side_file, write_side_file
+from hf_pretrain.formats.reading import name_some, require_fit
 from hf_pretrain.formats.saved_adapters import (
     has_adapter,
     restore_adapters,
@@ -16,8 +18,6 @@ from hf_pretrain.formats.saved_adapters import (
     trained_outside_adapters,
 )
 from hf_pretrain.formats.saved_weights import OTHER_MODEL, find_misfit, restore_weights, weight_files
-from hf_pretrain.formats.side_files import restore_side_file, write_side_file
-from hf_pretrain.formats.weight_checks import name_some, require_fit
 from hf_pretrain.trainers.base.saving import Saving
 
 OUTSIDE_ADAPTER_NAME = "outside_adapter.safetensors"

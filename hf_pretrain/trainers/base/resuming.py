@@ -7,13 +7,15 @@ from accelerate.utils import gather_object
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 
-from hf_pretrain.data.fingerprint import fingerprint
+from hf_pretrain.data.rows import fingerprint
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.files.checkpoints import Manifest, newest_whole, require_resumable, run_number
+from hf_pretrain.files.resumable import describe_changes
+from hf_pretrain.files.writing import read_json
+from hf_pretrain.optim.settings import OptimizerSettings
 from hf_pretrain.trainers.base.early_stopping import EarlyStopping
 from hf_pretrain.trainers.base.schedule_free import ScheduleFree
 from hf_pretrain.trainers.base.searching import Searching
-from hf_pretrain.trainers.changes import OptimizerSettings, describe_changes
-from hf_pretrain.trainers.checkpoints import Manifest, newest_whole, read_json, require_resumable, run_number
 
 _POSITION = ("data", "seed", "data_seed", "train_sampling_strategy", "global_batch_size")
 _SCHEDULE = (

@@ -13,7 +13,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput
 
 from hf_pretrain.data.rows import RowStream
 from hf_pretrain.errors import InputError
-from hf_pretrain.trainers.checkpoints import Manifest, discard, rotate
+from hf_pretrain.files.checkpoints import Manifest, discard, rotate
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _TORCH_WRITE_FAILURES = ("inline_container", "PytorchStreamWriter", "iostream error")

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from hf_pretrain.formats.side_files import restore_side_file, write_side_file
+from hf_pretrain.distributed.master_weights import master_weights, step_each_group_once
+from hf_pretrain.files.side_files import restore_side_file, write_side_file
 from hf_pretrain.trainers.base.restoring import Restoring
-from hf_pretrain.trainers.master_weights import master_weights, step_each_group_once
 
 TRAINING_WEIGHTS_NAME = "training_weights.safetensors"
 

@@ -10,23 +10,23 @@ from torch import nn
 from transformers import Trainer
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.formats.deepspeed_settings import check_sections, tensor_parallel_size, update_old_sections
-from hf_pretrain.formats.merging import merge_in_place
-from hf_pretrain.formats.saved_adapters import PEFT_PREFIX, has_adapter, is_peft_wrapper
-from hf_pretrain.trainers.deepspeed_config import (
+from hf_pretrain.distributed.deepspeed_config import (
     check_with_deepspeed,
     explaining_rejections,
     keep_accumulation_dtype,
     use_one_spelling,
 )
-from hf_pretrain.trainers.launching import (
+from hf_pretrain.distributed.deepspeed_files import check_sections, tensor_parallel_size, update_old_sections
+from hf_pretrain.distributed.launching import (
     check_tensor_parallel_layout,
     launched_processes,
     quieten_deepspeed,
     refuse_split_sequences,
 )
-from hf_pretrain.trainers.tensor_parallel import plan_tensor_parallelism
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.formats.merging import merge_in_place
+from hf_pretrain.formats.saved_adapters import PEFT_PREFIX, has_adapter, is_peft_wrapper
+from hf_pretrain.formats.tensor_parallel import plan_tensor_parallelism
 
 # ZeRO gives an optimizer flat slices of the weights, and these need whole matrices.
 _MATRIX_OPTIMIZERS = ("adafactor", "galore", "apollo", "lomo", "stable_adamw")

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_pretrain.formats.side_files import FORMAT_VERSION, read_side_file, restore_side_file, write_side_file
+from hf_pretrain.files.side_files import FORMAT_VERSION, read_side_file, restore_side_file, write_side_file
 from hf_pretrain.trainers.base.trainer import BaseTrainer
 
 __all__ = ["FORMAT_VERSION", "SideModules", "read_side_file", "write_side_file"]

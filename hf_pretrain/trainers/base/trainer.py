@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,24 +14,24 @@ from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, ProgressCallback
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from hf_pretrain.data.rows import Batch, Rows, RowSampler, RowStream, StreamSettings, as_it_is
-from hf_pretrain.data.text.dropped import describe_dropped
+from hf_pretrain.data.rows import Batch, Rows, RowSampler, RowStream, StreamSettings, as_it_is, describe_dropped
+from hf_pretrain.distributed.signals import obey_only_the_parent, worker_context
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.fastpaths.compiling import Compiler
+from hf_pretrain.fastpaths.kernels import check_liger, settle_hub_kernels, without_ligers_loss
 from hf_pretrain.ops.transfers import upload
-from hf_pretrain.signals import obey_only_the_parent, worker_context
+from hf_pretrain.optim.schedules import exponential_decay
+from hf_pretrain.trainers.base.checks import blaming, check_arguments, check_best_metric, check_stream
+from hf_pretrain.trainers.base.flops import FlopCounter
 from hf_pretrain.trainers.base.notices import Notices
 from hf_pretrain.trainers.base.publishing import Publishing
 from hf_pretrain.trainers.base.recovery import Recovery
 from hf_pretrain.trainers.base.sharding import Sharding
-from hf_pretrain.trainers.checks import blaming, check_arguments, check_best_metric, check_stream
-from hf_pretrain.trainers.compiling import Compiler
-from hf_pretrain.trainers.curves import TrainingCurves
-from hf_pretrain.trainers.flops import FlopCounter
-from hf_pretrain.trainers.hub_kernels import settle_hub_kernels
-from hf_pretrain.trainers.liger import check_liger, without_ligers_loss
-from hf_pretrain.trainers.progress import ProgressBar
-from hf_pretrain.trainers.schedule import exponential_decay
-from hf_pretrain.trainers.throughput import Throughput, peak_flops
+from hf_pretrain.trainers.callbacks.curves import TrainingCurves
+from hf_pretrain.trainers.callbacks.progress import ProgressBar
+from hf_pretrain.trainers.callbacks.throughput import Throughput, peak_flops
+
+_HOOKS = ("build_rows", "count_labels", "summarize_evaluation", "share_of_step", "add_to_evaluation", "on_device")
 
 
 class BaseTrainer(Notices, Publishing, Recovery, Sharding):
@@ -42,6 +43,10 @@ class BaseTrainer(Notices, Publishing, Recovery, Sharding):
     _groups_by_length = False
     _metrics_to_minimize: tuple[str, ...] = ("loss", "perplexity", "bits_per_byte")
     _unwrapped: tuple[Any, PreTrainedModel] | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _give_hooks_both_names(cls)
 
     def __init__(self, *args: Any, final_learning_rate: float | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -71,15 +76,15 @@ class BaseTrainer(Notices, Publishing, Recovery, Sharding):
             settle_hub_kernels(model, self.args)
         return model
 
-    def _build_rows(self, dataset: Any, seed: int | None, training: bool) -> Rows | RowStream:
+    def build_rows(self, dataset: Any, seed: int | None, training: bool) -> Rows | RowStream:
         """`seed` is None where the dataset's own order is wanted. Only training data may be a stream."""
         raise NotImplementedError
 
-    def _count_labels(self, batch: Batch) -> int:
+    def count_labels(self, batch: Batch) -> int:
         raise NotImplementedError
 
-    def _summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
-        """Metrics from what `prediction_step` gave to `_add_to_evaluation`, over all batches and processes."""
+    def summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
+        """Metrics from what `prediction_step` gave to `add_to_evaluation`, over all batches and processes."""
         raise NotImplementedError
 
     def _keep_to_one_gpu(self) -> None:
@@ -150,7 +155,7 @@ class BaseTrainer(Notices, Publishing, Recovery, Sharding):
         seed = self._data_seed if training else None
         key = id(dataset), training, seed
         if key not in self._rows_by_dataset:
-            rows = dataset if isinstance(dataset, Rows) else self._build_rows(dataset, seed, training)
+            rows = dataset if isinstance(dataset, Rows) else self.build_rows(dataset, seed, training)
             if isinstance(rows, Rows) and len(rows) == 0:
                 raise InputError(f"The {'training' if training else 'evaluation'} dataset holds no tokens.")
             self._rows_by_dataset[key] = dataset, rows  # Holding the dataset keeps its id from being reused.
@@ -201,7 +206,7 @@ class BaseTrainer(Notices, Publishing, Recovery, Sharding):
             data = upload(data, self.args.device)
         return super()._prepare_input(data)
 
-    def _on_device(self, batch: Batch) -> dict[str, Any]:
+    def on_device(self, batch: Batch) -> dict[str, Any]:
         return self._prepare_inputs(batch)
 
     # Steps
@@ -217,7 +222,7 @@ class BaseTrainer(Notices, Publishing, Recovery, Sharding):
         self._use_training_weights()  # PPO makes its batches by sampling from the model.
         batches = [next(epoch_iterator) for _ in range(num_batches)]
         sums = self._sum_over_replicas(
-            labels=sum(map(self._count_labels, batches)),
+            labels=sum(map(self.count_labels, batches)),
             tokens=sum(sum(batch.lengths) for batch in batches),
             slots=sum(batch["input_ids"].numel() for batch in batches),
             flops=sum(map(self.floating_point_ops, batches)),
@@ -227,7 +232,7 @@ class BaseTrainer(Notices, Publishing, Recovery, Sharding):
             self.state.num_input_tokens_seen += int(sums["tokens"])
         return batches, sums["labels"]
 
-    def _share_of_step(self, num_labels: int, num_items_in_batch: float | None) -> float:
+    def share_of_step(self, num_labels: int, num_items_in_batch: float | None) -> float:
         """The factor on a batch's mean loss that makes the step's gradient a mean over all of its labels."""
         if num_items_in_batch is None:
             return float(num_labels > 0)
@@ -284,11 +289,11 @@ class BaseTrainer(Notices, Publishing, Recovery, Sharding):
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
-        metrics = self._summarize_evaluation(self._sum_over_replicas(**self._evaluation_sums))
+        metrics = self.summarize_evaluation(self._sum_over_replicas(**self._evaluation_sums))
         output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
         return output
 
-    def _add_to_evaluation(self, **values: float) -> None:
+    def add_to_evaluation(self, **values: float) -> None:
         for name, value in values.items():
             self._evaluation_sums[name] = self._evaluation_sums.get(name, 0) + value
 
@@ -299,3 +304,16 @@ class BaseTrainer(Notices, Publishing, Recovery, Sharding):
             model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
             self._unwrapped = self.model, model.get_base_model() if hasattr(model, "get_base_model") else model
         return self._unwrapped[1]
+
+
+def _give_hooks_both_names(trainer: type) -> None:
+    """Release 0.1.0 spelt the hooks with a leading underscore. A subclass may define or call either form."""
+    for hook in _HOOKS:
+        spellings = hook, f"_{hook}"
+        nearest = next(vars(base)[name] for base in trainer.__mro__ for name in spellings if name in vars(base))
+        for name in spellings:
+            if inspect.getattr_static(trainer, name, None) is not nearest:
+                setattr(trainer, name, nearest)
+
+
+_give_hooks_both_names(BaseTrainer)

@@ -5,8 +5,8 @@ import pytest
 from datasets import Dataset, Features, LargeList, List, Value, concatenate_datasets
 
 from hf_pretrain import InputError
-from hf_pretrain.data.cells import lengths as module
-from hf_pretrain.data.cells.lengths import cell_lengths, check_lengths_file, sample_cells
+from hf_pretrain.data.cells import checks as module
+from hf_pretrain.data.cells.checks import cell_lengths, check_lengths_file, sample_cells
 
 LENGTHS = [5, 50, 6, 49, 7, 48, 8, 47]
 VIEWS = {

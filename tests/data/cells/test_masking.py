@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from hf_pretrain.data.cells.masking import Masking
+from hf_pretrain.data.cells.rows import Masking
 
 
 @pytest.mark.parametrize("probability", [0.15, 1])

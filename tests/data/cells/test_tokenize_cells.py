@@ -15,7 +15,8 @@ from scipy import sparse
 
 from hf_pretrain import InputError
 from hf_pretrain.cli import main
-from hf_pretrain.data.cells import dataset_folder, matrices, medians, progress, tokenizing
+from hf_pretrain.data.cells import matrices, medians, progress, tokenizing
+from hf_pretrain.data.cells import tokenized as dataset_folder
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from tests.data.cells import count_files as files
 from tests.data.cells.count_files import COUNTS, EXPECTED, GENES, IDS, MEDIANS, SYMBOLS, h5ad, loom, mtx, tokenize

@@ -5,7 +5,7 @@ import pytest
 
 from hf_pretrain import CharTokenizer, InputError
 from hf_pretrain.data.text import LongText, long_text
-from hf_pretrain.data.text.token_bytes import TokenBytes
+from hf_pretrain.data.text.tokens import TokenBytes
 
 
 def ids_of(tokens):
@@ -14,7 +14,7 @@ def ids_of(tokens):
 
 @pytest.mark.parametrize("spaces", [True, False])
 def test_pieces_give_the_ids_of_a_single_call(spaces, tokenizer, sample, tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_pretrain.textfile._CHUNK_CHARACTERS", 2500)
+    monkeypatch.setattr("hf_pretrain.files.text._CHUNK_CHARACTERS", 2500)
     rng = random.Random(0)
     text = "".join(sample[rng.randrange(len(sample)) :][:20] for _ in range(1500))
     text = text if spaces else "".join(text.split())

@@ -16,7 +16,7 @@ from tests.launch import launch
 from tests.trainers.base.stored_models import stored_model
 from tests.trainers.base.test_restoring import SECOND_IS_BEST, new_trainer
 from tests.trainers.decoders import VOCAB, assert_same_weights
-from tests.trainers.ppo.plain import PROMPTS, policy, ppo_trainer
+from tests.trainers.rl.plain import PROMPTS, policy, ppo_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

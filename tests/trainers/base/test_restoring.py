@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_pretrain import CausalLMTrainer, InputError, PPOConfig, PPOTrainer
 from hf_pretrain.formats import load_pretrained
-from hf_pretrain.trainers.curves import TrainingCurves
+from hf_pretrain.trainers.callbacks.curves import TrainingCurves
 from tests.launch import launch, launched_arguments
 from tests.trainers.base.runs import At
 from tests.trainers.base.stored_models import stored_model

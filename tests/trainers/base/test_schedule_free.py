@@ -9,7 +9,7 @@ from tests.trainers.base.runs import At, send
 from tests.trainers.base.stored_models import stored_model
 from tests.trainers.base.test_restoring import SECOND_IS_BEST, loaded, new_trainer
 from tests.trainers.decoders import assert_same_weights, logged
-from tests.trainers.ppo.plain import PROMPTS, policy, ppo_trainer
+from tests.trainers.rl.plain import PROMPTS, policy, ppo_trainer
 
 
 class AveragedSGD(torch.optim.Optimizer):

@@ -58,7 +58,7 @@ def test_loader_workers_outlive_a_signal_to_the_whole_job(tmp_path):
 
 
 def test_a_second_ctrl_c_stops_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_pretrain.signals._SECONDS_OF_ECHO", -1)
+    monkeypatch.setattr("hf_pretrain.distributed.signals._SECONDS_OF_ECHO", -1)
     with pytest.raises(KeyboardInterrupt) as stop:
         trained(tmp_path, At("on_step_begin", 2, send(signal.SIGINT)), At("on_step_end", 3, send(signal.SIGINT)))
     assert not isinstance(stop.value, TrainingInterrupted)

@@ -1,0 +1,194 @@
+"""Keeps the import paths of earlier releases working.
+
+An old module path gives the very module that replaced it. A name that went elsewhere, or was renamed, is looked up
+when it is first used.
+"""
+
+import importlib
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+_PACKAGE = "hf_pretrain."
+
+# Each old path under `hf_pretrain`, with today's `module` or `module:name`.
+MOVED = {
+    "cell_embeddings": "cells.embeddings",
+    "data.cells.dataset_folder": "data.cells.tokenized",
+    "data.cells.lengths": "data.cells.checks",
+    "data.cells.masking": "data.cells.rows",
+    "data.cells.sampler": "data.cells.rows",
+    "data.fingerprint": "data.rows",
+    "data.text.cache": "files.cache",
+    "data.text.cache.open_tokens": "data.text.documents:open_tokens",
+    "data.text.cache.write_tokens": "data.text.documents:write_tokens",
+    "data.text.collator": "data.text.packing",
+    "data.text.dropped": "data.rows",
+    "data.text.files": "files.finding",
+    "data.text.token_bytes": "data.text.tokens",
+    "formats.baichuan_settings": "runs.legacy.baichuan",
+    "formats.card_usage": "hub.card",
+    "formats.cell_models": "cells.models",
+    "formats.cell_picture": "cells.outputs",
+    "formats.deepspeed_settings": "distributed.deepspeed_files",
+    "formats.embedding_file": "cells.outputs",
+    "formats.model_card": "hub.card",
+    "formats.open_llama_settings": "runs.legacy.open_llama",
+    "formats.publishable": "hub.snapshot",
+    "formats.pushing": "hub.push",
+    "formats.rwkv_vocab": "formats.rwkv_pth",
+    "formats.scrubbing": "hub.scrubbing",
+    "formats.settings": "files.settings",
+    "formats.tokenizers.TOKENIZER_FILES": "files.run_files:TOKENIZER_FILES",
+    "formats.trlx_settings": "runs.legacy.trlx",
+    "formats.uploading": "hub.repository",
+    "formats.weight_checks": "formats.reading",
+    "formats.writing": "files.writing",
+    "formats.writing.CODE_FILES": "files.run_files:CODE_FILES",
+    "formats.writing.STALE_FILES": "files.run_files:STALE_FILES",
+    "formats.writing.STALE_TOKENIZER_FILES": "files.run_files:STALE_TOKENIZER_FILES",
+    "signals": "distributed.signals",
+    "textfile": "files.text",
+    "trainers.CellOptions": "runs.cells:CellOptions",
+    "trainers.DecoderOptions": "runs.text:DecoderOptions",
+    "trainers.RecipeOptions": "runs.arguments:RecipeOptions",
+    "trainers.Run": "runs.run:Run",
+    "trainers.SampleGeneration": "trainers.callbacks.samples:SampleGeneration",
+    "trainers.TextData": "runs.text:TextData",
+    "trainers.arguments": "runs.arguments",
+    "trainers.cell_model": "runs.cells:cell_model",
+    "trainers.changes": "optim.settings",
+    "trainers.changes.describe_changes": "files.resumable:describe_changes",
+    "trainers.checkpoints": "files.checkpoints",
+    "trainers.checks": "trainers.base.checks",
+    "trainers.curves": "trainers.callbacks.curves",
+    "trainers.decoder_paths": "fastpaths",
+    "trainers.decoder_paths.attention_switch": "fastpaths.attention",
+    "trainers.decoder_paths.decoder": "fastpaths.decoder",
+    "trainers.decoder_paths.decoder.count_labels": "fastpaths.batches:count_labels",
+    "trainers.decoder_paths.fused_loss": "fastpaths.fused_loss",
+    "trainers.decoder_paths.linear_layers": "fastpaths.patching",
+    "trainers.decoder_paths.probe": "fastpaths.probe",
+    "trainers.decoder_paths.separate_documents": "fastpaths.batches",
+    "trainers.first_process_first": "distributed.processes:first_process_first",
+    "trainers.geneformer": "trainers.cells",
+    "trainers.geneformer.class_metrics": "trainers.cells.classifier",
+    "trainers.geneformer.classifier": "trainers.cells.classifier",
+    "trainers.geneformer.masked_lm": "fastpaths.masked_lm",
+    "trainers.geneformer.recipe": "runs.cells",
+    "trainers.geneformer.splits": "runs.cells",
+    "trainers.geneformer.trainer": "trainers.cells.pretraining",
+    "trainers.geneformer.unpadded": "fastpaths.unpadded_bert",
+    "trainers.geneformer.vocabulary_search": "data.cells.vocabulary_search",
+    "trainers.hold_out_cells": "runs.cells:hold_out_cells",
+    "trainers.label_cells": "runs.cells:label_cells",
+    "trainers.launching": "distributed.launching",
+    "trainers.launching.first_process_first": "distributed.processes:first_process_first",
+    "trainers.load_cells": "runs.cells:load_cells",
+    "trainers.load_starting_point": "runs.starting_point:load_starting_point",
+    "trainers.load_text": "runs.text:load_text",
+    "trainers.new_config": "runs.text:new_config",
+    "trainers.older_arguments": "runs.legacy.training_arguments",
+    "trainers.parse_arguments": "runs.arguments:parse_arguments",
+    "trainers.planning": "runs.planning",
+    "trainers.planning.job": "runs.planning.job",
+    "trainers.planning.memory": "runs.planning.memory",
+    "trainers.planning.report": "runs.planning.report",
+    "trainers.ppo": "trainers.rl.ppo",
+    "trainers.ppo.buffer": "trainers.rl.ppo.buffer",
+    "trainers.ppo.config": "trainers.rl.ppo.config",
+    "trainers.ppo.control": "trainers.rl.ppo.losses",
+    "trainers.ppo.distribution": "trainers.rl.distribution",
+    "trainers.ppo.epochs": "trainers.rl.meters",
+    "trainers.ppo.evaluation": "trainers.rl.ppo.evaluation",
+    "trainers.ppo.experience": "trainers.rl.ppo.sampling",
+    "trainers.ppo.heads": "trainers.rl.ppo.heads",
+    "trainers.ppo.layers": "trainers.rl.layers",
+    "trainers.ppo.losses": "trainers.rl.ppo.losses",
+    "trainers.ppo.meters": "trainers.rl.meters",
+    "trainers.ppo.patching": "fastpaths.patching",
+    "trainers.ppo.policy": "trainers.rl.ppo.policy",
+    "trainers.ppo.probes": "trainers.rl.layers",
+    "trainers.ppo.prompt_set": "trainers.rl.prompts",
+    "trainers.ppo.recipe": "runs.ppo",
+    "trainers.ppo.recipe.command_line": "runs.ppo.command_line",
+    "trainers.ppo.recipe.options": "runs.ppo.options",
+    "trainers.ppo.recipe.random_walks": "runs.ppo.random_walks",
+    "trainers.ppo.recipe.summary": "runs.ppo.task",
+    "trainers.ppo.recipe.task": "runs.ppo.task",
+    "trainers.ppo.recipe.throughput": "runs.ppo.throughput",
+    "trainers.ppo.recipe.user_functions": "runs.ppo.task",
+    "trainers.ppo.reference": "trainers.rl.layers",
+    "trainers.ppo.rewards": "trainers.rl.rewards",
+    "trainers.ppo.rollouts": "trainers.rl.rollouts",
+    "trainers.ppo.sampling": "trainers.rl.ppo.sampling",
+    "trainers.ppo.scoring": "trainers.rl.scoring",
+    "trainers.ppo.setting_up": "trainers.rl.ppo.setting_up",
+    "trainers.ppo.team": "distributed.processes",
+    "trainers.ppo.team.Team": "distributed.processes:ProcessGroup",
+    "trainers.ppo.texts": "trainers.rl.rollouts",
+    "trainers.ppo.trainer": "trainers.rl.ppo.trainer",
+    "trainers.presets": "runs.presets",
+    "trainers.progress": "trainers.callbacks.progress",
+    "trainers.push_queue": "hub.queue",
+    "trainers.run": "runs.run",
+    "trainers.run_card": "trainers.base.card",
+    "trainers.run_folder": "runs.folder",
+    "trainers.run_record": "runs.record",
+    "trainers.samples": "trainers.callbacks.samples",
+    "trainers.schedule": "optim.schedules",
+    "trainers.starting_point": "runs.starting_point",
+    "trainers.tensor_parallel": "formats.tensor_parallel",
+    "trainers.text_recipe": "runs.text",
+    "trainers.throughput": "trainers.callbacks.throughput",
+}
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _Finder())
+
+
+class _Finder(MetaPathFinder):
+    def __init__(self) -> None:
+        self._modules = {_PACKAGE + old: _PACKAGE + new for old, new in MOVED.items() if ":" not in new}
+        self._attributes: dict[str, dict[str, str]] = {}
+        for old, new in MOVED.items():
+            owner, _, name = (_PACKAGE + old).rpartition(".")
+            self._attributes.setdefault(self._modules.get(owner, owner), {})[name] = _PACKAGE + new
+
+    def find_spec(self, fullname: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        if fullname in self._modules:
+            return ModuleSpec(fullname, _AliasLoader(self._modules[fullname]))
+        spec = PathFinder.find_spec(fullname, path) if fullname in self._attributes else None
+        if spec is not None and spec.origin is not None:
+            spec.loader = _ForwardingLoader(fullname, spec.origin, self._attributes[fullname])
+        return spec
+
+
+class _AliasLoader(Loader):
+    def __init__(self, new_name: str) -> None:
+        self._new_name = new_name
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = importlib.import_module(self._new_name)
+
+
+class _ForwardingLoader(SourceFileLoader):
+    """Loads a module as usual, then gives it a `__getattr__` for the names that it used to have."""
+
+    def __init__(self, fullname: str, path: str, attributes: dict[str, str]) -> None:
+        super().__init__(fullname, path)
+        self._attributes = attributes
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        vars(module)["__getattr__"] = self._look_up
+
+    def _look_up(self, name: str) -> Any:
+        if name not in self._attributes:
+            raise AttributeError(f"module {self.name!r} has no attribute {name!r}")
+        return pkgutil.resolve_name(self._attributes[name])

@@ -1,0 +1,93 @@
+"""Loads a BERT that reads ranked genes, and the vocabulary that belongs to it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, BertConfig, PreTrainedModel
+
+from hf_pretrain.data.cells.vocabulary import MEDIANS_FILE, GeneVocabulary
+from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.formats.reading import explained, is_hub_name, require_fit
+from hf_pretrain.formats.saved_weights import complete_loading_report
+
+_HEADS = ("cls.", "classifier.", "bert.pooler.")
+
+
+def read_cell_config(name: str) -> BertConfig:
+    """`name` is a saved model's folder or a Hub name."""
+    folder = Path(name).expanduser()
+    if folder.exists() and not (folder / "config.json").is_file():
+        inside = sorted(config.parent for config in folder.glob("*/config.json"))
+        cure = f"Give one of the models inside, such as {inside[-1]}." if inside else "Give a saved model's folder."
+        raise InputError(f"{folder}: not a folder with a config.json. {cure}")
+    if not folder.exists() and not is_hub_name(name):
+        raise InputError(f"{folder}: no such folder.{did_you_mean(str(folder), map(str, folder.parent.glob('*/')))}")
+    failure = "cannot read config.json" if folder.exists() else "no such folder, and the Hub gave no model"
+    with explained(f"{name}: {failure}"):
+        config = AutoConfig.from_pretrained(_located(name), trust_remote_code=False)
+    if not isinstance(config, BertConfig):
+        raise InputError(f"{name}: holds a {config.model_type} model. Give a Geneformer model, which is a BERT.")
+    return config
+
+
+def read_cell_vocabulary(
+    name: str | None, token_dictionary: str | None, gene_medians: str | None
+) -> GeneVocabulary | None:
+    """The vocabulary saved with the model `name`, if there is one. Files that are given supply what it lacks."""
+    if name is None:
+        if gene_medians and not token_dictionary:
+            raise InputError("--gene_medians needs the --token_dictionary that it was made for.")
+        return GeneVocabulary.load(token_dictionary, gene_medians) if token_dictionary else None
+
+    size, folder = read_cell_config(name).vocab_size, _located(name)
+    if not Path(folder).is_dir():
+        with explained(f"{name}: cannot fetch the vocabulary"):
+            folder = snapshot_download(name, allow_patterns=["tokenizer.json", MEDIANS_FILE])
+    saved = GeneVocabulary.from_folder(folder)
+    vocabulary = GeneVocabulary.load(token_dictionary) if token_dictionary else saved
+    if vocabulary is None:
+        raise InputError(f"{name}: was saved without its genes. Give its --token_dictionary and --gene_medians.")
+    if saved is not None and saved.digest != vocabulary.digest:
+        raise InputError(f"{token_dictionary}: is not the vocabulary that {name} was saved with. Leave it out.")
+    if len(vocabulary) > size or (saved is None and len(vocabulary) != size):
+        raise InputError(
+            f"{token_dictionary or name}: has {len(vocabulary):,} tokens, but the model has {size:,}. "
+            "Give the dictionary that the model was trained with."
+        )
+    return GeneVocabulary.load(vocabulary.token_ids, gene_medians) if gene_medians else saved or vocabulary
+
+
+def load_cell_model(
+    name: str, model_class: Any, config: BertConfig, new_head: bool = False, **keywords: Any
+) -> PreTrainedModel:
+    """In float32. With `new_head`, the parts above the encoder may be missing from the files, or of another shape."""
+    with explained(f"{name}: cannot read the weights"):
+        model, report = model_class.from_pretrained(
+            _located(name),
+            config=config,
+            dtype=torch.float32,
+            use_kernels=False,  # On a GPU, transformers would download code from the Hub, and fail offline.
+            ignore_mismatched_sizes=True,  # Reported below, with the other faults.
+            output_loading_info=True,
+            **keywords,
+        )
+    # After a load under ZeRO-3, transformers would save the norms under their legacy names, gamma and beta.
+    vars(model).pop("_weight_conversions", None)
+    complete_loading_report(report, model, _located(name))
+    heads = _HEADS if new_head else ()
+    require_fit(
+        name,
+        missing=[key for key in report["missing_keys"] if not key.startswith(heads)],
+        unexpected=[key for key in report["unexpected_keys"] if "encoder." in key],
+        misshapen=[fault for fault in report["mismatched_keys"] if not fault[0].startswith(heads)],
+        cure="Use the config.json that was saved with these weights.",
+    )
+    if report["missing_keys"] or report["mismatched_keys"]:
+        notify_once(f"The encoder is that of {name}, and the output layer is new.")
+    return model
+
+
+def _located(name: str) -> str:
+    return str(folder) if (folder := Path(name).expanduser()).exists() else name

@@ -1,0 +1,1 @@
+"""Running a stock model faster, by paths that are first proved exact for it."""

@@ -1,0 +1,214 @@
+"""Tries a model on a few tokens to learn what it computes, and leaves no trace in it."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.fastpaths.patching import swapped
+
+PROBE_LENGTHS = (3, 5)
+_HIGHEST_ID = 1000
+_KERNEL_PACKAGES = ("hf_pretrain.ops.", "triton.", "liger_kernel.")
+
+
+class Obstacle(Exception):
+    """Why a fast path cannot be proved exact. The message goes on from the model's name."""
+
+
+def obstacle_to(check: Callable[..., object], *args: Any) -> str | None:
+    """Why `check` fails, if it does. A model may raise anything when it is run in a way that it does not expect.
+
+    A failure of a kernel or of the device is raised as it is: a slower path would only hide it.
+    """
+    try:
+        check(*args)
+    except Obstacle as obstacle:
+        return str(obstacle)
+    except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or _arose_in_a_kernel(error):
+            raise
+        return f"fails in a trial with {type(error).__name__}: {error}"
+    return None
+
+
+def _arose_in_a_kernel(error: Exception) -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.startswith(_KERNEL_PACKAGES) for module in modules)
+
+
+class Probe:
+    """Two documents in one row.
+
+    Args:
+        model: What is called: the transformers model, or an adapter's wrapper around it.
+        bare: The transformers model.
+        dtype: The precision of matrix products, where it is lower than the weights'.
+    """
+
+    def __init__(self, model: nn.Module, bare: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> None:
+        self.model, self.bare, self.device = model, bare, device
+        if device.type == "cuda" and dtype == torch.float32:
+            dtype = torch.float16  # TF32 may be on, and is as coarse.
+        self._epsilon = max(torch.finfo(dtype).eps, torch.finfo(bare.dtype).eps)
+        self._generator = torch.Generator().manual_seed(0)
+        ordinary = _ordinary_ids(bare)
+        shuffled = ordinary[torch.randperm(len(ordinary), generator=self._generator)]
+        self.input_ids = shuffled[torch.arange(sum(PROBE_LENGTHS)) % len(shuffled)][None].to(device)
+        self.position_ids = torch.cat([torch.arange(length) for length in PROBE_LENGTHS])[None].to(device)
+
+    def __call__(self, **inputs: Any) -> Any:
+        return self.model(**{"input_ids": self.input_ids, "use_cache": False} | inputs)
+
+    def agree(self, actual: Tensor, expected: Tensor) -> bool:
+        """Whether two of the model's results differ by no more than rounding."""
+        error = (actual.float() - expected.float()).norm()
+        return bool(error <= max(8 * self._epsilon, 1e-4) * expected.float().norm())
+
+    def noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self.device)
+
+    @contextmanager
+    def graph_from(self, module: nn.Module) -> Iterator[list[Tensor]]:
+        """Inside, each output of `module` starts a new graph. Yields the list of those leaves."""
+        leaves: list[Tensor] = []
+
+        def start_graph(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+            leaves.append(output.detach().requires_grad_())
+            return leaves[-1].clone()
+
+        with module.register_forward_hook(start_graph):
+            yield leaves
+
+    def gradient_by_token(self, value: Tensor, embedded: list[Tensor]) -> Tensor:
+        """(rows, tokens, width): the gradient of `value` for the embeddings that `graph_from` has collected."""
+        length = self.input_ids.shape[1]
+        if not embedded or length not in embedded[0].shape[:2]:
+            raise Obstacle("does not start from one embedding for each token")
+        (gradient,) = torch.autograd.grad(value, embedded[0])
+        return gradient if gradient.shape[1] == length else gradient.transpose(0, 1)  # Some models put time first.
+
+    @contextmanager
+    def conditions(self) -> Iterator[None]:
+        """Dropout off, autograd on, and noise in place of zero weights, which would hide what training will bring."""
+        with ExitStack() as stack:
+            devices = [] if self.device.type == "cpu" else [self.device]
+            stack.enter_context(torch.random.fork_rng(devices, device_type=self.device.type))
+            stack.enter_context(torch.enable_grad())
+            for module in self.model.modules():
+                stack.callback(setattr, module, "training", module.training)
+                module.training = False
+            for whole in self.model.parameters():
+                parameter = getattr(whole, "ds_tensor", whole)  # Under ZeRO-3, this process's shard.
+                if _has_many_zeros(weights := parameter.data):
+                    stack.callback(setattr, parameter, "data", weights)
+                    parameter.data = torch.where(weights == 0, 0.02 * self.noise(*weights.shape).to(weights), weights)
+            yield
+
+
+def _ordinary_ids(model: PreTrainedModel) -> Tensor:
+    """Ids of no special token, low enough to be labels: some heads predict only part of the vocabulary."""
+    config = model.config.get_text_config()
+    settings = vars(model.config) | vars(config)
+    special = [value for name, value in settings.items() if name.endswith(("_token_id", "_token_index", "pad_index"))]
+    count = min(config.vocab_size, getattr(model.get_output_embeddings(), "out_features", _HIGHEST_ID), _HIGHEST_ID)
+    ordinary = [token for token in range(count) if token not in special]
+    return torch.tensor(ordinary if len(ordinary) > 1 else range(count))
+
+
+def _has_many_zeros(weights: Tensor) -> bool:
+    ordinary = type(weights) is Tensor and weights.is_floating_point() and weights.element_size() > 1
+    return ordinary and not weights.is_meta and bool(weights.count_nonzero() < 0.9 * weights.numel())
+
+
+def stop_rescaling(model: PreTrainedModel) -> None:
+    """In evaluation mode transformers' own RWKV divides its weights in place, and they would be saved that way."""
+    if getattr(model.config, "rescale_every", 0) and hasattr(model.base_model, "_rescale_layers"):
+        notify_once("rescale_every is set to 0, so that the weights which are saved are the true ones.")
+        with swapped(model.base_model, "training", True):
+            model.base_model._rescale_layers()
+        model.config.rescale_every = 0
+
+
+# Refuses, with the cause, a model that cannot learn to predict the next token.
+
+
+_PREFIX = PROBE_LENGTHS[0]
+_ROUNDING = 1e-5  # A causal convolution by FFT leaves this much. Attention and recurrences leave exactly zero.
+# Each setting that makes some model causal, with the value that does.
+_CURES = {
+    "is_decoder": True,
+    "is_causal": True,
+    "causal": True,
+    "use_bidirectional_attention": False,
+}
+
+
+def require_causal(probe: Probe) -> str | None:
+    """Raise an `InputError` if later tokens affect earlier logits. Call it under `probe.conditions()`.
+
+    Returns:
+        Why the model cannot run on token ids alone, if so. Nothing is known of it then.
+    """
+    leaks: list[bool] = []
+    failure = obstacle_to(lambda: leaks.append(_gradient_leaks(probe)))
+    if failure is not None:
+        failure = obstacle_to(lambda: leaks.append(_values_leak(probe)))
+    if any(leaks):
+        cure = _cure(probe.bare.config.get_text_config())
+        raise InputError(f"{type(probe.bare).__name__} is not causal: its predictions depend on later tokens. {cure}")
+    return failure
+
+
+def cannot_run_on_ids(model: PreTrainedModel, failure: str) -> str:
+    """The start of an error message, for the `failure` that `require_causal` returned."""
+    name = type(model).__name__
+    return f"{name} cannot run on a batch of token ids: it {failure.rstrip('.')}. Choose a text decoder"
+
+
+@contextmanager
+def objections_as_input_errors(model: PreTrainedModel, cure: str) -> Iterator[None]:
+    """Reports a failed check in a model's own code. No probe meets those that apply only in training."""
+    try:
+        yield
+    except (AssertionError, ValueError) as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if not frame.f_globals.get("__name__", "").startswith("transformers.models."):
+            raise
+        objection = str(error).rstrip(".")
+        raise InputError(f"{type(model).__name__} rejects the way that it is run: {objection}. {cure}") from error
+
+
+def _early_logits(probe: Probe, ids: Tensor) -> Tensor:
+    rows = ids.repeat(2, 1)  # Some models fail only in a batch.
+    return probe(input_ids=rows, attention_mask=torch.ones_like(rows)).logits[:, :_PREFIX]
+
+
+def _gradient_leaks(probe: Probe) -> bool:
+    with probe.graph_from(probe.bare.get_input_embeddings()) as embedded:
+        logits = _early_logits(probe, probe.input_ids)
+    gradient = probe.gradient_by_token((logits * probe.noise(*logits.shape)).mean(-1).sum(), embedded).float()
+    return bool(gradient[:, _PREFIX:].norm() > _ROUNDING * gradient[:, :_PREFIX].norm())
+
+
+@torch.no_grad()
+def _values_leak(probe: Probe) -> bool:
+    """The coarser test, for a model whose gradient cannot be followed to its tokens."""
+    ids = probe.input_ids
+    other_ids = ids.clone()
+    other_ids[:, _PREFIX:] = ids[:, :1]
+    original, changed = _early_logits(probe, ids), _early_logits(probe, other_ids)
+    return bool(original.isfinite().all()) and not probe.agree(changed, original)
+
+
+def _cure(config: PreTrainedConfig) -> str:
+    for name, value in _CURES.items():
+        current = getattr(config, name, None)
+        if current is not None and current != value:
+            return f"Build or load it with {name}={value!r} in its config."
+    return "Choose a decoder, since next-token training would teach this one to copy its input."

@@ -1,0 +1,1 @@
+"""Opening text and settings, atomic writes, caches, and which files make up a run."""

@@ -1,0 +1,96 @@
+"""The token cache: a corpus is tokenised once, into an Arrow file that later runs map into memory."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from hf_pretrain.errors import InputError
+
+FORMAT_VERSION = 1
+_SUMMARY = "summary.json"
+
+Summary = dict[str, Any]
+
+
+def cached(key: Any, build: Callable[[Path], Summary]) -> tuple[Path, Summary]:
+    """The folder that `build` filled for this key, and the summary it returned. An entry is whole or absent."""
+    from filelock import FileLock
+
+    entry = _entry_of(key)
+    if not (entry / _SUMMARY).is_file():
+        building = False
+        try:
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(entry.with_suffix(".lock")):
+                if not (entry / _SUMMARY).is_file():
+                    building = True
+                    _build_entry(entry, build)
+        except OSError as error:
+            cause = error.strerror or str(error) or type(error).__name__
+            if building and not _is_about(entry, error):  # Building also reads the data, perhaps over a network.
+                raise InputError(f"{error.filename or 'The data'}: cannot be read: {cause}.") from error
+            raise InputError(
+                f"{entry.parent}: cannot write the token cache: {cause}. Set HF_PRETRAIN_CACHE to a folder with room."
+            ) from None
+    return entry, json.loads((entry / _SUMMARY).read_text(encoding="utf-8"))
+
+
+def has(key: Any) -> bool:
+    return (_entry_of(key) / _SUMMARY).is_file()
+
+
+def is_writable() -> bool:
+    return os.access(_cache_root(), os.W_OK)
+
+
+def _entry_of(key: Any) -> Path:
+    return _cache_root() / hashlib.sha256(json.dumps([FORMAT_VERSION, key], default=str).encode()).hexdigest()[:32]
+
+
+def _is_about(entry: Path, error: OSError) -> bool:
+    """A failed write to an open file names no file, so it is known by its code."""
+    if isinstance(error.filename, str | Path):
+        return Path(error.filename).is_relative_to(entry)
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
+
+def _build_entry(entry: Path, build: Callable[[Path], Summary]) -> None:
+    shutil.rmtree(entry, ignore_errors=True)
+    entry.mkdir()
+    try:
+        summary = {"format_version": FORMAT_VERSION, **build(entry)}
+    except BaseException:
+        shutil.rmtree(entry, ignore_errors=True)
+        raise
+    draft = entry / f"{_SUMMARY}.partial"
+    draft.write_text(json.dumps(summary), encoding="utf-8")
+    draft.replace(entry / _SUMMARY)
+
+
+def _cache_root() -> Path:
+    from huggingface_hub.constants import HF_HOME
+
+    return Path(os.environ.get("HF_PRETRAIN_CACHE") or Path(HF_HOME) / "hf_pretrain").expanduser()
+
+
+def file_stamps(files: Iterable[Path]) -> list[tuple[Path, int, int, int]]:
+    """A cache key that changes when any of the files does."""
+    return [(path.resolve(), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in files]
+
+
+def tokenizer_stamp(tokenizer: PreTrainedTokenizerBase) -> str:
+    """A cache key for everything that the tokenizer would save."""
+    digest = hashlib.sha256()
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        for path in sorted(filter(Path.is_file, Path(folder).rglob("*"))):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

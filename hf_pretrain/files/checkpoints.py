@@ -1,0 +1,170 @@
+"""Checkpoints on disk: which are whole, which is the newest, and which may go.
+
+A checkpoint's `checkpoint.json` is written before anything else, and again once everything else is on the disk, now
+with the size of each file. A checkpoint without one is the stock Trainer's, and its files are inspected.
+"""
+
+import dataclasses
+import re
+import shutil
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from safetensors import SafetensorError, safe_open
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.files.writing import flush, read_json, write_json
+
+FORMAT_VERSION = 1
+MANIFEST_NAME = "checkpoint.json"
+_NAME = re.compile(r"checkpoint-(\d+)")
+_DISCARDED_FOLDER = ".discarded"
+# Resuming reads none of these, so they may be edited or left behind.
+_INESSENTIAL = (MANIFEST_NAME, "README.md", "training_args.bin")
+
+
+@dataclass
+class Manifest:
+    run: int = 0
+    """Counts the runs that have used the output folder. Going back to an older checkpoint begins a new one."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, int] | None = None
+    """The bytes in each file, or None while they are being written."""
+    format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> Self:
+        stored = read_json(checkpoint / MANIFEST_NAME)
+        if not isinstance(stored, dict) or "format_version" not in stored:
+            return cls()
+        if stored["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{checkpoint}: was written by a newer hf_pretrain. Upgrade.")
+        return cls(**stored)
+
+    def begin(self, checkpoint: Path) -> None:
+        if checkpoint.exists():
+            discard(checkpoint)
+        checkpoint.mkdir(parents=True)
+        write_json(checkpoint / MANIFEST_NAME, dataclasses.asdict(self))
+
+    def seal(self, checkpoint: Path) -> None:
+        files = [path for path in sorted(checkpoint.rglob("*")) if path.is_file() and path.name not in _INESSENTIAL]
+        for path in files:
+            flush(path)
+        self.files = {path.relative_to(checkpoint).as_posix(): path.stat().st_size for path in files}
+        write_json(checkpoint / MANIFEST_NAME, dataclasses.asdict(self))
+
+
+def fault_of(checkpoint: Path) -> str | None:
+    """Why the checkpoint is not whole, or None if it is."""
+    if not checkpoint.is_dir():
+        return "there is no such folder"
+    if not (checkpoint / MANIFEST_NAME).exists():
+        return _fault_by_inspection(checkpoint)
+    files = Manifest.read(checkpoint).files
+    if files is None:
+        return "it was not written to its end"
+    for name, size in files.items():
+        if not (checkpoint / name).is_file():
+            return f"{name} is missing"
+        # JSON is judged by its syntax, since people do edit a config.
+        if (found := (checkpoint / name).stat().st_size) != size and not _is_json(checkpoint / name):
+            return f"{name} has {found:,} of its {size:,} bytes"
+    return None
+
+
+def _fault_by_inspection(checkpoint: Path) -> str | None:
+    needed = [TRAINER_STATE_NAME]
+    if any(checkpoint.glob("rng_state*")) or any((checkpoint / n).exists() for n in (OPTIMIZER_NAME, SCHEDULER_NAME)):
+        sharded = any(path.is_dir() for path in checkpoint.glob("*_*"))  # DeepSpeed's or FSDP's own folder.
+        needed += ["rng_state*"] if sharded else ["rng_state*", OPTIMIZER_NAME, SCHEDULER_NAME, "*model*.safetensors"]
+    if missing := next((pattern for pattern in needed if not any(checkpoint.glob(pattern))), None):
+        return f"{missing} is missing"
+    return next((f"{path.name} is cut short" for path in sorted(checkpoint.rglob("*")) if _is_cut(path)), None)
+
+
+def _is_cut(path: Path) -> bool:
+    if path.suffix == ".safetensors":
+        try:
+            with safe_open(path, "numpy"):
+                return False
+        except SafetensorError:
+            return True
+    if path.suffix in (".pt", ".pth"):
+        return not zipfile.is_zipfile(path)
+    return path.suffix == ".json" and not _is_json(path)
+
+
+def _is_json(path: Path) -> bool:
+    return path.suffix == ".json" and read_json(path) is not None
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Newest first."""
+    found = [path for path in folder.glob("checkpoint-*") if _NAME.fullmatch(path.name) and path.is_dir()]
+    return sorted(found, key=lambda path: (Manifest.read(path).run, _step_of(path)), reverse=True)
+
+
+def newest_whole(folder: Path) -> Path | None:
+    checkpoints = checkpoints_in(folder)
+    newest = next((path for path in checkpoints if fault_of(path) is None), None)
+    skipped = checkpoints[: checkpoints.index(newest)] if newest else checkpoints
+    if newest:  # One that has lost its manifest sorts last, though it may be the newest.
+        skipped += [path for path in checkpoints if _step_of(path) > _step_of(newest) and not Manifest.read(path).run]
+    for path in skipped:
+        notify_once(f"{path} is skipped: {fault_of(path) or 'nothing in it says that it belongs to this run'}.")
+    return newest
+
+
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.rpartition("-")[2])
+
+
+def require_resumable(checkpoint: Path) -> None:
+    if fault := fault_of(checkpoint):
+        other = newest_whole(checkpoint.parent)
+        raise InputError(f"{checkpoint}: not a whole checkpoint ({fault})." + (f" {other} is whole." if other else ""))
+    if not any(checkpoint.glob("rng_state*")):
+        raise InputError(
+            f"{checkpoint}: holds only weights, so the run cannot go on from it. Start a new run from those weights "
+            "(--model_name_or_path), in another output_dir."
+        )
+
+
+def run_number(folder: Path, resumed: Path | None) -> int:
+    """The number under which a run that starts now saves in `folder`."""
+    checkpoints = checkpoints_in(folder)
+    newest = next((path for path in checkpoints if fault_of(path) is None), None)
+    if resumed and newest and newest.samefile(resumed):
+        return Manifest.read(newest).run
+    if newest and not resumed:
+        notify_once(
+            f"{folder} holds {newest.name} of an earlier run, and resume_from_checkpoint was not given. This run "
+            "starts at step 0, and replaces the checkpoints whose step it saves."
+        )
+    return 1 + max((Manifest.read(path).run for path in checkpoints), default=0)
+
+
+def rotate(folder: Path, run: int, limit: int, best: str | None) -> None:
+    """Keep the run's newest whole checkpoint, its best, and as many more as `limit` allows. Other runs' all stay."""
+    own = [path for path in checkpoints_in(folder) if Manifest.read(path).run == run]
+    whole = [path for path in own if fault_of(path) is None]
+    kept = {*whole[:1], *(path for path in own if best and path.name == Path(best).name)}
+    kept.update([path for path in whole if path not in kept][: max(0, limit - len(kept))])
+    for path in own:
+        if path not in kept:
+            discard(path)
+
+
+def discard(checkpoint: Path) -> None:
+    """Renamed first, so that a crash leaves no part of a checkpoint under a checkpoint's name."""
+    aside = checkpoint.with_name(_DISCARDED_FOLDER)
+    shutil.rmtree(aside, ignore_errors=True)
+    try:
+        checkpoint.rename(aside)
+    except OSError:  # Some mounted buckets cannot rename.
+        aside = checkpoint
+    shutil.rmtree(aside, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""Optimizers' settings and learning-rate schedules."""

@@ -1,0 +1,54 @@
+"""What has changed since a checkpoint was saved, and how new optimizer settings take effect."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+_STEP_COUNTERS = ("last_epoch", "last_batch_iteration")  # torch's and DeepSpeed's.
+_GROUP_KEYS = ("initial_lr", "betas", "eps", "weight_decay", "momentum")
+
+
+class OptimizerSettings:
+    """A new optimizer's and scheduler's settings, which loading a checkpoint silently replaces with the old ones."""
+
+    NAMES = ("learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "momentum")
+
+    def __init__(self, optimizer: Optimizer, scheduler: Any) -> None:
+        self._groups = [
+            {key: copy.copy(group[key]) for key in ("lr", *_GROUP_KEYS) if key in group}
+            for group in optimizer.param_groups
+        ]
+        self._scheduler_state = copy.deepcopy(scheduler.state_dict())
+
+    def loaded_and_wanted(self, optimizer: Optimizer) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The settings of the first group of parameters in which they differ."""
+        pairs = [(_named(old), _named(new)) for old, new in zip(optimizer.param_groups, self._groups, strict=True)]
+        return next((pair for pair in pairs if pair[0] != pair[1]), pairs[0])
+
+    def apply(self, optimizer: Optimizer, scheduler: Any, rate_changed: bool) -> None:
+        """Go on as if the run had had these settings from its start, but with the moments that it has."""
+        follows_a_metric = hasattr(scheduler, "patience")
+        for group, wanted in zip(optimizer.param_groups, self._groups, strict=True):
+            rate = group["lr"]
+            group.update(wanted)
+            if follows_a_metric and not rate_changed:
+                group["lr"] = rate
+        if follows_a_metric:
+            return
+        steps = _steps_taken(scheduler.state_dict()) - _steps_taken(self._scheduler_state)
+        scheduler.load_state_dict(self._scheduler_state)
+        with warnings.catch_warnings(action="ignore"):  # torch objects to a scheduler that steps alone.
+            for _ in range(steps):
+                getattr(scheduler, "scheduler", scheduler).step()  # accelerate's wrapper would not.
+
+
+def _named(group: Mapping[str, Any]) -> dict[str, Any]:
+    values = [group.get("initial_lr"), *group.get("betas", (None, None))[:2], *map(group.get, _GROUP_KEYS[2:])]
+    return {name: value for name, value in zip(OptimizerSettings.NAMES, values, strict=True) if value is not None}
+
+
+def _steps_taken(scheduler_state: Mapping[str, Any]) -> int:
+    return next((scheduler_state[name] for name in _STEP_COUNTERS if name in scheduler_state), 0)

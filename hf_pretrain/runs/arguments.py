@@ -1,0 +1,218 @@
+"""A recipe's command line: its default preset, then `--config`, then flags, each overriding the one before."""
+
+import argparse
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn, TypeVar, get_type_hints
+
+import torch
+from accelerate.utils import parse_flag_from_env
+from transformers import HfArgumentParser, TrainingArguments, set_seed
+from transformers.hf_argparser import HfArg, string_to_bool
+from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
+from transformers.utils import is_torch_tf32_available
+
+from hf_pretrain.distributed.launching import deepspeed_layer, prepare_launch
+from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.files.settings import Setting
+from hf_pretrain.runs.presets import Layer, fitted_to_gpu, lineage, merge, presets
+
+Names = tuple[str, ...]
+
+_POSITIVE = (
+    "per_device_train_batch_size",
+    "per_device_eval_batch_size",
+    "gradient_accumulation_steps",
+    "num_train_epochs",
+)
+_USUAL_SHORTHAND = {"lr": "learning_rate", "batch_size": "per_device_train_batch_size", "epochs": "num_train_epochs"}
+_LOGGER_PACKAGES = ("tensorboard", "wandb", "mlflow", "trackio")
+_NOT_NEGATIVE = ("learning_rate", "weight_decay", "seed", "data_seed", "dataloader_num_workers")
+
+
+@dataclass
+class RecipeOptions:
+    """The options of every recipe. A recipe adds its own in a subclass, whose docstring heads `--help`."""
+
+    config: str | None = HfArg(default=None, help="A YAML file or a preset's name. Flags override it.")
+    model_name_or_path: str | None = HfArg(default=None, help="Start from this saved model, not from random weights.")
+    overwrite_output_dir: bool = HfArg(default=False, help="Replace the run in --output_dir with a new one.")
+    allow_changes: bool = HfArg(default=False, help="Resume even with other data, another seed or global batch size.")
+    chosen: frozenset[str] = field(default=frozenset(), init=False)
+    """The names that `--config` or a flag set, as opposed to defaults."""
+
+    # A subclass sorts its options into these.
+    architecture: ClassVar[Names] = ()
+    """Go into a new model's config. A saved model keeps its own."""
+    weights: ClassVar[Names] = ("model_name_or_path",)
+    """Name the weights to start from."""
+    inputs: ClassVar[Names] = ("config",)
+    """Name other files that the run reads. It never writes over them, and goes by their contents, not their paths."""
+    incidental: ClassVar[Names] = ()
+    """May change when a run resumes."""
+    positive: ClassVar[Names] = ()
+    not_negative: ClassVar[Names] = ()
+
+
+Options = TypeVar("Options", bound=RecipeOptions)
+
+
+def parse_arguments(
+    options_class: type[Options],
+    *,
+    recipe: str,
+    default_config: str,
+    argv: Sequence[str] | None = None,
+    translate: Callable[[Layer], Mapping[str, Setting]] | None = None,
+) -> tuple[Options, TrainingArguments]:
+    """The recipe's own options, and stock `TrainingArguments` whose `output_dir` defaults to `runs/<recipe>`.
+
+    Also seeds the global generators, so that the model which the recipe builds next is the same every time.
+
+    Args:
+        translate: Given what was chosen, returns more settings, such as those of another project's files. They
+            override `--config`, and flags override them.
+    """
+    parser = _Parser([options_class, TrainingArguments], description=options_class.__doc__, allow_abbrev=False)
+    own_presets = [name for name in presets() if name.startswith(default_config.removesuffix("-tiny"))]
+    parser.usage = f"%(prog)s [--config {{{','.join(own_presets)}}} or FILE] [options]"
+    output = {"output_dir": f"runs/{recipe}"}
+    shown = merge([output, *parser.read_config(default_config, on_gpu=torch.cuda.is_available())])
+    parser.set_defaults(**shown)  # Only for --help.
+    flags = parser.read_flags(argv)
+    config = flags.get("config")
+    if config in presets() and config not in own_presets and not Path(config).is_file():
+        raise InputError(f"{config} is a preset of another recipe. This one's are {', '.join(own_presets)}.")
+    on_gpu = torch.cuda.is_available() and not parser.asks_for_cpu(flags)
+    defaults = [output, *parser.read_config(default_config, on_gpu)]
+    chosen = [*(parser.read_config(config, on_gpu) if config else []), flags]
+    for source in filter(None, (deepspeed_layer, translate)):
+        chosen.insert(-1, {name: parser.convert(name, given) for name, given in source(merge(chosen)).items()})
+    settings = merge([*defaults, *chosen])
+    if on_gpu:
+        settings = fitted_to_gpu(settings, merge([layer for layer in chosen if not isinstance(layer, _GpuDefaults)]))
+    _check_ranges(settings, options_class)
+
+    own = {option.name for option in dataclasses.fields(options_class)}
+    options = options_class(**{name: value for name, value in settings.items() if name in own})
+    options.chosen = frozenset(merge(chosen))
+    args = _training_arguments({name: value for name, value in settings.items() if name not in own})
+    set_seed(args.seed)
+    return options, args
+
+
+class _GpuDefaults(Layer):
+    """The `on_gpu` section of a shipped preset, which yields to circumstances as a user's own does not."""
+
+
+class _Parser(HfArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+    def read_flags(self, argv: Sequence[str] | None) -> Layer:
+        unset = object()
+        found, unknown = self.parse_known_args(argv, argparse.Namespace(**{a.dest: unset for a in self._actions}))
+        if unknown:
+            flag = unknown[0].partition("=")[0]
+            meant = f"--{_USUAL_SHORTHAND.get(flag[2:], flag[2:])}" if flag.startswith("--") else flag
+            raise InputError(f"{flag} is not an option.{did_you_mean(meant, self._option_string_actions)}")
+        return {name: value for name, value in vars(found).items() if value is not unset}
+
+    def asks_for_cpu(self, flags: Layer) -> bool:
+        files = lineage(flags["config"]) if flags.get("config") else ()
+        choices = [self.convert("use_cpu", file.own["use_cpu"]) for file in files if "use_cpu" in file.own]
+        return flags.get("use_cpu", choices and choices[-1]) or parse_flag_from_env("ACCELERATE_USE_CPU")
+
+    def read_config(self, name: str, on_gpu: bool) -> Iterator[Layer]:
+        """For each file that `name` builds on, its own settings and, where it applies, its `on_gpu` section."""
+        for path, *sections in lineage(name):
+            own, gpu_only = ({key: self.convert(key, value) for key, value in part.items()} for part in sections)
+            yield own
+            if on_gpu:
+                if gpu_only.get("tf32") and not is_torch_tf32_available():
+                    notify_once(f"This GPU has no TF32, so {path.stem} runs without it.")
+                    del gpu_only["tf32"]
+                yield _GpuDefaults(gpu_only) if path in presets().values() else gpu_only
+            elif gpu_only and not path.stem.endswith("-tiny"):  # Those are meant for laptops.
+                notify_once(f"Not on a GPU, so {path.stem} runs without its settings for one: {', '.join(gpu_only)}.")
+
+    def convert(self, name: str, setting: Setting) -> Any:
+        """Give a file's value the checks and the type of the flag with the same name."""
+        actions = {action.dest: action for action in reversed(self._actions) if action.dest not in ("help", "config")}
+        if name not in actions:
+            raise InputError(
+                f"{setting.place}: {name} is not an option.{did_you_mean(_USUAL_SHORTHAND.get(name, name), actions)}"
+            )
+        action, value = actions[name], setting.value
+        hint = next(str(hints[name]) for hints in self._type_hints if name in hints)
+        if value is None or (isinstance(value, dict) and "dict" in hint):
+            return value
+        # As written, because YAML has its own ideas about `no`, `1.10` and `0100`.
+        written = value if setting.written is None or (isinstance(value, bool) and "bool" in hint) else setting.written
+        try:
+            if isinstance(written, list) and "list" in hint:
+                return [_convert_one(action, item) for item in written]
+            return [_convert_one(action, written)] if action.nargs == "+" else _convert_one(action, written)
+        except (ValueError, TypeError, OverflowError, argparse.ArgumentTypeError):
+            kinds = {int: "a whole number", float: "a number", string_to_bool: "true or false", dict: "a mapping"}
+            wanted = f"one of {', '.join(map(str, action.choices))}" if action.choices else kinds.get(action.type)
+            raise InputError(f"{setting.place}: {name} is {value!r}, but must be {wanted or 'text'}.") from None
+
+    @functools.cached_property
+    def _type_hints(self) -> list[dict[str, Any]]:
+        return [get_type_hints(dataclass_type) for dataclass_type in self.dataclass_types]
+
+
+def _convert_one(action: Any, value: Any) -> Any:
+    if isinstance(value, list | dict):
+        raise TypeError(value)
+    if action.type is int and float(value).is_integer():
+        return int(float(value))  # 1e3 is a whole number too.
+    converted = action.type(str(value))
+    if action.choices and converted not in action.choices:
+        raise ValueError(value)
+    return converted
+
+
+def _check_ranges(settings: Layer, options_class: type[RecipeOptions]) -> None:
+    for name, value in settings.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise InputError(f"{name} is {value}, but must be a finite number.")
+    for name in (*_POSITIVE, *options_class.positive):
+        if not settings.get(name, 1) > 0:
+            raise InputError(f"{name} is {settings[name]}, but must be above 0.")
+    for name in (*_NOT_NEGATIVE, *options_class.not_negative):
+        if not settings.get(name, 0) >= 0:
+            raise InputError(f"{name} is {settings[name]}, but must be 0 or more.")
+    if settings.get("seed", 0) >= 2**32:
+        raise InputError(f"seed is {settings['seed']}, but must be below 2**32.")
+    if settings.get("dataloader_persistent_workers") and not settings.get("dataloader_num_workers"):
+        raise InputError("dataloader_persistent_workers needs workers. Set dataloader_num_workers.")
+    if settings.get("save_strategy") == "best" and "metric_for_best_model" not in settings:
+        raise InputError("save_strategy best needs a metric_for_best_model, such as loss.")
+    if settings.get("max_steps") == 0:
+        raise InputError("max_steps is 0, but must be above 0, or -1 to count epochs.")
+
+
+def _training_arguments(settings: Layer) -> TrainingArguments:
+    prepare_launch(settings)
+    try:
+        args = TrainingArguments(**settings)
+    except (ValueError, ImportError) as error:
+        raise InputError(str(error)) from None
+    for name in args.report_to:
+        if name not in INTEGRATION_TO_CALLBACK:
+            raise InputError(f"report_to: {name} is not a known logger.{did_you_mean(name, INTEGRATION_TO_CALLBACK)}")
+        if name in _LOGGER_PACKAGES and name not in get_available_reporting_integrations():
+            raise InputError(f"report_to: {name} is not installed. Run `pip install {name}`.")
+    if args.device.type == "cpu" and args.world_size == 1 and torch.get_num_threads() == 1 < (os.cpu_count() or 1):
+        notify_once(
+            f"Training on 1 of {os.cpu_count()} CPU cores. For more, set OMP_NUM_THREADS, or give "
+            "`accelerate launch` the option --num_cpu_threads_per_process."
+        )
+    return args

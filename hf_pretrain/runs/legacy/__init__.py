@@ -1,0 +1,1 @@
+"""The flags and settings files of the scripts that the recipes replace."""

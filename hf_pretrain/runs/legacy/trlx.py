@@ -1,0 +1,256 @@
+"""trlX's settings, dotted or nested, as the PPO recipe's options. Every key is honoured, or explained in a notice."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.files.settings import Setting, read_settings
+
+Keys = dict[str, Setting]
+
+SAMPLING_OPTIONS = ("max_new_tokens", "min_new_tokens", "do_sample", "temperature", "top_k", "top_p")
+_METHOD = (
+    *("num_rollouts", "chunk_size", "ppo_epochs", "init_kl_coef", "target", "horizon", "gamma", "lam", "cliprange"),
+    *("cliprange_value", "vf_coef", "scale_reward", "ref_mean", "ref_std", "cliprange_reward"),
+    "num_value_layers_unfrozen",
+)
+_RENAMED = {
+    **{f"method.{name}": name for name in _METHOD},
+    **{f"method.gen_kwargs.{name}": name for name in SAMPLING_OPTIONS},
+    "train.seq_length": "seq_length",
+    "train.epochs": "num_rounds",
+    "train.total_steps": "max_steps",
+    "train.checkpoint_interval": "save_steps",
+    "train.eval_interval": "eval_steps",
+    "train.checkpoint_dir": "output_dir",
+    "train.resume_from_checkpoint": "resume_from_checkpoint",
+    "train.project_name": "project",
+    "train.run_name": "run_name",
+    "train.tracker": "report_to",
+    "train.seed": "seed",
+    "model.model_path": "model_name_or_path",
+    "model.num_layers_unfrozen": "num_layers_unfrozen",
+    "model.peft_config.r": "lora_rank",
+    "model.peft_config.lora_alpha": "lora_alpha",
+    "model.peft_config.target_modules": "lora_target_modules",
+    "tokenizer.tokenizer_path": "tokenizer_path",
+    "tokenizer.truncation_side": "truncation_side",
+    "optimizer.kwargs.lr": "learning_rate",
+    "optimizer.kwargs.eps": "adam_epsilon",
+    "optimizer.kwargs.weight_decay": "weight_decay",
+    "scheduler.kwargs.warmup_steps": "warmup_steps",
+}
+_ENVIRONMENT = {
+    "train.project_name": "WANDB_PROJECT",
+    "train.entity_name": "WANDB_ENTITY",
+    "train.group_name": "WANDB_RUN_GROUP",
+    "train.tags": "WANDB_TAGS",
+    "train.logging_dir": "TENSORBOARD_LOGGING_DIR",
+}
+_OPTIMIZERS = {
+    **dict.fromkeys(["adamw", "adam", "distributed_fused_adam"], "adamw_torch_fused"),
+    **dict.fromkeys(["adamw_8bit_bnb", "adam_8bit_bnb"], "adamw_bnb_8bit"),
+    "sgd": "sgd",
+}
+_CHOICES = {
+    "train.trainer": ("AcceleratePPOTrainer", "NeMoPPOTrainer"),
+    "train.pipeline": ("PromptPipeline",),
+    "train.save_best": (True, False),
+    "train.save_optimizer": (True, False),
+    "model.model_arch_type": ("causal",),
+    "model.peft_config.peft_type": ("LORA",),
+    "model.peft_config.task_type": ("CAUSAL_LM",),
+    "optimizer.name": tuple(_OPTIMIZERS),
+    "scheduler.name": ("cosine_annealing", "CosineAnnealing", "linear"),
+    "method.name": ("PPOConfig",),
+}
+_WITHOUT_EFFECT = {
+    "train.trainer": "there is one trainer, and --deepspeed or --tensor_parallel_size spreads it",
+    "train.trainer_kwargs": "the model comes from --model_name_or_path or a preset",
+    "train.rollout_logging_dir": "rollouts are not logged, but a reward function sees each one and can save it",
+    "model.model_extra_configs": "the model loads with its saved configuration",
+    "model.peft_config.lora_dropout": "dropout is off in PPO",
+    "tokenizer.padding_side": "the trainer does its own padding",
+    "tokenizer.tokenizer_extra_configs": "the tokenizer loads with its saved configuration",
+    **{f"method.gen_kwargs.{name}_token_id": "the tokenizer decides it" for name in ("eos", "pad")},
+    **dict.fromkeys(
+        [f"scheduler.kwargs.{name}" for name in ("start_factor", "end_factor", "total_iters")],
+        "linear decay goes from the full rate to 0, over the whole run",
+    ),
+}
+_TRANSLATED = (
+    *("train.batch_size", "train.minibatch_size", "optimizer.kwargs.betas"),
+    *(f"scheduler.kwargs.{name}" for name in ("T_max", "eta_min", "constant_steps", "min_lr")),
+    *(f"method.gen_experience_kwargs.{name}" for name in SAMPLING_OPTIONS),
+)
+_KNOWN = sorted({*_RENAMED, *_ENVIRONMENT, *_CHOICES, *_WITHOUT_EFFECT, *_TRANSLATED})
+_FOR_EVER = 1e9
+
+
+def read_trlx_keys(argument: str) -> Keys:
+    """The dotted keys of a JSON object, or of a YAML or JSON file."""
+    if argument.lstrip().startswith("{"):
+        try:
+            pairs = json.loads(argument, object_pairs_hook=_without_repeats)
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"The overrides, column {error.colno}: not JSON ({error.msg}). "
+                """Write them as in '{"method.init_kl_coef": 0.1}'."""
+            ) from None
+        top = {key: Setting(value, "The overrides") for key, value in pairs.items()}
+    elif Path(argument).expanduser().is_file():
+        top = read_settings(Path(argument).expanduser())
+    else:
+        raise InputError(f"""{argument}: neither an option, a file, nor JSON such as '{{"train.seed": 1}}'.""")
+    leaves = [leaf for key, setting in top.items() for leaf in _leaves(key, setting.value, setting.place)]
+    return _without_repeats(leaves)
+
+
+def trlx_settings(keys: Keys, current: Mapping[str, Any]) -> Keys:
+    """The options that `keys` stand for. `current` has the batch's size and accumulation as they are without them."""
+    keys = {key: _among_choices(key, setting) for key, setting in keys.items()}
+    values = {key: setting.value for key, setting in keys.items()}
+    for key, value in values.items():
+        if value and key in _WITHOUT_EFFECT and value != "AcceleratePPOTrainer":
+            notify_once(f"{key} has no effect: {_WITHOUT_EFFECT[key]}.")
+        if value and key in _ENVIRONMENT:
+            os.environ[_ENVIRONMENT[key]] = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+            tracker = _ENVIRONMENT[key].partition("_")[0].lower()
+            if tracker not in str(current.get("report_to") or values.get("train.tracker")):
+                notify_once(f"{key} has no effect without --report_to {tracker}.")
+
+    found = _batch(keys, current) | _optimizer(keys) | _schedule(values) | _adapter(values) | _saving(values)
+    if values.get("method.cliprange_reward", 0) is None:
+        found["cliprange_reward"] = 0  # None would mean the default.
+    if "method.gen_experience_kwargs" in values or _under("method.gen_experience_kwargs", values):
+        found["gen_experience_kwargs"] = _under("method.gen_experience_kwargs", values) or None
+    settings = {_RENAMED[key]: setting for key, setting in keys.items() if key in _RENAMED}
+    return settings | {name: Setting(value, "trlX's settings") for name, value in found.items()}
+
+
+def _among_choices(key: str, setting: Setting) -> Setting:
+    """trlX looks names up in lower case, and its own files spell them either way."""
+    if setting.value is None or key not in _CHOICES:
+        return setting
+    for choice in _CHOICES[key]:
+        if setting.value == choice or str(setting.value).lower() == str(choice).lower():
+            return setting._replace(value=choice)
+    choices = " or ".join(map(str, _CHOICES[key]))
+    raise InputError(f"{setting.place}: {key} is {setting.value!r}, but must be {choices}.")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = {}
+    for key, value in pairs:
+        if key in found:
+            raise InputError(f"The overrides set {key} twice. Keep one of them.")
+        found[key] = value
+    return found
+
+
+def _leaves(key: str, value: Any, place: str) -> Iterator[tuple[str, Setting]]:
+    is_section = any(known.startswith(f"{key}.") for known in _KNOWN)
+    if is_section and isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _leaves(f"{key}.{name}", inner, place)
+    elif key in _KNOWN or (is_section and value is None):
+        yield key, Setting(value, place)
+    elif is_section:
+        raise InputError(f"{place}: {key} is {value!r}, but must be a mapping.")
+    elif free := next((known for known in _WITHOUT_EFFECT if key.startswith(f"{known}.")), None):
+        notify_once(f"{key} has no effect: {_WITHOUT_EFFECT[free]}.")
+    elif key.startswith(("method.gen_kwargs.", "method.gen_experience_kwargs.")):
+        section, _, name = key.rpartition(".")
+        hint = did_you_mean(name, SAMPLING_OPTIONS).replace("mean ", f"mean {section}.")
+        raise InputError(f"{place}: {key} is not a known setting. Sampling takes {', '.join(SAMPLING_OPTIONS)}.{hint}")
+    else:
+        elsewhere = [known for known in _KNOWN if known.endswith(f".{key.rpartition('.')[2]}")]
+        sections = {known.rpartition(".")[0] for known in _KNOWN}
+        hint = f" Did you mean {elsewhere[-1]}?" if len(elsewhere) == 1 else did_you_mean(key, [*_KNOWN, *sections])
+        raise InputError(f"{place}: {key} is not a known setting of trlX's PPO.{hint}")
+
+
+def _under(section: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.removeprefix(f"{section}."): value for key, value in values.items() if key.startswith(f"{section}.")}
+
+
+def _batch(keys: Keys, current: Mapping[str, Any]) -> dict[str, Any]:
+    batch, minibatch = _count(keys, "train.batch_size"), _count(keys, "train.minibatch_size")
+    if batch is None and "train.minibatch_size" not in keys:
+        return {}
+    size, accumulation = current["per_device_train_batch_size"], current.get("gradient_accumulation_steps", 1)
+    batch = batch or size * accumulation
+    if minibatch is None:  # A preset that accumulates has chosen the size that fits in memory.
+        minibatch = math.gcd(size, batch) if accumulation > 1 and "train.minibatch_size" not in keys else batch
+    if batch % minibatch:
+        raise InputError(f"train.minibatch_size is {minibatch}, but must divide train.batch_size, which is {batch}.")
+    return {"per_device_train_batch_size": minibatch, "gradient_accumulation_steps": batch // minibatch}
+
+
+def _count(keys: Keys, key: str) -> int | None:
+    value, place, _ = keys.get(key, Setting(None, ""))
+    if isinstance(value, str) and value.isdecimal():
+        value = int(value)
+    if value is not None and not (type(value) in (int, float) and 1 <= value < math.inf and value == int(value)):
+        raise InputError(f"{place}: {key} is {value!r}, but must be a whole number above 0.")
+    return None if value is None else int(value)
+
+
+def _optimizer(keys: Keys) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if (name := keys.get("optimizer.name")) and name.value:
+        found["optim"] = _OPTIMIZERS[name.value]
+        if "adam" in name.value and "adamw" not in name.value:
+            notify_once(f"optimizer.name {name.value} runs as AdamW, whose weight decay is decoupled.")
+    if betas := keys.get("optimizer.kwargs.betas"):
+        if not (isinstance(betas.value, list) and len(betas.value) == 2):
+            raise InputError(f"{betas.place}: optimizer.kwargs.betas is {betas.value!r}, but must be two numbers.")
+        found["adam_beta1"], found["adam_beta2"] = betas.value
+    return found
+
+
+def _schedule(values: Mapping[str, Any]) -> dict[str, Any]:
+    name = values.get("scheduler.name")
+    given = {key: value for key, value in _under("scheduler.kwargs", values).items() if value is not None}
+    for key, value in given.items():
+        if type(value) not in (int, float):
+            raise InputError(f"scheduler.kwargs.{key} is {value!r}, but must be a number.")
+    if name is None and not given:
+        return {}
+    # trlX's way to a constant rate, and its default, is a cosine that takes 1e12 steps.
+    length = given.get("T_max", given.get("constant_steps", 0 if name == "CosineAnnealing" else _FOR_EVER))
+    floor = given.get("eta_min", given.get("min_lr"))
+    if name == "linear":
+        return {"lr_scheduler_type": "linear"}
+    if length >= _FOR_EVER:
+        notify_once("With these scheduler settings trlX's rate never falls, so the rate is constant here too.")
+        return {"lr_scheduler_type": "constant_with_warmup"}
+    for key in sorted(given.keys() & {"T_max", "constant_steps"}):
+        notify_once(f"scheduler.kwargs.{key} has no effect: the cosine spans the whole run.")
+    if floor:
+        return {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": floor}}
+    return {"lr_scheduler_type": "cosine"}
+
+
+def _adapter(values: Mapping[str, Any]) -> dict[str, Any]:
+    if "model.peft_config" in values:
+        return {"lora_rank": 0}
+    given = _under("model.peft_config", values)
+    return {"lora_rank": 8} if given and given.get("r") is None else {}  # peft's default
+
+
+def _saving(values: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, strategy in [("train.checkpoint_interval", "save_strategy"), ("train.eval_interval", "eval_strategy")]:
+        if values.get(key):
+            found[strategy] = "steps"
+    if values.get("train.save_optimizer") is not None:
+        found["save_only_model"] = not values["train.save_optimizer"]
+    if values.get("train.save_best"):
+        notify_once("train.save_best keeps the best of the checkpoints that are saved, and names it in their state.")
+        found |= {"metric_for_best_model": "reward", "greater_is_better": True, "eval_strategy": "steps"}
+    return found

@@ -1,0 +1,9 @@
+"""What `recipes/train_ppo.py` needs around the trainer: its command line, and the task that it stands for."""
+
+from hf_pretrain.runs.ppo.command_line import parse_ppo_arguments
+from hf_pretrain.runs.ppo.options import PPOOptions
+from hf_pretrain.runs.ppo.random_walks import RandomWalks, RandomWalksTask
+from hf_pretrain.runs.ppo.task import Summary, Task
+from hf_pretrain.runs.ppo.throughput import ThroughputTask
+
+__all__ = ["PPOOptions", "RandomWalks", "RandomWalksTask", "Summary", "Task", "ThroughputTask", "parse_ppo_arguments"]

@@ -1,0 +1,89 @@
+"""`run.json`: what makes a run the run it is, and whether it has finished. It gets published, so it has no paths."""
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from transformers import TrainingArguments
+
+from hf_pretrain.distributed.launching import global_batch_size
+from hf_pretrain.errors import InputError
+from hf_pretrain.files.writing import read_json, write_json
+
+if TYPE_CHECKING:
+    from hf_pretrain.runs.arguments import RecipeOptions
+
+FORMAT_VERSION = 1
+RECORD_NAME = "run.json"
+
+# The settings that decide what is learnt, by what a resumed run does with a change. The others only decide how fast.
+LENGTHS = ("num_train_epochs", "max_steps")
+ADJUSTABLE = (
+    *LENGTHS,
+    *("learning_rate", "final_learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
+    *("max_grad_norm", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+)
+DISRUPTIVE = (
+    *("global_batch_size", "seed", "data_seed", "train_sampling_strategy", "dataloader_drop_last"),
+    *("label_smoothing_factor", "neftune_noise_alpha", "bf16", "fp16"),
+)
+_FIXED = ("optim", "optim_args")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth")
+_SAMPLES_OF_A_FILE = 64
+
+
+@dataclass
+class RunRecord:
+    settings: dict[str, Any]
+    finished: bool = False
+    resumed_from: str | None = None
+    """The checkpoint that the user last named."""
+    format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def of(cls, args: TrainingArguments, options: "RecipeOptions", fingerprints: dict[str, Any]) -> Self:
+        settings = {name: getattr(args, name) for name in (*ADJUSTABLE, *DISRUPTIVE, *_FIXED) if hasattr(args, name)}
+        settings["global_batch_size"] = global_batch_size(args)
+        for name, value in dataclasses.asdict(options).items():
+            if name in options.weights:
+                settings[name] = value and digest_of_weights(value)
+            elif name not in ("chosen", "overwrite_output_dir", "allow_changes", *options.inputs, *options.incidental):
+                settings[name] = value
+        return cls(json.loads(json.dumps(settings | fingerprints)))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        """None if there is no such file, or if it is someone else's."""
+        stored = read_json(folder / RECORD_NAME)
+        if not isinstance(stored, dict) or not {"format_version", "settings", "finished"} <= stored.keys():
+            return None
+        if stored["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{folder}: holds a run of a newer hf_pretrain. Upgrade, or use another --output_dir.")
+        return cls(**stored)
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / RECORD_NAME, dataclasses.asdict(self))
+
+    def changes_since(self, earlier: Self) -> dict[str, str]:
+        """A setting that an older version did not record counts as unchanged."""
+        return {
+            name: f"{name} was {earlier.settings[name]}, now {value}"
+            for name, value in self.settings.items()
+            if earlier.settings.get(name, value) != value
+        }
+
+
+def digest_of_weights(name: str) -> str:
+    """Of samples spread over the files, which may be hundreds of gigabytes. A Hub model is known by its name."""
+    path, digest = Path(name).expanduser(), hashlib.sha256()
+    files = [path] if path.is_file() else sorted(file for file in path.glob("*") if file.suffix in _WEIGHT_SUFFIXES)
+    for file in (file for file in files if file.name != "training_args.bin"):
+        with file.open("rb") as contents:
+            for sample in range(_SAMPLES_OF_A_FILE):
+                contents.seek(file.stat().st_size * sample // _SAMPLES_OF_A_FILE)
+                digest.update(contents.read(4096))
+    digest.update(b"" if files else name.encode())
+    return digest.hexdigest()[:16]

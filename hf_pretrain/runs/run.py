@@ -1,0 +1,216 @@
+"""A recipe's run. The same command again resumes it, and a command for another run is refused."""
+
+import contextlib
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback, TrainingArguments
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.utils.logging import disable_progress_bar
+
+from hf_pretrain.distributed.signals import StopRequest
+from hf_pretrain.errors import InputError, TrainingInterrupted, notify_once
+from hf_pretrain.files.checkpoints import checkpoints_in, newest_whole, require_resumable
+from hf_pretrain.files.writing import flush, read_json
+from hf_pretrain.generation import generate_text
+from hf_pretrain.hub.snapshot import require_model
+from hf_pretrain.runs.arguments import RecipeOptions
+from hf_pretrain.runs.folder import (
+    ADAPTER_FOLDER,
+    REPORTS,
+    delete_replaced,
+    leftovers_in,
+    outputs_in,
+    outputs_set_aside,
+    protect_inputs,
+    settle_replacement,
+)
+from hf_pretrain.runs.record import ADJUSTABLE, DISRUPTIVE, LENGTHS, RunRecord
+from hf_pretrain.trainers.base import BaseTrainer
+from hf_pretrain.trainers.base.publishing import push_finished_run
+from hf_pretrain.trainers.callbacks.curves import CURVES_NAME
+
+_SAMPLE_TOKENS = 400
+_MODEL_FINGERPRINTS = ("vocabulary", "model_config")
+_CURE = "Use another --output_dir, or pass --overwrite_output_dir to replace it."
+
+
+class Run:
+    """Looks at `args.output_dir` when made, and replaces nothing there until `train`.
+
+    Args:
+        fingerprints: What else must stay the same for the run to continue, such as digests of its data.
+            `--allow_changes` excuses all but "vocabulary" and "model_config", which the saved weights depend on.
+        adjustable: Options that the trainer applies anew on resuming, as it does the learning rate.
+    """
+
+    def __init__(
+        self,
+        args: TrainingArguments,
+        options: RecipeOptions,
+        fingerprints: Mapping[str, Any],
+        *,
+        adjustable: Collection[str] = (),
+    ) -> None:
+        self.args = args
+        self.folder = Path(args.output_dir)
+        self.checkpoint = Path(args.resume_from_checkpoint) if args.resume_from_checkpoint else None
+        self._allow_changes = options.allow_changes or args.ignore_data_skip
+        self._adjustable = {*ADJUSTABLE, *adjustable}
+        self._overwrites = options.overwrite_output_dir
+        with args.main_process_first(local=False):
+            if args.should_save:
+                settle_replacement(self.folder)
+        self._record = RunRecord.of(args, options, dict(fingerprints))
+        self._record.resumed_from = self.checkpoint.name if self.checkpoint else None
+        self._inputs = {name: getattr(options, name) for name in options.inputs}
+        inputs = self._inputs | {name: getattr(options, name) for name in options.weights}
+        inputs["resume_from_checkpoint"] = options.overwrite_output_dir and args.resume_from_checkpoint
+        protect_inputs(self.folder, inputs)
+        self._leftovers = leftovers_in(self.folder, inputs) if self._overwrites and args.should_save else []
+
+        earlier = None if options.overwrite_output_dir else self._earlier_run()
+        self._is_new = earlier is None
+        if earlier:
+            self._go_on_from(earlier, disruptive={*DISRUPTIVE, *fingerprints} - set(_MODEL_FINGERPRINTS))
+        if self.checkpoint:
+            require_resumable(self.checkpoint)
+        if self.finished:
+            self._say(f"The run in {self.folder} is finished. Pass --overwrite_output_dir to train it again.")
+            push_finished_run(args)
+        elif args.save_only_model:
+            notify_once("With save_only_model, an interrupted run cannot be resumed.")
+
+    @property
+    def finished(self) -> bool:
+        return self._record.finished
+
+    def train(self, trainer: BaseTrainer) -> None:
+        """Train or resume, then leave the model, its tokenizer and the trainer's state in the folder itself."""
+        if self.checkpoint:
+            notify_once(f"Resuming from {self.checkpoint}.")
+        disable_progress_bar()  # transformers draws one at every save, across the trainer's own.
+        trainer.add_callback(_OnSave(self._commit))
+        trainer._recipe_inputs = self._inputs
+        trainer.accelerator.wait_for_everyone()
+        starts_here = self._is_new and self.args.should_save
+        try:
+            with (
+                trainer._explaining_a_failed_write(self.folder),
+                outputs_set_aside(self.folder, self._leftovers) if starts_here else contextlib.nullcontext(),
+            ):
+                if starts_here:
+                    self._record.write(self.folder)
+                trainer.accelerator.wait_for_everyone()
+                trainer.train(self.checkpoint and str(self.checkpoint), allow_changes=self._allow_changes)
+                with StopRequest().listening():  # With so little left to do, a signal is best served by finishing.
+                    self._save_the_result(trainer)
+            self._say(f"Model: {self.folder}\nCurves: {self.folder / CURVES_NAME}")
+            trainer._publish_saved_model()
+        except KeyboardInterrupt as stop:
+            command = "Without --overwrite_output_dir, the" if self._overwrites else "The"
+            self._say(f"Interrupted. {command} same command goes on from the last checkpoint, if there is one.")
+            raise SystemExit(stop.code if isinstance(stop, TrainingInterrupted) else 130) from None
+
+    def _save_the_result(self, trainer: BaseTrainer) -> None:
+        """The run counts as finished only once all of this is on the disk."""
+        if self.args.should_save:
+            self._record.write(self.folder)
+        trainer.save_state()
+        if hasattr(trainer.model, "merge_and_unload"):  # An adapter alone is of no use if its base was never saved.
+            trainer._save_without_pushing(self.folder / ADAPTER_FOLDER)
+            self._commit()
+            trainer.merge_adapter()
+        trainer._save_without_pushing(self.folder)
+        self._commit()
+        trainer.create_model_card()
+        if self.args.should_save:
+            for path in filter(Path.is_file, [*outputs_in(self.folder), *self.folder.glob(f"{ADAPTER_FOLDER}/*")]):
+                flush(path)
+        self._record.finished = trainer.state.global_step >= trainer.state.max_steps
+        self._commit()
+
+    def show_sample(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str = "") -> None:
+        """Print what the model writes after `prompt`. Every process must call this."""
+        length = _SAMPLE_TOKENS
+        if positions := getattr(model.config, "max_position_embeddings", None):
+            length = min(length, positions // 2)
+        sample = generate_text(model, tokenizer, prompt, max_new_tokens=length, top_p=0.7, seed=self.args.seed)
+        self._say(f"Sample:\n{sample}")
+
+    def _say(self, text: str) -> None:
+        if self.args.process_index == 0:
+            print(text)
+
+    def _commit(self) -> None:
+        """Until this command has saved something, the folder still belongs to the one before it."""
+        if self.args.should_save:
+            self._record.write(self.folder)
+            delete_replaced(self.folder)
+
+    def _earlier_run(self) -> RunRecord | None:
+        earlier, outputs = RunRecord.read(self.folder), outputs_in(self.folder)
+        if earlier is None and outputs:
+            raise InputError(f"{self.folder}: already holds {outputs[0].name}, which a run would write. {_CURE}")
+        saved_nothing = all(path.name in REPORTS for path in outputs)
+        return None if saved_nothing else earlier
+
+    def _go_on_from(self, earlier: RunRecord, disruptive: set[str]) -> None:
+        changes = self._record.changes_since(earlier)
+        if changes.keys() - self._adjustable - disruptive:
+            raise InputError(f"{self.folder}: holds another run ({'; '.join(changes.values())}). {_CURE}")
+
+        # A named checkpoint counts once. After that the same command goes on from where it got to.
+        if self._record.resumed_from in (None, earlier.resumed_from):
+            self._record.resumed_from, named = earlier.resumed_from, self.checkpoint
+            earlier.finished = earlier.finished and self._holds_a_whole_model()
+            if earlier.finished and not changes:
+                self._record.finished, self.checkpoint = True, None
+                return
+            self.checkpoint = newest_whole(self.folder) or self.checkpoint
+            if named and self.checkpoint and named.resolve() != self.checkpoint.resolve():
+                notify_once(f"The run has already gone back to {named}. To do so again, remove the later checkpoints.")
+            if earlier.finished:
+                self._require_an_extension(changes)
+            if self.checkpoint is None and checkpoints_in(self.folder):
+                notify_once(f"{self.folder} holds no whole checkpoint, so the run starts again at step 0.")
+
+        if listed := "; ".join(change for name, change in changes.items() if name in disruptive):
+            if not self._allow_changes:
+                raise InputError(
+                    f"{self.folder}: its run would not go on as it began ({listed}). Set that back, or insist with "
+                    f"--allow_changes. {_CURE}"
+                )
+            notify_once(f"Going on despite changes: {listed}.")
+
+    def _holds_a_whole_model(self) -> bool:
+        try:
+            require_model(self.folder)
+        except InputError:
+            notify_once(f"The run in {self.folder} was finished, but its model is missing or cut short.")
+            return False
+        return True
+
+    def _require_an_extension(self, changes: dict[str, str]) -> None:
+        reached = read_json(self.folder / TRAINER_STATE_NAME) or {}
+        if self.args.max_steps > 0:
+            longer = self.args.max_steps > reached.get("global_step", 0)
+        else:
+            longer = self.args.num_train_epochs > reached.get("epoch", 0)
+        listed = "; ".join(changes.values())
+        if not (longer and changes.keys() & LENGTHS):
+            raise InputError(f"{self.folder}: holds a finished run with other settings ({listed}). {_CURE}")
+        if self.checkpoint is None:
+            raise InputError(
+                f"{self.folder}: holds a finished run, and no checkpoint to extend it from ({listed}). Start from its "
+                "weights, with --model_name_or_path and another --output_dir."
+            )
+
+
+class _OnSave(TrainerCallback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
+
+    def on_save(self, *args: Any, **kwargs: Any) -> None:
+        self.action()

@@ -1,0 +1,137 @@
+"""What a model card says about the run: its data, tokens, settings and results."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from hf_pretrain import __version__
+from hf_pretrain.data.rows import Rows
+from hf_pretrain.formats.adapters import is_on_hub
+from hf_pretrain.hub.card import CUSTOM_CODE_TAG, Card, as_text, one_line, tables
+from hf_pretrain.models.remote_code import ConfigWithCode
+
+_ARGUMENTS = (
+    *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm"),
+    *("optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "world_size", "seed"),
+)
+_TRAINER_SETTINGS = ("final_learning_rate", "max_length", "isolate_documents")
+_TIMINGS = ("_runtime", "_per_second", "_time")
+
+Names = str | list[str] | None
+
+
+@dataclasses.dataclass
+class CardOptions:
+    """The arguments of `Trainer.create_model_card`."""
+
+    language: Names = None
+    license: str | None = None
+    tags: Names = None
+    model_name: str | None = None
+    finetuned_from: str | None = None
+    tasks: Names = None
+    dataset_tags: Names = None
+    dataset: Names = None
+    dataset_args: Names = None
+
+
+def describe_run(trainer: Any, options: CardOptions, inputs: Mapping[str, Any]) -> Card:
+    """`inputs` are the recipe's options that name files."""
+    model = trainer._bare_model
+    base = options.finetuned_from or getattr(model, "name_or_path", "")
+    tags = [*_listed(options.tags), *_listed(getattr(model, "model_tags", None))]
+    if isinstance(getattr(model, "config", None), ConfigWithCode):  # An adapter's folder does not show it.
+        tags.append(CUSTOM_CODE_TAG)
+    metadata = {
+        "language": _listed(options.language),
+        "license": options.license and one_line(options.license),
+        "tags": tags,
+        "datasets": [name for name in _listed(options.dataset_tags) if is_on_hub(name)],
+        "base_model": base if is_on_hub(base) and base != trainer.hub_model_id else None,
+    }
+    if options.tasks:
+        metadata["pipeline_tag"] = _listed(options.tasks)[0]
+    sections = {
+        "Data": _data(trainer, options, inputs),
+        "Training": _training(trainer, base),
+        "Settings": _settings(trainer),
+        "Results": _results(trainer.state.log_history),
+    }
+    name = trainer.args.hub_model_id or Path(trainer.args.output_dir).absolute().name
+    return Card(as_text(options.model_name or name.rpartition("/")[2]), metadata, tables(sections))
+
+
+def _listed(names: Any) -> list[str]:
+    return [one_line(name) for name in ([names] if isinstance(names, str | Path) else names or [])]
+
+
+def _data(trainer: Any, options: CardOptions, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    dataset = trainer.train_dataset
+    named = getattr(getattr(dataset, "info", None), "dataset_name", None)
+    data: dict[str, Any] = {"Dataset": _listed(options.dataset or options.dataset_tags or named)}
+    data["Configuration"] = _listed(options.dataset_args)
+    data |= {f"--{name}": [_shortened(path) for path in _listed(paths)] for name, paths in inputs.items()}
+    for role, examples in (("Training", dataset), ("Evaluation", trainer.eval_dataset)):
+        if isinstance(examples, Rows) and hasattr(examples, "tokens"):  # Windows over one long text.
+            data[f"{role} tokens"] = len(examples.tokens)
+        elif hasattr(examples, "__len__") and not isinstance(examples, dict):
+            data |= {f"{role} examples": len(examples), f"{role} tokens": getattr(examples, "num_tokens", None)}
+    if type(trainer._bare_model).__name__.endswith("Classification"):
+        data["Classes"] = list(trainer._bare_model.config.id2label.values())
+    return data
+
+
+def _shortened(path: str) -> str:
+    """Folders above the working one say as much about the machine as an absolute path does."""
+    return Path(path).name if path.startswith("..") else path
+
+
+def _training(trainer: Any, base: str) -> dict[str, Any]:
+    state = trainer.state
+    return {
+        "Trainer": type(trainer).__name__,
+        "Started from": _shortened(base),
+        "Steps": f"{state.global_step:,} of {state.max_steps:,}" if state.max_steps else None,
+        "Tokens seen": state.num_input_tokens_seen or None,
+        "Software": f"hf_pretrain {__version__}, transformers {transformers.__version__}, torch {torch.__version__}",
+    }
+
+
+def _settings(trainer: Any) -> dict[str, Any]:
+    args = trainer.args
+    settings = {name: getattr(args, name) for name in _ARGUMENTS}
+    settings |= {name: getattr(trainer, name, None) for name in _TRAINER_SETTINGS}
+    if masking := getattr(getattr(trainer, "_collate", None), "masking", None):
+        settings["mlm_probability"] = masking.probability
+    settings["max_length"] = settings["max_length"] or getattr(trainer.train_dataset, "max_length", None)
+    settings["precision"] = "bf16" if args.bf16 else "fp16" if args.fp16 else None
+    if settings["final_learning_rate"] is not None:
+        settings["lr_scheduler_type"] = "exponential"
+    if ppo_config := getattr(trainer, "ppo_config", None):
+        settings |= {name: value for name, value in dataclasses.asdict(ppo_config).items() if name != "name"}
+    return {name: getattr(value, "value", value) for name, value in settings.items()}
+
+
+def _results(history: list[dict[str, Any]]) -> dict[str, Any]:
+    """The last value of each figure, with its step where that is not the last one."""
+    latest = {
+        name: (value, entry["step"])
+        for entry in history
+        for name, value in entry.items()
+        if (name in ("loss", "train_loss", "reward") or name.startswith("eval_")) and not name.endswith(_TIMINGS)
+        if isinstance(value, int | float) and math.isfinite(value)
+    }
+    if "reward" in latest:  # PPO's loss says nothing about the model.
+        latest.pop("loss", None)
+    if latest.keys() & {"loss", "reward"}:  # The mean over the whole run says less.
+        latest.pop("train_loss", None)
+    return {
+        name if step == history[-1]["step"] else f"{name} (step {step:,})": value
+        for name, (value, step) in latest.items()
+    }

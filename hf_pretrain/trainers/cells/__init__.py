@@ -1,0 +1,1 @@
+"""Trainers of a BERT on cells whose genes are listed by rank."""

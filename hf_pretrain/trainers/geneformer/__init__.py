@@ -1,1 +1,0 @@
-"""Masked-gene pretraining of BERT."""

@@ -1,0 +1,209 @@
+"""The rollout buffer: it samples a round when it has run dry, and deals it out once in each PPO epoch."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from hf_pretrain.data.rows import Batch, RowStream, StreamSettings
+from hf_pretrain.errors import notify_once
+from hf_pretrain.trainers.base.side_modules import read_side_file, write_side_file
+from hf_pretrain.trainers.rl.meters import Meters
+from hf_pretrain.trainers.rl.ppo.config import PPOConfig
+from hf_pretrain.trainers.rl.ppo.losses import (
+    Moments,
+    adapted_kl_coef,
+    generalized_advantages,
+    kl_estimate,
+    reward_divisor,
+)
+from hf_pretrain.trainers.rl.ppo.sampling import Experience
+from hf_pretrain.trainers.rl.prompts import PromptSet
+from hf_pretrain.trainers.rl.rollouts import Rollout, RolloutBatch
+from hf_pretrain.trainers.rl.scoring import Sample
+
+
+@dataclass
+class Progress:
+    """All that a resumed run needs beside the rollouts. It is the same in every process."""
+
+    kl_coef: float
+    prompts_used: int = 0
+    steps_in_round: int = 0
+    kl: float = 0.0
+    moments: Moments = field(default_factory=Moments)
+    counts: dict[str, int] = field(default_factory=lambda: {"empty_outputs": 0, "truncated_prompts": 0})
+
+
+class RolloutBuffer(RowStream):
+    def __init__(self, prompts: PromptSet, experience: Experience, config: PPOConfig, meters: Meters) -> None:
+        self._prompts, self._experience, self._config, self._meters = prompts, experience, config, meters
+        self._team = experience.team
+
+    def start(self, settings: StreamSettings) -> None:
+        self._batch_size, self._step_size = settings.batch_size, settings.batch_size * settings.batches_per_step
+        self._round_size = math.ceil(self._config.num_rollouts / self._step_size) * self._step_size
+        if self._round_size != self._config.num_rollouts:
+            notify_once(f"num_rollouts is raised to {self._round_size}, to fill whole batches of {self._step_size}.")
+        self._prompts_in_round = self._round_size * self._team.replicas
+        self.progress = Progress(self._config.init_kl_coef)
+        self._rollouts: list[Rollout] = []
+
+    def __iter__(self) -> Iterator[Batch]:
+        while True:
+            if not self._rollouts:
+                self._collect()
+            progress, steps_per_epoch = self.progress, len(self._rollouts) // self._step_size
+            batches = [self._batch(indices) for indices in self._batches_of_step(progress.steps_in_round)]
+            self._meters.add(1, kl_coef=progress.kl_coef)
+            progress.steps_in_round += 1
+            if progress.steps_in_round % steps_per_epoch == 0:
+                samples = self._step_size * self._team.replicas
+                progress.kl_coef = adapted_kl_coef(self._config, progress.kl_coef, progress.kl, samples)
+            if progress.steps_in_round >= steps_per_epoch * self._config.ppo_epochs:
+                self._rollouts = []
+            yield from batches
+
+    @property
+    def epoch(self) -> float:
+        """Passes over the prompts. A round counts as far as it has been trained on."""
+        left = 1 - self.progress.steps_in_round / self._config.steps_per_round(self._step_size) if self._rollouts else 0
+        return (self.progress.prompts_used - left * self._prompts_in_round) / len(self._prompts)
+
+    @property
+    def has_ended_epoch(self) -> bool:
+        """Whether the last step ended a round that took the last prompt of a pass."""
+        return not self._rollouts and self.progress.prompts_used % len(self._prompts) < self._prompts_in_round
+
+    def steps_for(self, epochs: float) -> int:
+        rounds = math.ceil(epochs * len(self._prompts) / self._prompts_in_round)
+        return rounds * self._config.steps_per_round(self._step_size)
+
+    def dropped(self) -> dict[str, float]:
+        return {}
+
+    def _batches_of_step(self, step: int) -> list[list[int]]:
+        """A step's rollouts are drawn at random. Within it, those of like length go together, to save padding."""
+        epoch, place = divmod(step * self._step_size, len(self._rollouts))
+        generator = np.random.default_rng([*self._experience.seed, self.progress.prompts_used, epoch, 1])
+        drawn = generator.permutation(len(self._rollouts))[place : place + self._step_size].tolist()
+        drawn.sort(key=lambda index: -len(self._rollouts[index].tokens))
+        return [drawn[start : start + self._batch_size] for start in range(0, len(drawn), self._batch_size)]
+
+    def _batch(self, indices: list[int]) -> Batch:
+        rollouts = [self._rollouts[index] for index in indices]
+        collated = RolloutBatch.of(rollouts, self._team.device)
+        batch = Batch(input_ids=collated.input_ids, rollouts=collated)
+        batch.lengths = [len(rollout.tokens) - 1 for rollout in rollouts]
+        return batch
+
+    # A new round
+
+    def _collect(self) -> None:
+        config, experience, progress, timing = self._config, self._experience, self.progress, self._meters.timing
+        first = progress.prompts_used + self._team.replica * self._round_size
+        prompts = [self._prompts.at(first + index) for index in range(self._round_size)]
+        if config.chunk_size < len(prompts):
+            prompts.sort(key=lambda prompt: -len(prompt.ids))
+        progress.prompts_used += self._prompts_in_round
+        progress.steps_in_round = 0
+
+        samples: list[Sample] = []
+        scores: list[np.ndarray] = []
+        for start in range(0, len(prompts), config.chunk_size):
+            chunk = prompts[start : start + config.chunk_size]
+            with timing("generate", len(chunk)):
+                rollouts, new_samples = experience.generate(chunk)
+            with timing("score", len(chunk)):
+                scores += experience.score(new_samples)
+            self._rollouts += rollouts
+            samples += new_samples
+        with timing("reference", len(prompts)):
+            first_epoch = range(len(prompts) // self._step_size)
+            batches = [indices for step in first_epoch for indices in self._batches_of_step(step)]
+            log_ratios = experience.log_ratios(self._rollouts, batches)
+
+        self._record(samples, scores, log_ratios)
+        rewards = [
+            score - progress.kl_coef * each for score, each in zip(self._scaled(scores), log_ratios, strict=True)
+        ]
+        advantages = generalized_advantages(rewards, [each.values for each in self._rollouts], config.gamma, config.lam)
+        for rollout, each in zip(self._rollouts, advantages, strict=True):
+            rollout.advantages = each
+
+    def _scaled(self, scores: list[np.ndarray]) -> list[torch.Tensor]:
+        if limit := self._config.cliprange_reward:
+            scores = [score.clip(-limit, limit) for score in scores]
+        totals = self._team.from_all_replicas([score.sum() for score in scores])
+        divisor = reward_divisor(self._config, self.progress.moments, totals)
+        self._meters.add(1, reward_scale=divisor)
+        return [torch.from_numpy(score / divisor).float() for score in scores]
+
+    def _record(self, samples: list[Sample], scores: list[np.ndarray], log_ratios: list[torch.Tensor]) -> None:
+        own = [
+            (score.sum(), kl_estimate(each).sum().item(), len(score), s.finished, not s.output, s.source.was_cut)
+            for s, score, each in zip(samples, scores, log_ratios, strict=True)
+        ]
+        reward, kl, length, finished, empty, cut = np.array(self._team.from_all_replicas(own), dtype=float).T
+        self.progress.kl = float(kl.mean())
+        self.progress.counts["empty_outputs"] += int(empty.sum())
+        self.progress.counts["truncated_prompts"] += int(cut.sum())
+        self._meters.add(1, reward=reward.mean(), reward_std=reward.std(), kl=kl.mean())
+        self._meters.add(1, response_length=length.mean(), finished_fraction=finished.mean())
+        logprobs = torch.cat([rollout.logprobs for rollout in self._rollouts])
+        self._meters.add(len(logprobs), entropy=-logprobs.sum())
+
+    # Checkpoints
+
+    def save(self, checkpoint: Path) -> None:
+        tensors = {
+            f"{index}.{name}": tensor
+            for index, rollout in enumerate(self._rollouts)
+            for name, tensor in rollout.tensors().items()
+        }
+        state = {
+            "progress": dataclasses.asdict(self.progress),
+            "figures": self._meters.to_save(),
+            "rollouts": len(self._rollouts),
+            "settings": self._settings(),
+        }
+        write_side_file(_file(checkpoint, self._team.process), tensors, state=json.dumps(state))
+
+    def load(self, checkpoint: Path, restart_prompts: bool = False) -> None:
+        tensors, metadata = read_side_file(_file(checkpoint, 0 if restart_prompts else self._team.process))
+        state = json.loads(metadata["state"])
+        if "stripped" in metadata:
+            notify_once(f"{checkpoint} was pushed without its rollouts, so a new round starts.")
+        self.progress = Progress(**state["progress"] | {"moments": Moments(**state["progress"]["moments"])})
+        self._meters.restore(state["figures"])
+        names = [each.name for each in dataclasses.fields(Rollout)]
+        saved: list[Any] = [{name: tensors.get(f"{i}.{name}") for name in names} for i in range(state["rollouts"])]
+        self._rollouts = [Rollout(**fields) for fields in saved]
+        self._apply_changes(state["settings"])
+        if restart_prompts:
+            self._rollouts, self.progress.prompts_used = [], 0
+
+    def _apply_changes(self, earlier: dict[str, object]) -> None:
+        now = self._settings()
+        if not (changed := [name for name in now if earlier.get(name) != now[name]]):
+            return
+        listed = "; ".join(f"{name} was {earlier.get(name)} and is {now[name]}" for name in changed)
+        notify_once(f"PPO's new settings apply, starting with new rollouts ({listed}).")
+        self._rollouts = []
+        if "init_kl_coef" in changed or self._config.target is None:
+            self.progress.kl_coef = self._config.init_kl_coef
+
+    def _settings(self) -> dict[str, object]:
+        settings = dataclasses.asdict(self._config) | {"batch size": self._step_size}
+        del settings["chunk_size"]
+        return json.loads(json.dumps(settings, default=float))
+
+
+def _file(checkpoint: Path, process: int) -> Path:
+    return checkpoint / f"ppo_rollouts_{process}.safetensors"

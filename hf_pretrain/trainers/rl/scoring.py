@@ -1,0 +1,181 @@
+"""Calls the user's `reward_fn` and `metric_fn`, and checks what they return."""
+
+import inspect
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.ops.varlen_attention import without_cudnn_attention
+from hf_pretrain.trainers.rl.prompts import KEYWORDS, Prompt
+
+_IF_NAMED = ("output_ids", "finished")
+
+
+@dataclass(frozen=True)
+class Sample:
+    source: Prompt
+    prompt: Any
+    output: Any
+    output_ids: list[int]
+    finished: bool
+
+    def __str__(self) -> str:
+        return f"the sample of prompt {self.source.index} ({_short(self.prompt)} + {_short(self.output)})"
+
+
+class UserFunction:
+    """Gives a function those of trlX's keywords that it takes."""
+
+    def __init__(self, function: Callable[..., Any], name: str, tokenizer: Any) -> None:
+        if not callable(function):
+            raise InputError(f"{name} must be a function such as `lambda samples: [...]`, not {function!r:.60}.")
+        self._function, self._name, self._tokenizer = function, name, tokenizer
+        signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+        parameters = signature.parameters.values()
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        self._named = {
+            each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        }
+
+    def check_keywords(self, columns: Sequence[str]) -> None:
+        offered = [*KEYWORDS, *_IF_NAMED, *columns]
+        for name, parameter in self._named.items():
+            if parameter.default is parameter.empty and (
+                name not in offered or parameter.kind is parameter.POSITIONAL_ONLY
+            ):
+                hint = "" if name in offered else did_you_mean(name, offered)
+                raise InputError(
+                    f"{self._name} needs {name}, but is called by keyword with {', '.join(offered)}.{hint}"
+                )
+
+    def rewards(self, samples: Sequence[Sample]) -> list[np.ndarray]:
+        """One reward for each token of each response. A single number is paid at the last token."""
+        entries = self._one_for_each(self._call(samples), samples, "rewards")
+        is_scalar = all(entry.size == 1 for entry in entries)
+        rewards = [np.zeros(len(sample.output_ids)) for sample in samples]
+        for sample, entry, reward in zip(samples, entries, rewards, strict=True):
+            if not (np.abs(entry) <= np.finfo(np.float32).max).all():
+                worst = entry.flat[np.abs(entry).argmax()]
+                raise InputError(f"{self._name} gave {worst} for {sample}. Rewards must be finite.")
+            if is_scalar or entry.ndim == 0:
+                reward[-1] = entry.item()
+            elif entry.ndim == 1 and len(entry) <= len(reward):
+                reward[: len(entry)] = entry
+            elif entry.ndim == 1 and len(entry) <= self._length_tokenized_anew(sample):  # trlX's way to count them.
+                notify_once(
+                    f"{self._name} gave more rewards than tokens were sampled, so the last token gets the rest. Text "
+                    "may tokenize another way than it was sampled: the keyword output_ids has the sampled tokens."
+                )
+                reward[:] = entry[: len(reward)]
+                reward[-1] += entry[len(reward) :].sum()
+            else:
+                raise InputError(
+                    f"{self._name} gave {' x '.join(map(str, entry.shape))} rewards for the {len(reward)} tokens in "
+                    f"{sample}. Give one number, or at most one for each token in the keyword output_ids."
+                )
+        return rewards
+
+    def metrics(self, samples: Sequence[Sample]) -> dict[str, float | list[float]]:
+        """Each is one number, or one for each sample."""
+        result = self._call(samples)
+        if not isinstance(result, Mapping):
+            raise InputError(f"{self._name} must return a dictionary of names and numbers, not {result!r:.60}.")
+        metrics: dict[str, float | list[float]] = {}
+        for name, values in result.items():
+            if (single := _numbers(values)) is not None and single.ndim == 0:
+                metrics[name] = single.item()
+            else:
+                metrics[name] = [
+                    float(entry.mean()) for entry in self._one_for_each(values, samples, f"values of {name}")
+                ]
+        return metrics
+
+    def _length_tokenized_anew(self, sample: Sample) -> int:
+        return 0 if self._tokenizer is None else len(self._tokenizer.encode(sample.output))
+
+    def _one_for_each(self, result: Any, samples: Sequence[Sample], what: str) -> list[np.ndarray]:
+        if isinstance(result, str | Mapping) or not np.iterable(result):
+            raise InputError(f"{self._name} must give a list of {what}, one for each sample, not {result!r:.60}.")
+        entries = list(result)
+        if len(entries) != len(samples):
+            where = (
+                f"None is left for {samples[len(entries)]}"
+                if len(entries) < len(samples)
+                else f"The last is {samples[-1]}"
+            )
+            raise InputError(f"{self._name} gave {len(entries)} {what} for {len(samples)} samples. {where}.")
+        arrays = []
+        for sample, entry in zip(samples, entries, strict=True):
+            if (array := _numbers(entry)) is None:
+                raise InputError(f"{self._name} gave {entry!r:.60} for {sample}. The {what} must be numbers.")
+            arrays.append(array)
+        return arrays
+
+    def _call(self, samples: Sequence[Sample]) -> Any:
+        try:
+            with without_cudnn_attention():  # A model behind the function sees new lengths in every call.
+                return self._run(samples)
+        except InputError:
+            raise
+        except Exception as error:  # The user's function may raise anything.
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            raise InputError(
+                f"{self._name} raised {type(error).__name__} ({error}) at {frame.filename}, line {frame.lineno}, on "
+                f"{self._culprit(samples, type(error))}."
+            ) from error
+
+    def _run(self, samples: Sequence[Sample]) -> Any:
+        keywords = {
+            "samples": [sample.prompt + sample.output for sample in samples],
+            "prompts": [sample.prompt for sample in samples],
+            "outputs": [sample.output for sample in samples],
+            "tokenizer": self._tokenizer,
+        }
+        if "output_ids" in self._named:
+            keywords["output_ids"] = [list(sample.output_ids) for sample in samples]
+        if "finished" in self._named:
+            keywords["finished"] = [sample.finished for sample in samples]
+        for column in samples[0].source.metadata:
+            keywords[column] = [sample.source.metadata[column] for sample in samples]
+        result = self._function(
+            **{key: each for key, each in keywords.items() if self._takes_any or key in self._named}
+        )
+        return list(result) if inspect.isgenerator(result) or isinstance(result, map) else result
+
+    def _culprit(self, samples: Sequence[Sample], kind: type[Exception]) -> str:
+        """Halves the samples for as long as one half fails in the same way."""
+        while len(samples) > 1:
+            halves = samples[: len(samples) // 2], samples[len(samples) // 2 :]
+            if not (failing := next((half for half in halves if self._raises(half, kind)), None)):
+                return f"{len(samples)} samples, of which the first is {samples[0]}"
+            samples = failing
+        return str(samples[0])
+
+    def _raises(self, samples: Sequence[Sample], kind: type[Exception]) -> bool:
+        try:
+            self._run(samples)
+        except Exception as error:
+            return type(error) is kind
+        return False
+
+
+def _numbers(value: Any) -> np.ndarray | None:
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu().double().numpy()
+    if isinstance(value, list | tuple):
+        value = [each.tolist() if isinstance(each, torch.Tensor) else each for each in value]
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return None
+    return array.astype(np.float64) if array.dtype.kind in "biuf" else None
+
+
+def _short(text: Any) -> str:
+    shown = repr(text)
+    return shown if len(shown) <= 100 else f"{shown[:60]} ... {shown[-35:]}"
