@@ -40,3 +40,9 @@ def host_copy(tensor: Tensor) -> Tensor:
 def true_positions(mask: Tensor, device: torch.device) -> Tensor:
     """Where a mask on the host is true, once flattened. A GPU is indexed with these, since a mask makes it wait."""
     return upload(mask.flatten().nonzero().squeeze(1), device)
+
+
+def wait_for_device(device: torch.device) -> None:
+    """Block until the work queued on the accelerator is done, so that a timer includes it. Does nothing on a CPU."""
+    if device.type != "cpu" and hasattr(torch, device.type):
+        getattr(torch, device.type).synchronize()
