@@ -1,12 +1,16 @@
-"""How the package speaks to its user: mistakes end in one line, and notices are said once."""
+"""Exceptions, input checks and notices: everything that reports a problem to the user."""
 
 import contextlib
 import difflib
 import logging
+import math
 import os
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from numbers import Integral, Real
+from operator import ge, gt, le, lt
+from typing import Any
 
 from tqdm import tqdm
 
@@ -26,7 +30,7 @@ class TrainingDiverged(InputError, FloatingPointError):
 
 
 class TrainingInterrupted(SystemExit, KeyboardInterrupt):
-    """A signal stopped training, after a checkpoint. Left alone, it ends the program with status 130 or 143."""
+    """A signal stopped training, after a checkpoint. If uncaught, it ends the program with status 130 or 143."""
 
 
 @contextlib.contextmanager
@@ -39,24 +43,61 @@ def exit_on_input_error() -> Iterator[None]:
         raise SystemExit(2) from None
 
 
+def check_range(
+    name: str,
+    value: Any,
+    kind: type[int] | type[float] | None = None,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+) -> None:
+    """Raise `InputError` unless `value` is a finite number within the given bounds.
+
+    Args:
+        kind: `int` or `float`, for a value whose type nothing has checked yet. The message then names the type too:
+            "lam must be a number from 0 to 1, not 'high'." Without it: "max_length is 0, but must be above 0."
+    """
+    bounds = [("at least", at_least, ge), ("above", above, gt), ("at most", at_most, le), ("below", below, lt)]
+    bounds = [(words, limit, holds) for words, limit, holds in bounds if limit is not None]
+    is_number = kind is None or (isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool))
+    if is_number and abs(value) < math.inf and all(holds(value, limit) for _, limit, holds in bounds):
+        return
+    wanted = " and ".join(f"{words} {limit}" for words, limit, _ in bounds)
+    if at_least is not None and at_most is not None:
+        wanted = f"from {at_least} to {at_most}"
+    if kind is None:
+        raise InputError(f"{name} is {value}, but must be {wanted if abs(value) < math.inf else 'a finite number'}.")
+    noun = "a whole number" if kind is int else "a number"
+    wanted = f"{noun} of {wanted}" if wanted.startswith("at ") else f"{noun} {wanted}"
+    raise InputError(f"{name} must be {wanted.strip()}, not {value!r}.")
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence that suggests the closest choice, to append to an error, or "" if none is close."""
+    closest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {closest[0]}?" if closest else ""
+
+
 @dataclass
 class NoticeLog:
-    """The notices of one trainer. Those from before the first trainer count as its own."""
+    """The notices given to one trainer. Notices from before the first trainer was built belong to that trainer."""
 
     seen: set[str] = field(default_factory=set)
     held: list[str] = field(default_factory=list)
-    """What this process has not shown, because it is not the first on its machine."""
+    """Notices that this process has not shown, because its local rank is not 0."""
     has_trainer: bool = False
 
 
 _log = NoticeLog()
-_collectors: list[tuple[list[str], bool]] = []
+_collectors: list[tuple[list[str], bool]] = []  # One (notices, show) for each open `collecting_notices`.
 
 
 def notify_once(message: str) -> None:
     """Report a fallback, an ignored option or a guessed setting, once for each trainer.
 
-    The first process of each machine shows it at once. The others hold it until their trainer compares notices.
+    Local rank 0 shows it at once. Other ranks hold it until the trainer gathers the notices of all ranks.
     """
     for collected, show in reversed(_collectors):
         if message not in collected:
@@ -73,12 +114,13 @@ def notify_once(message: str) -> None:
 
 
 def show_notice(message: str) -> None:
-    with tqdm.external_write_mode(sys.stderr, nolock=True):  # On its own line, and not at the end of a bar.
+    """Log a notice on a line of its own, without breaking a progress bar."""
+    with tqdm.external_write_mode(sys.stderr, nolock=True):
         logger.warning(message)
 
 
 def new_notice_log() -> NoticeLog:
-    """Start the log of a new trainer, which is told again what earlier trainers were told."""
+    """Start and return the log of a new trainer, so that notices given to an earlier trainer can be shown again."""
     log = NoticeLog() if _log.has_trainer else _log
     log.has_trainer = True
     use_notice_log(log)
@@ -86,24 +128,20 @@ def new_notice_log() -> NoticeLog:
 
 
 def use_notice_log(log: NoticeLog) -> None:
+    """Make `log` the one that `notify_once` writes to."""
     global _log
     _log = log
 
 
+# Programs reset the notices with this, as they would for a `functools.cache`.
 notify_once.cache_clear = lambda: use_notice_log(NoticeLog())  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
 def collecting_notices(show: bool) -> Iterator[list[str]]:
-    """List the notices that arise inside, to give them again: from a cache, or outside a loader worker."""
+    """Collect the notices raised in the block, to replay later: on a cache hit, or outside a data loader worker."""
     _collectors.append(([], show))
     try:
         yield _collectors[-1][0]
     finally:
         _collectors.pop()
-
-
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append to an error about `word`, or nothing if no choice is close."""
-    closest = difflib.get_close_matches(word, list(choices), n=1)
-    return f" Did you mean {closest[0]}?" if closest else ""

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import functools
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +17,7 @@ from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_rep
 from transformers.utils import is_torch_tf32_available
 
 from hf_pretrain.distributed.launching import deepspeed_layer, prepare_launch
-from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.errors import InputError, check_range, did_you_mean, notify_once
 from hf_pretrain.files.settings import Setting
 from hf_pretrain.runs.presets import Layer, fitted_to_gpu, lineage, merge, presets
 
@@ -181,16 +180,13 @@ def _convert_one(action: Any, value: Any) -> Any:
 
 def _check_ranges(settings: Layer, options_class: type[RecipeOptions]) -> None:
     for name, value in settings.items():
-        if isinstance(value, float) and not math.isfinite(value):
-            raise InputError(f"{name} is {value}, but must be a finite number.")
-    for name in (*_POSITIVE, *options_class.positive):
-        if not settings.get(name, 1) > 0:
-            raise InputError(f"{name} is {settings[name]}, but must be above 0.")
-    for name in (*_NOT_NEGATIVE, *options_class.not_negative):
-        if not settings.get(name, 0) >= 0:
-            raise InputError(f"{name} is {settings[name]}, but must be 0 or more.")
-    if settings.get("seed", 0) >= 2**32:
-        raise InputError(f"seed is {settings['seed']}, but must be below 2**32.")
+        if name in (*_POSITIVE, *options_class.positive):
+            check_range(name, value, above=0)
+        elif name in (*_NOT_NEGATIVE, *options_class.not_negative):
+            check_range(name, value, at_least=0)
+        elif isinstance(value, float):
+            check_range(name, value)
+    check_range("seed", settings.get("seed", 0), below=2**32)
     if settings.get("dataloader_persistent_workers") and not settings.get("dataloader_num_workers"):
         raise InputError("dataloader_persistent_workers needs workers. Set dataloader_num_workers.")
     if settings.get("save_strategy") == "best" and "metric_for_best_model" not in settings:
