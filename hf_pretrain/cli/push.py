@@ -13,9 +13,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from hf_pretrain.formats.model_folder import require_model
     from hf_pretrain.hub.push import push_folder
     from hf_pretrain.hub.repository import Repository
-    from hf_pretrain.hub.snapshot import notify_of_other_files, require_model
+    from hf_pretrain.hub.snapshot import notify_of_other_files
 
     folder = args.folder.expanduser()
     require_model(folder)

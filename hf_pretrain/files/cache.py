@@ -1,6 +1,5 @@
 """The token cache: a corpus is tokenised once, into an Arrow file that later runs map into memory."""
 
-import errno
 import hashlib
 import json
 import os
@@ -13,6 +12,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.errors import InputError
+from hf_pretrain.files.writing import DISK_ERRORS, read_json_object, write_json
 
 FORMAT_VERSION = 1
 _SUMMARY = "summary.json"
@@ -40,7 +40,7 @@ def cached(key: Any, build: Callable[[Path], Summary]) -> tuple[Path, Summary]:
             raise InputError(
                 f"{entry.parent}: cannot write the token cache: {cause}. Set HF_PRETRAIN_CACHE to a folder with room."
             ) from None
-    return entry, json.loads((entry / _SUMMARY).read_text(encoding="utf-8"))
+    return entry, read_json_object(entry / _SUMMARY)
 
 
 def has(key: Any) -> bool:
@@ -59,7 +59,7 @@ def _is_about(entry: Path, error: OSError) -> bool:
     """A failed write to an open file names no file, so it is known by its code."""
     if isinstance(error.filename, str | Path):
         return Path(error.filename).is_relative_to(entry)
-    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+    return error.errno in DISK_ERRORS
 
 
 def _build_entry(entry: Path, build: Callable[[Path], Summary]) -> None:
@@ -70,9 +70,7 @@ def _build_entry(entry: Path, build: Callable[[Path], Summary]) -> None:
     except BaseException:
         shutil.rmtree(entry, ignore_errors=True)
         raise
-    draft = entry / f"{_SUMMARY}.partial"
-    draft.write_text(json.dumps(summary), encoding="utf-8")
-    draft.replace(entry / _SUMMARY)
+    write_json(entry / _SUMMARY, summary)
 
 
 def _cache_root() -> Path:

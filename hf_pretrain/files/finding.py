@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
@@ -11,66 +11,92 @@ PathLike = str | os.PathLike[str]
 
 # What operating systems and editors leave in folders, besides hidden files.
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "icon\r"}
-_DATA_SUFFIXES = {"", ".txt", ".jsonl", ".ndjson", ".json", ".parquet", ".arrow"}
-_PAPERWORK = {"readme", "license", "licence", "notice", "copying", "md5sums", "sha256sums"}
-
-
-def data_suffix(path: Path) -> str:
-    """The suffix under any that names a compression."""
-    return (path.with_suffix("") if path.suffix.lower() in (".gz", ".zst", ".zstd") else path).suffix.lower()
+_TEXT_SUFFIXES = {"", ".txt", ".jsonl", ".ndjson", ".json", ".parquet", ".arrow"}
+_DOCUMENTATION = {"readme", "license", "licence", "notice", "copying", "md5sums", "sha256sums"}
 
 
 def find_files(patterns: PathLike | Iterable[PathLike]) -> list[Path]:
-    """Each file once, in the order given. Folders are searched at every depth, in order of name."""
+    """Return the files of text data that `patterns` name, each once and in the order given.
+
+    Folders are searched at every depth, in order of name.
+    """
+    files = expand_each(patterns, _text_files)
+    if not files:
+        raise InputError("No data was given. Name at least one file or folder.")
+    return files
+
+
+def expand_each(patterns: PathLike | Iterable[PathLike], expand: Callable[[Path], list[Path]]) -> list[Path]:
+    """Return the files that `expand` finds for each pattern. A file that is reached twice keeps its first place."""
     if isinstance(patterns, str | os.PathLike):
         patterns = [patterns]
     found: dict[Path, Path] = {}
     for pattern in patterns:
-        for path in _expand(Path(pattern).expanduser()):
+        for path in expand(Path(pattern).expanduser()):
             found.setdefault(path.resolve(), path)
-    if not found:
-        raise InputError("No data was given. Name at least one file or folder.")
     return list(found.values())
 
 
+def matching_paths(pattern: Path, *, missing_ok: bool = False) -> list[Path]:
+    """Return `pattern` itself if it exists, and otherwise the files and folders that it matches as a glob."""
+    if pattern.exists():
+        return [pattern]
+    matches = [Path(name) for name in sorted(glob.glob(str(pattern), recursive=True))]  # noqa: PTH207
+    if not matches and not missing_ok:
+        siblings = map(str, pattern.parent.glob("*"))
+        raise InputError(f"{pattern}: no such file or folder.{did_you_mean(str(pattern), siblings)}")
+    return matches
+
+
+def files_under(path: Path, skip: Callable[[str], bool]) -> list[Path]:
+    """Return the files at any depth of a folder, in order of name, without the names that `skip` accepts.
+
+    Anything but a folder gives a list of itself.
+    """
+    if not path.is_dir():
+        return [path]
+    try:
+        children = sorted(path.iterdir())
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}. Name the files one by one.") from None
+    return [file for child in children if not skip(child.name) for file in files_under(child, skip)]
+
+
+def data_suffix(path: Path) -> str:
+    """Return the suffix in lower case, ignoring a compression: ".jsonl" for a.jsonl.gz."""
+    if path.suffix.lower() in (".gz", ".zst", ".zstd"):
+        path = path.with_suffix("")
+    return path.suffix.lower()
+
+
 def notify_of_overlap(training: Iterable[Path], evaluation: Iterable[Path]) -> None:
+    """Give a notice if a file is in both lists."""
     trained_on = set(map(Path.resolve, training))
     if shared := [path for path in evaluation if path.resolve() in trained_on]:
         notify_once(f"{shared[0]} is evaluation data, but is trained on too, so the evaluation will flatter the model.")
 
 
-def _expand(pattern: Path) -> list[Path]:
+def _text_files(pattern: Path) -> list[Path]:
+    """Return the files of text data that one path, folder or glob names."""
     if pattern.is_file():
         return [pattern]
-    if pattern.is_dir():
-        files = _files_below(pattern)
-    elif pattern.exists():
+    if pattern.exists() and not pattern.is_dir():
         raise InputError(f"{pattern}: a pipe or device cannot be read twice. Save its contents to a file.")
-    else:
-        matches = [Path(name) for name in sorted(glob.glob(str(pattern), recursive=True))]  # noqa: PTH207
-        if not matches:
-            siblings = map(str, pattern.parent.glob("*"))
-            raise InputError(f"{pattern}: no such file or folder.{did_you_mean(str(pattern), siblings)}")
-        files = [file for match in matches for file in _files_in(match)]
+    matches = [path for path in matching_paths(pattern) if path == pattern or not _is_clutter(path.name)]
+    files = [file for match in matches for file in files_under(match, _is_clutter)]
     if not files:
         raise InputError(f"{pattern}: holds no files. Name a file, or a folder with data in it.")
-    # Beside data, a picture or a README is a stray. With no such company, the user must have meant it.
-    data = [file for file in files if data_suffix(file) in _DATA_SUFFIXES and file.stem.lower() not in _PAPERWORK]
-    if data and (strays := sorted(set(files) - set(data))):
-        names = ", ".join(file.name for file in strays[:3]) + (" and more" if len(strays) > 3 else "")
-        notify_once(f"{pattern}: skipping {len(strays):,} files that do not look like data: {names}.")
+    if unreadable := [file for file in files if not file.is_file()]:
+        raise InputError(f"{unreadable[0]}: a broken link, pipe or device cannot be read. Remove it from the folder.")
+
+    # A picture or a README is skipped only beside data. If there is nothing else, the user must have meant it.
+    data = [file for file in files if data_suffix(file) in _TEXT_SUFFIXES and file.stem.lower() not in _DOCUMENTATION]
+    skipped = sorted(set(files) - set(data))
+    if data and skipped:
+        names = ", ".join(file.name for file in skipped[:3]) + (" and more" if len(skipped) > 3 else "")
+        notify_once(f"{pattern}: skipping {len(skipped):,} files that do not look like data: {names}.")
     return data or files
 
 
-def _files_below(folder: Path) -> list[Path]:
-    return [file for entry in sorted(folder.iterdir()) for file in _files_in(entry)]
-
-
-def _files_in(entry: Path) -> list[Path]:
-    if entry.name.startswith((".", "~$")) or entry.name.endswith("~") or entry.name.lower() in _CLUTTER:
-        return []
-    if entry.is_dir():
-        return _files_below(entry)
-    if not entry.is_file():
-        raise InputError(f"{entry}: a broken link, pipe or device cannot be read. Remove it from the folder.")
-    return [entry]
+def _is_clutter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.endswith("~") or name.lower() in _CLUTTER

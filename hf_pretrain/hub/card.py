@@ -13,11 +13,12 @@ import yaml
 from huggingface_hub import ModelCard, ModelCardData
 
 from hf_pretrain.errors import notify_once
-from hf_pretrain.files.run_files import TOKENIZER_FILES
+from hf_pretrain.files.run_files import CARD_NAME, CURVES_NAME, TOKENIZER_FILES
+from hf_pretrain.files.writing import atomic_write
 from hf_pretrain.formats.adapters import CONFIG_NAME as ADAPTER_CONFIG_NAME
 from hf_pretrain.formats.adapters import hub_base_of, is_adapter, saved_classes, saved_embedding_rows
+from hf_pretrain.formats.model_folder import count_weights, has_code, read_config
 from hf_pretrain.hub.scrubbing import without_paths
-from hf_pretrain.hub.snapshot import CARD_NAME, CURVES_NAME, count_weights, read_settings
 
 CUSTOM_CODE_TAG = "custom_code"
 _SEAL = "<!-- hf_pretrain card 1, {}: rewritten at each push, unless you change anything in this file. -->"
@@ -61,9 +62,8 @@ class Card:
             text += f"\n{_summary(folder)}\n\n## Use\n\n```python\n{snippet}\n```\n"
         text += f"\n{self.report}\n" if self.report else ""
         text += _CURVES if (folder / CURVES_NAME).is_file() else ""
-        draft = folder / f".{CARD_NAME}"
-        draft.write_bytes(f"{text}\n{_seal_of(text)}\n".encode())
-        draft.replace(folder / CARD_NAME)
+        with atomic_write(folder / CARD_NAME) as draft:
+            draft.write_bytes(f"{text}\n{_seal_of(text)}\n".encode())
 
     def _metadata(self, folder: Path) -> dict[str, Any]:
         tags = ["hf_pretrain", *self.metadata.get("tags", []), *([CUSTOM_CODE_TAG] if has_code(folder) else [])]
@@ -120,7 +120,7 @@ def _summary(folder: Path) -> str:
     if is_adapter(folder):
         base = hub_base_of(folder)
         return f"An adapter{size} for {as_text(base) if base else 'a model that is not on the Hub'}."
-    architectures = read_settings(folder / "config.json").get("architectures") or ["A model"]
+    architectures = read_config(folder).get("architectures") or ["A model"]
     code = " Its code is in the files beside this one, so loading it needs `trust_remote_code=True`."
     return f"{as_text(architectures[0])}{size}." + (code if has_code(folder) else "")
 
@@ -170,15 +170,11 @@ _TASKS = {
 def task_of(folder: Path) -> tuple[str, str]:
     """The Auto class that loads the folder, and the Hub's pipeline tag."""
     if is_adapter(folder):
-        adapter = read_settings(folder / ADAPTER_CONFIG_NAME)
+        adapter = read_config(folder, ADAPTER_CONFIG_NAME)
         name = adapter.get("task_type") or (adapter.get("auto_mapping") or {}).get("base_model_class", "")
     else:
-        name = (read_settings(folder / "config.json").get("architectures") or [""])[0]
+        name = (read_config(folder).get("architectures") or [""])[0]
     return next((task for ends, task in _TASKS.items() if name.endswith(ends)), ("AutoModel", "feature-extraction"))
-
-
-def has_code(folder: Path) -> bool:
-    return any("auto_map" in read_settings(folder / name) for name in ("config.json", "tokenizer_config.json"))
 
 
 def usage_snippet(folder: Path, name: str, revision: str | None, trust_code: bool) -> str:
@@ -218,7 +214,7 @@ def _load_base(adapter: Path, auto_class: str, trust: str) -> list[str]:
 
 def genes_in(folder: Path) -> list[str]:
     """A gene tokenizer looks whole words up and, unlike one for text, has no token for the unknown."""
-    model = read_settings(folder / "tokenizer.json").get("model", {})
+    model = read_config(folder, "tokenizer.json").get("model", {})
     if model.get("type") != "WordLevel" or "<mask>" not in model["vocab"] or model["unk_token"] in model["vocab"]:
         return []
     return [token for token in model["vocab"] if not token.startswith("<")]
@@ -226,7 +222,7 @@ def genes_in(folder: Path) -> list[str]:
 
 def _prompt(folder: Path) -> str:
     """A small vocabulary may be unable to spell an English word."""
-    model = read_settings(folder / "tokenizer.json").get("model", {})
+    model = read_config(folder, "tokenizer.json").get("model", {})
     vocabulary = model.get("vocab")
     if not isinstance(vocabulary, dict) or "The" in vocabulary or set("The") <= vocabulary.keys():
         return "The"
@@ -235,7 +231,7 @@ def _prompt(folder: Path) -> str:
 
 def _use(folder: Path, pipeline: str, has_tokenizer: bool) -> list[str]:
     if pipeline == "text-generation":
-        config = read_settings(folder / "config.json")
+        config = read_config(folder)
         positions = config.get("max_position_embeddings") or config.get("n_positions") or 2 * _NEW_TOKENS
         generate = f"output = model.generate(input_ids=input_ids, max_new_tokens={min(_NEW_TOKENS, positions // 2)})"
         return [generate, "print(tokenizer.decode(output[0]))" if has_tokenizer else "print(output[0])"]

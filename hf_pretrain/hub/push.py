@@ -13,13 +13,15 @@ from huggingface_hub import CommitInfo
 from transformers import CONFIG_MAPPING
 
 from hf_pretrain.errors import InputError, logger, notify_once
+from hf_pretrain.files.run_files import CARD_NAME
 from hf_pretrain.files.text import find_fault, open_text
 from hf_pretrain.formats import adapters
 from hf_pretrain.formats.loading import load_pretrained
+from hf_pretrain.formats.model_folder import read_config, require_model
 from hf_pretrain.hub.card import CUSTOM_CODE_TAG, Card, as_text, chosen_metadata
 from hf_pretrain.hub.repository import Repository, cure_for, expecting_answers, may_pass
 from hf_pretrain.hub.scrubbing import scrub
-from hf_pretrain.hub.snapshot import CARD_NAME, model_files, read_settings, report_files, require_model, snapshot
+from hf_pretrain.hub.snapshot import model_files, report_files, snapshot
 from hf_pretrain.models.remote_code import ConfigWithCode
 
 _SECONDS_BEFORE_RETRIES = (2, 10)
@@ -70,7 +72,7 @@ class Push:
 
     def _add_missing_code(self) -> None:
         """Earlier versions saved our models without their code."""
-        stored = read_settings(self.files / "config.json")
+        stored = read_config(self.files)
         if "auto_map" not in stored and stored.get("model_type", "") in CONFIG_MAPPING:
             config_class = CONFIG_MAPPING[stored["model_type"]]
             if issubclass(config_class, ConfigWithCode):
@@ -130,7 +132,7 @@ class Push:
                 raise InputError(f"{CARD_NAME} is not in UTF-8, which the Hub needs. Save it as UTF-8")
         stored = written.encode()
         text = re.sub(rb"(?m)^(base_model: *|- base_model:\w+:)['\"]?[/~.].*\n", b"", stored)
-        base = read_settings(self.source / adapters.CONFIG_NAME).get("base_model_name_or_path") or ""
+        base = read_config(self.source, adapters.CONFIG_NAME).get("base_model_name_or_path") or ""
         folders = [Path(base).parent, self.source.absolute().parent, Path.cwd(), Path.home()]
         for folder in sorted(map(str, folders), key=len, reverse=True):
             if Path(folder).is_absolute() and Path(folder).name:

@@ -11,16 +11,10 @@ from huggingface_hub import CommitInfo
 
 from hf_pretrain.errors import logger
 from hf_pretrain.files.checkpoints import Manifest
+from hf_pretrain.files.run_files import CARD_NAME
 from hf_pretrain.hub.push import Push, failure
 from hf_pretrain.hub.repository import status_of
-from hf_pretrain.hub.snapshot import (
-    CARD_NAME,
-    checkpoint_files,
-    model_files,
-    notify_of_other_files,
-    report_files,
-    snapshot,
-)
+from hf_pretrain.hub.snapshot import checkpoint_files, model_files, notify_of_other_files, report_files, snapshot
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 15.0, 600.0
 _ROOM_IN_CHECKPOINTS = 2

@@ -23,14 +23,16 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import _http, parse_ratelimit_headers, validate_repo_id
 
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.files.run_files import CARD_NAME, Role, published_names
 from hf_pretrain.hub.card import is_replaceable, is_unedited
-from hf_pretrain.hub.snapshot import CARD_NAME, MODEL_FILES, TOKENIZER_PARTS
 
 _REFUSALS = (401, 402, 403)
 _TOKEN_CURE = "Run `hf auth login`, or set HF_TOKEN, with a token that may write"
 _TEXT_SUFFIXES = (".md", ".json", ".py", ".jinja")
 _SECONDS_OF_SILENCE = {"connecting": 15, "pushing": 90}  # The Hub may take a minute over a large commit.
 _LONGEST_WAIT = 600
+# A push with any file of the model deletes the earlier model's other files. The same goes for the tokenizer.
+_REPLACED_TOGETHER: list[list[Role]] = [["weights", "model"], ["tokenizer"]]
 
 
 def cure_for(error: BaseException) -> str:
@@ -132,12 +134,11 @@ class Repository:
             notify_once(f"The {CARD_NAME} of {self.name} was written or edited by hand, and stays as it is.")
             del files[CARD_NAME]
         folders = tuple(f"{path.name}/" for path in folder.iterdir() if path.is_dir())
-        replaced = [kind for kind in (MODEL_FILES, TOKENIZER_PARTS) if any(map(kind.fullmatch, files))]
-        stale = [
-            name
-            for name in there - files.keys()
-            if name.startswith(folders) or any(kind.fullmatch(name) for kind in replaced)
-        ]
+        replaced = {name for name in there if name.startswith(folders)}
+        for roles in _REPLACED_TOGETHER:
+            if published_names(files, roles):
+                replaced.update(published_names(there, roles))
+        stale = replaced - files.keys()
         operations: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationAdd(name, path) for name, path in files.items()),
             *(CommitOperationDelete(name) for name in sorted(stale)),

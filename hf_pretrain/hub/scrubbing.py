@@ -10,15 +10,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
-from safetensors.numpy import save_file
+from safetensors.torch import load_file
 
 from hf_pretrain.errors import notify_once
+from hf_pretrain.files import run_files
+from hf_pretrain.files.side_files import strip_side_file
+from hf_pretrain.files.writing import atomic_write, write_json
 from hf_pretrain.formats.adapters import CONFIG_NAME as ADAPTER_CONFIG_NAME
 from hf_pretrain.formats.adapters import hub_base_of
 from hf_pretrain.formats.sentencepiece_file import FIXED_SIZES, NORMALIZER, SIZED, TRAINER, VARINT, fields_of, varint_at
 
-_STRIPPED = {"stripped": "true"}  # So that a run which resumes from the file can say what it lacks.
 _WHOLE_PATH = re.compile(r"(~?/|[A-Za-z]:[\\/]|file://)[^\n]*\w[^\n]*")
 _FOLDERS_IN_TEXT = re.compile(r"""(?<![^\s"'=(\[,:_])~?/([^/\s]+/)+""")
 # Tokens, labels and templates may look like paths, and must stay as they are.
@@ -30,6 +31,7 @@ _SENTENCEPIECE_PATHS = {TRAINER: {1, 2}, NORMALIZER: {6}}
 
 def scrub(folder: Path) -> None:
     """Changed files are replaced, so the originals of hard links stay as they are. A second call changes nothing."""
+    rows = run_files.rows()
     for file in sorted(folder.rglob("*")):
         if file.suffix == ".json" and not _VOCABULARIES.fullmatch(file.name):
             _scrub_json(file)
@@ -40,8 +42,9 @@ def scrub(folder: Path) -> None:
                 _scrub_sentencepiece(file)
         elif file.match("stream_*.safetensors"):
             _scrub_stream_position(file)
-        elif file.match("ppo_rollouts_*.safetensors"):
-            _scrub_rollouts(file)
+        for row in rows:
+            if row.scrub and row.matches(file.name):
+                row.scrub(file)
 
 
 def without_paths(value: Any) -> Any:
@@ -62,16 +65,6 @@ def without_paths(value: Any) -> Any:
     return _FOLDERS_IN_TEXT.sub("", value)
 
 
-@contextlib.contextmanager
-def _replacing(file: Path) -> Iterator[Path]:
-    draft = file.with_name(f".{file.name}")
-    try:
-        yield draft
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def _scrub_json(file: Path) -> None:
     stored = json.loads(file.read_bytes())
     clean = without_paths(stored)
@@ -80,8 +73,7 @@ def _scrub_json(file: Path) -> None:
     elif file.name == "config.json":
         clean.pop("_name_or_path", None)
     if clean != stored:
-        with _replacing(file) as draft:
-            draft.write_text(json.dumps(clean, indent=2) + "\n", encoding="utf-8")
+        write_json(file, clean)
 
 
 def _scrub_torch_file(file: Path) -> None:
@@ -91,7 +83,7 @@ def _scrub_torch_file(file: Path) -> None:
         clean = {name: _pickle_without_paths(pickle) for name, pickle in pickles.items()}
         if clean == pickles:
             return
-        with _replacing(file) as draft, zipfile.ZipFile(draft, "w") as copy:
+        with atomic_write(file) as draft, zipfile.ZipFile(draft, "w") as copy:
             for name in archive.namelist():
                 if name in clean:
                     copy.writestr(name, clean[name])
@@ -126,7 +118,7 @@ def _scrub_sentencepiece(file: Path) -> None:
             field = _varint(number * 8 + SIZED) + _varint(len(kept)) + kept
         parts.append(field)
     if (clean := b"".join(parts)) != model:
-        with _replacing(file) as draft:
+        with atomic_write(file) as draft:
             draft.write_bytes(clean)
 
 
@@ -152,20 +144,8 @@ def _varint(number: int) -> bytes:
 
 
 def _scrub_stream_position(file: Path) -> None:
-    """Beside its place in the data, the file holds rows that were packed and not yet trained on."""
-    with safe_open(file, "numpy") as stored:
-        metadata, arrays = stored.metadata(), {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
-    if any(array.size for array in arrays.values()):
+    """Keep a stream's position in the data, and remove the rows that were packed but not yet trained on."""
+    tensors = load_file(file)
+    if any(tensor.numel() for tensor in tensors.values()):
         notify_once("Pushed checkpoints leave out the rows that the stream has read ahead. Resuming one skips them.")
-        with _replacing(file) as draft:
-            save_file({name: array[:0] for name, array in arrays.items()}, draft, metadata=metadata | _STRIPPED)
-
-
-def _scrub_rollouts(file: Path) -> None:
-    """Beside PPO's progress, the file holds the round's rollouts, each of which begins with a user's prompt."""
-    with safe_open(file, "numpy") as stored:
-        metadata = stored.metadata()
-    if (state := json.loads(metadata["state"]))["rollouts"]:
-        notify_once("Pushed checkpoints leave out the rollouts, which hold prompts. Resuming one starts a new round.")
-        with _replacing(file) as draft:
-            save_file({}, draft, metadata=metadata | _STRIPPED | {"state": json.dumps(state | {"rollouts": 0})})
+        strip_side_file(file, {name: tensor.new_empty(0, *tensor.shape[1:]) for name, tensor in tensors.items()})
