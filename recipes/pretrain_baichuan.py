@@ -10,9 +10,9 @@ from transformers.hf_argparser import HfArg
 
 from hf_pretrain import BaichuanConfig, CausalLMTrainer
 from hf_pretrain.errors import exit_on_input_error
-from hf_pretrain.runs import Run, load_starting_point, parse_arguments
+from hf_pretrain.runs import Run, fit_max_length, load_model_and_tokenizer, parse_arguments
 from hf_pretrain.runs.legacy.baichuan import deepspeed_settings, rename_flags
-from hf_pretrain.runs.text import DecoderOptions, load_text, new_config
+from hf_pretrain.runs.text import DecoderOptions, load_documents, new_config
 
 
 @dataclass
@@ -20,10 +20,12 @@ class Options(DecoderOptions):
     """Pretrain Baichuan or Baichuan2 on packed documents. The original script's flags work too: --data_dir,
     --steps_per_epoch, --checkpoint_saving_path and a bare --deepspeed."""
 
-    position_embedding: Literal["rope", "alibi"] = HfArg(default="rope", help="As in the 7B models, or the 13B ones.")
-    norm_head: bool = HfArg(default=False, help="Give the output layer rows of unit length, as Baichuan2 does.")
-    z_loss_weight: float = HfArg(default=0.0, help="Add this much of the squared largest logit to the loss.")
-    deepspeed_config: str | None = HfArg(default=None, help="A DeepSpeed file, whose values become the arguments.")
+    position_embedding: Literal["rope", "alibi"] = HfArg(
+        default="rope", help="Position encoding: rope as in the 7B models, or alibi as in the 13B ones."
+    )
+    norm_head: bool = HfArg(default=False, help="Normalize the rows of the output layer, as Baichuan2 does.")
+    z_loss_weight: float = HfArg(default=0.0, help="Weight of the z-loss, which is the squared largest logit.")
+    deepspeed_config: str | None = HfArg(default=None, help="DeepSpeed file whose values set the training arguments.")
 
     architecture = (*DecoderOptions.architecture, "position_embedding", "norm_head", "z_loss_weight")
     not_negative = (*DecoderOptions.not_negative, "z_loss_weight")
@@ -39,8 +41,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         argv=rename_flags(sys.argv[1:] if argv is None else argv),
         translate=deepspeed_settings,
     )
-    model, tokenizer = load_starting_point(options, options.tokenizer_path, adjustable=["z_loss_weight"])
-    train, held_out, tokenizer = load_text(options, args, tokenizer)
+    model, tokenizer = load_model_and_tokenizer(options, options.tokenizer_path, adjustable=["z_loss_weight"])
+    options.max_length = fit_max_length(options, model)
+    train, held_out, tokenizer = load_documents(options, args, tokenizer)
+    if held_out is None:
+        args.eval_strategy, args.eval_on_start = "no", False
     run = Run(args, options, {"data": train.digest, "vocabulary": len(tokenizer)})
     if run.finished:
         return

@@ -9,9 +9,9 @@ from transformers.hf_argparser import HfArg
 
 from hf_pretrain import CausalLMTrainer, OpenLlamaConfig
 from hf_pretrain.errors import exit_on_input_error
-from hf_pretrain.runs import Run, load_starting_point, parse_arguments
+from hf_pretrain.runs import Run, fit_max_length, load_model_and_tokenizer, parse_arguments
 from hf_pretrain.runs.legacy.open_llama import MODEL_OPTIONS, load_weights, original_settings, read_model_config
-from hf_pretrain.runs.text import DecoderOptions, load_text, new_config
+from hf_pretrain.runs.text import DecoderOptions, load_documents, new_config
 from hf_pretrain.trainers.callbacks import SampleGeneration
 
 PROMPTS = [
@@ -26,18 +26,18 @@ PROMPTS = [
 class Options(DecoderOptions):
     """Pretrain Open-Llama on packed documents, or tune it on instructions."""
 
-    train_config: str | None = HfArg(default=None, help="A training YAML in the original's format.")
-    model_config: str | None = HfArg(default=None, help="A model JSON in the original's format.")
-    ckpt: str | None = HfArg(default=None, help="Start from a bare file of weights, of the size that is configured.")
+    train_config: str | None = HfArg(default=None, help="Training YAML in the original Open-Llama's format.")
+    model_config: str | None = HfArg(default=None, help="Model JSON in the original Open-Llama's format.")
+    ckpt: str | None = HfArg(default=None, help="Start from this state dict file. It must match the model sizes.")
     initializer_range: float = HfArg(default=0.02, help="Standard deviation of the initial weights.")
-    rms_norm_eps: float = HfArg(default=1e-5, help="Epsilon of the norms.")
+    rms_norm_eps: float = HfArg(default=1e-5, help="Epsilon of the RMSNorm layers.")
     hidden_dropout_prob: float = HfArg(default=0.0, help="Dropout after each MLP.")
     attention_dropout_prob: float = HfArg(default=0.0, help="Dropout on the attention weights.")
     use_stable_embedding: bool = HfArg(default=False, help="Follow the embedding with a LayerNorm.")
-    shared_input_output_embedding: bool = HfArg(default=False, help="Use the embedding as the output layer.")
-    use_lora: bool = HfArg(default=False, help="Train only adapters of rank 1 on the queries and values.")
-    generate_samples: bool = HfArg(default=False, help="Continue some prompts at the start and every --eval_steps.")
-    sample_prompts: list[str] | None = HfArg(default=None, help="Those prompts.")
+    shared_input_output_embedding: bool = HfArg(default=False, help="Tie the output layer to the embedding.")
+    use_lora: bool = HfArg(default=False, help="Train only rank-1 LoRA adapters on the queries and values.")
+    generate_samples: bool = HfArg(default=False, help="Generate sample text at the start and every --eval_steps.")
+    sample_prompts: list[str] | None = HfArg(default=None, help="Prompts for --generate_samples.")
 
     architecture = MODEL_OPTIONS
     incidental = (*DecoderOptions.incidental, "generate_samples", "sample_prompts")
@@ -50,8 +50,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     options, args = parse_arguments(
         Options, recipe="pretrain_open_llama", default_config="open-llama-tiny", argv=argv, translate=original_settings
     )
-    model, tokenizer = load_starting_point(options, options.tokenizer_path)
-    train, held_out, tokenizer = load_text(options, args, tokenizer)
+    model, tokenizer = load_model_and_tokenizer(options, options.tokenizer_path)
+    options.max_length = fit_max_length(options, model)
+    train, held_out, tokenizer = load_documents(options, args, tokenizer)
+    if held_out is None:
+        args.eval_strategy, args.eval_on_start = "no", False
     model_keys = read_model_config(options.model_config)
     run = Run(args, options, {"data": train.digest, "vocabulary": len(tokenizer), "model_config": model_keys})
     if run.finished:

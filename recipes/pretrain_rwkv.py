@@ -9,7 +9,16 @@ from transformers.hf_argparser import HfArg
 from hf_pretrain import CausalLMTrainer, CharTokenizer, Rwkv4Config
 from hf_pretrain.data.text import ConsecutiveWindows, LongText, RandomWindows, demo_text, notify_of_overlap
 from hf_pretrain.errors import exit_on_input_error, notify_once
-from hf_pretrain.runs import RecipeOptions, Run, first_process_first, load_starting_point, parse_arguments
+from hf_pretrain.runs import (
+    RecipeOptions,
+    Run,
+    data_seed,
+    first_process_first,
+    fit_max_length,
+    global_batch_size,
+    load_model_and_tokenizer,
+    parse_arguments,
+)
 
 WARMUP_STEPS_WHEN_CONTINUING = 50  # Saved weights come without Adam's moments.
 
@@ -18,26 +27,33 @@ WARMUP_STEPS_WHEN_CONTINUING = 50  # Saved weights come without Adam's moments.
 class Options(RecipeOptions):
     """Pretrain RWKV-4 on random windows of one long text."""
 
-    data: list[str] | None = HfArg(default=None, help="Text files, folders or globs, joined in order.")
+    data: list[str] | None = HfArg(default=None, help="Training text: files, folders or globs, joined in order.")
     eval_data: list[str] | None = HfArg(default=None, help="Text to evaluate on. By default, the last 1%% of --data.")
-    encoding: str | None = HfArg(default=None, help="For text that is neither UTF-8 nor UTF-16, such as cp1252.")
-    tokenizer_path: str | None = HfArg(default=None, help="A tokenizer's file, folder or Hub name, or else characters.")
-    max_length: int = HfArg(default=64, help="Tokens in a window.")
-    num_hidden_layers: int = HfArg(default=2, help="Blocks in a new model.")
-    hidden_size: int = HfArg(default=128, help="Width of a new model.")
-    head_qk_dim: int = HfArg(default=0, help="Width of headQK, or 0 for none.")
-    ffn_pre: bool = HfArg(default=False, help="Replace the first time-mix with a channel-mix.")
-    l2_wrap: bool = HfArg(default=False, help="Pull the largest logit towards zero.")
-    final_learning_rate: float | None = HfArg(default=None, help="Where decay ends: by default, a tenth of the rate.")
-    samples_per_epoch: int | None = HfArg(default=None, help="Windows in a mini-epoch. By default, the text's worth.")
-    save_every_epochs: int | None = HfArg(default=None, help="Save after every so many mini-epochs.")
-    prompt: str = HfArg(default="", help="The start of the sample that is printed at the end.")
+    encoding: str | None = HfArg(default=None, help="Text encoding, if not UTF-8 or UTF-16, such as cp1252.")
+    tokenizer_path: str | None = HfArg(default=None, help="Tokenizer file, folder or Hub name. By default, characters.")
+    max_length: int = HfArg(default=64, help="Tokens in each training window.")
+    num_hidden_layers: int = HfArg(default=2, help="Layers in a new model.")
+    hidden_size: int = HfArg(default=128, help="Hidden size of a new model.")
+    head_qk_dim: int = HfArg(default=0, help="Width of the headQK copying head, or 0 for none.")
+    ffn_pre: bool = HfArg(default=False, help="Replace the first layer's time-mix with a channel-mix.")
+    l2_wrap: bool = HfArg(default=False, help="Add RWKV's penalty that pulls the largest logit towards zero.")
+    final_learning_rate: float | None = HfArg(
+        default=None, help="Learning rate at the end of an exponential decay. By default, --learning_rate / 10."
+    )
+    samples_per_epoch: int | None = HfArg(default=None, help="Windows per epoch. By default, as many as the text has.")
+    save_every_epochs: int | None = HfArg(default=None, help="Epochs between checkpoints, in place of --save_steps.")
+    prompt: str = HfArg(default="", help="Prompt for the sample that is printed after training.")
 
     architecture = ("num_hidden_layers", "hidden_size", "head_qk_dim", "ffn_pre", "l2_wrap")
     positive = ("max_length", "num_hidden_layers", "hidden_size", "samples_per_epoch", "save_every_epochs")
     not_negative = ("head_qk_dim",)
     inputs = (*RecipeOptions.inputs, "data", "eval_data", "tokenizer_path")
     incidental = ("encoding", "save_every_epochs", "prompt")
+    mutually_exclusive = (
+        ("final_learning_rate", "lr_scheduler_type"),
+        ("save_every_epochs", "save_steps"),
+        ("save_every_epochs", "save_strategy"),
+    )
 
 
 @exit_on_input_error()
@@ -45,22 +61,23 @@ def main(argv: Sequence[str] | None = None) -> None:
     options, args = parse_arguments(Options, recipe="pretrain_rwkv", default_config="rwkv-tiny", argv=argv)
     if options.final_learning_rate and "final_learning_rate" not in options.chosen:
         options.final_learning_rate = args.learning_rate / 10
-    texts = [LongText(paths, options.encoding) for paths in (options.data or demo_text(), options.eval_data) if paths]
-    model, tokenizer = load_starting_point(options, options.tokenizer_path, adjustable=["l2_wrap"])
+    text = LongText(options.data or demo_text(), options.encoding)
+    eval_text = LongText(options.eval_data, options.encoding) if options.eval_data else None
+    model, tokenizer = load_model_and_tokenizer(options, options.tokenizer_path, adjustable=["l2_wrap"])
+    options.max_length = fit_max_length(options, model)
     with first_process_first():
         if tokenizer is None:
-            tokenizer = CharTokenizer.from_text(text.characters() for text in texts)
-        tokens = texts[0].tokenize(tokenizer)
-        held_out = texts[1].tokenize(tokenizer) if options.eval_data else None
+            tokenizer = CharTokenizer.from_text(part.characters() for part in (text, eval_text) if part)
+        tokens = text.tokenize(tokenizer)
+        held_out = eval_text.tokenize(tokenizer) if eval_text else None
 
-    if options.eval_data:
-        notify_of_overlap(texts[0].files, texts[1].files)
+    if eval_text:
+        notify_of_overlap(text.files, eval_text.files)
     elif args.eval_strategy != "no" or args.eval_on_start:
         tokens, held_out = tokens.hold_out()
-    windows_per_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+    windows_per_step = global_batch_size(args)
     steps_per_epoch = max(1, (options.samples_per_epoch or len(tokens) // options.max_length) // windows_per_step)
-    seed = args.seed if args.data_seed is None else args.data_seed
-    train_windows = RandomWindows(tokens, options.max_length, steps_per_epoch * windows_per_step, seed)
+    train_windows = RandomWindows(tokens, options.max_length, steps_per_epoch * windows_per_step, data_seed(args))
     eval_windows = None if held_out is None else ConsecutiveWindows(held_out, options.max_length)
     if options.save_every_epochs:
         args.save_steps = options.save_every_epochs * steps_per_epoch

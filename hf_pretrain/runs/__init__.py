@@ -5,14 +5,17 @@ from hf_pretrain.distributed.launching import global_batch_size
 from hf_pretrain.distributed.processes import first_process_first
 from hf_pretrain.runs.arguments import RecipeOptions, parse_arguments
 from hf_pretrain.runs.run import Run
-from hf_pretrain.runs.starting_point import load_starting_point
+from hf_pretrain.runs.starting_point import fit_max_length, load_model_and_tokenizer
+
+load_starting_point = load_model_and_tokenizer
 
 __all__ = [
     "RecipeOptions",
     "Run",
     "data_seed",
     "first_process_first",
+    "fit_max_length",
     "global_batch_size",
-    "load_starting_point",
+    "load_model_and_tokenizer",
     "parse_arguments",
 ]

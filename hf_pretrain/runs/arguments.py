@@ -1,10 +1,10 @@
-"""A recipe's command line: its default preset, then `--config`, then flags, each overriding the one before."""
+"""Parses a recipe's command line: its default preset, then `--config`, then flags, each overriding the one before."""
 
 import argparse
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, TypeVar, get_type_hints
@@ -19,7 +19,18 @@ from transformers.utils import is_torch_tf32_available
 from hf_pretrain.distributed.launching import deepspeed_layer, prepare_launch
 from hf_pretrain.errors import InputError, check_range, did_you_mean, notify_once
 from hf_pretrain.files.settings import Setting
-from hf_pretrain.runs.presets import Layer, fitted_to_gpu, lineage, merge, presets
+from hf_pretrain.runs.legacy import UNDECLARED_EXCLUSIVE_OPTIONS
+from hf_pretrain.runs.presets import (
+    ConfigFile,
+    Layer,
+    OptionPairs,
+    fitted_to_gpu,
+    lineage,
+    merge,
+    presets,
+    presets_of,
+    recipe_of,
+)
 
 Names = tuple[str, ...]
 
@@ -29,33 +40,36 @@ _POSITIVE = (
     "gradient_accumulation_steps",
     "num_train_epochs",
 )
+_NOT_NEGATIVE = ("learning_rate", "weight_decay", "seed", "data_seed", "dataloader_num_workers")
+# Names from other tools, which spelling alone would not match to ours in a "did you mean".
 _USUAL_SHORTHAND = {"lr": "learning_rate", "batch_size": "per_device_train_batch_size", "epochs": "num_train_epochs"}
 _LOGGER_PACKAGES = ("tensorboard", "wandb", "mlflow", "trackio")
-_NOT_NEGATIVE = ("learning_rate", "weight_decay", "seed", "data_seed", "dataloader_num_workers")
 
 
 @dataclass
 class RecipeOptions:
     """The options of every recipe. A recipe adds its own in a subclass, whose docstring heads `--help`."""
 
-    config: str | None = HfArg(default=None, help="A YAML file or a preset's name. Flags override it.")
+    config: str | None = HfArg(default=None, help="Preset name or YAML file of settings. Flags override it.")
     model_name_or_path: str | None = HfArg(default=None, help="Start from this saved model, not from random weights.")
     overwrite_output_dir: bool = HfArg(default=False, help="Replace the run in --output_dir with a new one.")
-    allow_changes: bool = HfArg(default=False, help="Resume even with other data, another seed or global batch size.")
+    allow_changes: bool = HfArg(default=False, help="Resume even if the data, seed or global batch size has changed.")
     chosen: frozenset[str] = field(default=frozenset(), init=False)
-    """The names that `--config` or a flag set, as opposed to defaults."""
+    """The names of the settings that `--config` or a flag set, as opposed to defaults."""
 
-    # A subclass sorts its options into these.
+    # A subclass describes its own options by listing their names in these.
     architecture: ClassVar[Names] = ()
-    """Go into a new model's config. A saved model keeps its own."""
+    """Options that go into a new model's config. A saved model keeps its own values."""
     weights: ClassVar[Names] = ("model_name_or_path",)
-    """Name the weights to start from."""
+    """Options that name the weights to start from."""
     inputs: ClassVar[Names] = ("config",)
-    """Name other files that the run reads. It never writes over them, and goes by their contents, not their paths."""
+    """Options that name other input files. A run never overwrites those, and does not record their paths."""
     incidental: ClassVar[Names] = ()
-    """May change when a run resumes."""
+    """Options that may change when a run resumes."""
     positive: ClassVar[Names] = ()
     not_negative: ClassVar[Names] = ()
+    mutually_exclusive: ClassVar[OptionPairs] = UNDECLARED_EXCLUSIVE_OPTIONS
+    """Pairs of options or training arguments. Setting one of a pair drops an inherited value of the other."""
 
 
 Options = TypeVar("Options", bound=RecipeOptions)
@@ -69,51 +83,67 @@ def parse_arguments(
     argv: Sequence[str] | None = None,
     translate: Callable[[Layer], Mapping[str, Setting]] | None = None,
 ) -> tuple[Options, TrainingArguments]:
-    """The recipe's own options, and stock `TrainingArguments` whose `output_dir` defaults to `runs/<recipe>`.
+    """Return the recipe's own options and stock `TrainingArguments`.
 
     Also seeds the global generators, so that the model which the recipe builds next is the same every time.
 
     Args:
-        translate: Given what was chosen, returns more settings, such as those of another project's files. They
-            override `--config`, and flags override them.
+        recipe: The recipe's name. `output_dir` defaults to `runs/<recipe>`.
+        default_config: The preset or file with the recipe's defaults. `--config` takes the presets of the recipe that
+            this file names, so a renamed copy of a recipe keeps the original's presets.
+        translate: Given the settings that the user chose, returns more, such as those of another project's files.
+            They override `--config`, and flags override them.
     """
-    parser = _Parser([options_class, TrainingArguments], description=options_class.__doc__, allow_abbrev=False)
-    own_presets = [name for name in presets() if name.startswith(default_config.removesuffix("-tiny"))]
-    parser.usage = f"%(prog)s [--config {{{','.join(own_presets)}}} or FILE] [options]"
+    merged = functools.partial(merge, mutually_exclusive=options_class.mutually_exclusive)
+    own_recipe = recipe_of(default_config) or recipe
+    parser = _Parser(options_class, own_recipe)
     output = {"output_dir": f"runs/{recipe}"}
-    shown = merge([output, *parser.read_config(default_config, on_gpu=torch.cuda.is_available())])
-    parser.set_defaults(**shown)  # Only for --help.
+    # These defaults are only shown by --help. Those that apply depend on --use_cpu, which is not known yet.
+    parser.set_defaults(**merged([output, *parser.read_layers(lineage(default_config), torch.cuda.is_available())]))
     flags = parser.read_flags(argv)
-    config = flags.get("config")
-    if config in presets() and config not in own_presets and not Path(config).is_file():
-        raise InputError(f"{config} is a preset of another recipe. This one's are {', '.join(own_presets)}.")
-    on_gpu = torch.cuda.is_available() and not parser.asks_for_cpu(flags)
-    defaults = [output, *parser.read_config(default_config, on_gpu)]
-    chosen = [*(parser.read_config(config, on_gpu) if config else []), flags]
+    config_files = list(lineage(flags["config"])) if flags.get("config") else []
+    if config_files:
+        _check_recipe(flags["config"], config_files[-1], own_recipe)
+
+    on_gpu = torch.cuda.is_available() and not parser.asks_for_cpu(flags, config_files)
+    defaults = [output, *parser.read_layers(lineage(default_config), on_gpu)]
+    chosen = [*parser.read_layers(config_files, on_gpu), flags]
     for source in filter(None, (deepspeed_layer, translate)):
-        chosen.insert(-1, {name: parser.convert(name, given) for name, given in source(merge(chosen)).items()})
-    settings = merge([*defaults, *chosen])
+        layer = {name: parser.convert(name, setting) for name, setting in source(merged(chosen)).items()}
+        chosen.insert(-1, layer)  # Before the flags, which override it.
+    settings = merged([*defaults, *chosen])
     if on_gpu:
-        settings = fitted_to_gpu(settings, merge([layer for layer in chosen if not isinstance(layer, _GpuDefaults)]))
+        settings = fitted_to_gpu(settings, merged([layer for layer in chosen if not isinstance(layer, _GpuDefaults)]))
     _check_ranges(settings, options_class)
 
     own = {option.name for option in dataclasses.fields(options_class)}
     options = options_class(**{name: value for name, value in settings.items() if name in own})
-    options.chosen = frozenset(merge(chosen))
+    options.chosen = frozenset(merged(chosen))
     args = _training_arguments({name: value for name, value in settings.items() if name not in own})
     set_seed(args.seed)
     return options, args
 
 
 class _GpuDefaults(Layer):
-    """The `on_gpu` section of a shipped preset, which yields to circumstances as a user's own does not."""
+    """The `on_gpu` section of a shipped preset. Unlike a user's own, it is adapted to the GPU and the launcher."""
 
 
 class _Parser(HfArgumentParser):
+    """Reads flags and config files into layers of settings, with the same types and checks for both."""
+
+    def __init__(self, options_class: type[RecipeOptions], recipe: str) -> None:
+        super().__init__([options_class, TrainingArguments], description=options_class.__doc__, allow_abbrev=False)
+        self._recipe = recipe
+
+    def format_help(self) -> str:
+        self.usage = f"%(prog)s [--config {{{','.join(presets_of(self._recipe))}}} or FILE] [options]"
+        return super().format_help()
+
     def error(self, message: str) -> NoReturn:
         raise InputError(message)
 
     def read_flags(self, argv: Sequence[str] | None) -> Layer:
+        """Return only the flags that were given, without any default."""
         unset = object()
         found, unknown = self.parse_known_args(argv, argparse.Namespace(**{a.dest: unset for a in self._actions}))
         if unknown:
@@ -122,26 +152,27 @@ class _Parser(HfArgumentParser):
             raise InputError(f"{flag} is not an option.{did_you_mean(meant, self._option_string_actions)}")
         return {name: value for name, value in vars(found).items() if value is not unset}
 
-    def asks_for_cpu(self, flags: Layer) -> bool:
-        files = lineage(flags["config"]) if flags.get("config") else ()
-        choices = [self.convert("use_cpu", file.own["use_cpu"]) for file in files if "use_cpu" in file.own]
-        return flags.get("use_cpu", choices and choices[-1]) or parse_flag_from_env("ACCELERATE_USE_CPU")
+    def asks_for_cpu(self, flags: Layer, files: Iterable[ConfigFile]) -> bool:
+        """Return whether the flags, the config files or the launcher ask to train on the CPU."""
+        layers = [{"use_cpu": self.convert("use_cpu", file.own["use_cpu"])} for file in files if "use_cpu" in file.own]
+        return merge([*layers, flags]).get("use_cpu") or parse_flag_from_env("ACCELERATE_USE_CPU")
 
-    def read_config(self, name: str, on_gpu: bool) -> Iterator[Layer]:
-        """For each file that `name` builds on, its own settings and, where it applies, its `on_gpu` section."""
-        for path, *sections in lineage(name):
-            own, gpu_only = ({key: self.convert(key, value) for key, value in part.items()} for part in sections)
-            yield own
+    def read_layers(self, files: Iterable[ConfigFile], on_gpu: bool) -> Iterator[Layer]:
+        """Yield each file's own settings and then, on a GPU, its `on_gpu` section."""
+        for file in files:
+            yield {name: self.convert(name, setting) for name, setting in file.own.items()}
+            gpu_only = {name: self.convert(name, setting) for name, setting in file.on_gpu.items()}
+            stem = file.path.stem
             if on_gpu:
                 if gpu_only.get("tf32") and not is_torch_tf32_available():
-                    notify_once(f"This GPU has no TF32, so {path.stem} runs without it.")
+                    notify_once(f"This GPU has no TF32, so {stem} runs without it.")
                     del gpu_only["tf32"]
-                yield _GpuDefaults(gpu_only) if path in presets().values() else gpu_only
-            elif gpu_only and not path.stem.endswith("-tiny"):  # Those are meant for laptops.
-                notify_once(f"Not on a GPU, so {path.stem} runs without its settings for one: {', '.join(gpu_only)}.")
+                yield _GpuDefaults(gpu_only) if file.path in presets().values() else gpu_only
+            elif gpu_only and not file.is_default:
+                notify_once(f"Not on a GPU, so {stem} runs without its settings for one: {', '.join(gpu_only)}.")
 
     def convert(self, name: str, setting: Setting) -> Any:
-        """Give a file's value the checks and the type of the flag with the same name."""
+        """Check and convert a file's value as the flag of the same name would be."""
         actions = {action.dest: action for action in reversed(self._actions) if action.dest not in ("help", "config")}
         if name not in actions:
             raise InputError(
@@ -151,7 +182,7 @@ class _Parser(HfArgumentParser):
         hint = next(str(hints[name]) for hints in self._type_hints if name in hints)
         if value is None or (isinstance(value, dict) and "dict" in hint):
             return value
-        # As written, because YAML has its own ideas about `no`, `1.10` and `0100`.
+        # Start from the text as written: YAML would read `no` as False, `1.10` as 1.1 and `0100` as 64.
         written = value if setting.written is None or (isinstance(value, bool) and "bool" in hint) else setting.written
         try:
             if isinstance(written, list) and "list" in hint:
@@ -168,6 +199,7 @@ class _Parser(HfArgumentParser):
 
 
 def _convert_one(action: Any, value: Any) -> Any:
+    """Convert a scalar to the type of an argparse action, and check it against the action's choices."""
     if isinstance(value, list | dict):
         raise TypeError(value)
     if action.type is int and float(value).is_integer():
@@ -178,7 +210,16 @@ def _convert_one(action: Any, value: Any) -> Any:
     return converted
 
 
+def _check_recipe(name: str, file: ConfigFile, recipe: str) -> None:
+    """Refuse another recipe's preset. A file that names another recipe only gets a notice, and may extend any."""
+    if name in presets() and not Path(name).is_file() and recipe_of(name) != recipe:
+        raise InputError(f"{name} is a preset of another recipe. This one's are {', '.join(presets_of(recipe))}.")
+    if file.recipe not in (None, recipe):
+        notify_once(f"{name} is written for the recipe {file.recipe}, and is used here with {recipe}.")
+
+
 def _check_ranges(settings: Layer, options_class: type[RecipeOptions]) -> None:
+    """Refuse values and combinations that would otherwise fail later, inside Trainer."""
     for name, value in settings.items():
         if name in (*_POSITIVE, *options_class.positive):
             check_range(name, value, above=0)
@@ -196,6 +237,7 @@ def _check_ranges(settings: Layer, options_class: type[RecipeOptions]) -> None:
 
 
 def _training_arguments(settings: Layer) -> TrainingArguments:
+    """Build the `TrainingArguments`, and check that the loggers in `report_to` can be used."""
     prepare_launch(settings)
     try:
         args = TrainingArguments(**settings)
@@ -206,7 +248,7 @@ def _training_arguments(settings: Layer) -> TrainingArguments:
             raise InputError(f"report_to: {name} is not a known logger.{did_you_mean(name, INTEGRATION_TO_CALLBACK)}")
         if name in _LOGGER_PACKAGES and name not in get_available_reporting_integrations():
             raise InputError(f"report_to: {name} is not installed. Run `pip install {name}`.")
-    if args.device.type == "cpu" and args.world_size == 1 and torch.get_num_threads() == 1 < (os.cpu_count() or 1):
+    if args.device.type == "cpu" and args.world_size == torch.get_num_threads() == 1 and (os.cpu_count() or 1) > 1:
         notify_once(
             f"Training on 1 of {os.cpu_count()} CPU cores. For more, set OMP_NUM_THREADS, or give "
             "`accelerate launch` the option --num_cpu_threads_per_process."

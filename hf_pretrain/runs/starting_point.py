@@ -1,11 +1,12 @@
-"""The saved model and tokenizer that a recipe's options name."""
+"""Loads the saved model and the tokenizer that a recipe's options name."""
 
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from transformers.integrations import is_deepspeed_zero3_enabled
 
+from hf_pretrain.distributed.shards import loads_in_shards
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.formats import load_pretrained
 from hf_pretrain.formats.adapters import is_adapter
@@ -13,20 +14,23 @@ from hf_pretrain.formats.tokenizers import load_tokenizer
 from hf_pretrain.runs.arguments import RecipeOptions
 
 
-def load_starting_point(
+def load_model_and_tokenizer(
     options: RecipeOptions, tokenizer_path: str | None, adjustable: Collection[str] = ()
 ) -> tuple[PreTrainedModel | None, PreTrainedTokenizerBase | None]:
-    """Either is None where the recipe is to make its own.
+    """Load the saved model and the tokenizer to start from. Either is None if the recipe has to make its own.
 
     Args:
-        adjustable: The options of the architecture that no weight depends on. A saved model takes those if they were
-            chosen, and keeps its own value of the others, with a notice.
+        tokenizer_path: Overrides the tokenizer that was saved with the model. The embeddings grow to fit it.
+        adjustable: The architecture options that no weight depends on. A saved model takes those that the user chose.
+            For the other architecture options it keeps its own value, with a notice.
     """
-    if len(given := [f"--{name}" for name in options.weights if getattr(options, name)]) > 1:
-        raise InputError(f"{' and '.join(given)} both name the weights to start from. Give one of them.")
+    weight_flags = [f"--{name}" for name in options.weights if getattr(options, name)]
+    if len(weight_flags) > 1:
+        raise InputError(f"{' and '.join(weight_flags)} both name the weights to start from. Give one of them.")
     tokenizer = None if tokenizer_path is None else load_tokenizer(tokenizer_path)
     if options.model_name_or_path is None:
         return None, tokenizer
+
     _require_loadable_in_shards(options.model_name_or_path)
     model, saved_tokenizer = load_pretrained(options.model_name_or_path)
     if tokenizer is None:
@@ -35,26 +39,37 @@ def load_starting_point(
         raise InputError(f"{options.model_name_or_path}: has no tokenizer. Name the model's own with --tokenizer_path.")
     if saved_tokenizer is not None and saved_tokenizer.get_vocab().items() - tokenizer.get_vocab().items():
         notify_once("--tokenizer_path numbers its tokens differently from the tokenizer that the model was saved with.")
-    positions = getattr(model.config, "max_position_embeddings", None)
-    if positions and "max_length" not in options.chosen and positions < getattr(options, "max_length", 0):
-        notify_once(f"Rows hold {positions} tokens, which is all that the saved model reads.")
-        vars(options)["max_length"] = positions
+
     for name in sorted(options.chosen.intersection(options.architecture)):
+        wanted, saved = getattr(options, name), getattr(model.config, name, None)
         if name in adjustable and hasattr(model.config, name):
-            setattr(model.config, name, getattr(options, name))
-        elif getattr(options, name) != (kept := getattr(model.config, name, None)):
-            notify_once(f"{name}={getattr(options, name)} is ignored: the saved model has {kept}.")
+            setattr(model.config, name, wanted)
+        elif wanted != saved:
+            notify_once(f"{name}={wanted} is ignored: the saved model has {saved}.")
     if len(tokenizer) > model.config.vocab_size:
         notify_once(f"The embeddings grow from {model.config.vocab_size:,} rows to the tokenizer's {len(tokenizer):,}.")
         model.resize_token_embeddings(len(tokenizer))
     return model, tokenizer
 
 
+def fit_max_length(options: Any, model: PreTrainedModel | None) -> int:
+    """Return `options.max_length`, lowered to a saved model's context length unless the user chose it."""
+    positions = None if model is None else getattr(model.config, "max_position_embeddings", None)
+    if positions and "max_length" not in options.chosen and positions < options.max_length:
+        notify_once(f"Rows hold {positions} tokens, which is all that the saved model reads.")
+        return positions
+    return options.max_length
+
+
 def _require_loadable_in_shards(name: str) -> None:
+    """Refuse a `.pth` file or an adapter when weights load in shards, which only `from_pretrained` can do."""
     path = Path(name).expanduser()
     is_pth = path.suffix == ".pth" or (any(path.glob("*.pth")) and not (path / "config.json").is_file())
-    if is_deepspeed_zero3_enabled() and (is_pth or is_adapter(path)):
+    if loads_in_shards() and (is_pth or is_adapter(path)):
         raise InputError(
-            f"{name}: ZeRO-3 loads a model in shards, which takes a whole model's folder. Make one with "
+            f"{name}: ZeRO-3 loads a model in shards, which takes a full model's folder. Make one with "
             "`hf-pretrain convert`."
         )
+
+
+load_starting_point = load_model_and_tokenizer

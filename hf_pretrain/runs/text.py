@@ -1,4 +1,4 @@
-"""What the recipes that train a decoder on documents share: their options, and the way from those to data."""
+"""The options, data loading and model config shared by the recipes that train a decoder on documents."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainingArguments
 from transformers.hf_argparser import HfArg
-from transformers.trainer_utils import IntervalStrategy
 
+from hf_pretrain.data.rows import data_seed
 from hf_pretrain.data.text import Corpus, LengthFilter, demo_text, notify_of_overlap
 from hf_pretrain.data.text.shards import ReadingOptions
 from hf_pretrain.distributed.processes import first_process_first
@@ -26,28 +26,34 @@ _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attentio
 
 @dataclass
 class DecoderOptions(RecipeOptions):
-    data: list[str] | None = HfArg(default=None, help="Sources: files, folders, globs, datasets folders or Hub names.")
-    data_weights: list[float] | None = HfArg(default=None, help="Each source's share of the tokens.")
-    eval_data: list[str] | None = HfArg(default=None, help="Sources to evaluate on. By default, under 1%% of --data.")
-    streaming: bool = HfArg(default=False, help="Tokenise while training, with no cache. Needs --max_steps.")
-    encoding: str | None = HfArg(default=None, help="For text that is neither UTF-8 nor UTF-16, such as gb18030.")
-    text_unit: Literal["line", "file"] = HfArg(default="line", help="What a document is in a text file.")
-    text_field: str | None = HfArg(default=None, help="The field with the text, if no known layout fits.")
-    mode: Literal["auto", "pretrain", "instruct"] = HfArg(default="auto", help="The layouts that records may have.")
-    skip_broken_lines: bool = HfArg(default=False, help="Count lines that cannot be read, and go on.")
-    min_tokens: int = HfArg(default=0, help="Drop documents with fewer tokens, EOS included.")
-    long_documents: Literal["keep", "truncate", "sample"] = HfArg(
-        default="keep", help="Of a document longer than a row, use everything, its start, or a random window."
+    """The options of a recipe that trains a decoder on packed documents."""
+
+    data: list[str] | None = HfArg(
+        default=None, help="Training data: files, folders, globs, saved datasets or Hub names."
     )
-    max_length: int = HfArg(default=256, help="Tokens in a row.")
-    isolate_documents: bool = HfArg(default=True, help="Keep the documents in a row from seeing each other.")
-    tokenizer_path: str | None = HfArg(default=None, help="A tokenizer's file, folder or Hub name, or else a new one.")
-    vocab_size: int = HfArg(default=1024, help="Pieces in a new tokenizer.")
-    hidden_size: int = HfArg(default=128, help="Width of a new model.")
-    intermediate_size: int = HfArg(default=352, help="Width of its MLPs.")
-    num_hidden_layers: int = HfArg(default=2, help="Its layers.")
-    num_attention_heads: int = HfArg(default=4, help="Its heads.")
-    prompt: str = HfArg(default="", help="The start of the sample that is printed at the end.")
+    data_weights: list[float] | None = HfArg(default=None, help="Share of the tokens for each source in --data.")
+    eval_data: list[str] | None = HfArg(default=None, help="Evaluation data. By default, under 1%% of --data.")
+    streaming: bool = HfArg(default=False, help="Tokenize while training, with no cache. Needs --max_steps.")
+    encoding: str | None = HfArg(default=None, help="Text encoding, if not UTF-8 or UTF-16, such as gb18030.")
+    text_unit: Literal["line", "file"] = HfArg(default="line", help="What counts as one document in a text file.")
+    text_field: str | None = HfArg(default=None, help="Record field that holds the text, if no known layout fits.")
+    mode: Literal["auto", "pretrain", "instruct"] = HfArg(
+        default="auto", help="Record layouts to accept: plain documents, instructions and dialogues, or both (auto)."
+    )
+    skip_broken_lines: bool = HfArg(default=False, help="Skip and count unreadable lines instead of stopping.")
+    min_tokens: int = HfArg(default=0, help="Drop documents with fewer tokens than this, EOS included.")
+    long_documents: Literal["keep", "truncate", "sample"] = HfArg(
+        default="keep", help="For a document over --max_length, use all of it, its start, or a random window."
+    )
+    max_length: int = HfArg(default=256, help="Tokens in each packed row.")
+    isolate_documents: bool = HfArg(default=True, help="Keep packed documents from attending to each other.")
+    tokenizer_path: str | None = HfArg(default=None, help="Tokenizer file, folder or Hub name. By default, train one.")
+    vocab_size: int = HfArg(default=1024, help="Vocabulary size of a newly trained tokenizer.")
+    hidden_size: int = HfArg(default=128, help="Hidden size of a new model.")
+    intermediate_size: int = HfArg(default=352, help="MLP width in a new model.")
+    num_hidden_layers: int = HfArg(default=2, help="Layers in a new model.")
+    num_attention_heads: int = HfArg(default=4, help="Attention heads in a new model.")
+    prompt: str = HfArg(default="", help="Prompt for the sample that is printed after training.")
 
     architecture: ClassVar[Names] = _SIZES
     positive = ("max_length", "vocab_size", *_SIZES)
@@ -57,16 +63,20 @@ class DecoderOptions(RecipeOptions):
 
 
 class TextData(NamedTuple):
+    """The datasets for `CausalLMTrainer`, and the tokenizer that made them."""
+
     train: Any
     held_out: Any
     tokenizer: PreTrainedTokenizerBase
 
 
 @first_process_first()
-def load_text(options: DecoderOptions, args: TrainingArguments, tokenizer: PreTrainedTokenizerBase | None) -> TextData:
-    """Datasets for `CausalLMTrainer`. With no `tokenizer`, one is trained on the data.
+def load_documents(
+    options: DecoderOptions, args: TrainingArguments, tokenizer: PreTrainedTokenizerBase | None
+) -> TextData:
+    """Read and tokenize the documents that the options name. With no `tokenizer`, one is trained on the data.
 
-    Turns evaluation off in `args` if the data is too small to hold anything out.
+    `held_out` is None if no evaluation was asked for, or if the data is too small to hold anything out.
     """
     if options.streaming and args.max_steps <= 0:
         raise InputError("A stream's length is not known in advance. Give --max_steps with --streaming.")
@@ -79,18 +89,17 @@ def load_text(options: DecoderOptions, args: TrainingArguments, tokenizer: PreTr
         corpus, held_out = corpus.hold_out()
         if held_out is None:
             notify_once("No document fits in 1% of the data, so there is no evaluation. Give --eval_data for one.")
-            args.eval_strategy, args.eval_on_start = IntervalStrategy.NO, False
 
     if tokenizer is None:
         tokenizer = _new_tokenizer(corpus, options.vocab_size)
     elif "vocab_size" in options.chosen and options.vocab_size != len(tokenizer):
         notify_once(f"vocab_size={options.vocab_size} is ignored: the tokenizer has {len(tokenizer)} tokens.")
 
-    seed = args.seed if args.data_seed is None else args.data_seed
-    cutting = () if options.long_documents == "keep" else (options.long_documents, options.max_length, seed)
+    cutting = () if options.long_documents == "keep" else (options.long_documents, options.max_length, data_seed(args))
     prepare = corpus.stream if options.streaming else corpus.tokenize
     train: Any = prepare(tokenizer, LengthFilter(options.min_tokens, *cutting))
-    if not (options.streaming or options.overwrite_output_dir) and (earlier := RunRecord.read(Path(args.output_dir))):
+    earlier = None if options.streaming or options.overwrite_output_dir else RunRecord.read(Path(args.output_dir))
+    if earlier:  # A run that an earlier release began goes on in that release's data order.
         train = train.as_recorded(earlier.settings.get("data"))
     evaluation = None if held_out is None else held_out.tokenize(tokenizer)
     if evaluation is not None and not options.eval_data:
@@ -99,6 +108,8 @@ def load_text(options: DecoderOptions, args: TrainingArguments, tokenizer: PreTr
 
 
 def _new_tokenizer(corpus: Corpus, vocab_size: int) -> PreTrainedTokenizerBase:
+    """Train a sentencepiece tokenizer on the corpus, or load it from the cache."""
+
     def train(entry: Path) -> cache.Summary:
         train_sentencepiece(corpus.texts(), vocab_size).save_pretrained(entry / "tokenizer")
         return {}
@@ -110,7 +121,7 @@ def _new_tokenizer(corpus: Corpus, vocab_size: int) -> PreTrainedTokenizerBase:
 def new_config(
     config_class: type[PreTrainedConfig], options: DecoderOptions, tokenizer: PreTrainedTokenizerBase, **others: Any
 ) -> PreTrainedConfig:
-    """The config of a new model: `others`, overridden by the options and by what the tokenizer decides."""
+    """Return the config of a new model: `others`, overridden by the options and the tokenizer's size and ids."""
     roles = ("pad_token_id", "bos_token_id", "eos_token_id")
     settings = {"max_position_embeddings": options.max_length, **others, "vocab_size": len(tokenizer)}
     settings |= {name: getattr(tokenizer, name) for name in roles}
@@ -119,3 +130,6 @@ def new_config(
         return config_class(**settings)
     except (ValueError, StrictDataclassError) as error:
         raise InputError(f"These options make no model: {error.__cause__ or error}") from None
+
+
+load_text = load_documents

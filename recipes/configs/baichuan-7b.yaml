@@ -1,5 +1,7 @@
 # The published size, with the original script's rows, batch and optimizer. That script's constant rate of 1e-8 learns
 # nothing, so the schedule here is a usual one for this size.
+recipe: pretrain_baichuan
+
 vocab_size: 64000
 num_hidden_layers: 32
 hidden_size: 4096

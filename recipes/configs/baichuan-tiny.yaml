@@ -1,4 +1,7 @@
-# The defaults of pretrain_baichuan.py, beneath every other file: a minute or two on a laptop.
+# The defaults of pretrain_baichuan.py, which --config and flags override: a minute or two on a laptop.
+recipe: pretrain_baichuan
+default_preset: true
+
 vocab_size: 1024
 num_hidden_layers: 2
 hidden_size: 128

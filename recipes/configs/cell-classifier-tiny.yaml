@@ -1,4 +1,7 @@
 # The defaults of classify_cells.py, beneath every other file. They suit a model of geneformer-tiny's size.
+recipe: classify_cells
+default_preset: true
+
 held_out: 0.2
 max_length: 256
 initializer_range: 0.1

@@ -1,4 +1,6 @@
 # Geneformer's defaults for fine-tuning its 6-layer model. Name the model in --model_name_or_path.
+recipe: classify_cells
+
 per_device_train_batch_size: 12
 per_device_eval_batch_size: 12
 train_sampling_strategy: group_by_length

@@ -1,5 +1,7 @@
 # The published 6-layer model: 10,288,722 parameters with the V1 dictionary. The paper reports 3 epochs.
 # The other training settings are a usual choice for this size, and make no claim to be the published ones.
+recipe: pretrain_geneformer
+
 num_hidden_layers: 6
 hidden_size: 256
 intermediate_size: 512

@@ -1,4 +1,6 @@
 # The published size, with the original's pretraining settings counted in optimizer steps.
+recipe: pretrain_open_llama
+
 vocab_size: 68762
 num_hidden_layers: 32
 hidden_size: 4096

@@ -1,4 +1,6 @@
 # Measures samples per second with a random policy, in the settings of trlX's comparison with DeepSpeed-Chat.
+recipe: train_ppo
+
 throughput: true
 num_hidden_layers: 24
 hidden_size: 2048

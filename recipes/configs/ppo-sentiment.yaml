@@ -1,4 +1,6 @@
-# Teaches distilgpt2 to write kindly of films. A few minutes on a CPU that has bf16.
+# Teaches distilgpt2 to write positive film reviews. A few minutes on a CPU that has bf16.
+recipe: train_ppo
+
 model_name_or_path: distilbert/distilgpt2
 reward_model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
 reward_label: POSITIVE

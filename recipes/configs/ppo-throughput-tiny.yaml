@@ -1,4 +1,4 @@
-# The throughput presets' path, in seconds on a laptop.
+# Runs the code of the throughput presets in seconds on a laptop.
 extends: ppo-1.3b
 num_hidden_layers: 2
 hidden_size: 64

@@ -1,4 +1,6 @@
-# The defaults of train_ppo.py, beneath every other file: random walks, in a minute or two on a laptop.
+# The defaults of train_ppo.py, which --config and flags override: random walks, in a minute or two on a laptop.
+recipe: train_ppo
+default_preset: true
 
 # Tuned for the walks. With a policy of your own, trlX's defaults take the place of these.
 num_rounds: 40

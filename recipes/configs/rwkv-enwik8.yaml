@@ -1,4 +1,6 @@
 # RWKV-4's original character-level recipe. Its batch of 12 is over all devices, so divide it by their number.
+recipe: pretrain_rwkv
+
 num_hidden_layers: 6
 hidden_size: 512
 head_qk_dim: 256

@@ -1,4 +1,6 @@
 # Under a million parameters, and 2,000 steps of 12 x 64 characters.
+recipe: pretrain_rwkv
+
 num_hidden_layers: 4
 hidden_size: 128
 max_length: 64

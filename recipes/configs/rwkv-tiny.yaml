@@ -1,4 +1,7 @@
-# The defaults of pretrain_rwkv.py, beneath every other file: a minute or two on a laptop.
+# The defaults of pretrain_rwkv.py, which --config and flags override: a minute or two on a laptop.
+recipe: pretrain_rwkv
+default_preset: true
+
 num_hidden_layers: 2
 hidden_size: 128
 max_length: 64

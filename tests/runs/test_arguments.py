@@ -1,3 +1,4 @@
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -5,8 +6,8 @@ import torch
 
 from hf_pretrain import InputError
 from hf_pretrain.recipes.pretrain_rwkv import Options
-from hf_pretrain.runs import arguments, parse_arguments
-from hf_pretrain.runs.presets import lineage, merge, presets
+from hf_pretrain.runs import RecipeOptions, arguments, parse_arguments
+from hf_pretrain.runs.presets import default_preset, lineage, merge, presets, presets_of, recipe_of
 from hf_pretrain.runs.record import RunRecord
 
 
@@ -28,11 +29,49 @@ def test_flags_override_the_file_which_overrides_the_defaults(parse):
     assert args.output_dir == "runs/pretrain_rwkv"
 
 
-def test_a_choice_withdraws_its_inherited_rival(parse):
+def test_an_option_drops_an_inherited_one_that_it_excludes(parse):
     options, args = parse("--num_train_epochs", "2", "--lr_scheduler_type", "cosine")
     assert (args.max_steps, options.final_learning_rate) == (-1, None)
     assert parse("--config", "rwkv-enwik8", "--save_steps", "5")[0].save_every_epochs is None
     assert parse("--config", "rwkv-enwik8", "--max_steps", "-1")[1].num_train_epochs == 500
+
+
+def test_an_options_class_declares_its_exclusive_options_or_gets_the_released_ones(tmp_path):
+    @dataclass
+    class Undeclared(RecipeOptions):
+        save_every_epochs: int | None = None
+
+    @dataclass
+    class Declared(Undeclared):
+        mutually_exclusive = (("save_every_epochs", "seed"),)
+
+    def kept(options_class, flag):
+        options, _ = parse_arguments(options_class, recipe="mine", default_config=str(defaults), argv=[flag, "5"])
+        return options.save_every_epochs
+
+    defaults = tmp_path / "defaults.yaml"
+    defaults.write_text("save_every_epochs: 3")
+    assert (kept(Undeclared, "--save_steps"), kept(Undeclared, "--seed")) == (None, 3)
+    assert (kept(Declared, "--save_steps"), kept(Declared, "--seed")) == (3, None)
+
+
+def test_every_preset_names_a_recipe_that_has_a_default_preset():
+    recipes = {recipe_of(name) for name in presets()}
+    assert recipes == {path.stem for path in presets()["rwkv-tiny"].parents[1].glob("[!_]*.py")}
+    assert all(map(default_preset, recipes))
+    assert (recipe_of("baichuan2-13b"), recipe_of("open-llama-tiny")) == ("pretrain_baichuan", "pretrain_open_llama")
+    assert default_preset("train_ppo") == "ppo-tiny"
+
+
+def test_a_renamed_recipe_keeps_its_presets_and_a_file_may_extend_any(parse, caplog):
+    options, args = parse_arguments(
+        Options, recipe="mine", default_config="rwkv-tiny", argv=["--config", "rwkv-enwik8"]
+    )
+    assert (options.hidden_size, args.output_dir) == (512, "runs/mine")
+    assert parse(yaml="extends: cell-classifier-v1")[1].warmup_steps == 500
+    assert "written for" not in caplog.text
+    parse(yaml="recipe: train_ppo")
+    assert "written for the recipe train_ppo" in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -77,7 +116,7 @@ def test_gpu_settings_apply_only_on_a_gpu(on_gpu, caplog):
     assert "runs without its settings for one: bf16, tf32, torch_compile" in caplog.text
 
 
-@pytest.mark.parametrize("preset", [name for name in presets() if not name.startswith("ppo")])
+@pytest.mark.parametrize("preset", [name for name in presets() if name not in presets_of("train_ppo")])
 def test_every_pretraining_preset_turns_on_bf16_and_the_compiler(preset):
     section = merge([{name: given.value for name, given in file.on_gpu.items()} for file in lineage(preset)])
     assert section.items() >= {"bf16": True, "torch_compile": True}.items()
