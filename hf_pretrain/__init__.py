@@ -4,8 +4,6 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
-
 from hf_pretrain import _moved
 from hf_pretrain.errors import InputError, TrainingDiverged, TrainingInterrupted
 from hf_pretrain.models.configuration_baichuan import BaichuanConfig
@@ -46,29 +44,10 @@ __all__ = [
 ]
 
 
-def _register(config: type[PreTrainedConfig], model: type, causal_lm: type, tokenizer: type) -> None:
-    AutoConfig.register(config.model_type, config)
-    AutoModel.register(config, model)
-    AutoModelForCausalLM.register(config, causal_lm)
-    AutoTokenizer.register(config, tokenizer)
-
-
-_register(Rwkv4Config, Rwkv4Model, Rwkv4ForCausalLM, CharTokenizer)
-_register(BaichuanConfig, BaichuanModel, BaichuanForCausalLM, SentencePieceTokenizer)
-_register(OpenLlamaConfig, OpenLlamaModel, OpenLlamaForCausalLM, SentencePieceTokenizer)
-
-# Original Baichuan folders name one of these classes. AutoTokenizer takes a "slow" class's name as an alias.
-for _name in ("BaichuanTokenizer", "BaiChuanTokenizer"):
-    AutoTokenizer.register(
-        BaichuanConfig,
-        slow_tokenizer_class=type(_name, (), {}),
-        fast_tokenizer_class=SentencePieceTokenizer,
-        exist_ok=True,
-    )
-
 _moved.install()
+importlib.import_module("hf_pretrain.formats")  # Registers the model families. Their old paths need the line above.
 
-# In a checkout, recipes/ and ds_configs/ lie beside the package. Once installed, they are inside it.
+# In a checkout, recipes/ and ds_configs/ are next to the package. Once installed, they are inside it.
 _checkout = Path(__file__).parents[1]
 if (_checkout / "setup.cfg").is_file():
     __path__.append(str(_checkout))

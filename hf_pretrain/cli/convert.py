@@ -3,17 +3,20 @@
 import argparse
 from pathlib import Path
 
+from hf_pretrain.formats.families import FAMILIES
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    formats = dict.fromkeys(name for family in FAMILIES.values() for name in family.exporters)
     parser.add_argument(
         "source", metavar="SRC", help="a model or adapter folder, a Hub name, or a .pth with vocab.json beside it"
     )
     parser.add_argument("destination", metavar="DST", type=Path, help="the folder or .pth file to write")
     parser.add_argument(
         "--to",
-        choices=["native", "transformers", "pth"],
-        help="native keeps every option, transformers loads without this package, and pth is for the original RWKV "
-        "code (default: pth if DST ends in .pth, otherwise native)",
+        choices=["native", *formats],
+        help="the format to write: native keeps every option, transformers loads without this package, and pth is the "
+        "checkpoint of the model's original code (default: pth if DST ends in .pth, otherwise native)",
     )
     parser.add_argument("--overwrite", action="store_true", help="replace a model that is already at DST")
 

@@ -1,6 +1,7 @@
-"""`use_liger_kernel`: Liger's RMSNorm, RoPE and SwiGLU, around our own attention and loss.
+"""Third-party layer kernels: Liger's RMSNorm, RoPE and SwiGLU, and those that transformers downloads from the Hub.
 
-Trainer patches the models that Liger knows. Baichuan and Open-Llama, which it does not know, are switched here.
+With `use_liger_kernel`, Trainer patches the models that Liger knows. Families with `has_llama_layers` are patched
+here. Attention and the loss stay our own in both cases.
 """
 
 import sys
@@ -16,14 +17,15 @@ from transformers.utils import is_liger_kernel_available
 
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.fastpaths.patching import swapped
+from hf_pretrain.formats.families import family_of
 
-_OUR_MODEL_TYPES = ("baichuan", "open-llama")
-# The first replaces the model's forward pass, and the second `F.cross_entropy` for the whole process.
+# Liger's losses, which stay off. The first replaces the model's forward pass, and the second patches
+# `F.cross_entropy` for the entire process.
 _LOSSES = ("fused_linear_cross_entropy", "cross_entropy")
 
 
 def check_liger(model: nn.Module, args: TrainingArguments) -> None:
-    """Say where `use_liger_kernel`, or a part of `liger_kernel_config`, will have no effect."""
+    """Check that Liger is installed if it is asked for, and give a notice for each setting that has no effect."""
     if not args.use_liger_kernel:
         return
     if not is_liger_kernel_available():
@@ -34,14 +36,14 @@ def check_liger(model: nn.Module, args: TrainingArguments) -> None:
     from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
 
     model_type = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
-    if model_type not in (*MODEL_TYPE_TO_APPLY_LIGER_FN, *_OUR_MODEL_TYPES):
+    if model_type not in MODEL_TYPE_TO_APPLY_LIGER_FN and not family_of(model).has_llama_layers:
         notify_once(f"use_liger_kernel is ignored: Liger has no kernels for {model_type}. Use torch_compile.")
     elif any((args.liger_kernel_config or {}).get(name) for name in _LOSSES):
         notify_once("Liger's cross-entropy is left out, because this trainer computes the loss itself.")
 
 
 def without_ligers_loss(args: TrainingArguments) -> AbstractContextManager[None]:
-    """Inside, `Trainer.train` applies only Liger's layer kernels, and on a CPU none."""
+    """Return a context in which `Trainer.train` applies only Liger's layer kernels, and on a CPU none of them."""
     if not args.use_liger_kernel or args.device.type == "cpu":
         return swapped(args, "use_liger_kernel", False)
     return swapped(args, "liger_kernel_config", (args.liger_kernel_config or {}) | dict.fromkeys(_LOSSES, False))
@@ -49,15 +51,16 @@ def without_ligers_loss(args: TrainingArguments) -> AbstractContextManager[None]
 
 @contextmanager
 def liger_layers(model: PreTrainedModel, args: TrainingArguments) -> Iterator[None]:
-    """Inside, a Baichuan or Open-Llama model runs on Liger's kernels, if the arguments ask for them."""
+    """Run a model of a family with Llama's layers on Liger's kernels in this context, if `args` asks for them."""
     with ExitStack() as stack:
-        if args.use_liger_kernel and args.device.type != "cpu" and model.config.model_type in _OUR_MODEL_TYPES:
+        if args.use_liger_kernel and args.device.type != "cpu" and family_of(model).has_llama_layers:
             for owner, name, replacement in _replacements(model, args.liger_kernel_config or {}):
                 stack.enter_context(swapped(owner, name, replacement))
         yield
 
 
 def _replacements(model: PreTrainedModel, wanted: dict[str, bool]) -> Iterator[tuple[Any, str, Any]]:
+    """Yield the owner, the attribute name and Liger's replacement for each kernel that `wanted` leaves on."""
     from liger_kernel.transformers.functional import liger_rope
 
     is_swiglu = model.config.hidden_act in ("silu", "swish")
@@ -81,25 +84,25 @@ def _swiglu(self: LlamaMLP, x: Tensor) -> Tensor:
     from liger_kernel.transformers.functional import liger_swiglu
 
     output = self.down_proj(liger_swiglu(self.gate_proj(x), self.up_proj(x)))
-    return self.dropout(output) if hasattr(self, "dropout") else output  # Open-Llama's.
-
-
-# The kernels that transformers downloads for a model from `from_pretrained`.
-#
-# On a GPU it puts them in at every change between training and evaluation, over whatever the layers ran before.
+    return self.dropout(output) if hasattr(self, "dropout") else output  # A subclass may add dropout.
 
 
 def settle_hub_kernels(model: nn.Module, args: TrainingArguments) -> None:
-    """Turn the Hub's kernels off if they would replace Liger's, or if loading them would stop the run."""
+    """Turn off the Hub's kernels if they would replace Liger's, or if they cannot be loaded.
+
+    On a GPU, transformers reapplies them at every switch between training and evaluation, over any other patch.
+    """
     if args.device.type == "cpu":
         return
     for part in model.modules():
-        if isinstance(part, PreTrainedModel) and part.use_kernels and (reason := _reason_against(part, args)):
+        reason = _reason_against(part, args) if isinstance(part, PreTrainedModel) and part.use_kernels else None
+        if reason:
             notify_once(f"The model runs without kernels from the Hub, which {reason}")
             part.use_kernels = False
 
 
 def _reason_against(model: PreTrainedModel, args: TrainingArguments) -> str | None:
+    """Return why the Hub's kernels cannot be used, or None. Loads them for both modes to find out."""
     from kernels import Mode
 
     if args.use_liger_kernel:

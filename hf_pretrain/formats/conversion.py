@@ -1,67 +1,54 @@
-"""Rewrite a saved model in another format."""
+"""Rewrites a saved model in another format, with the exporters of its family."""
 
 import filecmp
 from pathlib import Path
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
-
 from hf_pretrain.errors import InputError
 from hf_pretrain.files.run_files import STALE_FILES
 from hf_pretrain.files.writing import check_destination, move_into_place, staging_for
-from hf_pretrain.formats.llama_stock import why_not_llama, write_llama
+from hf_pretrain.formats.families import FAMILIES, Exporter, family_of, save_native
 from hf_pretrain.formats.loading import load_pretrained
 from hf_pretrain.formats.merging import merge_in_place
-from hf_pretrain.formats.rwkv_pth import VOCAB_NAME, why_not_pth, write_pth
-from hf_pretrain.formats.rwkv_stock import why_not_stock, write_stock
 from hf_pretrain.formats.saved_adapters import has_adapter
-from hf_pretrain.models.modeling_decoder import DecoderForCausalLM
-from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM
 
 
 def convert(source: str, destination: Path, to: str, *, overwrite: bool = False) -> Path:
-    """Write the model at `source` as "native", "transformers" or "pth", and return where it is."""
-    if to == "pth" and destination.suffix != ".pth":
+    """Write the model at `source` in the format `to`, and return its path: a file for "pth", and otherwise a folder."""
+    is_file = to == "pth"
+    if is_file and destination.suffix != ".pth":
         destination = destination / "trained-1.pth"
-    check_destination(destination, is_file=to == "pth", overwrite=overwrite)
+    check_destination(destination, is_file=is_file, overwrite=overwrite)
     model, tokenizer = load_pretrained(source, dtype=None)
-    if has_adapter(model):  # It lay beside a whole model. `save_pretrained` would write the adapter alone.
+    if has_adapter(model):  # The folder held both a model and an adapter. `save_pretrained` would write the adapter.
         model = merge_in_place(model)
-    if reason := why_not(to, model, tokenizer):
+
+    exporter = Exporter(save_native) if to == "native" else family_of(model).exporters.get(to)
+    reason = exporter.why_not(model.config, tokenizer) if exporter else _why_no_exporter(to, model.config.model_type)
+    if exporter is None or reason:
         raise InputError(f"{source}: cannot be written as {to}: {reason}. Only --to native holds this model.")
 
-    folder = destination.parent if to == "pth" else destination
+    folder = destination.parent if is_file else destination
     with staging_for(folder) as staged:
-        if to == "pth":
-            write_pth(model, tokenizer, staged / destination.name)
-            protect_other_vocab(staged / VOCAB_NAME, destination, overwrite)
-        elif to == "transformers" and isinstance(model, Rwkv4ForCausalLM):
-            write_stock(model, tokenizer, staged)
-        elif to == "transformers" and isinstance(model, DecoderForCausalLM):
-            write_llama(model, tokenizer, staged)
-        else:
-            model.save_pretrained(staged)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(staged)
-        move_into_place(staged, folder, stale=() if to == "pth" else STALE_FILES)
+        exporter.write(model, tokenizer, staged / destination.name if is_file else staged)
+        if is_file:
+            for companion in set(staged.iterdir()) - {staged / destination.name}:
+                protect_other_vocab(companion, destination, overwrite)
+        move_into_place(staged, folder, stale=() if is_file else STALE_FILES)
     return destination
 
 
-def why_not(to: str, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> str | None:
-    if to == "transformers" and isinstance(model, DecoderForCausalLM):
-        return why_not_llama(model.config)
-    if not isinstance(model, Rwkv4ForCausalLM):
-        return f"that format is for RWKV, and this is a {model.config.model_type} model" if to == "pth" else None
-    if to == "pth":
-        return why_not_pth(model.config, tokenizer)
-    return why_not_stock(model.config) if to == "transformers" else None
+def _why_no_exporter(to: str, model_type: str) -> str:
+    owners = [name for name, family in FAMILIES.items() if to in family.exporters]
+    return f"that format is for {' and '.join(owners) or 'no known'} models, and this is a {model_type} model"
 
 
 def protect_other_vocab(new: Path, destination: Path, overwrite: bool) -> None:
-    """Checkpoints of one run share their vocab.json, so an equal one is no obstacle."""
-    old = destination.with_name(VOCAB_NAME)
-    if not (new.exists() and old.exists()) or filecmp.cmp(new, old, shallow=False):
+    """Refuse to change a file beside a `.pth`, such as its vocabulary, which the folder's checkpoints all share."""
+    old = destination.with_name(new.name)
+    if not old.exists() or filecmp.cmp(new, old, shallow=False):
         return
-    if others := sorted(set(old.parent.glob("*.pth")) - {destination}):
+    others = sorted(set(old.parent.glob("*.pth")) - {destination})
+    if others:
         raise InputError(f"{old}: already exists, and {others[0].name} needs it as it is. Choose another folder.")
     if not overwrite:
         raise InputError(f"{old}: already exists, with other contents. Choose another folder, or pass --overwrite.")

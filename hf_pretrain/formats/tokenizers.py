@@ -1,4 +1,4 @@
-"""One way in for a tokenizer, with or without a model beside it."""
+"""Loads a tokenizer from a folder, the Hub or a bare file."""
 
 import json
 import os
@@ -7,6 +7,7 @@ from pathlib import Path
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBackend
 
 from hf_pretrain.errors import InputError
+from hf_pretrain.formats.families import FAMILIES, STOCK, ModelFamily
 from hf_pretrain.formats.reading import explained, is_hub_name
 from hf_pretrain.formats.sentencepiece_file import require_whole
 from hf_pretrain.models.tokenization_sentencepiece import SentencePieceTokenizer
@@ -29,6 +30,7 @@ def load_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
 
 
 def _read_file(path: Path) -> PreTrainedTokenizerBase:
+    """Load a `tokenizer.json` or a sentencepiece model, whichever the file is."""
     with path.open("rb") as file:
         is_json = file.read(1) == b"{" or path.suffix == ".json"
     if not is_json:
@@ -41,6 +43,7 @@ def _read_file(path: Path) -> PreTrainedTokenizerBase:
 
 
 def _read_folder(folder: Path) -> PreTrainedTokenizerBase:
+    """Load a saved tokenizer, or the only tokenizer file in a folder that has no tokenizer config."""
     files = sorted(file for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
     names = {file.name for file in files}
     if not names & {"tokenizer_config.json", "tokenizer.json", "merges.txt"}:
@@ -52,9 +55,9 @@ def _read_folder(folder: Path) -> PreTrainedTokenizerBase:
         if candidates or (len(files) == 1 and names != {"config.json"}):
             return _read_file((candidates or files)[0])
 
-    if "tokenizer.model" in names and "tokenizer.json" not in names and _is_open_llama(folder):
-        # Its folders name LlamaTokenizer, which ran sentencepiece then and only imitates it now.
-        tokenizer = SentencePieceTokenizer.from_pretrained(folder)
+    family = _family_in(folder) if "tokenizer.model" in names and "tokenizer.json" not in names else STOCK
+    if family.overrides_saved_tokenizer and family.tokenizer_class is not None:
+        tokenizer = family.tokenizer_class.from_pretrained(folder)
     else:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if isinstance(tokenizer, SentencePieceTokenizer):
@@ -62,6 +65,7 @@ def _read_folder(folder: Path) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def _is_open_llama(folder: Path) -> bool:
+def _family_in(folder: Path) -> ModelFamily:
+    """Return the family that the folder's config.json names, or `STOCK`."""
     config = folder / "config.json"
-    return config.is_file() and json.loads(config.read_bytes()).get("model_type") == "open-llama"
+    return FAMILIES.get(json.loads(config.read_bytes()).get("model_type"), STOCK) if config.is_file() else STOCK

@@ -1,28 +1,44 @@
-"""transformers' own `rwkv` model type. Its weights have our names, so only the config and the tokenizer change."""
+"""The RWKV-4 family, and its conversion to and from transformers' own `rwkv` model type.
+
+The stock model's weights have our names, so only the config and the tokenizer change. `rwkv4_pth` has the original's
+checkpoint format.
+"""
 
 import json
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedTokenizerBase, RwkvConfig, TokenizersBackend
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TokenizersBackend
 
 from hf_pretrain.errors import notify_once
+from hf_pretrain.formats import rwkv4_pth
+from hf_pretrain.formats.families import Exporter, ModelFamily, PthReader, StockReader, register_family, save_native
 from hf_pretrain.models.configuration_rwkv4 import SIZE_FIELDS, Rwkv4Config
-from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM
+from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM, Rwkv4Model
 from hf_pretrain.models.tokenization_char import SPECIAL_TOKENS, CharTokenizer
 
 SHARED_FIELDS = (*SIZE_FIELDS, "pad_token_id", "bos_token_id", "eos_token_id", "tie_word_embeddings", "dtype")
 STOCK_FINAL_EPSILON = 1e-5  # Its last LayerNorm ignores the config.
+_PILE_TOKENS, _CHARACTERS = 50277, 256  # Typical vocabularies of large and of small models.
 
 
-def config_from_stock(stock: RwkvConfig) -> Rwkv4Config:
+def config_from_stock(stock: PreTrainedConfig) -> Rwkv4Config:
+    """Convert transformers' `RwkvConfig` to ours."""
     if stock.layer_norm_epsilon != STOCK_FINAL_EPSILON:
         notify_once("layer_norm_epsilon will apply to the last LayerNorm too, where transformers' rwkv ignores it.")
     return Rwkv4Config(**{name: getattr(stock, name, None) for name in SHARED_FIELDS})
 
 
+def _adopt_tokenizer(model: Rwkv4ForCausalLM, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """Convert a stock folder's tokenizer, and restore the model's `stand_ins`, which the stock config cannot hold."""
+    tokenizer = tokenizer_from_stock(tokenizer)
+    if isinstance(tokenizer, CharTokenizer) and len(tokenizer) > model.config.vocab_size:
+        model.config.stand_ins = rwkv4_pth.stand_ins_for(tokenizer)
+    return tokenizer
+
+
 def tokenizer_from_stock(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
-    """Recognise a `CharTokenizer` that was saved under a stock class name."""
+    """Return a `CharTokenizer` if this is one that was saved under a stock class name, and otherwise `tokenizer`."""
     if type(tokenizer) is not TokenizersBackend:
         return tokenizer
     try:
@@ -34,7 +50,8 @@ def tokenizer_from_stock(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokeni
     return candidate if ours == theirs else tokenizer
 
 
-def why_not_stock(config: Rwkv4Config) -> str | None:
+def why_not_stock(config: Rwkv4Config, tokenizer: PreTrainedTokenizerBase | None = None) -> str | None:
+    """Return why transformers' `rwkv` would predict differently or fail to load, or None if it would not."""
     options = [name for name, used in [("ffnPre", config.ffn_pre), ("headQK", config.head_qk_dim)] if used]
     if options:
         return f"transformers' rwkv has no {' or '.join(options)}, and the model would predict differently without"
@@ -46,7 +63,8 @@ def why_not_stock(config: Rwkv4Config) -> str | None:
 
 
 def write_stock(model: Rwkv4ForCausalLM, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
-    from transformers import RwkvForCausalLM
+    """Save the model as transformers' `rwkv`, with a tokenizer that loads without this package."""
+    from transformers import RwkvConfig, RwkvForCausalLM
 
     if model.config.l2_wrap:
         notify_once("transformers' rwkv has no L2Wrap. Predictions are the same, but further training goes without it.")
@@ -59,7 +77,6 @@ def write_stock(model: Rwkv4ForCausalLM, tokenizer: PreTrainedTokenizerBase | No
     stock.load_state_dict(model.state_dict(), assign=True)
     stock.tie_weights()
     stock.generation_config = model.generation_config
-    stock.save_pretrained(folder)
 
     if isinstance(tokenizer, CharTokenizer):
         tokenizer = TokenizersBackend(
@@ -68,5 +85,24 @@ def write_stock(model: Rwkv4ForCausalLM, tokenizer: PreTrainedTokenizerBase | No
             clean_up_tokenization_spaces=False,
             **tokenizer.special_tokens_map,
         )
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
+    save_native(stock, tokenizer, folder)
+
+
+register_family(
+    ModelFamily(
+        config_class=Rwkv4Config,
+        causal_lm_class=Rwkv4ForCausalLM,
+        base_model_class=Rwkv4Model,
+        tokenizer_class=CharTokenizer,
+        pth_reader=PthReader(rwkv4_pth.is_rwkv4, rwkv4_pth.read_rwkv4, rwkv4_pth.CURE),
+        stock_reader=StockReader("rwkv", config_from_stock, _adopt_tokenizer),
+        exporters={
+            "transformers": Exporter(write_stock, why_not_stock),
+            "pth": Exporter(rwkv4_pth.write_pth, rwkv4_pth.why_not_pth),
+        },
+        uses_every_weight=True,
+        recipe="pretrain_rwkv",
+        guess_vocab_size=lambda settings: _PILE_TOKENS if settings["hidden_size"] > 512 else _CHARACTERS,
+        activation_factor=1.25,
+    )
+)

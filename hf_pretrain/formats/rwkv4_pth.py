@@ -1,7 +1,8 @@
-"""The original RWKV-4 checkpoint: a `.pth` of named tensors with no config, and `vocab.json` beside it.
+"""Reads and writes the original RWKV-4 checkpoint: a `.pth` of named tensors, with `vocab.json` beside it.
 
-That vocabulary has only characters. Reading keeps the model's size, and gives our special tokens stand-ins. Writing
-removes their rows, so the file always has the size that the original code works out from its corpus.
+There is no config, so sizes come from the tensors' shapes. `vocab.json` maps decimal ids to characters, in UTF-16,
+and has no special tokens. Reading keeps the model's size, and maps our special tokens to characters (`stand_ins`).
+Writing removes their rows, so the file always has the size that the original code computes from its corpus.
 """
 
 import codecs
@@ -9,7 +10,6 @@ import functools
 import json
 import re
 import unicodedata
-import warnings
 from pathlib import Path
 
 import torch
@@ -34,15 +34,19 @@ ORIGINAL_NAMES = {
 }
 ORIGINAL_EPSILON = 1e-5
 CURE = "Give a trained-N.pth from RWKV-4; other versions of RWKV are not supported."
+VOCAB_NAME = "vocab.json"
+_VOCAB_CURE = "Use the vocab.json that the training run wrote."
 
 
-def original_key(key: str) -> str:
-    return ".".join(ORIGINAL_NAMES.get(part, part) for part in key.removeprefix("rwkv.").split("."))
+def is_rwkv4(tensors: dict[str, Tensor]) -> bool:
+    """Return whether a file has RWKV-4's channel-mix. RWKV-5 has it too, and is refused when its shapes are checked."""
+    return any(key.endswith(".ffn.time_mix_r") for key in tensors)
 
 
-def read_pth(path: Path, dtype: torch.dtype | None) -> tuple[Rwkv4ForCausalLM, CharTokenizer | None]:
-    """With no `dtype`, the model gets the narrowest one that holds every stored weight exactly."""
-    tensors = load_tensors(path)
+def read_rwkv4(
+    path: Path, tensors: dict[str, Tensor], dtype: torch.dtype | None
+) -> tuple[Rwkv4ForCausalLM, CharTokenizer | None]:
+    """Build a model from a file's tensors. With no `dtype`, use the narrowest that holds every weight exactly."""
     copy_mask = tensors.pop("copy_mask", None)
     config = config_from_shapes(path, tensors)
     check_shapes(path, tensors, config)
@@ -51,7 +55,7 @@ def read_pth(path: Path, dtype: torch.dtype | None) -> tuple[Rwkv4ForCausalLM, C
     tokenizer = read_vocab_beside(path, config.vocab_size)
     if tokenizer is not None:
         config.stand_ins = stand_ins_for(tokenizer)
-    if copy_mask is not None and copy_mask.ndim == 2:
+    if copy_mask is not None and copy_mask.ndim == 2:  # headQK's causal mask, of shape (context, context).
         config.context_length = len(copy_mask)
     else:
         notify_once(f"{path} does not record its context length. Taking it to be {config.context_length}.")
@@ -64,6 +68,7 @@ def read_pth(path: Path, dtype: torch.dtype | None) -> tuple[Rwkv4ForCausalLM, C
 
 
 def write_pth(model: Rwkv4ForCausalLM, tokenizer: PreTrainedTokenizerBase | None, path: Path) -> None:
+    """Write the weights under their original names, and a character tokenizer as `vocab.json` beside them."""
     config = model.config
     tensors = {original_key(key): tensor for key, tensor in model.state_dict().items()}
     if config.head_qk_dim:  # The original loads strictly, and this constant is part of its state.
@@ -83,6 +88,7 @@ def write_pth(model: Rwkv4ForCausalLM, tokenizer: PreTrainedTokenizerBase | None
 
 
 def why_not_pth(config: Rwkv4Config, tokenizer: PreTrainedTokenizerBase | None) -> str | None:
+    """Return why the original code cannot run this model, or None if it can."""
     fixed = {
         "attention_hidden_size": config.hidden_size,
         "intermediate_size": 4 * config.hidden_size,
@@ -96,27 +102,14 @@ def why_not_pth(config: Rwkv4Config, tokenizer: PreTrainedTokenizerBase | None) 
     return None
 
 
-def load_tensors(path: Path) -> dict[str, Tensor]:
-    try:
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-            contents = torch.load(file, map_location="cpu", weights_only=True)
-    except PermissionError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}). Check its permissions.") from error
-    except MemoryError:
-        raise
-    except Exception as error:  # Unpickling a damaged file can raise nearly anything.
-        raise InputError(
-            f"{path}: is cut short, or is not a PyTorch file of plain tensors. "
-            "Copy it again, or give the folder of a saved model."
-        ) from error
-    if not isinstance(contents, dict) or not all(
-        isinstance(key, str) and isinstance(value, Tensor) for key, value in contents.items()
-    ):
-        raise InputError(f"{path}: holds something other than named tensors. {CURE}")
-    return contents
+def original_key(key: str) -> str:
+    """Return the original code's name for one of our weights."""
+    return ".".join(ORIGINAL_NAMES.get(part, part) for part in key.removeprefix("rwkv.").split("."))
 
 
 def config_from_shapes(path: Path, tensors: dict[str, Tensor]) -> Rwkv4Config:
+    """Infer the config from the tensors' names and shapes."""
+
     def rows(pattern: str) -> int | None:
         return next((len(value) for key, value in tensors.items() if re.fullmatch(pattern, key) and value.ndim), None)
 
@@ -136,11 +129,13 @@ def config_from_shapes(path: Path, tensors: dict[str, Tensor]) -> Rwkv4Config:
 
 
 def empty_model(config: Rwkv4Config) -> Rwkv4ForCausalLM:
+    """Build a model on the meta device, where its weights take no memory."""
     with torch.device("meta"):
         return Rwkv4ForCausalLM(config)
 
 
 def check_shapes(path: Path, tensors: dict[str, Tensor], config: Rwkv4Config) -> None:
+    """Raise `InputError` unless the tensors are exactly those of a model with this config."""
     needed = {original_key(key): tensor.shape for key, tensor in empty_model(config).state_dict().items()}
     found = {key: tensor.shape for key, tensor in tensors.items()}
     require_fit(
@@ -153,6 +148,7 @@ def check_shapes(path: Path, tensors: dict[str, Tensor], config: Rwkv4Config) ->
 
 
 def read_vocab_beside(path: Path, size: int) -> CharTokenizer | None:
+    """Read the `vocab.json` next to a `.pth`, which must have `size` characters. Return None if there is none."""
     vocab_path = path.with_name(VOCAB_NAME)
     if not vocab_path.exists():
         notify_once(f"{path} has no {VOCAB_NAME} beside it, so the model comes without a tokenizer.")
@@ -167,19 +163,16 @@ def read_vocab_beside(path: Path, size: int) -> CharTokenizer | None:
 
 
 def stand_ins_for(tokenizer: CharTokenizer) -> list[list[int]]:
-    """The original reads an unknown character as a space. The nearest thing to an EOS is a newline."""
+    """Pair each special token's id with the character that the model reads in its place.
+
+    The original reads an unknown character as a space, and its closest match for EOS is a newline.
+    """
     space, newline = (max(tokenizer.characters.find(character), 0) for character in " \n")
     return [[tokenizer.pad_token_id, space], [tokenizer.eos_token_id, newline], [tokenizer.unk_token_id, space]]
 
 
-# The original RWKV `vocab.json`: an object from decimal ids to characters, in UTF-16, with no special tokens.
-
-
-VOCAB_NAME = "vocab.json"
-_VOCAB_CURE = "Use the vocab.json that the training run wrote."
-
-
 def read_vocab(path: Path) -> CharTokenizer:
+    """Read an original `vocab.json` as a tokenizer with the same ids."""
     try:
         # Given bytes, json tells UTF-8, UTF-16 and UTF-32 apart, with or without a BOM. Pairs keep repeated ids.
         entries = json.loads(path.read_bytes(), object_pairs_hook=tuple)
@@ -197,7 +190,8 @@ def read_vocab(path: Path) -> CharTokenizer:
     if not isinstance(entries, tuple) or not all(key.isdecimal() and isinstance(value, str) for key, value in entries):
         raise InputError(f'{path}: does not map ids to characters, as in {{"0": "a", "1": "b"}}. {_VOCAB_CURE}')
     characters = {int(key): recompose(character) for key, character in entries}
-    if gaps := [index for index in range(len(entries)) if index not in characters]:
+    gaps = [index for index in range(len(entries)) if index not in characters]
+    if gaps:
         raise InputError(f"{path}: has {len(entries)} entries, but none with id {gaps[0]}. {_VOCAB_CURE}")
     try:
         return CharTokenizer.from_characters([characters[index] for index in range(len(entries))])
@@ -206,10 +200,11 @@ def read_vocab(path: Path) -> CharTokenizer:
 
 
 def recompose(character: str) -> str:
-    """Undo an editor's splitting of an accent from its letter. NFC would also change some whole characters."""
+    """Rejoin an accent that an editor split from its letter. Single characters stay, as NFC would change some."""
     return unicodedata.normalize("NFC", character) if len(character) > 1 else character
 
 
 def write_vocab(tokenizer: CharTokenizer, path: Path) -> None:
+    """Write `vocab.json` as the original does, in UTF-16 with a BOM."""
     text = json.dumps(dict(enumerate(tokenizer.characters)), ensure_ascii=False)
     path.write_bytes(codecs.BOM_UTF16_LE + text.encode("utf-16-le"))
