@@ -1,12 +1,8 @@
 """Reads prompts, and the metadata that goes with each to a reward function, into memory."""
 
 import contextlib
-import csv
 import functools
-import io
-import itertools
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,15 +13,16 @@ from hf_pretrain.data.text.file_formats import Entries, read_entries
 from hf_pretrain.data.text.layouts import BrokenRecord
 from hf_pretrain.data.text.shards import Shard, find_shards
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
-from hf_pretrain.files.finding import PathLike, data_suffix
-from hf_pretrain.files.text import find_fault, read_chunks
+from hf_pretrain.files.finding import PathLike, as_list, data_suffix
+from hf_pretrain.files.guesswork import find_records
+from hf_pretrain.files.text import find_fault
 
 Prompt = dict[str, Any]
 
+# The fields that may hold the prompt, in order of preference.
 _USUAL_FIELDS = ("prompt", "query", "question", "instruction", "text")
-_TAKEN_NAMES = ("prompt", "input_ids", "samples", "prompts", "outputs", "tokenizer")
-_ROWS_ABOVE_A_HEADER = 10
-_CODE_FENCE = "```"
+# The trainer uses these names itself, in rows or as arguments of a reward function.
+_RESERVED_NAMES = ("prompt", "input_ids", "samples", "prompts", "outputs", "tokenizer")
 
 
 def read_prompts(
@@ -35,7 +32,7 @@ def read_prompts(
     encoding: str | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
 ) -> list[Prompt]:
-    """Rows with a `prompt`, and every other field that any of them has: None where a row lacks it.
+    """Return a dict for each prompt, with its `prompt` and every other field. A field that a row lacks is None.
 
     Args:
         sources: Text with a prompt on each line, JSON, JSON lines, CSV, TSV, Parquet or Arrow; folders or globs of
@@ -44,9 +41,10 @@ def read_prompts(
         tokenizer: Its chat template turns a list of messages into a prompt.
     """
     prompts: list[Prompt] = []
-    for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
+    for source in as_list(sources):
         found = [row for shard in find_shards(source) for row in _read_shard(shard, field, encoding, tokenizer)]
-        if not (usable := [row for row in found if row["prompt"].strip()]):
+        usable = [row for row in found if row["prompt"].strip()]
+        if not usable:
             raise InputError(f"{source}: holds no prompts. Write one on each line.")
         if len(usable) < len(found):
             notify_once(f"{source}: {len(found) - len(usable):,} of the {len(found):,} prompts are empty, and skipped.")
@@ -58,6 +56,7 @@ def read_prompts(
 def _read_shard(
     shard: Shard, field: str | None, encoding: str | None, tokenizer: PreTrainedTokenizerBase | None
 ) -> Iterator[Prompt]:
+    """Yield the prompts of one file or dataset. Without `field`, the first record decides which field holds them."""
     items, decode, unit = _entries(shard, field, encoding)
     for number, item in items:
         try:
@@ -76,16 +75,23 @@ def _read_shard(
 def _entries(
     shard: Shard, field: str | None, encoding: str | None
 ) -> tuple[Iterable[tuple[int, Any]], Callable[[Any], Any], str]:
+    """Return the numbered items, a function that decodes one, and what an error calls an item, such as "line"."""
     if not isinstance(shard.origin, Path):
         return enumerate(shard.origin, 1), dict, "row"
     if data_suffix(shard.origin) in (".csv", ".tsv"):
-        return _table_rows(shard.origin, field, encoding), dict, "line"
+        records = find_records(shard.origin, encoding, lambda row: bool(field in row if field else _usual_field(row)))
+        if records is None:
+            raise InputError(
+                f"{shard.origin}: no header names a column `{field or 'prompt'}`. Add one, or name the column in "
+                "--prompt_field. If each line is a prompt, call the file .txt."
+            )
+        return records, dict, "line"
     entries = read_entries(shard.origin, encoding, whole_file=False)
     return enumerate(entries.items, 1), functools.partial(_decode, entries), entries.unit
 
 
 def _decode(entries: Entries, item: Any) -> Any:
-    """In JSON, a bare string is a prompt too."""
+    """Decode an item as for a corpus, except that a bare JSON string is accepted as a prompt."""
     try:
         return entries.decode(item)
     except BrokenRecord:
@@ -97,7 +103,9 @@ def _decode(entries: Entries, item: Any) -> Any:
 
 
 def _choose_field(names: Iterable[str], place: str) -> str:
-    if (name := _usual_field(names)) is None:
+    """Return the field that holds the prompts, with a notice unless it is `prompt`."""
+    name = _usual_field(names)
+    if name is None:
         raise BrokenRecord(f"no field `prompt` among {list(names)}. Name the one with the prompt in --prompt_field.")
     if name.lower() != "prompt":
         notify_once(f"{place}: the prompts are taken from the field `{name}`. --prompt_field chooses another.")
@@ -105,11 +113,13 @@ def _choose_field(names: Iterable[str], place: str) -> str:
 
 
 def _usual_field(names: Iterable[str]) -> str | None:
+    """Return the most preferred of the usual fields among `names`, in whatever case it is written."""
     spellings = {name.lower(): name for name in names}
     return next((spellings[name] for name in _USUAL_FIELDS if name in spellings), None)
 
 
 def _prompt_of(record: Mapping[str, Any], field: str, tokenizer: PreTrainedTokenizerBase | None) -> str:
+    """Return the record's prompt as text. A list of messages goes through the tokenizer's chat template."""
     if field not in record:
         hint = did_you_mean(field, record) or " Add it, or name another in --prompt_field."
         raise BrokenRecord(f"no field `{field}` among {list(record)}.{hint}")
@@ -120,7 +130,7 @@ def _prompt_of(record: Mapping[str, Any], field: str, tokenizer: PreTrainedToken
         try:
             prompt = tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True)
         except Exception as error:  # A template may raise anything.
-            raise BrokenRecord(f"the chat template refuses these messages ({error}). Mend them.") from None
+            raise BrokenRecord(f"the chat template refuses these messages ({error}). Correct them.") from None
     if not isinstance(prompt, str):
         raise BrokenRecord(f"{field} is {prompt!r:.40}, but must be a string or a list of messages.")
     try:
@@ -131,63 +141,8 @@ def _prompt_of(record: Mapping[str, Any], field: str, tokenizer: PreTrainedToken
 
 
 def _metadata_of(record: Mapping[str, Any], field: str, place: str) -> Prompt:
-    for name in _TAKEN_NAMES:
+    """Return the record's other fields, which are passed to the reward function."""
+    for name in _RESERVED_NAMES:
         if name != field and name in record:
             notify_once(f"{place}: the field `{name}` is not passed on, since its name is taken. Rename it to use it.")
-    return {name: value for name, value in record.items() if name != field and name not in _TAKEN_NAMES}
-
-
-def _table_rows(path: Path, field: str | None, encoding: str | None) -> Iterator[tuple[int, Any]]:
-    """The header is the first row that names the prompts' column, and the delimiter is whichever lets it."""
-    text = "".join(read_chunks(path, encoding))
-    for delimiter in "\t,;|" if data_suffix(path) == ".tsv" else ",;\t|":
-        rows = _numbered_rows(text, delimiter)
-        for above, (line, cells) in enumerate(itertools.islice(rows, _ROWS_ABOVE_A_HEADER + 1)):
-            header = [] if isinstance(cells, BrokenRecord) else [cell.strip() for cell in cells]
-            if not (field in header if field else _usual_field(header)):
-                continue
-            if repeated := [name for name in header if name and header.count(name) > 1]:
-                raise InputError(f"{path}, line {line}: two columns are called {repeated[0]}. Rename one.")
-            if above:
-                notify_once(
-                    f"{path}: line {line} is taken for the header, and the rows above it ({above}) are skipped."
-                )
-            return _records_under(header, rows, delimiter, path)
-    raise InputError(
-        f"{path}: no header names a column `{field or 'prompt'}`. Add one, or name the column in --prompt_field. "
-        "If each line is a prompt, call the file .txt."
-    )
-
-
-def _records_under(
-    header: list[str], rows: Iterable[tuple[int, list[str] | BrokenRecord]], delimiter: str, path: Path
-) -> Iterator[tuple[int, Prompt | BrokenRecord]]:
-    """Joining files leaves their headers inside."""
-    repeats = []
-    for line, cells in rows:
-        if cells == header:
-            repeats.append(line)
-        else:
-            yield line, _as_record(header, cells, delimiter)
-    if repeats:
-        notify_once(f"{path}: rows that repeat the header ({len(repeats):,}) are skipped, from line {repeats[0]} on.")
-
-
-def _numbered_rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str] | BrokenRecord]]:
-    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True), 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)) and cells != [_CODE_FENCE]:
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        yield line, BrokenRecord(f"{error}. Put the cell in quotes, and double each quote inside it.")
-
-
-def _as_record(header: list[str], cells: list[str] | BrokenRecord, delimiter: str) -> Prompt | BrokenRecord:
-    if isinstance(cells, BrokenRecord):
-        return cells
-    if any(map(str.strip, cells[len(header) :])):
-        return BrokenRecord(f"{len(cells)} cells under a header of {len(header)}. Quote cells that hold {delimiter!r}.")
-    padded = [*cells, *[""] * len(header)]
-    return {name: cell.strip() for name, cell in zip(header, padded, strict=False) if name}
+    return {name: value for name, value in record.items() if name != field and name not in _RESERVED_NAMES}

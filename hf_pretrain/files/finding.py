@@ -28,13 +28,16 @@ def find_files(patterns: PathLike | Iterable[PathLike]) -> list[Path]:
 
 def expand_each(patterns: PathLike | Iterable[PathLike], expand: Callable[[Path], list[Path]]) -> list[Path]:
     """Return the files that `expand` finds for each pattern. A file that is reached twice keeps its first place."""
-    if isinstance(patterns, str | os.PathLike):
-        patterns = [patterns]
     found: dict[Path, Path] = {}
-    for pattern in patterns:
+    for pattern in as_list(patterns):
         for path in expand(Path(pattern).expanduser()):
             found.setdefault(path.resolve(), path)
     return list(found.values())
+
+
+def as_list(patterns: PathLike | Iterable[PathLike]) -> list[PathLike]:
+    """Return one path, or several, as a list."""
+    return [patterns] if isinstance(patterns, str | os.PathLike) else list(patterns)
 
 
 def matching_paths(pattern: Path, *, missing_ok: bool = False) -> list[Path]:

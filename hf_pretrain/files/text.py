@@ -1,4 +1,7 @@
-"""Opens users' text files as people really save them: compressed, with a BOM, in UTF-16, with any line ending."""
+"""Opens users' text files without guessing: as UTF-8, unless a byte-order mark or the caller names another encoding.
+
+gzip and zstd files are known by their signatures, and are unpacked while reading. Every line ending becomes a newline.
+"""
 
 import codecs
 import contextlib
@@ -10,7 +13,9 @@ from typing import BinaryIO, TextIO
 
 from hf_pretrain.errors import InputError, notify_once
 
-# A lone surrogate, which no decoder produces, stands for undecodable bytes so that their line can be named.
+DAMAGED_ARCHIVE = "the archive is cut short or damaged. Copy it again."
+
+# Undecodable bytes are read as a lone surrogate, which no decoder produces, so that an error can name their line.
 _UNDECODABLE = "\udcff"
 codecs.register_error("hf_pretrain.mark", lambda error: (_UNDECODABLE, error.end))
 
@@ -23,14 +28,13 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-DAMAGED_ARCHIVE = "the archive is cut short or damaged. Copy it again."
 _CODE_FENCE = re.compile(r"\A(\s*)```\w* *$(.*)^```\s*\Z", re.DOTALL | re.MULTILINE)
 _HEAD_BYTES = 4096
 _CHUNK_CHARACTERS = 1 << 18
 
 
 def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """The file's text in pieces of bounded size, with every line ending as a newline."""
+    """Yield the file's text in pieces of bounded size. Raise an `InputError`, with the line, if it is not text."""
     line = 1
     with open_text(path, encoding) as file:
         while chunk := file.read(_CHUNK_CHARACTERS):
@@ -53,7 +57,7 @@ def read_text(path: Path) -> str:
 
 
 def find_fault(text: str) -> tuple[int, str] | None:
-    """Where text from `open_text` stops being text, and why."""
+    """Return the offset of binary data or undecodable bytes in text from `open_text`, and a message; or None."""
     if (offset := text.find("\0")) >= 0:
         return offset, "a zero byte, so this is binary data. Give a text file, or name its encoding with --encoding."
     if (offset := text.find(_UNDECODABLE)) >= 0:
@@ -63,9 +67,12 @@ def find_fault(text: str) -> tuple[int, str] | None:
 
 @contextlib.contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """Open a file whose contents the caller checks with `find_fault`. A byte-order mark outranks `encoding`."""
+    """Open a text file for reading. A byte-order mark overrides `encoding`.
+
+    Bytes that do not decode raise nothing here, so the caller must check what it reads with `find_fault`.
+    """
     try:
-        encoding = _choose_encoding(path, _head(path), encoding)
+        encoding = _choose_encoding(path, read_head(path), encoding)
         with io.TextIOWrapper(_open_bytes(path), encoding, errors="hf_pretrain.mark") as text:
             yield text
     except OSError as error:
@@ -74,13 +81,20 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
         raise InputError(f"{path}: {DAMAGED_ARCHIVE}") from None
 
 
-def _head(path: Path) -> bytes:
-    with _open_bytes(path) as file, contextlib.suppress(OSError):  # The reader meets the fault again, at its line.
+def read_head(path: Path) -> bytes:
+    """Return the first few thousand bytes, unpacked, or none if they cannot be read. `open_text` reports that."""
+    with contextlib.suppress(OSError), _open_bytes(path) as file:
         return file.read(_HEAD_BYTES)
     return b""
 
 
+def marked_encoding(head: bytes) -> str | None:
+    """Return the encoding that a byte-order mark at the start of `head` names, if there is one."""
+    return next((encoding for mark, encoding in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
+
+
 def _open_bytes(path: Path) -> BinaryIO:
+    """Open a file for reading bytes, unpacking it if it is compressed."""
     with path.open("rb") as file:
         magic = file.read(4)
     for prefix, compression in _COMPRESSIONS.items():
@@ -97,9 +111,8 @@ def _choose_encoding(path: Path, head: bytes, requested: str | None) -> str:
             b"a".decode(requested, errors="ignore")
         except LookupError:
             raise InputError(f"--encoding {requested}: no such encoding. Try utf-8, cp1252 or gb18030.") from None
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
+    if marked := marked_encoding(head):
+        return marked
     if requested is not None:
         # Without a mark these two would refuse to choose a byte order.
         return {"utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(codecs.lookup(requested).name, requested)

@@ -13,6 +13,7 @@ from huggingface_hub import CommitInfo
 from transformers import CONFIG_MAPPING
 
 from hf_pretrain.errors import InputError, logger, notify_once
+from hf_pretrain.files.guesswork import guess_encoding
 from hf_pretrain.files.run_files import CARD_NAME
 from hf_pretrain.files.text import find_fault, open_text
 from hf_pretrain.formats import adapters
@@ -127,7 +128,7 @@ class Push:
     def _scrub_foreign_card(self) -> None:
         """The words are a person's, and stay. But peft and Trainer write a base model's folder into their cards."""
         path = self.files / CARD_NAME
-        with open_text(path) as file:
+        with open_text(path, guess_encoding(path)) as file:
             if find_fault(written := file.read()):
                 raise InputError(f"{CARD_NAME} is not in UTF-8, which the Hub needs. Save it as UTF-8")
         stored = written.encode()

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 
 from hf_pretrain import InputError
+from hf_pretrain.files.guesswork import guess_encoding
 from hf_pretrain.files.text import read_chunks
 
 TEXT = "Où est le café ?\n\nIci, à côté.\n" * 20_000  # Longer than one chunk.
@@ -12,7 +13,7 @@ TEXT = "Où est le café ?\n\nIci, à côté.\n" * 20_000  # Longer than one chu
 
 def read(tmp_path, data, encoding=None):
     (tmp_path / "text").write_bytes(data)
-    return "".join(read_chunks(tmp_path / "text", encoding))
+    return "".join(read_chunks(tmp_path / "text", guess_encoding(tmp_path / "text", encoding)))
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])

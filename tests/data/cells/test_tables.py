@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from datasets import ClassLabel, Dataset
 
-from hf_pretrain.data.cells.tables import read_rows
 from hf_pretrain.data.cells.tokenized import attribute_of, subset
+from hf_pretrain.files.guesswork import read_gene_table
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ from hf_pretrain.data.cells.tokenized import attribute_of, subset
 )
 def test_gene_ids_that_count_up_are_told_from_row_numbers(header, line, numbers, kept, tmp_path):
     (tmp_path / "genes").write_text(header + "\n".join(map(line.format, numbers)))
-    assert (list(read_rows(tmp_path / "genes"))[-1][0] == str(numbers[-1])) == kept
+    assert (list(read_gene_table(tmp_path / "genes"))[-1][0] == str(numbers[-1])) == kept
 
 
 def test_attributes_and_subsets_follow_a_shuffled_dataset():
