@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from hf_pretrain import _moved
 from hf_pretrain.errors import InputError, TrainingDiverged, TrainingInterrupted
+from hf_pretrain.files import count_options, register_files  # noqa: F401  The cell commands' --help needs the first.
 from hf_pretrain.models.configuration_baichuan import BaichuanConfig
 from hf_pretrain.models.configuration_open_llama import OpenLlamaConfig
 from hf_pretrain.models.configuration_rwkv4 import Rwkv4Config
@@ -46,6 +47,7 @@ __all__ = [
 
 _moved.install()
 importlib.import_module("hf_pretrain.formats")  # Registers the model families. Their old paths need the line above.
+register_files("hf_pretrain.trainers.rl.ppo:FILES")
 
 # In a checkout, recipes/ and ds_configs/ are next to the package. Once installed, they are inside it.
 _checkout = Path(__file__).parents[1]

@@ -23,7 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from hf_pretrain.data.text import Corpus
-    from hf_pretrain.files.run_files import STALE_TOKENIZER_FILES
     from hf_pretrain.files.writing import check_destination, move_into_place, staging_for
     from hf_pretrain.formats.sentencepiece_training import train_sentencepiece
 
@@ -34,5 +33,5 @@ def run(args: argparse.Namespace) -> None:
     with staging_for(output) as staged:  # First, so that an unwritable place does not cost a training run.
         tokenizer = train_sentencepiece(corpus.texts(), args.vocab_size, seed=args.seed)
         tokenizer.save_pretrained(staged)
-        move_into_place(staged, output, stale=STALE_TOKENIZER_FILES)
+        move_into_place(staged, output, replaces=["tokenizer"])
     print(f"Wrote {output} ({len(tokenizer):,} pieces).")

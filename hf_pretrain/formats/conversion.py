@@ -4,7 +4,7 @@ import filecmp
 from pathlib import Path
 
 from hf_pretrain.errors import InputError
-from hf_pretrain.files.run_files import STALE_FILES
+from hf_pretrain.files.run_files import SAVED_MODEL
 from hf_pretrain.files.writing import check_destination, move_into_place, staging_for
 from hf_pretrain.formats.families import FAMILIES, Exporter, family_of, save_native
 from hf_pretrain.formats.loading import load_pretrained
@@ -33,7 +33,7 @@ def convert(source: str, destination: Path, to: str, *, overwrite: bool = False)
         if is_file:
             for companion in set(staged.iterdir()) - {staged / destination.name}:
                 protect_other_vocab(companion, destination, overwrite)
-        move_into_place(staged, folder, stale=() if is_file else STALE_FILES)
+        move_into_place(staged, folder, replaces=() if is_file else SAVED_MODEL)
     return destination
 
 

@@ -1,1 +1,1 @@
-"""What `hf-pretrain plan` works out from a model's shapes alone."""
+"""`hf-pretrain plan`: estimates of a run's memory, steps and FLOPs, from the model's shapes alone."""

@@ -1,52 +1,52 @@
-"""A preset or a saved model as a job to plan: its model on the meta device, where weights take no memory."""
+"""The kinds of job that can be planned. `Job` is causal pretraining, and each subclass says how its kind differs."""
 
-import difflib
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
-import torch
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, PreTrainedConfig, PreTrainedModel
 
-from hf_pretrain.errors import InputError, did_you_mean, notify_once
-from hf_pretrain.files.settings import Setting, read_settings
-from hf_pretrain.formats.reading import explained, is_hub_name
-from hf_pretrain.runs.presets import lineage, merge, presets
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.formats.families import FAMILIES
+from hf_pretrain.runs.ppo.options import PPOOptions
+from hf_pretrain.trainers.rl.ppo.config import PPOConfig
 
 Settings = Mapping[str, Any]
 
-_MODEL_TYPES = {
-    "rwkv": "rwkv4",
-    "baichuan": "baichuan",
-    "open-llama": "open-llama",
-    "geneformer": "bert",
-    "cell-classifier": "bert",
-    "ppo": "starcoder2",
-}
-# Where only the data decides the vocabulary: the Pile's tokenizer, a set of characters, and Geneformer's V2 and V1.
-_PILE_TOKENS, _CHARACTERS, _V2_GENES, _V1_GENES = 50277, 256, 20275, 25426
-_LONGEST_DEFAULT_ROW = 4096
-_NO_SPECIAL_TOKENS = {"bos_token_id": None, "eos_token_id": None}
-_COUNTS = ("_size", "_length", "_heads", "hidden_layers", "accumulation_steps", "samples_per_epoch")
+_NO_SPECIAL_TOKENS = {"bos_token_id": None, "eos_token_id": None}  # The default ids may lie past a small vocabulary.
+_V1_GENES, _V2_GENES = 25426, 20275  # Geneformer's vocabularies.
 
 
 @dataclass(kw_only=True)
 class Job:
+    """A training run to plan. Its model is on the meta device, where weights take no memory."""
+
+    recipes: ClassVar[tuple[str, ...]] = ()
+    """The recipes whose presets are jobs of this kind."""
+    model_types: ClassVar[tuple[str, ...]] = ()
+    """The saved models that are jobs of this kind."""
+    auto_class: ClassVar[Any] = AutoModelForCausalLM
+    is_causal: ClassVar = True
+    scored_share: ClassVar = 1.0
+    """The share of tokens that go through the output layer."""
+    has_reference: ClassVar = False
+    """Whether a frozen copy of the trained layers is kept."""
+    notes: ClassVar[tuple[str, ...]] = ()
+    """Caveats to print with the plan."""
+
     model: PreTrainedModel
-    kind: Literal["causal", "masked", "ppo"]
     max_length: int
+    settings: Settings = field(default_factory=dict)
     batch_size: int = 1
     accumulation: int = 1
     half_precision: bool = False
     recomputing: bool = False
+    """Whether activation checkpointing is on."""
     on_cpu: bool = False
     devices: int = 1
     tensor_parallel_size: int = 1
-    unfrozen_layers: int = -1
-    chunk_size: int = 0
-    """The responses that PPO samples at once."""
 
     @property
     def replicas(self) -> int:
@@ -56,95 +56,91 @@ class Job:
     def rows_per_step(self) -> int:
         return self.batch_size * self.accumulation * self.replicas
 
+    @classmethod
+    def new_config(cls, recipe: str, settings: Settings) -> PreTrainedConfig:
+        """Return the config of the model that a recipe would train from scratch with these settings."""
+        for model_type, family in FAMILIES.items():
+            if family.recipe == recipe:
+                guess = family.guess_vocab_size(settings) if family.guess_vocab_size else None
+                return _sized_config(model_type, settings, guess, max_position_embeddings=settings.get("max_length"))
+        raise InputError(f"No registered model family has the recipe {recipe}. Give a saved model.")
 
-def read_job(name: str, devices: int, flags: Settings) -> tuple[Job, Settings]:
-    """The job, and all of its settings: the preset's, overridden by `flags`."""
-    is_config = name in presets() or (Path(name).is_file() and Path(name).name != "config.json")
-    family, settings = _preset(name, flags) if is_config else (None, {"model_name_or_path": name, **flags})
-    if saved := settings.get("model_name_or_path"):
-        config = _saved_config(str(saved))
-    else:
-        config = _new_config(name, str(family), settings)
+    def steps_in_run(self) -> int | None:
+        """Return the run's length in steps if neither `tokens` nor `max_steps` is set. None if the data decides."""
+        rows = self.settings.get("samples_per_epoch")
+        if not rows:
+            return None
+        return math.ceil(max(1, rows // self.rows_per_step) * self.settings.get("num_train_epochs", 1))
 
-    masked = config.model_type == "bert"
-    with torch.device("meta"), explained(f"{name}: makes no language model"):
-        model = (AutoModelForMaskedLM if masked else AutoModelForCausalLM).from_config(config)
-    config = config.get_text_config()
-    context = getattr(config, "max_position_embeddings", None) or getattr(config, "context_length", math.inf)
-    length = settings.get("max_length") or settings.get("seq_length") or min(context, _LONGEST_DEFAULT_ROW)
-    half = settings.get("bf16") or settings.get("fp16") or (family is None and not settings.get("use_cpu"))
-    job = Job(
-        model=model,
-        kind="masked" if masked else "ppo" if family == "ppo" else "causal",
-        max_length=int(length),
-        batch_size=settings.get("per_device_train_batch_size", 1),
-        accumulation=settings.get("gradient_accumulation_steps", 1),
-        half_precision=settings["precision"] != "fp32" if "precision" in settings else bool(half),
-        recomputing=bool(settings.get("activation_checkpointing") or settings.get("gradient_checkpointing")),
-        on_cpu=bool(settings.get("use_cpu")),
-        devices=devices,
-        tensor_parallel_size=settings.get("tensor_parallel_size", 1),
-        unfrozen_layers=settings.get("num_layers_unfrozen", -1),
-        chunk_size=settings.get("chunk_size", 0),
+    def trained_blocks(self, blocks: list[nn.Module]) -> list[nn.Module] | None:
+        """Return the blocks that train if the rest of the model is frozen, and None if every weight trains."""
+        return None
+
+    def cached_rows(self) -> int:
+        """Return how many rows are generated at once, each with a key-value cache."""
+        return 0
+
+
+class MaskedJob(Job):
+    """Masked-LM training on cells."""
+
+    recipes = ("pretrain_geneformer", "classify_cells")
+    model_types = ("bert",)
+    auto_class = AutoModelForMaskedLM
+    is_causal = False
+    scored_share = 0.15
+    notes = ("Every cell counts as full length here, so tokens, FLOPs and activations are upper limits.",)
+
+    @classmethod
+    def new_config(cls, recipe: str, settings: Settings) -> PreTrainedConfig:
+        genes = _V2_GENES if settings.get("cls_and_eos") else _V1_GENES
+        return _sized_config("bert", settings, genes, max_position_embeddings=settings["max_length"])
+
+
+class PPOJob(Job):
+    """PPO, with a reference model and sampling. A new model is sized as in the throughput benchmark."""
+
+    recipes = ("train_ppo",)
+    has_reference = True
+    notes = (
+        "Every row counts as full length, and FLOPs are those of the updates only.",
+        "Memory includes the reference and sampling, but no reward model.",
     )
-    if devices % job.tensor_parallel_size:
-        raise InputError(f"{name} splits each layer over {job.tensor_parallel_size} devices. Give a multiple of that.")
-    return job, settings
+
+    @classmethod
+    def new_config(cls, recipe: str, settings: Settings) -> PreTrainedConfig:
+        width, heads = settings["hidden_size"], settings["num_attention_heads"]
+        return _sized_config("starcoder2", settings, None, intermediate_size=4 * width, num_key_value_heads=heads)
+
+    def steps_in_run(self) -> int:
+        settings = self.settings
+        if settings.get("throughput"):
+            return max(1, settings.get("num_prompts", PPOOptions.num_prompts) // self.rows_per_step)
+        config = PPOConfig(**{name: settings[name] for name in ("num_rollouts", "ppo_epochs") if name in settings})
+        return settings.get("num_rounds", 0) * config.steps_per_round(self.batch_size * self.accumulation)
+
+    def trained_blocks(self, blocks: list[nn.Module]) -> list[nn.Module] | None:
+        unfrozen = self.settings.get("num_layers_unfrozen", -1)
+        return None if unfrozen < 0 else blocks[max(len(blocks) - unfrozen, 0) :]
+
+    def cached_rows(self) -> int:
+        return self.settings.get("chunk_size", 0)
 
 
-def _preset(name: str, flags: Settings) -> tuple[str, Settings]:
-    chosen = list(lineage(name))
-    family = next((family for family in _MODEL_TYPES if chosen[0].path.stem.startswith(family)), None)
-    if family is None:
-        raise InputError(f"{name}: does not say which recipe it is for. Let it extend a preset.")
-    layers = []
-    for file in [*lineage(f"{family}-tiny"), *chosen]:
-        layers += [file.own] if flags.get("use_cpu") else [file.own, file.on_gpu]
-    _refuse_misspellings(layers)
-    return family, merge(
-        [*({key: _checked(key, given) for key, given in layer.items()} for layer in layers), {**flags}]
-    )
+def job_class(recipe: str | None, model_type: str | None = None) -> type[Job]:
+    """Return the kind of job that claims this recipe or model type, and otherwise `Job`."""
+    for kind in Job.__subclasses__():
+        if recipe in kind.recipes or model_type in kind.model_types:
+            return kind
+    return Job
 
 
-def _refuse_misspellings(layers: list[dict[str, Setting]]) -> None:
-    """Only the recipe knows all of its options, but a near miss of a size would give the plan of another model."""
-    sizes = {key for name in presets() for key in read_settings(presets()[name], sections=["on_gpu"])}
-    sizes = {key for key in sizes if key.endswith(_COUNTS)}
-    for key, setting in (item for layer in layers for item in layer.items()):
-        if key not in sizes and (close := difflib.get_close_matches(key, sizes, n=1, cutoff=0.9)):
-            raise InputError(f"{setting.place}: {key} is not a setting. Did you mean {close[0]}?")
-
-
-def _checked(name: str, setting: Setting) -> Any:
-    if not name.endswith(_COUNTS) or setting.value is None:
-        return setting.value
-    if not (str(setting.value).removesuffix(".0").isdigit() and setting.value):
-        raise InputError(f"{setting.place}: {name} is {setting.value!r}, but must be a whole number above 0.")
-    return int(setting.value)
-
-
-def _saved_config(name: str) -> PreTrainedConfig:
-    path = Path(name).expanduser()
-    if not path.exists() and ((hint := did_you_mean(name, presets())) or not is_hub_name(name)):
-        raise InputError(f"{name}: neither a preset nor a saved model.{hint}")
-    with explained(f"{name}: neither a preset nor a model whose config can be read"):
-        return AutoConfig.from_pretrained(path if path.exists() else name, trust_remote_code=False)
-
-
-def _new_config(name: str, family: str, settings: Settings) -> PreTrainedConfig:
-    if "hidden_size" not in settings:
-        raise InputError(f"{name}: does not set a model's size. Give a saved model, or another preset.")
-    config = AutoConfig.for_model(_MODEL_TYPES[family], **_NO_SPECIAL_TOKENS)
-    sizes = {key: value for key, value in settings.items() if key in vars(config) and key != "max_length"}
+def _sized_config(model_type: str, settings: Settings, vocab_guess: int | None, **derived: Any) -> PreTrainedConfig:
+    """Build a config from those of `settings` and `derived` that it has as fields."""
+    defaults = AutoConfig.for_model(model_type, **_NO_SPECIAL_TOKENS)
+    given = {**settings, **derived, "max_length": None}  # In a config, `max_length` is an option of `generate`.
+    sizes = {key: value for key, value in given.items() if key in vars(defaults) and value is not None}
     if "vocab_size" not in sizes:
-        if family == "rwkv":
-            sizes["vocab_size"] = _PILE_TOKENS if settings["hidden_size"] > 512 else _CHARACTERS
-        else:
-            sizes["vocab_size"] = _V2_GENES if settings.get("cls_and_eos") else _V1_GENES
+        sizes["vocab_size"] = vocab_guess or defaults.vocab_size
         notify_once(f"Assuming a vocabulary of {sizes['vocab_size']:,}. Give yours in --vocab_size.")
-    if family == "ppo":
-        sizes |= {"intermediate_size": 4 * sizes["hidden_size"], "num_key_value_heads": sizes["num_attention_heads"]}
-    elif family != "rwkv":
-        sizes["max_position_embeddings"] = settings["max_length"]
-    with explained(f"{name}: its settings make no model"):
-        return type(config)(**sizes | _NO_SPECIAL_TOKENS)
+    return type(defaults)(**sizes | _NO_SPECIAL_TOKENS)

@@ -1,21 +1,23 @@
-"""The peak memory of one device in a training step with Adam, estimated from the model's shapes."""
+"""Estimates one device's peak memory in a training step with Adam, from the model's shapes."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import nn
 
+from hf_pretrain.formats.families import family_of
 from hf_pretrain.ops.linear_cross_entropy import rows_per_chunk
 from hf_pretrain.runs.planning.job import Job
 
-MASKED_SHARE = 0.15
-# What a block keeps for the backward pass, over the inputs and outputs of its matrices. Fitted by benchmarks/plan.py.
-_KEPT = {"rwkv4": 1.25, "bert": 0.7, "gpt2": 1.9}
-_USUALLY_KEPT = 1.3
-_MOST_GATHERED = 1e9  # The parameters that ZeRO-3 keeps whole between uses, by default.
+# `ModelFamily.activation_factor` for stock models. All were fitted with benchmarks/plan.py.
+_ACTIVATION_FACTORS = {"bert": 0.7, "gpt2": 1.9}
+_DEFAULT_ACTIVATION_FACTOR = 1.3
+_MOST_GATHERED = 1e9  # The parameters that ZeRO-3 keeps gathered between uses, by default.
 
 
-class Engine(NamedTuple):
+class Strategy(NamedTuple):
+    """A way to spread a run over devices: DDP, which counts as stage 0, or a ZeRO stage."""
+
     name: str
     """The shipped DeepSpeed file, or "ddp"."""
     stage: int
@@ -23,19 +25,19 @@ class Engine(NamedTuple):
 
 
 # From the least communication to the most.
-ENGINES = (
-    Engine("ddp", 0),
-    Engine("zero1", 1),
-    Engine("zero2", 2),
-    Engine("zero3", 3),
-    Engine("zero2_offload", 2, offloads=True),
-    Engine("zero3_offload", 3, offloads=True),
+STRATEGIES = (
+    Strategy("ddp", 0),
+    Strategy("zero1", 1),
+    Strategy("zero2", 2),
+    Strategy("zero3", 3),
+    Strategy("zero2_offload", 2, offloads=True),
+    Strategy("zero3_offload", 3, offloads=True),
 )
 
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes."""
+    """One device's peak memory, and what it offloads to the host, in bytes."""
 
     weights: float
     gradients: float
@@ -49,68 +51,79 @@ class Memory:
         return self.weights + self.gradients + self.optimizer + self.working
 
 
-def engines_for(job: Job) -> list[Engine]:
-    return [engine for engine in ENGINES if job.tensor_parallel_size == 1 or engine.stage in (1, 2)]
+def strategies_for(job: Job) -> list[Strategy]:
+    """List the strategies that the job can use. Tensor parallelism is planned only with ZeRO-1 and ZeRO-2."""
+    return [strategy for strategy in STRATEGIES if job.tensor_parallel_size == 1 or strategy.stage in (1, 2)]
 
 
-def estimate(job: Job, engine: Engine, batch_size: int, recomputing: bool = False) -> Memory:
-    """`recomputing` stands for activation checkpointing."""
-    blocks = _blocks(job.model)
-    trained_blocks = blocks if job.unfrozen_layers < 0 else blocks[max(len(blocks) - job.unfrozen_layers, 0) :]
-    held = _size(job.model) / job.tensor_parallel_size
-    trained = held if job.unfrozen_layers < 0 else sum(map(_size, trained_blocks)) / job.tensor_parallel_size
-    if job.kind == "ppo":
-        held += trained  # The reference copies what trains.
-    narrow = 2 if job.half_precision else 4
+def estimate(job: Job, strategy: Strategy, batch_size: int, recomputing: bool = False) -> Memory:
+    """Estimate the peak memory at a batch size, with activation checkpointing if `recomputing`."""
+    blocks, held = _blocks(job.model), _size(job.model) / job.tensor_parallel_size  # Counted in parameters.
+    trained_blocks = job.trained_blocks(blocks)
+    if trained_blocks is None:
+        trained_blocks, trained = blocks, held
+    else:
+        trained = sum(map(_size, trained_blocks)) / job.tensor_parallel_size
+    if job.has_reference:
+        held += trained
+    itemsize = 2 if job.half_precision else 4
 
     working = _activations(job, trained_blocks, batch_size, recomputing)
-    if engine.stage == 0:
+    if strategy.stage == 0:
         casts = 2 * trained * job.half_precision  # Autocast keeps float32 weights, and their copies for backward.
-        buckets = 4 * trained * (job.devices > 1)
+        buckets = 4 * trained * (job.devices > 1)  # DDP's copy of the gradients.
         return Memory(4 * held, 4 * trained + buckets, 8 * trained, working + casts, host=0)
 
     share = trained / job.replicas
     largest = max(map(_size, [job.model.get_input_embeddings(), *blocks])) / job.tensor_parallel_size
-    weights = narrow * held / (job.replicas if engine.stage == 3 else 1)
-    # The shipped files accumulate in fp32. Stage 1 does so in a whole buffer beside the 16-bit gradients.
-    gradients = (4 + 2 * job.half_precision) * trained if engine.stage == 1 else 4 * share
-    if engine.stage > 1:  # A layer's whole gradient exists until it is shared out.
-        working += narrow * largest
-    if engine.stage == 3:
-        working += narrow * (largest + min(held, _MOST_GATHERED))
-    if engine.offloads:
-        moved = weights if engine.stage == 3 else 0
+    weights = itemsize * held / (job.replicas if strategy.stage == 3 else 1)
+    # The shipped files accumulate in fp32. Stage 1 does so in a full-size buffer beside the 16-bit gradients.
+    gradients = (4 + 2 * job.half_precision) * trained if strategy.stage == 1 else 4 * share
+    if strategy.stage > 1:  # A layer's full gradient exists until it is reduced into shards.
+        working += itemsize * largest
+    if strategy.stage == 3:
+        working += itemsize * (largest + min(held, _MOST_GATHERED))
+    if strategy.offloads:
+        moved = weights if strategy.stage == 3 else 0
         return Memory(weights - moved, 0, 0, working, host=16 * share + moved)
     # The optimizer holds two moments and float32 weights, and its step needs the gradients in float32 too.
     return Memory(weights, gradients, 12 * share, max(working, 4 * share), host=0)
 
 
 def _activations(job: Job, blocks: list[nn.Module], batch_size: int, recomputing: bool) -> float:
-    config, narrow = job.model.config.get_text_config(), 2 if job.half_precision else 4
+    """Return the bytes of a training pass through `blocks` with its loss, or of sampling if that takes more."""
+    config, itemsize = job.model.config.get_text_config(), 2 if job.half_precision else 4
     tokens, table = batch_size * job.max_length, job.model.get_input_embeddings().weight
-    factor = _KEPT.get(config.model_type, _USUALLY_KEPT) / job.tensor_parallel_size
+    stock_factor = _ACTIVATION_FACTORS.get(config.model_type, _DEFAULT_ACTIVATION_FACTOR)
+    factor = (family_of(config).activation_factor or stock_factor) / job.tensor_parallel_size
     per_block = [factor * _widths(block, getattr(config, "num_experts_per_tok", 1)) for block in blocks]
+    # Checkpointing keeps each block's input, and recomputes one block at a time.
     kept = config.hidden_size * len(blocks) + max(per_block, default=0) if recomputing else sum(per_block)
 
-    scored = tokens * (MASKED_SHARE if job.kind == "masked" else 1)
-    training = narrow * tokens * (kept + 4 * config.hidden_size) + _loss(job, scored, *table.shape)
+    training = itemsize * tokens * (kept + 4 * config.hidden_size) + _loss(job, tokens * job.scored_share, *table.shape)
 
     keys_and_values = 2 * config.hidden_size * config.num_hidden_layers / job.tensor_parallel_size
-    return max(training, narrow * job.chunk_size * job.max_length * keys_and_values)
+    return max(training, itemsize * job.cached_rows() * job.max_length * keys_and_values)
 
 
 def _loss(job: Job, scored: float, vocab_size: int, width: int) -> float:
-    """The fused loss holds the head's gradient in fp32, with a chunk of logits at first and a scaled copy later."""
+    """Return the peak bytes of the fused loss over `scored` tokens.
+
+    It holds the head's gradient in fp32, at first with a chunk of logits and later with a scaled copy.
+    """
     logits, head = min(scored, rows_per_chunk(vocab_size, job.on_cpu, width)) * vocab_size, vocab_size * width
-    per_logit = 4 if not job.half_precision else 6 if job.on_cpu else 2
+    per_half_logit = 6 if job.on_cpu else 2  # A CPU also keeps an fp32 copy.
+    per_logit = per_half_logit if job.half_precision else 4
     return 4 * head + max(2 * job.half_precision * head + per_logit * logits, 4 * head)
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:
+    """Return the model's stack of layers, which is taken to be its largest `ModuleList`."""
     return list(max((module for module in model.modules() if isinstance(module, nn.ModuleList)), key=_size, default=[]))
 
 
 def _widths(block: nn.Module, active_experts: int) -> int:
+    """Return the summed input and output widths of a block's matmuls, for one token."""
     matrices = [weight for weight in block.parameters() if weight.ndim > 1 and min(weight.shape[-2:]) > 1]
     return sum(sum(weight.shape[-2:]) * (active_experts if weight.ndim > 2 else 1) for weight in matrices)
 
