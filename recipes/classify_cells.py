@@ -10,7 +10,7 @@ from transformers.hf_argparser import HfArg
 from hf_pretrain import CellClassifierTrainer
 from hf_pretrain.errors import InputError, exit_on_input_error, notify_once
 from hf_pretrain.runs import Run, parse_arguments
-from hf_pretrain.runs.cells import CellOptions, cell_model, label_cells, load_cells
+from hf_pretrain.runs.cells import CellOptions, cell_max_length, cell_model, label_cells, read_cells
 
 
 @dataclass
@@ -18,13 +18,14 @@ class Options(CellOptions):
     """Fine-tune Geneformer to tell classes of cells apart, and score it on held-out cells."""
 
     label: str = HfArg(default="cell_type", help="The attribute that holds each cell's class.")
-    split_by: str | None = HfArg(default=None, help="Hold out whole groups of this attribute, such as donors.")
-    freeze_layers: int = HfArg(default=0, help="Leave this many of the lowest layers, and the embeddings, unchanged.")
+    split_by: str | None = HfArg(default=None, help="Hold out complete groups by this attribute, such as donor.")
+    freeze_layers: int = HfArg(default=0, help="Freeze this many of the lowest layers, and the embeddings with them.")
 
     not_negative = (*CellOptions.not_negative, "freeze_layers")
 
 
 def freeze(model: PreTrainedModel, count: int) -> None:
+    """Freeze the embeddings and the lowest `count` layers."""
     layers = model.bert.encoder.layer
     if count > len(layers):
         raise InputError(f"freeze_layers is {count}, but the model has {len(layers)} layers.")
@@ -47,7 +48,8 @@ class FinalScores(TrainerCallback):
 @exit_on_input_error()
 def main(argv: Sequence[str] | None = None) -> None:
     options, args = parse_arguments(Options, recipe="classify_cells", default_config="cell-classifier-tiny", argv=argv)
-    cells, other_cells = load_cells(options, attributes=list(filter(None, [options.label, options.split_by])))
+    options.max_length = cell_max_length(options)
+    cells, other_cells = read_cells(options, attributes=list(filter(None, [options.label, options.split_by])))
     train, held_out, classes = label_cells(cells, other_cells, options.held_out, options.label, options.split_by)
     run = Run(args, options, {"data": cells.digest, "cells": len(train), "vocabulary": cells.vocabulary.digest})
     if run.finished:

@@ -1,4 +1,4 @@
-"""Using a trained cell model: loading it, and its embeddings with their files and pictures."""
+"""Uses a trained cell model: loads it, computes embeddings, and writes them as files and pictures."""
 
 from hf_pretrain.cells.embeddings import embed_cells
 

@@ -1,4 +1,4 @@
-"""One vector for each cell, from a model that reads ranked genes."""
+"""Computes an embedding of each cell with a trained Geneformer model."""
 
 import contextlib
 from collections.abc import Generator
@@ -11,10 +11,11 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import BertForSequenceClassification, PreTrainedConfig, PreTrainedModel
 
 from hf_pretrain.data.cells.checks import check_first_cells, check_ids, check_model
-from hf_pretrain.data.cells.progress import progress_bar
+from hf_pretrain.data.cells.report import progress_bar
 from hf_pretrain.data.cells.sources import CountsSource, DatasetSource
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from hf_pretrain.errors import InputError
+from hf_pretrain.fastpaths.unpadded_bert import model_obstacle, unpadded
 from hf_pretrain.ops.transfers import upload
 from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 
@@ -24,19 +25,22 @@ Mode = Literal["cell", "cls"]
 
 
 class CellOutputs(NamedTuple):
-    """A row for each cell of the input. It is NaN for a cell that has no tokens."""
+    """Results with one row for each cell of the input. A cell without tokens has a row of NaN."""
 
     embeddings: np.ndarray
+    """(cells, hidden size)."""
     probabilities: np.ndarray | None
-    """Of each class, if the model is a classifier."""
+    """(cells, classes) if the model is a classifier, and otherwise None."""
 
 
-def check_choice(config: PreTrainedConfig, vocabulary: GeneVocabulary, mode: Mode, layer: int) -> None:
+def check_mode_and_layer(config: PreTrainedConfig, vocabulary: GeneVocabulary, mode: Mode, layer: int) -> None:
+    """Require the model to have the token and the layer that the embedding is taken from."""
     if mode not in ("cell", "cls"):
         raise InputError(f"The mode is {mode!r}, but must be cell or cls.")
     if mode == "cls" and vocabulary.cls_id is None:
         raise InputError("--emb_mode cls: this model's cells have no <cls> token. Use --emb_mode cell.")
-    if not -(layers := config.num_hidden_layers) <= layer <= 0:
+    layers = config.num_hidden_layers
+    if not -layers <= layer <= 0:
         raise InputError(
             f"--emb_layer {layer}: give 0 for the last layer, -1 for the one before it, and so on down to {-layers}."
         )
@@ -52,14 +56,15 @@ def embed_cells(
     layer: int = -1,
     tokens_per_batch: int = 4096,
 ) -> CellOutputs:
-    """Rows in the order of `cells`, a dataset with `input_ids`. The model is put in eval mode.
+    """Embed `cells`, a dataset with `input_ids`, and return the results in its order. Puts the model in eval mode.
 
     Args:
-        mode: "cell" is the mean over a cell's genes, and "cls" the state of its first token.
+        mode: "cell" averages the hidden states of a cell's genes, and "cls" takes that of its first token.
         layer: 0 is the last layer's output, and -1 the one before it.
+        tokens_per_batch: Limits the memory used. It counts padding too.
     """
     config = model.eval().config
-    check_choice(config, vocabulary, mode, layer)
+    check_mode_and_layer(config, vocabulary, mode, layer)
     check_model(config, vocabulary)
     if isinstance(cells, DatasetSource | CountsSource):
         source = cells
@@ -68,19 +73,19 @@ def embed_cells(
         source = DatasetSource(cells, vocabulary, config.max_position_embeddings)
     else:
         raise InputError("Give the cells as one datasets.Dataset with `input_ids`, as load_from_disk returns it.")
-    classifies = isinstance(model, BertForSequenceClassification)
+    is_classifier = isinstance(model, BertForSequenceClassification)
     depth = config.num_hidden_layers + layer
     special_ids = torch.tensor(vocabulary.special_ids, device=model.device)
     embeddings = np.full((len(source), config.hidden_size), np.nan, np.float32)
-    probabilities = np.full((len(source), config.num_labels), np.nan, np.float32) if classifies else None
+    probabilities = np.full((len(source), config.num_labels), np.nan, np.float32) if is_classifier else None
 
     with contextlib.closing(_batches(source, vocabulary, tokens_per_batch)) as batches, without_cudnn_attention():
         for rows, input_ids in batches:
             input_ids = upload(input_ids, model.device)
             inputs = {"input_ids": input_ids, "attention_mask": input_ids != vocabulary.pad_id}
             if probabilities is None:
-                states = _states_after(model.base_model, depth, inputs).float()
-            else:
+                states = _hidden_states(model.base_model, depth, inputs).float()
+            else:  # A classifier's outputs come from two different layers, which only the stock forward pass returns.
                 outputs = model(**inputs, output_hidden_states=True)
                 states = outputs.hidden_states[depth].float()
                 probabilities[rows] = outputs.logits.float().softmax(-1).cpu().numpy()
@@ -90,12 +95,15 @@ def embed_cells(
     return CellOutputs(embeddings, probabilities)
 
 
-def _states_after(bert: PreTrainedModel, depth: int, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-    """The layers above `depth` are not run."""
+def _hidden_states(bert: PreTrainedModel, depth: int, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    """Run only the first `depth` layers, and return their output as (batch, length, hidden size)."""
+    # On a GPU, the unpadded encoder would wait for the device to read each batch's lengths.
+    is_unpadded = bert.device.type == "cpu" and model_obstacle(bert) is None
     layers = bert.encoder.layer
     bert.encoder.layer = layers[:depth]
     try:
-        return bert(**inputs, output_hidden_states=False).last_hidden_state
+        with unpadded(bert) if is_unpadded else contextlib.nullcontext():
+            return bert(**inputs, output_hidden_states=False).last_hidden_state
     finally:
         bert.encoder.layer = layers
 
@@ -103,12 +111,16 @@ def _states_after(bert: PreTrainedModel, depth: int, inputs: dict[str, torch.Ten
 def _batches(
     source: DatasetSource | CountsSource, vocabulary: GeneVocabulary, tokens_per_batch: int
 ) -> Generator[tuple[np.ndarray, torch.Tensor], None, None]:
-    """Row numbers and their padded tokens. Cells of like length go together, and a batch has at least one."""
+    """Yield row numbers as (batch,) and padded token ids as (batch, length), grouping cells of similar length.
+
+    A batch has at least one cell, even if that exceeds `tokens_per_batch`.
+    """
     with progress_bar("Embedding", len(source), "cells") as progress, contextlib.closing(source.blocks()) as blocks:
         for rows, cells in blocks:
             waiting = np.argsort([-len(cell) for cell in cells], kind="stable")
             while len(waiting):
-                taken, waiting = np.split(waiting, [max(1, tokens_per_batch // len(cells[waiting[0]]))])
+                batch_size = max(1, tokens_per_batch // len(cells[waiting[0]]))
+                taken, waiting = waiting[:batch_size], waiting[batch_size:]
                 tokens = [torch.from_numpy(cells[at].astype(np.int64)) for at in taken]
                 input_ids = pad_sequence(tokens, batch_first=True, padding_value=vocabulary.pad_id)
                 check_ids(input_ids, len(vocabulary), "the cells")
@@ -117,9 +129,14 @@ def _batches(
 
 
 def principal_components(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's coordinates on the first axes, and each axis's share of the variance."""
+    """Project `values` of shape (rows, features) onto their first `count` principal components.
+
+    Returns:
+        The coordinates as (rows, count), and each component's share of the variance as (count,).
+    """
     centred = values - values.mean(0, dtype=np.float64).astype(values.dtype)
     variances, axes = np.linalg.eigh((centred.T @ centred).astype(np.float64))
     axes = axes[:, ::-1][:, :count]
-    axes = axes * np.sign(axes[np.abs(axes).argmax(0), range(axes.shape[1])])  # The same picture on every machine.
+    # An eigenvector's sign is arbitrary. Fixing it gives the same picture on every machine.
+    axes = axes * np.sign(axes[np.abs(axes).argmax(0), range(axes.shape[1])])
     return centred @ axes.astype(values.dtype), variances[::-1][:count].clip(min=0) / (variances.sum() or 1)

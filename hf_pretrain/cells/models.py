@@ -1,4 +1,4 @@
-"""Loads a BERT that reads ranked genes, and the vocabulary that belongs to it."""
+"""Loads a saved Geneformer model, which is a BERT, with its config and its gene vocabulary."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, BertConfig, PreTrainedModel
 
-from hf_pretrain.data.cells.vocabulary import MEDIANS_FILE, GeneVocabulary
+from hf_pretrain.data.cells.vocabulary import MEDIANS_FILE, GeneVocabulary, given_vocabulary
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.formats.reading import explained, is_hub_name, require_fit
 from hf_pretrain.formats.saved_weights import complete_loading_report
@@ -16,7 +16,7 @@ _HEADS = ("cls.", "classifier.", "bert.pooler.")
 
 
 def read_cell_config(name: str) -> BertConfig:
-    """`name` is a saved model's folder or a Hub name."""
+    """Return the config of the model in the folder or Hub repository `name`, which must be a BERT."""
     folder = Path(name).expanduser()
     if folder.exists() and not (folder / "config.json").is_file():
         inside = sorted(config.parent for config in folder.glob("*/config.json"))
@@ -26,7 +26,7 @@ def read_cell_config(name: str) -> BertConfig:
         raise InputError(f"{folder}: no such folder.{did_you_mean(str(folder), map(str, folder.parent.glob('*/')))}")
     failure = "cannot read config.json" if folder.exists() else "no such folder, and the Hub gave no model"
     with explained(f"{name}: {failure}"):
-        config = AutoConfig.from_pretrained(_located(name), trust_remote_code=False)
+        config = AutoConfig.from_pretrained(_path_or_hub_name(name), trust_remote_code=False)
     if not isinstance(config, BertConfig):
         raise InputError(f"{name}: holds a {config.model_type} model. Give a Geneformer model, which is a BERT.")
     return config
@@ -35,13 +35,14 @@ def read_cell_config(name: str) -> BertConfig:
 def read_cell_vocabulary(
     name: str | None, token_dictionary: str | None, gene_medians: str | None
 ) -> GeneVocabulary | None:
-    """The vocabulary saved with the model `name`, if there is one. Files that are given supply what it lacks."""
-    if name is None:
-        if gene_medians and not token_dictionary:
-            raise InputError("--gene_medians needs the --token_dictionary that it was made for.")
-        return GeneVocabulary.load(token_dictionary, gene_medians) if token_dictionary else None
+    """Return the vocabulary saved with the model `name`, completed from the two files where they are given.
 
-    size, folder = read_cell_config(name).vocab_size, _located(name)
+    Without a model it comes from the files alone, and is None if there are none.
+    """
+    if name is None:
+        return given_vocabulary(token_dictionary, gene_medians)
+
+    size, folder = read_cell_config(name).vocab_size, _path_or_hub_name(name)
     if not Path(folder).is_dir():
         with explained(f"{name}: cannot fetch the vocabulary"):
             folder = snapshot_download(name, allow_patterns=["tokenizer.json", MEDIANS_FILE])
@@ -62,20 +63,23 @@ def read_cell_vocabulary(
 def load_cell_model(
     name: str, model_class: Any, config: BertConfig, new_head: bool = False, **keywords: Any
 ) -> PreTrainedModel:
-    """In float32. With `new_head`, the parts above the encoder may be missing from the files, or of another shape."""
+    """Load the weights in float32, and raise if any is missing or has another shape.
+
+    With `new_head`, that is allowed for the parts above the encoder, which are then initialised afresh.
+    """
     with explained(f"{name}: cannot read the weights"):
         model, report = model_class.from_pretrained(
-            _located(name),
+            _path_or_hub_name(name),
             config=config,
             dtype=torch.float32,
             use_kernels=False,  # On a GPU, transformers would download code from the Hub, and fail offline.
-            ignore_mismatched_sizes=True,  # Reported below, with the other faults.
+            ignore_mismatched_sizes=True,  # Reported below, with the other mismatches.
             output_loading_info=True,
             **keywords,
         )
-    # After a load under ZeRO-3, transformers would save the norms under their legacy names, gamma and beta.
+    # After a sharded load, transformers would save the norms under their legacy names, gamma and beta.
     vars(model).pop("_weight_conversions", None)
-    complete_loading_report(report, model, _located(name))
+    complete_loading_report(report, model, _path_or_hub_name(name))
     heads = _HEADS if new_head else ()
     require_fit(
         name,
@@ -89,5 +93,7 @@ def load_cell_model(
     return model
 
 
-def _located(name: str) -> str:
-    return str(folder) if (folder := Path(name).expanduser()).exists() else name
+def _path_or_hub_name(name: str) -> str:
+    """Return `name` with `~` expanded if it is a local path, and unchanged otherwise."""
+    folder = Path(name).expanduser()
+    return str(folder) if folder.exists() else name

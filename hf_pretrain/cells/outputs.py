@@ -1,4 +1,4 @@
-"""Cell embeddings as an AnnData, with the cells' names and attributes."""
+"""Writes cell embeddings as an AnnData file with the cells' names and attributes, and draws them as a scatter plot."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -15,10 +15,15 @@ from matplotlib.lines import Line2D
 from hf_pretrain.errors import InputError, notify_once
 
 _FORMAT_VERSION = 1
-_WITH_GAPS = {"b": pd.BooleanDtype(), "i": pd.Int64Dtype(), "u": pd.UInt64Dtype()}
+_NULLABLE_DTYPES = {"b": pd.BooleanDtype(), "i": pd.Int64Dtype(), "u": pd.UInt64Dtype()}
+_GREY = "0.8"
+_STRONG_THEN_PALE = [colormaps["tab20"](index) for index in (*range(0, 20, 2), *range(1, 20, 2))]
+_COLOURS = [colour for colour in _STRONG_THEN_PALE if len(set(colour[:3])) > 1]  # Grey is for cells without a colour.
+_LONGEST_LABEL = 48
 
 
 def require_anndata() -> Any:
+    """Import and return anndata, or raise an error that says how to install it."""
     try:
         import anndata
     except ImportError:
@@ -27,7 +32,7 @@ def require_anndata() -> Any:
 
 
 def cell_table(names: pa.Array, attributes: Mapping[str, pa.Array]) -> pd.DataFrame:
-    """With only the types that an .h5ad can store."""
+    """Return the cells' attributes as a data frame for `obs`, using only types that an .h5ad can store."""
     columns = {}
     for name, values in attributes.items():
         if pa.types.is_nested(values.type):
@@ -35,7 +40,7 @@ def cell_table(names: pa.Array, attributes: Mapping[str, pa.Array]) -> pd.DataFr
         elif pa.types.is_floating(values.type):
             columns[name] = values.to_numpy(zero_copy_only=False)
         elif pa.types.is_integer(values.type) or pa.types.is_boolean(values.type):
-            kind = _WITH_GAPS[np.dtype(values.type.to_pandas_dtype()).kind]
+            kind = _NULLABLE_DTYPES[np.dtype(values.type.to_pandas_dtype()).kind]
             columns[name] = pd.array(values.to_pylist(), kind) if values.null_count else values.to_numpy(False)
         else:
             columns[name] = pd.Categorical(values.cast(pa.string()).to_numpy(zero_copy_only=False))
@@ -45,6 +50,12 @@ def cell_table(names: pa.Array, attributes: Mapping[str, pa.Array]) -> pd.DataFr
 def add_results(
     table: pd.DataFrame, embedded: np.ndarray, probabilities: np.ndarray | None, classes: Sequence[str]
 ) -> pd.DataFrame:
+    """Return `table` with the column `embedded`, and with a classifier's predictions if there are any.
+
+    Args:
+        embedded: A boolean (cells,), true where a cell has an embedding.
+        probabilities: (cells, classes), or None.
+    """
     results: dict[str, Any] = {"embedded": embedded}
     if probabilities is not None:
         best = pd.Series(np.array(classes, object)[probabilities.argmax(1)]).where(embedded)
@@ -56,9 +67,9 @@ def add_results(
 def write_embeddings(
     path: Path, embeddings: np.ndarray, table: pd.DataFrame, matrices: Mapping[str, np.ndarray], **settings: Any
 ) -> None:
-    """`matrices` go into `obsm`, and `settings` into `uns["embedding"]`."""
-    unfit = [name for name in table if "/" in name or name == "_index"]  # HDF5 takes a slash for a folder.
-    table = _renamed(table, {name: "input_index" if name == "_index" else name.replace("/", "_") for name in unfit})
+    """Write an .h5ad with `embeddings` as X, `table` as obs, `matrices` in obsm and `settings` in uns."""
+    invalid = [name for name in table if "/" in name or name == "_index"]  # In HDF5, a slash separates groups.
+    table = _renamed(table, {name: "input_index" if name == "_index" else name.replace("/", "_") for name in invalid})
     if table.index.has_duplicates:
         notify_once("Some cells share a name. Tell them apart by their position, which is that of the input.")
     with warnings.catch_warnings():
@@ -68,6 +79,7 @@ def write_embeddings(
 
 
 def _renamed(table: pd.DataFrame, names: Mapping[str, str]) -> pd.DataFrame:
+    """Rename columns with a notice, appending underscores to a new name that is taken."""
     for old, new in names.items():
         while new in table:
             new += "_"
@@ -76,23 +88,20 @@ def _renamed(table: pd.DataFrame, names: Mapping[str, str]) -> pd.DataFrame:
     return table
 
 
-# Draws cells on their first two principal components.
-
-
-_GREY = "0.8"
-_STRONG_THEN_PALE = [colormaps["tab20"](index) for index in (*range(0, 20, 2), *range(1, 20, 2))]
-_COLOURS = [colour for colour in _STRONG_THEN_PALE if len(set(colour[:3])) > 1]  # Grey is for cells without a colour.
-_LONGEST_LABEL = 48
-
-
 def draw_cells(path: Path, points: np.ndarray, shares: np.ndarray, attribute: pd.Series | None = None) -> Figure:
-    """`shares` are the two axes' shares of the variance, and `attribute` colours the cells."""
-    # In file order, the last sample would hide the others.
+    """Save a scatter plot of the cells on their first two principal components, and return its figure.
+
+    Args:
+        points: (cells, 2).
+        shares: (2,): each component's share of the variance.
+        attribute: The values that colour the cells.
+    """
+    # Draw in random order. In file order, the last sample would hide the others.
     order = np.random.default_rng(0).permutation(len(points))
     style: dict[str, Any] = {"s": float(np.clip(30_000 / len(points), 0.5, 30)), "linewidths": 0}
     x, y = points[order].T
 
-    # Labels are the user's text, in which a dollar sign starts no formula.
+    # Labels are the user's text, so a dollar sign in one must not start a formula.
     with rc_context({"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}):
         figure = Figure(figsize=(10, 6.5), layout="constrained")
         panel = figure.subplots()
@@ -101,18 +110,18 @@ def draw_cells(path: Path, points: np.ndarray, shares: np.ndarray, attribute: pd
         panel.spines[["top", "right"]].set_visible(False)
         if attribute is None:
             panel.scatter(x, y, **style)
-        elif _is_quantity(attribute):
+        elif _is_continuous(attribute):
             values = attribute.to_numpy(float, na_value=np.nan)[order]
             scale = colormaps["viridis"].with_extremes(bad=_GREY)
             dots = panel.scatter(x, y, c=values, cmap=scale, plotnonfinite=True, **style)
-            figure.colorbar(dots, label=_shown(attribute.name))
+            figure.colorbar(dots, label=_label_text(attribute.name))
         else:
             colours, legend = _colour_categories(attribute)
             panel.scatter(x, y, c=colours[order], **style)
             handles = [Line2D([], [], marker="o", linestyle="", color=colour) for _, colour in legend]
-            key = figure.legend(handles, [""] * len(legend), loc="outside right upper", frameon=False)
-            key.set_title(_shown(attribute.name))
-            for text, (label, _) in zip(key.get_texts(), legend, strict=True):
+            legend_box = figure.legend(handles, [""] * len(legend), loc="outside right upper", frameon=False)
+            legend_box.set_title(_label_text(attribute.name))
+            for text, (label, _) in zip(legend_box.get_texts(), legend, strict=True):
                 text.set_text(label)  # Given to `legend`, a label with a leading underscore may be hidden.
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -122,8 +131,8 @@ def draw_cells(path: Path, points: np.ndarray, shares: np.ndarray, attribute: pd
     return figure
 
 
-def _is_quantity(attribute: pd.Series) -> bool:
-    """A few distinct whole numbers are taken for cluster or batch numbers."""
+def _is_continuous(attribute: pd.Series) -> bool:
+    """Whether to colour by a scale. A few distinct integers are treated as categories, such as clusters."""
     if attribute.dtype.kind not in "iuf":
         return False
     values = attribute.dropna()
@@ -131,7 +140,7 @@ def _is_quantity(attribute: pd.Series) -> bool:
 
 
 def _colour_categories(attribute: pd.Series) -> tuple[np.ndarray, list[tuple[str, Any]]]:
-    """Each cell's colour, and the legend. The commonest categories get a colour, and the rest are grey."""
+    """Return each cell's RGBA colour as (cells, 4), and the legend. Only the commonest categories get a colour."""
     codes, names = pd.factorize(attribute, sort=True)
     counts = np.bincount(codes[codes >= 0], minlength=len(names))
     coloured = np.sort(np.argsort(-counts, kind="stable")[: len(_COLOURS)])
@@ -139,7 +148,7 @@ def _colour_categories(attribute: pd.Series) -> tuple[np.ndarray, list[tuple[str
     legend: list[tuple[str, Any]] = []
     for code, colour in zip(coloured, _COLOURS, strict=False):
         palette[code] = colour
-        legend.append((f"{_shown(names[code])} ({counts[code]:,})", colour))
+        legend.append((f"{_label_text(names[code])} ({counts[code]:,})", colour))
     if others := len(names) - len(coloured):
         legend.append((f"{others:,} others ({counts.sum() - counts[coloured].sum():,})", _GREY))
     if missing := int((codes < 0).sum()):
@@ -147,6 +156,7 @@ def _colour_categories(attribute: pd.Series) -> tuple[np.ndarray, list[tuple[str
     return palette[codes], legend
 
 
-def _shown(value: object) -> str:
+def _label_text(value: object) -> str:
+    """Format a value as one line of limited length."""
     text = " ".join((f"{value:.0f}" if isinstance(value, float) and value.is_integer() else str(value)).split())
     return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 1]}…"

@@ -5,36 +5,35 @@ from pathlib import Path
 from typing import Any
 
 from hf_pretrain.cli._devices import add_device_argument, find_device
-from hf_pretrain.cli.tokenize_cells import add_reading_arguments
-from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.cli.tokenize_cells import add_reading_arguments, add_vocabulary_arguments
+from hf_pretrain.errors import InputError, check_range, did_you_mean, notify_once
+from hf_pretrain.files.count_options import CountOptions
 
 _PREDICTIONS = ("predicted_label", "predicted_probability")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a pretrained model's or a classifier's folder, or a Hub name")
-    parser.add_argument("inputs", metavar="INPUT", nargs="+", help="files of counts, or one tokenised dataset")
-    parser.add_argument("--output", metavar="FILE", type=Path, required=True, help="the .h5ad; a .png goes beside it")
-    parser.add_argument("--overwrite", action="store_true", help="replace those two files")
-    parser.add_argument("--color_by", metavar="NAME", help="the attribute that colours the picture")
+    parser.add_argument("model", metavar="MODEL", help="Folder or Hub name of a pretrained model or a classifier.")
+    parser.add_argument("inputs", metavar="INPUT", nargs="+", help="Files of counts, or one tokenized dataset.")
+    parser.add_argument("--output", metavar="FILE", type=Path, required=True, help="The .h5ad. A .png goes beside it.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace an existing .h5ad and .png.")
+    parser.add_argument("--color_by", metavar="NAME", help="Cell attribute that colours the picture.")
     parser.add_argument(
-        "--emb_mode", choices=["cell", "cls"], default="cell", help="the mean over the genes (default), or <cls>"
+        "--emb_mode", choices=["cell", "cls"], default="cell", help="Average over the genes (default), or take <cls>."
     )
-    parser.add_argument("--emb_layer", type=int, default=-1, help="0 is the last layer, -1 the one before (default)")
-    parser.add_argument("--tokens_per_batch", type=int, default=4096, help="bounds the memory (default: %(default)s)")
+    parser.add_argument("--emb_layer", type=int, default=-1, help="Layer to embed: 0 is the last. Default: -1.")
+    parser.add_argument("--tokens_per_batch", type=int, default=4096, help="Tokens in a batch. Default: %(default)s.")
     add_device_argument(parser)
-
-    group = parser.add_argument_group("vocabulary", "Only for a model that was saved without them.")
-    group.add_argument("--token_dictionary", metavar="FILE", help="gene -> token id, as a pickle or JSON")
-    group.add_argument("--gene_medians", metavar="FILE", help="gene -> median, as a pickle or JSON")
+    add_vocabulary_arguments(parser, "Needed only for a model that was saved without its vocabulary.")
     add_reading_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    """Check every option first, then embed the cells, and write both files or neither."""
     import numpy as np
     from transformers import BertForSequenceClassification, BertModel
 
-    from hf_pretrain.cells.embeddings import check_choice, embed_cells, principal_components
+    from hf_pretrain.cells.embeddings import check_mode_and_layer, embed_cells, principal_components
     from hf_pretrain.cells.models import load_cell_model, read_cell_config, read_cell_vocabulary
     from hf_pretrain.cells.outputs import add_results, cell_table, draw_cells, require_anndata, write_embeddings
     from hf_pretrain.files.writing import check_destination, move_into_place, staging_for
@@ -42,8 +41,7 @@ def run(args: argparse.Namespace) -> None:
     output = args.output.expanduser()
     if output.suffix.lower() != ".h5ad":
         raise InputError(f"--output {output}: give a name that ends in .h5ad.")
-    if args.tokens_per_batch < 1:
-        raise InputError(f"--tokens_per_batch is {args.tokens_per_batch}, but must be above 0.")
+    check_range("--tokens_per_batch", args.tokens_per_batch, above=0)
     picture = output.with_suffix(".png")
     for path in (output, picture):
         check_destination(path, is_file=True, overwrite=args.overwrite)
@@ -51,26 +49,26 @@ def run(args: argparse.Namespace) -> None:
     device, config = find_device(args.device), read_cell_config(args.model)
     vocabulary = read_cell_vocabulary(args.model, args.token_dictionary, args.gene_medians)
     assert vocabulary is not None
-    check_choice(config, vocabulary, args.emb_mode, args.emb_layer)
-    classifies = BertForSequenceClassification.__name__ in (config.architectures or ())
-    classes = [str(config.id2label[number]) for number in range(config.num_labels)] if classifies else []
+    check_mode_and_layer(config, vocabulary, args.emb_mode, args.emb_layer)
+    is_classifier = BertForSequenceClassification.__name__ in (config.architectures or ())
+    classes = [str(config.id2label[number]) for number in range(config.num_labels)] if is_classifier else []
 
     with staging_for(output.parent) as staged:
         source = _open_source(args, vocabulary, config.max_position_embeddings, output, scratch=staged.parent)
         table = cell_table(*source.names_and_attributes())
-        choices = [*table, *(_PREDICTIONS if classifies else ())]
+        choices = [*table, *(_PREDICTIONS if is_classifier else ())]
         if args.color_by and args.color_by not in choices:
             raise InputError(
                 f"--color_by {args.color_by}: the cells have no such attribute. They have: "
                 f"{', '.join(choices[:30]) or 'none'}.{did_you_mean(args.color_by, choices)}"
             )
-        if classifies:
+        if is_classifier:
             model = load_cell_model(args.model, BertForSequenceClassification, config)
         else:
             model = load_cell_model(args.model, BertModel, config, add_pooling_layer=False)
-        choice = {"mode": args.emb_mode, "layer": args.emb_layer}
+        settings = {"mode": args.emb_mode, "layer": args.emb_layer}
         embeddings, probabilities = embed_cells(
-            model.to(device), source, vocabulary, tokens_per_batch=args.tokens_per_batch, **choice
+            model.to(device), source, vocabulary, tokens_per_batch=args.tokens_per_batch, **settings
         )
         embedded = np.isfinite(embeddings).all(1)
         if not embedded.any():
@@ -81,10 +79,10 @@ def run(args: argparse.Namespace) -> None:
         table = add_results(table, embedded, probabilities, classes)
         matrices = {"X_pca": points}
         if probabilities is not None:
-            matrices["probabilities"], choice["classes"] = probabilities, classes
-        write_embeddings(staged / output.name, embeddings, table, matrices, **choice)
-        colours = args.color_by or ("predicted_label" if classifies else None)
-        draw_cells(staged / picture.name, points[embedded], shares, colours and table[colours][embedded])
+            matrices["probabilities"], settings["classes"] = probabilities, classes
+        write_embeddings(staged / output.name, embeddings, table, matrices, **settings)
+        color_by = args.color_by or ("predicted_label" if is_classifier else None)
+        draw_cells(staged / picture.name, points[embedded], shares, table[color_by][embedded] if color_by else None)
         move_into_place(staged, output.parent, stale=())
 
     if report := getattr(source, "report", None):
@@ -95,14 +93,14 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _open_source(args: argparse.Namespace, vocabulary: Any, max_length: int, output: Path, scratch: Path) -> Any:
+    """Return a `DatasetSource` or a `CountsSource`, depending on what the inputs are."""
     from hf_pretrain.data.cells.inputs import find_count_files
-    from hf_pretrain.data.cells.sources import CountOptions, CountsSource, DatasetSource
+    from hf_pretrain.data.cells.sources import CountsSource, DatasetSource
     from hf_pretrain.data.cells.tokenized import open_tokenized, tokenized_folder
 
     options = CountOptions.among(vars(args))
-    if folder := tokenized_folder(args.inputs):
-        options.notify_of_no_use(folder)
-        cells = open_tokenized(folder, vocabulary, vouched_for=bool(args.token_dictionary))
+    if folder := tokenized_folder(args.inputs, options):
+        cells = open_tokenized(folder, vocabulary, is_explicit=bool(args.token_dictionary))
         return DatasetSource(cells.dataset, vocabulary, max_length)
     paths = find_count_files(args.inputs)
     if output.exists() and any(map(output.samefile, paths)):

@@ -82,6 +82,23 @@ def test_modes_and_layers(mode, layer, layers_run, tokens):
     assert (result.uns["embedding"]["mode"], result.uns["embedding"]["layer"]) == (mode, layer)
 
 
+@pytest.mark.parametrize("hooked", [False, True])
+def test_padding_is_skipped_unless_the_model_has_a_hook(hooked, monkeypatch):
+    model, rows, linear = bert().eval(), set(), torch.nn.functional.linear
+    expected = one_by_one(model, EXPECTED)
+    if hooked:
+        model.bert.encoder.register_forward_hook(lambda *_: None)
+
+    def counting(hidden, *weights):
+        rows.add(hidden.shape[:-1].numel())
+        return linear(hidden, *weights)
+
+    monkeypatch.setattr(torch.nn.functional, "linear", counting)
+    assert_close(embed_cells(model, Dataset.from_dict({"input_ids": EXPECTED}), VOCABULARY).embeddings, expected)
+    lengths = [len(cell) for cell in EXPECTED]
+    assert rows == {max(lengths) * len(lengths) if hooked else sum(lengths)}
+
+
 @pytest.mark.filterwarnings("ignore:Forward slashes", "ignore:Observation names are not unique")
 def test_dropped_cells_keep_their_rows_across_files(caplog):
     model, counts, passed = saved_bert(), COUNTS.copy(), np.arange(23) != 5
@@ -95,7 +112,7 @@ def test_dropped_cells_keep_their_rows_across_files(caplog):
     assert result.obs["source_file"].tolist() == ["cells.h5ad"] * 23 + ["second/matrix.mtx"] * 23
 
 
-def test_a_tokenised_dataset_is_cut_as_its_counts_would_be(caplog):
+def test_a_tokenized_dataset_is_cut_as_its_counts_would_be(caplog):
     model = saved_bert(vocabulary=V2, max_position_embeddings=7)
     tokenize(h5ad(obs={"donor": range(23)}), "tokens", V2, attributes=["donor"])
     expected = one_by_one(model, [[*cell[:-1][:6], 3] for cell in V2_CELLS], tokens=slice(1, -1))

@@ -12,7 +12,8 @@ from hf_pretrain.data.cells.tokenized import TokenizedCells
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from hf_pretrain.recipes import classify_cells, pretrain_geneformer
 from hf_pretrain.runs import parse_arguments
-from hf_pretrain.runs.cells import CellOptions, cell_model, hold_out_cells, label_cells, load_cells
+from hf_pretrain.runs.cells import CellOptions, cell_model, label_cells, read_cells
+from hf_pretrain.runs.legacy.side_effects import hold_out_cells, load_cells
 from hf_pretrain.trainers.callbacks import curves
 from tests.cell_models import V2, saved_bert
 from tests.data.cells.count_files import COUNTS, EXPECTED, MEDIANS, VOCABULARY, h5ad, mtx, tokenize
@@ -72,7 +73,7 @@ def test_without_data_a_classifier_learns_simulated_cells_and_says_so(caplog, ca
     assert scores["eval_accuracy"] > 0.6 and f"macro F1 {scores['eval_macro_f1']:.3f}" in capsys.readouterr().out
 
 
-def test_counts_and_their_tokenised_dataset_give_the_same_model(weights, history, caplog):
+def test_counts_and_their_tokenized_dataset_give_the_same_model(weights, history, caplog):
     tokenize(h5ad(), "tokens", vocabulary=None, cls_and_eos=True)
     before = set(Path("tokens").iterdir())
     pretrain("--data cells.h5ad --max_length 7 --cls_and_eos", "a")
@@ -99,7 +100,7 @@ def test_the_same_command_resumes_and_then_is_finished(recipe, weights, capsys, 
     assert "data was" in refusal(recipe, flags)
 
 
-def test_counts_are_tokenised_once_until_one_of_their_files_changes():
+def test_counts_are_tokenized_once_until_one_of_their_files_changes():
     options, _ = parsed("--data", str(mtx(Path("sample"))))
     first, second = (load_cells(options)[0].dataset for _ in range(2))
     Path("sample/barcodes.tsv").write_text("".join(f"new{row}\n" for row in range(23)))
@@ -124,6 +125,14 @@ def test_eval_data_is_ranked_by_the_medians_of_the_training_data():
     other = h5ad(COUNTS * np.arange(1, 13), path="other.h5ad")
     cells, others = load_cells(parsed("--data", h5ad(), "--eval_data", other)[0])
     assert others.dataset["input_ids"][:] == tokenize(other, vocabulary=cells.vocabulary)[0]["input_ids"]
+
+
+def test_only_the_released_loader_writes_the_saved_models_length_into_the_options():
+    saved_bert(max_position_embeddings=7)
+    options, _ = parsed("--model_name_or_path", "model", "--data", h5ad())
+    cells, _ = read_cells(options)
+    assert max(cells.dataset["length"]) == 7 and options.max_length == 256
+    assert load_cells(options)[0].digest == cells.digest and options.max_length == 7
 
 
 def test_held_out_cells_are_not_trained_on_whatever_the_seed():

@@ -1,1 +1,1 @@
-"""Single cells: reading counts, ranking genes, grouping by length, and masking."""
+"""Single-cell data: reading counts, ranking genes, splitting datasets, and building batches."""

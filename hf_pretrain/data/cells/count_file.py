@@ -1,4 +1,4 @@
-"""What every file of counts offers, whatever its format, and which of its matrices holds the raw counts."""
+"""The interface of an open file of counts in any format, and the choice of the matrix that holds its raw counts."""
 
 import contextlib
 import errno
@@ -18,17 +18,21 @@ _USUAL_COUNT_LAYERS = {"counts", "count", "raw", "raw_counts", "counts_raw", "ra
 _GENE_TYPE = "Gene Expression"
 
 Column = Callable[[slice], pa.Array]
-"""Reads some rows of one attribute of the cells."""
+"""A function that reads a range of rows of one cell attribute."""
 
 
 class Layer(NamedTuple):
+    """One of a file's matrices, with the labels of its genes."""
+
     matrix: Matrix
     gene_labels: Mapping[str, list[str]]
-    """Each column of text about the genes, by its name. The file's own index comes first."""
+    """The text columns that describe the genes, by name. The file's own index comes first."""
 
 
 @dataclass(frozen=True)
 class CountFile:
+    """An open file: its matrix of raw counts, the labels of its genes, and the names and attributes of its cells."""
+
     path: Path
     matrix: Matrix
     gene_labels: Mapping[str, list[str]]
@@ -36,7 +40,7 @@ class CountFile:
     attributes: Mapping[str, Column]
 
     def is_gene(self) -> np.ndarray:
-        """False for the antibodies, guides and peaks that 10x lists among the genes."""
+        """Return a boolean (columns,), false for the antibodies, guides and peaks that 10x lists among the genes."""
         for labels in self.gene_labels.values():
             if _GENE_TYPE in labels:
                 # Merging files leaves some genes without a type.
@@ -44,20 +48,23 @@ class CountFile:
         return np.ones(self.matrix.shape[1], bool)
 
     def blocks(self, scratch: Path, fractional_counts: bool) -> Generator[Block, None, None]:
-        """Blocks with every value checked, since a merged file may be normalised only in part."""
+        """Yield the nonzero counts of genes in blocks of cells.
+
+        Every value is checked, since only part of a merged file may be normalised.
+        """
         is_gene = self.is_gene()
         with reading(self.path):
             for start, stop, entries in self.matrix.blocks(scratch):
                 entries = entries.compress(is_gene[entries["gene"]] & (entries["count"] != 0))
-                if fault := _find_fault(entries["count"], fractional_counts):
-                    cell = entries["cell"][fault.position]
-                    raise InputError(f"{self.path}, cell {cell + 1:,}: {fault.cause}. {fault.cure}")
+                if bad := _find_bad_value(entries["count"], fractional_counts):
+                    cell = entries["cell"][bad.position]
+                    raise InputError(f"{self.path}, cell {cell + 1:,}: {bad.cause}. {bad.advice}")
                 yield Block(start, stop, entries)
 
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Blame `path` for what the libraries raise on a damaged file."""
+    """Turn what the libraries raise on a damaged file into an `InputError` that names `path`."""
     try:
         yield
     except (OSError, LookupError, ValueError, TypeError, RuntimeError) as error:
@@ -69,38 +76,45 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def choose_layer(path: Path, layers: Mapping[str, Layer], requested: str | None, fractional_counts: bool) -> Layer:
-    """The requested layer, or the main one, or else one with a usual name for raw counts."""
+    """Return the requested layer, or else X, or else a layer with a usual name for raw counts."""
     if requested is not None and requested not in layers:
         raise InputError(
             f"{path}: has no layer {requested}, only {', '.join(layers)}.{did_you_mean(requested, layers)}"
         )
     name = requested or MAIN_LAYER
-    fault = _Fault(0, "no values", "Give a file with raw counts.")
+    bad = _BadValue(0, "no values", "Give a file with raw counts.")
     if name in layers:
-        if not (found := _find_fault(layers[name].matrix.sample(), fractional_counts)):
+        found = _find_bad_value(layers[name].matrix.sample(), fractional_counts)
+        if found is None:
             return layers[name]
-        fault = found
-    others = [other for other, layer in layers.items() if not _find_fault(layer.matrix.sample(), False)]
-    if requested is None and (usual := [other for other in others if other.lower() in _USUAL_COUNT_LAYERS]):
+        bad = found
+    others = [other for other, layer in layers.items() if not _find_bad_value(layer.matrix.sample(), False)]
+    usual = [other for other in others if other.lower() in _USUAL_COUNT_LAYERS]
+    if requested is None and usual:
         chosen = max(usual, key=lambda other: layers[other].matrix.shape[1])  # .raw may have genes that X has lost.
         notify_once(f"{path}: {name} does not hold raw counts, so they are read from {chosen}. --layer overrides this.")
         return layers[chosen]
-    cure = f"Whole numbers are in {', '.join(others)}: choose one with --layer." if others else fault.cure
-    raise InputError(f"{path}: {name} holds {fault.cause}. {cure}")
+    advice = f"Whole numbers are in {', '.join(others)}: choose one with --layer." if others else bad.advice
+    raise InputError(f"{path}: {name} holds {bad.cause}. {advice}")
 
 
-class _Fault(NamedTuple):
+class _BadValue(NamedTuple):
+    """A value that cannot be a raw count: its index, and the two parts of the error message."""
+
     position: int
     cause: str
-    cure: str
+    advice: str
 
 
-def _find_fault(values: np.ndarray, fractional_counts: bool) -> _Fault | None:
-    cure = "Give raw counts, in X, in .raw or in a layer named with --layer."
+def _find_bad_value(values: np.ndarray, fractional_counts: bool) -> _BadValue | None:
+    """Return the first value that is negative or not finite, or else the first fraction unless allowed."""
+    advice = "Give raw counts, in X, in .raw or in a layer named with --layer."
     values = values.astype(np.float64)
-    if len(wrong := np.flatnonzero(~np.isfinite(values) | (values < 0))):
-        return _Fault(wrong[0], f"the value {values[wrong[0]]:.4g}, which no count can be (scaled data?)", cure)
-    if not fractional_counts and len(wrong := np.flatnonzero(values != np.rint(values))):
+    wrong = np.flatnonzero(~np.isfinite(values) | (values < 0))
+    if len(wrong):
+        return _BadValue(wrong[0], f"the value {values[wrong[0]]:.4g}, which no count can be (scaled data?)", advice)
+    wrong = np.flatnonzero(values != np.rint(values))
+    if len(wrong) and not fractional_counts:
         cause = f"fractions such as {values[wrong[0]]:.6g}, so it looks normalised or log-transformed"
-        return _Fault(wrong[0], cause, f"{cure} For estimated counts, pass --fractional_counts.")
+        return _BadValue(wrong[0], cause, f"{advice} For estimated counts, pass --fractional_counts.")
     return None

@@ -1,4 +1,4 @@
-"""Reads the dictionaries that Geneformer's users pass around, as pickles or JSON, without running any code in them."""
+"""Reads Geneformer's dictionaries from pickles or JSON, without running any code in them."""
 
 import codecs
 import json
@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from hf_pretrain.data.cells.tables import find_encoding
 from hf_pretrain.errors import InputError
+from hf_pretrain.files.guesswork import guess_gene_file_encoding
 from hf_pretrain.files.text import read_chunks
 
 DictionarySource = Mapping[Any, Any] | str | os.PathLike[str]
@@ -22,13 +22,14 @@ _LFS_POINTER_START = b"version https://git-lfs"
 
 
 def _numpy_scalar(dtype: np.dtype, stored: bytes) -> Any:
+    """Rebuild a pickled numpy scalar as a Python number or string, and refuse any other kind."""
     if dtype.kind not in "biufU" or dtype.fields or dtype.subdtype:
         raise pickle.UnpicklingError("it holds a numpy object, and only strings and numbers are loaded")
     return np.frombuffer(stored, dtype.str)[0].item()
 
 
 class DataUnpickler(pickle.Unpickler):
-    """Builds dictionaries of strings and numbers, and nothing else."""
+    """A restricted unpickler that builds only containers of strings and numbers."""
 
     def find_class(self, module: str, name: str) -> Any:
         match module, name:
@@ -38,13 +39,13 @@ class DataUnpickler(pickle.Unpickler):
                 return _numpy_scalar
             case "collections", "OrderedDict":
                 return dict
-            case "_codecs", "encode":  # How protocol 2 spells bytes.
+            case "_codecs", "encode":  # Pickle protocol 2 stores bytes as a call to this.
                 return lambda text, _: codecs.encode(text, "latin-1")
         raise pickle.UnpicklingError(f"it would call {module}.{name}, and only strings and numbers are loaded")
 
 
 def read_dictionary(source: DictionarySource, argument: str) -> tuple[Mapping[Any, Any], str]:
-    """The dictionary, and what to call it in an error: its file, or else `argument`."""
+    """Return the dictionary, and its name for error messages: the file's path, or else `argument`."""
     if isinstance(source, Mapping):
         return source, argument
     if not isinstance(source, str | os.PathLike):
@@ -57,7 +58,7 @@ def read_dictionary(source: DictionarySource, argument: str) -> tuple[Mapping[An
 
 
 def is_pickle(path: Path) -> bool:
-    """Tells by the contents, and refuses what cannot be a dictionary in any format."""
+    """Whether a file is a pickle, by its first byte or its suffix. Raises if it cannot hold a dictionary at all."""
     try:
         with path.open("rb") as file:
             head = file.read(len(_LFS_POINTER_START))
@@ -82,6 +83,6 @@ def _read_pickle(path: Path) -> Any:
 
 def _read_json(path: Path) -> Any:
     try:
-        return json.loads("".join(read_chunks(path, find_encoding(path))))
+        return json.loads("".join(read_chunks(path, guess_gene_file_encoding(path))))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: neither a pickle nor valid JSON: {error.msg}.") from None

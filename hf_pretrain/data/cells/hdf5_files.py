@@ -18,12 +18,14 @@ from hf_pretrain.errors import InputError
 
 _LOOM_CELL_NAMES = ("CellID", "obs_names", "cell_name", "cell_id", "barcode", "Barcode", "index")
 _LOOM_GENE_NAMES = ("Gene", "var_names")
-_EVERY_ROW = slice(None)
+
+_Contents = tuple[dict[str, Layer], Column, dict[str, Column]]
+"""A file's layers, cell names and cell attributes."""
 
 
 @contextlib.contextmanager
 def open_hdf5(path: Path, layer: str | None, fractional_counts: bool) -> Iterator[CountFile]:
-    """The contents, not the suffix, tell the format."""
+    """Open an HDF5 file of counts. Its format is detected from its contents, not from its suffix."""
     try:
         import h5py
     except ImportError:
@@ -32,21 +34,19 @@ def open_hdf5(path: Path, layer: str | None, fractional_counts: bool) -> Iterato
         with reading(path):
             file = stack.enter_context(h5py.File(path, "r"))
             if "obs" in file and "var" in file:
-                layers, names, attributes = _h5ad(file)
+                layers, names, attributes = _read_h5ad(file)
             elif "row_attrs" in file:
-                layers, names, attributes = _loom(file)
+                layers, names, attributes = _read_loom(file)
             else:
-                layers, names, attributes = _tenx(file, path, layer)
+                layers, names, attributes = _read_10x(file, path, layer)
             matrix, gene_labels = choose_layer(path, layers, layer, fractional_counts)
             if {len(labels) for labels in gene_labels.values()} != {matrix.shape[1]}:
                 raise InputError(f"{path}: does not name each of its {matrix.shape[1]:,} genes. Export it again.")
         yield CountFile(path, matrix, gene_labels, names, attributes)
 
 
-_Contents = tuple[dict[str, Layer], Column, dict[str, Column]]
-
-
-def _h5ad(file: Any) -> _Contents:
+def _read_h5ad(file: Any) -> _Contents:
+    """Read the structure of an AnnData file. Its `.raw` counts as one more layer, with its own genes."""
     genes = _labels(_data_frame(file["var"]))
     matrices = {MAIN_LAYER: file.get("X"), **file.get("layers", {})}
     layers = {name: Layer(_h5ad_matrix(node), genes) for name, node in matrices.items() if node is not None}
@@ -59,6 +59,7 @@ def _h5ad(file: Any) -> _Contents:
 
 
 def _h5ad_matrix(node: Any) -> Matrix:
+    """Wrap an AnnData matrix, which is a dataset if dense and a group if sparse."""
     if not _is_group(node):
         return DenseMatrix(node, cells_first=True)
     layout = _text(node.attrs.get("encoding-type") or node.attrs["h5sparse_format"])
@@ -67,7 +68,7 @@ def _h5ad_matrix(node: Any) -> Matrix:
 
 
 def _data_frame(node: Any) -> dict[str, Column]:
-    """The columns of obs or var, with the index first."""
+    """Return readers for the columns of `obs` or `var`, with the index first."""
     if not _is_group(node):  # Before anndata 0.7: one array of records, with its categories in uns.
         uns = node.file.get("uns", {})
         return {name: _column(node.fields(name), uns.get(f"{name}_categories")) for name in node.dtype.names}
@@ -84,7 +85,9 @@ def _data_frame(node: Any) -> dict[str, Column]:
     return columns
 
 
-def _loom(file: Any) -> _Contents:
+def _read_loom(file: Any) -> _Contents:
+    """Read the structure of a loom file, whose rows are genes. Cells without names are numbered."""
+
     def columns(group: Any) -> dict[str, Column]:
         return {name: _unescaped(_column(node)) for name, node in group.items() if getattr(node, "ndim", 0) == 1}
 
@@ -93,12 +96,12 @@ def _loom(file: Any) -> _Contents:
     matrices = {MAIN_LAYER: file["matrix"], **file.get("layers", {})}
     layers = {name: Layer(DenseMatrix(node, cells_first=False), genes) for name, node in matrices.items()}
     numbers = range(file["matrix"].shape[1])
-    names = next((cells[name] for name in _LOOM_CELL_NAMES if name in cells), lambda rows: pa.array(numbers[rows]))
-    return layers, names, cells
+    names = [cells[name] for name in _LOOM_CELL_NAMES if name in cells]
+    return layers, names[0] if names else lambda rows: pa.array(numbers[rows]), cells
 
 
 def _unescaped(column: Column) -> Column:
-    """Loom spells what is not ASCII as XML entities."""
+    """Wrap a loom column to decode the XML entities in which it stores non-ASCII characters."""
 
     def read(rows: slice) -> pa.Array:
         values = column(rows)
@@ -107,8 +110,8 @@ def _unescaped(column: Column) -> Column:
     return read
 
 
-def _tenx(file: Any, path: Path, genome: str | None) -> _Contents:
-    """Cell Ranger 2 writes a group for each genome, and later versions a single one."""
+def _read_10x(file: Any, path: Path, genome: str | None) -> _Contents:
+    """Read the structure of a 10x file. Cell Ranger 2 writes a group for each genome, and later versions one."""
     groups = {name: node for name, node in file.items() if _is_group(node) and {"indptr", "barcodes"} <= node.keys()}
     if not groups:
         raise InputError(f"{path}: not an AnnData, loom or 10x file of counts. Export it as .h5ad.")
@@ -124,32 +127,42 @@ def _tenx(file: Any, path: Path, genome: str | None) -> _Contents:
 
 
 def _column(values: Any, categories: Any = None, missing: Any = None) -> Column:
-    known: pa.Array | None = None
+    """Return a reader for a stored column.
+
+    Args:
+        categories: If given, `values` are indices into these, and -1 marks a missing value.
+        missing: A boolean dataset that marks the missing values.
+    """
+    decoded: pa.Array | None = None
 
     def read(rows: slice) -> pa.Array:
-        nonlocal known
+        nonlocal decoded
         if categories is None:
             return _arrow(values[rows], None if missing is None else missing[rows])
-        if known is None:
-            known = _arrow(np.atleast_1d((categories["values"] if _is_group(categories) else categories)[()]))
+        if decoded is None:
+            stored = categories["values"] if _is_group(categories) else categories
+            decoded = _arrow(np.atleast_1d(stored[()]))
         codes = values[rows]
-        return known.take(pa.array(codes, mask=codes < 0))
+        return decoded.take(pa.array(codes, mask=codes < 0))
 
     return read
 
 
 def _arrow(values: np.ndarray, missing: np.ndarray | None = None) -> pa.Array:
+    """Convert values to one of four Arrow types: bool, int64, float64 or string."""
     if values.dtype.kind in "biuf":
         return pa.array(values.astype({"b": bool, "f": np.float64}.get(values.dtype.kind, np.int64)), mask=missing)
     return pa.array([_text(value) for value in values], pa.string(), mask=missing)
 
 
 def _labels(columns: Mapping[str, Column]) -> dict[str, list[str]]:
-    arrays = {name: column(_EVERY_ROW) for name, column in columns.items()}
+    """Read the text columns in full, with "" for a missing value."""
+    arrays = {name: column(slice(None)) for name, column in columns.items()}
     return {name: array.fill_null("").to_pylist() for name, array in arrays.items() if array.type == pa.string()}
 
 
 def _text(value: object) -> str:
+    """Convert a stored value to a string."""
     if isinstance(value, np.ndarray) and value.size == 1:  # R has no scalars.
         value = value.item()
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

@@ -1,4 +1,4 @@
-"""Reads a matrix of counts in blocks of whole cells, in flat memory, whichever way round it is stored.
+"""Reads a matrix of counts in blocks of complete cells, in bounded memory, whether stored by cell or by gene.
 
 A matrix that is not stored cell by cell is regrouped on disk, at 16 bytes for each entry.
 """
@@ -11,13 +11,14 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from hf_pretrain.data.cells.progress import progress_bar
+from hf_pretrain.data.cells.report import progress_bar
 
 ENTRY = np.dtype([("cell", np.uint32), ("gene", np.uint32), ("count", np.float64)])
+"""One value of a matrix. Counts are passed around as one-dimensional arrays of these."""
 BLOCK_ENTRIES = 1 << 19
 _POINTERS_AT_ONCE = 1 << 16
-_DENSE_VALUES_PER_ENTRY = 8
-_MOST_PARTS = 64
+_DENSE_VALUES_PER_ENTRY = 8  # About one value in eight of a dense matrix is assumed to be nonzero.
+_MOST_PARTS = 64  # Temporary files in one round of regrouping.
 
 
 class Block(NamedTuple):
@@ -29,18 +30,21 @@ class Block(NamedTuple):
 
 
 class Matrix(Protocol):
+    """A matrix of counts in a file."""
+
     @property
     def shape(self) -> tuple[int, int]:
-        """Cells and genes."""
+        """(cells, genes)."""
 
     def sample(self) -> np.ndarray:
-        """Some of the values, at little cost."""
+        """Return a few of the values, cheaply."""
 
     def blocks(self, scratch: Path) -> Iterator[Block]:
-        """Every cell, in order."""
+        """Yield blocks that cover every cell, in order. Temporary files go into `scratch`."""
 
 
 def as_entries(cells: np.ndarray, genes: np.ndarray, counts: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    """Pack three arrays of equal length into an array of `ENTRY`, checking the indices against `shape`."""
     if len(cells) and (min(cells.min(), genes.min()) < 0 or cells.max() >= shape[0] or genes.max() >= shape[1]):
         raise ValueError(f"an entry lies outside its {shape[0]:,} cells and {shape[1]:,} genes")
     entries = np.empty(len(cells), ENTRY)
@@ -50,7 +54,7 @@ def as_entries(cells: np.ndarray, genes: np.ndarray, counts: np.ndarray, shape: 
 
 @dataclass(frozen=True)
 class CompressedMatrix:
-    """CSR or CSC: a group of the arrays `data`, `indices` and `indptr`."""
+    """A CSR or CSC matrix, stored as an HDF5 group with the arrays `data`, `indices` and `indptr`."""
 
     arrays: Any
     shape: tuple[int, int]
@@ -67,6 +71,7 @@ class CompressedMatrix:
         return regroup(self._gene_by_gene(), range(self.shape[0]), len(self.arrays["data"]), scratch)
 
     def _cell_by_cell(self) -> Iterator[Block]:
+        """Yield blocks of as many cells as fit in `BLOCK_ENTRIES`, and at least one."""
         data, indices, indptr = (self.arrays[name] for name in ("data", "indices", "indptr"))
         start = 0
         while start < self.shape[0]:
@@ -78,6 +83,7 @@ class CompressedMatrix:
             start += size
 
     def _gene_by_gene(self) -> Iterator[np.ndarray]:
+        """Yield the entries in stored order, `BLOCK_ENTRIES` at a time."""
         data, indices, pointers = self.arrays["data"], self.arrays["indices"], self.arrays["indptr"][:].astype(np.int64)
         for start in range(0, pointers[-1], BLOCK_ENTRIES):
             stop = min(start + BLOCK_ENTRIES, pointers[-1])
@@ -87,7 +93,7 @@ class CompressedMatrix:
 
 @dataclass(frozen=True)
 class DenseMatrix:
-    """A two-dimensional HDF5 dataset. It is read in whole chunks, so that none is decompressed twice."""
+    """A two-dimensional HDF5 dataset. It is read in complete chunks, so that none is decompressed twice."""
 
     values: Any
     cells_first: bool
@@ -109,9 +115,11 @@ class DenseMatrix:
                 yield Block(start, min(start + height, cells), tile)
 
     def _oriented(self, pair: Any) -> Any:
+        """Swap a pair between (cells, genes) order and the stored order."""
         return pair if self.cells_first else pair[::-1]
 
     def _tile_shape(self) -> tuple[int, int]:
+        """Return the (cells, genes) to read at once: a multiple of the chunk shape, with all genes if they fit."""
         values = BLOCK_ENTRIES * _DENSE_VALUES_PER_ENTRY
         unchunked = (1, min(self.values.shape[1], values))
         chunk_height, chunk_width = (max(1, size) for size in self._oriented(self.values.chunks or unchunked))
@@ -121,6 +129,7 @@ class DenseMatrix:
         return height, max(1, values // height // chunk_width) * chunk_width
 
     def _tiles(self, height: int, width: int) -> Iterator[np.ndarray]:
+        """Yield the nonzero entries of each tile of `height` cells and `width` genes."""
         for top in range(0, self.shape[0], height):
             for left in range(0, self.shape[1], width):
                 tile = self.values[self._oriented((slice(top, top + height), slice(left, left + width)))]
@@ -130,7 +139,10 @@ class DenseMatrix:
 
 
 def regroup(pieces: Iterable[np.ndarray], cells: range, expected_entries: int, scratch: Path) -> Iterator[Block]:
-    """Blocks of cells from entries in any order. All are read before the first block, so that has a bar of its own."""
+    """Sort entries that come in any order into blocks of cells.
+
+    All of them are read before the first block is ready, so that step has its own progress bar.
+    """
 
     def counted() -> Iterator[np.ndarray]:
         with progress_bar("Sorting by cell", expected_entries, "counts", leave=False) as progress:
@@ -142,13 +154,14 @@ def regroup(pieces: Iterable[np.ndarray], cells: range, expected_entries: int, s
 
 
 def _regroup(pieces: Iterable[np.ndarray], cells: range, expected_entries: int, scratch: Path) -> Iterator[Block]:
-    """Deal entries into files by ranges of cells, and deal again each file that is still too large for one block."""
-    width = max(1, -(-len(cells) // min(_MOST_PARTS, 1 + 2 * expected_entries // BLOCK_ENTRIES)))
+    """Split entries into files by ranges of cells, and split again each file that is too large for one block."""
+    num_parts = min(_MOST_PARTS, 1 + 2 * expected_entries // BLOCK_ENTRIES)
+    width = max(1, -(-len(cells) // num_parts))
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         parts = [cells[start : start + width] for start in range(0, len(cells), width)]
         paths = [Path(folder, str(part.start)) for part in parts]
         for piece in pieces:
-            _deal(piece, ((piece["cell"] - cells.start) // width).astype(np.uint8), paths)
+            _append_to_parts(piece, ((piece["cell"] - cells.start) // width).astype(np.uint8), paths)
         for part, path in zip(parts, paths, strict=True):
             path.touch()
             entries = path.stat().st_size // ENTRY.itemsize
@@ -159,12 +172,13 @@ def _regroup(pieces: Iterable[np.ndarray], cells: range, expected_entries: int, 
             path.unlink()
 
 
-def _deal(entries: np.ndarray, destinations: np.ndarray, paths: list[Path]) -> None:
+def _append_to_parts(entries: np.ndarray, destinations: np.ndarray, paths: list[Path]) -> None:
+    """Append each entry to the file `paths[destination]`."""
     ends = np.bincount(destinations, minlength=len(paths)).cumsum()
-    shares = np.split(entries.take(destinations.argsort(kind="stable")), ends[:-1])
-    for path, share in zip(paths, shares, strict=True):
+    groups = np.split(entries.take(destinations.argsort(kind="stable")), ends[:-1])
+    for path, group in zip(paths, groups, strict=True):
         with path.open("ab") as file:
-            file.write(share.tobytes())
+            file.write(group.tobytes())
 
 
 def _read_pieces(path: Path) -> Iterator[np.ndarray]:

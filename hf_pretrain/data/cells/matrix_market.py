@@ -1,4 +1,4 @@
-"""Opens a 10x .mtx file with the lists of genes and barcodes that lie beside it."""
+"""Opens a 10x .mtx file together with the lists of genes and barcodes in its folder."""
 
 import contextlib
 import itertools
@@ -14,10 +14,11 @@ import pyarrow as pa
 from hf_pretrain.data.cells import matrices
 from hf_pretrain.data.cells.count_file import MAIN_LAYER, CountFile, Layer, choose_layer, reading
 from hf_pretrain.data.cells.matrices import Block, as_entries, regroup
-from hf_pretrain.data.cells.tables import read_rows
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.files.guesswork import guess_encoding, read_gene_table
 from hf_pretrain.files.text import open_text
 
+# A list of genes or barcodes. The groups are its prefix, kind and suffix, and a matrix's are its prefix and suffix.
 COMPANION = re.compile(r"(.*?)[._-]?(features|genes|barcodes)(.*)\.(?:tsv|csv|txt)(?:\.gz)?", re.IGNORECASE)
 _MATRIX = re.compile(r"(.*?)[._-]?(?:(?:matrix|counts?)(?!.*matrix)(.*))?\.mtx(?:\.gz)?", re.IGNORECASE)
 _BANNER = re.compile(
@@ -28,6 +29,8 @@ _LINE = np.dtype([("row", np.int64), ("column", np.int64), ("count", np.float64)
 
 @dataclass(frozen=True)
 class _TextMatrix:
+    """A sparse matrix in Matrix Market's text format. `entries` is the number that its header declares."""
+
     path: Path
     shape: tuple[int, int]
     cells_first: bool
@@ -41,8 +44,9 @@ class _TextMatrix:
         return regroup(self._pieces(matrices.BLOCK_ENTRIES // 4), range(self.shape[0]), self.entries, scratch)
 
     def _pieces(self, size: int) -> Iterator[np.ndarray]:
+        """Yield the entries in file order, `size` at a time."""
         found = 0
-        with open_text(self.path) as file:
+        with open_text(self.path, guess_encoding(self.path)) as file:
             _read_header(file, self.path)
             while lines := list(itertools.islice(itertools.filterfalse(str.isspace, file), size)):
                 try:
@@ -60,12 +64,14 @@ class _TextMatrix:
 
 @contextlib.contextmanager
 def open_matrix_market(path: Path, layer: str | None, fractional_counts: bool) -> Iterator[CountFile]:
-    with open_text(path) as file:
+    """Open a .mtx file. The lengths of its two lists show whether its rows are genes or cells."""
+    with open_text(path, guess_encoding(path)) as file:
         rows, columns, entries = _read_header(file, path)
-    genes = list(read_rows(_companion(path, "features", "genes")))
+    genes = list(read_gene_table(_companion(path, "features", "genes")))
     barcodes = _read_barcodes(_companion(path, "barcodes"))
+    # Each layout is (whether the rows are cells, (genes, cells)).
     layouts = [(False, (rows, columns)), (True, (columns, rows))]
-    # A list that is one too long begins with a heading, unless the other way round fits exactly.
+    # Try an orientation that fits exactly first. Otherwise a list may have one extra line, which is its heading.
     layouts.sort(key=lambda layout: layout[1] != (len(genes), len(barcodes)))
     for cells_first, (gene_count, cell_count) in layouts:
         if len(genes) - gene_count in (0, 1) and len(barcodes) - cell_count in (0, 1):
@@ -87,13 +93,14 @@ def open_matrix_market(path: Path, layer: str | None, fractional_counts: bool) -
 
 
 def _read_barcodes(path: Path) -> pa.Array:
-    """In batches, because millions of Python strings take several times their memory in Arrow."""
-    names = (row[0] for row in read_rows(path, spaces_separate=False, numbers_may_be_ids=False))
+    """Read the barcodes in batches, because millions of Python strings take far more memory than in Arrow."""
+    names = (row[0] for row in read_gene_table(path, spaces_separate=False, numbers_may_be_ids=False))
     batches = iter(lambda: list(itertools.islice(names, 1 << 16)), [])
     return pa.chunked_array([pa.array(batch, pa.string()) for batch in batches], pa.string()).combine_chunks()
 
 
 def _read_header(file: TextIO, path: Path) -> tuple[int, int, int]:
+    """Return the numbers of rows, columns and entries, and leave `file` at the first entry."""
     lines = filter(None, map(str.strip, iter(lambda: file.readline(1 << 16), "")))
     if not _BANNER.match(next(lines, "")):
         raise InputError(
@@ -106,19 +113,20 @@ def _read_header(file: TextIO, path: Path) -> tuple[int, int, int]:
 
 
 def _companion(path: Path, *kinds: str) -> Path:
-    """The list whose name has the matrix's prefix and ending, as on GEO, or else one that all samples share."""
-    affixes = named.groups("") if (named := _MATRIX.fullmatch(path.name)) else ("", "")
-    candidates = {
-        (match[1], match[3]): sibling
-        for sibling in sorted(path.parent.iterdir(), reverse=True)
-        if (match := COMPANION.fullmatch(sibling.name)) and match[2].lower() in kinds and sibling.name[0] != "."
-    }
-    if found := candidates.get((affixes[0], affixes[1])):
+    """Find the matrix's list of one of `kinds`: the one with its prefix and suffix, or else a shared one."""
+    named = _MATRIX.fullmatch(path.name)
+    prefix, suffix = named.groups("") if named else ("", "")
+    candidates = {}
+    for sibling in sorted(path.parent.iterdir(), reverse=True):  # Of two with the same affixes, the first by name wins.
+        match = COMPANION.fullmatch(sibling.name)
+        if match and match[2].lower() in kinds and not sibling.name.startswith("."):
+            candidates[match[1], match[3]] = sibling
+    if found := candidates.get((prefix, suffix)):
         return found
     # GEO often has one list of genes for a series. Barcodes are never shared between two matrices.
     if len(candidates) == 1 and ("genes" in kinds or len(list(path.parent.glob("*.mtx*"))) == 1):
         [found] = candidates.values()
         notify_once(f"The {kinds[0]} of a matrix with no list of its own are read from {found}.")
         return found
-    wanted = " or ".join(f"{affixes[0]}{'_' if affixes[0] else ''}{kind}.tsv" for kind in kinds)
+    wanted = " or ".join(f"{prefix}{'_' if prefix else ''}{kind}.tsv" for kind in kinds)
     raise InputError(f"{path}: no {wanted} lies beside it, gzipped or not. Put it there.")

@@ -1,16 +1,22 @@
-"""What tokenising kept, and all that it dropped."""
+"""What the user sees while cells are read: progress bars, and a final report of what was kept and dropped."""
 
-from collections.abc import Collection
+import sys
 from dataclasses import dataclass
 
-import numpy as np
+from tqdm.auto import tqdm
 
-from hf_pretrain.data.cells.ranking import RankedCells
+from hf_pretrain.errors import InputError
+
+QUIET_SECONDS = 2
+"""A progress bar appears only after this long, so that short runs show none."""
 
 
 @dataclass
 class TokenizingReport:
-    """Genes are counted once, however many files list them. `str` gives a few lines for the user."""
+    """Totals of what tokenizing kept and dropped. `str` formats them for the user.
+
+    Each gene is counted once, however many files list it.
+    """
 
     files: int = 0
     cells: int = 0
@@ -18,14 +24,14 @@ class TokenizingReport:
     max_length: int = 0
     filtered_cells: int = 0
     empty_cells: int = 0
-    """With no count for any known gene."""
+    """Cells with no count for any known gene."""
     truncated_cells: int = 0
     truncated_tokens: int = 0
     known_genes: int = 0
     unknown_genes: int = 0
-    """Not in the vocabulary, or without a median. In a fitted vocabulary, these are the genes never detected."""
+    """Genes outside the vocabulary or without a median. For a fitted vocabulary, those that were never detected."""
     repeated_columns: int = 0
-    """Added to another column of the same gene, over all files."""
+    """Columns that were added to another column of the same gene, over all files."""
     other_features: int = 0
     """Columns that are not genes or have no name, over all files."""
     counts: float = 0
@@ -35,11 +41,10 @@ class TokenizingReport:
         genes = self.known_genes + self.unknown_genes
         dropped = self.unknown_counts / (self.counts or 1)
         lines = [
-            (True, f"{self.cells:,} cells, {self.tokens:,} tokens, from {self.files:,} file{'s' * (self.files != 1)}."),
-            (
-                True,
-                f"Genes in the vocabulary: {self.known_genes:,} of {genes:,} ({self.known_genes / (genes or 1):.1%}).",
-            ),
+            f"{self.cells:,} cells, {self.tokens:,} tokens, from {self.files:,} file{'s' * (self.files != 1)}.",
+            f"Genes in the vocabulary: {self.known_genes:,} of {genes:,} ({self.known_genes / (genes or 1):.1%}).",
+        ]
+        shown_unless_zero = [
             (self.unknown_genes, f"Genes dropped: {self.unknown_genes:,}, with {dropped:.1%} of the counts."),
             (self.repeated_columns, f"Columns added to another of the same gene: {self.repeated_columns:,}."),
             (self.other_features, f"Columns dropped as unnamed or not genes: {self.other_features:,}."),
@@ -51,16 +56,27 @@ class TokenizingReport:
                 f"which lost their {self.truncated_tokens:,} lowest-ranked genes.",
             ),
         ]
-        return "\n".join(line for shown, line in lines if shown)
+        return "\n".join(lines + [line for count, line in shown_unless_zero if count])
+
+    def require_cells(self, count: int) -> None:
+        """Raise an error that says where the cells were dropped, if `count` is zero."""
+        if not count:
+            raise InputError(
+                f"No cell is left: {self.filtered_cells:,} failed the filter column, and {self.empty_cells:,} have no "
+                "count for a known gene. Check the inputs, or pass --no_filter."
+            )
 
 
-def count_genes(report: TokenizingReport, genes: set[str], known: Collection[str]) -> None:
-    report.known_genes = len(genes.intersection(known))
-    report.unknown_genes = len(genes) - report.known_genes
-
-
-def count_cells(report: TokenizingReport, ranked: RankedCells) -> None:
-    report.cells += len(ranked.cells)
-    report.tokens += len(ranked.tokens)
-    report.truncated_cells += int(np.count_nonzero(ranked.genes_cut))
-    report.truncated_tokens += int(ranked.genes_cut.sum())
+def progress_bar(activity: str | None, total: int, unit: str, *, leave: bool = True) -> tqdm:
+    """Return a progress bar labelled `activity`, or a disabled one if that is None."""
+    interval = 0.1 if sys.stderr.isatty() else 30  # Every update adds a line to a log file.
+    return tqdm(
+        desc=activity,
+        disable=activity is None,
+        total=total,
+        unit=f" {unit}",
+        unit_scale=total >= 1000,
+        leave=leave,
+        delay=QUIET_SECONDS,
+        mininterval=interval,
+    )

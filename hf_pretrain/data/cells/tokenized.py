@@ -1,4 +1,4 @@
-"""Opens a saved dataset of ranked genes, checks it against a vocabulary, and cuts its cells to a model's length."""
+"""Reads and writes tokenized datasets: folders of ranked genes in the format of `datasets.load_from_disk`."""
 
 import hashlib
 import itertools
@@ -11,46 +11,60 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from datasets import Dataset
+from datasets import Dataset, DatasetInfo, Features
 from datasets.fingerprint import generate_random_fingerprint
 from datasets.table import InMemoryTable
 
 from hf_pretrain.data.cells.checks import cell_lengths, check_first_cells, table_rows
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.files.count_options import CountOptions
+from hf_pretrain.files.writing import read_json
 
+SHARD_BYTES = 500_000_000
+DATASET_FILES = ("data-*.arrow", "cache-*.arrow", "state.json", "dataset_info.json")
 _CELLS_AT_ONCE = 4096
 
 
 class TokenizedCells(NamedTuple):
+    """A tokenized dataset, its vocabulary, and a fingerprint of its contents."""
+
     dataset: Dataset
     vocabulary: GeneVocabulary
     digest: str
 
 
-def tokenized_folder(inputs: Sequence[str]) -> Path | None:
-    """The one tokenised dataset that `inputs` name, or None if they are counts."""
+def tokenized_folder(inputs: Sequence[str], options: CountOptions) -> Path | None:
+    """Return the tokenized dataset that `inputs` name, or None if they are files of counts.
+
+    `options` apply only to counts, so a notice lists any that were set along with a dataset.
+    """
     for path in (Path(name).expanduser() for name in inputs):
-        if (path / "dataset_dict.json").is_file() and (splits := sorted(filter(is_tokenized, path.iterdir()))):
+        splits = sorted(filter(is_tokenized, path.iterdir())) if (path / "dataset_dict.json").is_file() else []
+        if splits:
             raise InputError(f"{path}: holds several datasets. Give one of them, such as {splits[-1]}.")
         if is_tokenized(path):
             if len(inputs) > 1:
-                raise InputError(f"{path}: a tokenised dataset must be the only input. Tokenise all files in one call.")
+                raise InputError(f"{path}: a tokenized dataset must be the only input. Tokenize all files in one call.")
+            defaults = CountOptions().as_keywords()
+            if given := [name for name, value in options.as_keywords().items() if value != defaults[name]]:
+                notify_once(f"{path} is already tokenized, so these are ignored: {', '.join(given)}.")
             return path
     return None
 
 
-def open_tokenized(folder: Path, vocabulary: GeneVocabulary | None, vouched_for: bool = True) -> TokenizedCells:
-    """`vocabulary` is the one that the ids must follow. With None it is the one saved in the folder.
+def open_tokenized(folder: Path, vocabulary: GeneVocabulary | None, is_explicit: bool = True) -> TokenizedCells:
+    """Load a tokenized dataset, and check that its ids follow the vocabulary.
 
     Args:
-        vouched_for: Whether the user named that vocabulary, rather than only a model that has it.
+        vocabulary: The one that the ids must follow. With None, the one saved in the folder is used.
+        is_explicit: Whether the user named that vocabulary, rather than only a model that has it.
     """
     try:
         dataset = Dataset.load_from_disk(str(folder)).with_format(None)
         digest = json.loads((folder / "state.json").read_bytes())["_fingerprint"]
     except (OSError, ValueError, KeyError, IndexError) as error:
-        raise InputError(f"{folder}: cannot be read as a dataset ({error}). Copy or tokenise it again.") from error
+        raise InputError(f"{folder}: cannot be read as a dataset ({error}). Copy or tokenize it again.") from error
     if not len(dataset):
         raise InputError(f"{folder}: holds no cells.")
 
@@ -58,8 +72,8 @@ def open_tokenized(folder: Path, vocabulary: GeneVocabulary | None, vouched_for:
     if saved is not None and vocabulary is not None:
         if saved.digest != vocabulary.digest:
             raise InputError(
-                f"{folder}: was tokenised with another vocabulary ({len(saved):,} tokens, not {len(vocabulary):,}). "
-                "Give the counts, or tokenise them again with --vocabulary MODEL."
+                f"{folder}: was tokenized with another vocabulary ({len(saved):,} tokens, not {len(vocabulary):,}). "
+                "Give the counts, or tokenize them again with --vocabulary MODEL."
             )
         if saved.medians and vocabulary.medians and saved.medians != vocabulary.medians:
             notify_once(f"{folder}: its genes were ranked by other medians than those given or saved with the model.")
@@ -67,33 +81,40 @@ def open_tokenized(folder: Path, vocabulary: GeneVocabulary | None, vouched_for:
     if vocabulary is None:
         raise InputError(f"{folder}: does not say which gene each id stands for. Give its --token_dictionary.")
     check_first_cells(dataset, vocabulary, str(folder))
-    if saved is None and not vouched_for:
+    if saved is None and not is_explicit:
         notify_once(f"{folder}: does not say which gene each id stands for, so its ids are taken to be the model's.")
     return TokenizedCells(dataset, vocabulary, digest)
 
 
 def count_longer(dataset: Dataset, max_length: int) -> int:
+    """Return the number of cells with more than `max_length` tokens."""
     return int(np.count_nonzero(cell_lengths(dataset) > max_length))
 
 
 def cut_batches(dataset: Dataset, max_length: int, eos_id: int | None) -> Iterator[pa.RecordBatch]:
-    """The cells in order, as tokenising with `max_length` would have made them."""
+    """Yield the cells in order, cut to `max_length` tokens as tokenizing would have cut them."""
     for table in dataset.with_format("arrow").iter(_CELLS_AT_ONCE):
         cells = table["input_ids"].combine_chunks()
         kept = pc.list_slice(cells, 0, max_length, return_fixed_size_list=False)
         tokens, lengths = kept.flatten().to_numpy().copy(), pc.list_value_length(kept).fill_null(0).to_numpy()
         offsets = np.concatenate([[0], lengths.cumsum()], dtype=np.int32)
         if eos_id is not None:
-            tokens[offsets[1:][pc.list_value_length(cells).to_numpy(False) > max_length] - 1] = eos_id
+            was_cut = pc.list_value_length(cells).to_numpy(zero_copy_only=False) > max_length
+            tokens[offsets[1:][was_cut] - 1] = eos_id
         columns = {name: table[name].combine_chunks() for name in table.column_names}
         columns |= {"input_ids": pa.ListArray.from_arrays(offsets, tokens), "length": lengths.astype(np.int64)}
         yield pa.record_batch(columns)
 
 
+def attribute_names(dataset: Dataset) -> list[str]:
+    return [name for name in dataset.column_names if name not in ("input_ids", "length")]
+
+
 def attribute_of(dataset: Dataset, name: str) -> pa.Array:
-    """A whole column, with class numbers turned back into their names."""
+    """Return one column in the dataset's current order, with class numbers turned back into their names."""
     column = dataset.data.column(name)
-    if (rows := table_rows(dataset)) is not None:
+    rows = table_rows(dataset)
+    if rows is not None:
         column = column.take(rows)
     column = column.combine_chunks()
     if names := getattr(dataset.features[name], "names", None):
@@ -102,7 +123,7 @@ def attribute_of(dataset: Dataset, name: str) -> pa.Array:
 
 
 def subset(dataset: Dataset, wanted: np.ndarray) -> Dataset:
-    """The rows where `wanted` is true. `Dataset.select` would make a Python integer of each."""
+    """Return the rows where the boolean `wanted` is true. `Dataset.select` would make a Python int for each."""
     rows = table_rows(dataset)
     chosen = np.flatnonzero(wanted) if rows is None else rows[np.flatnonzero(wanted)]
     indices = InMemoryTable.from_pydict({"indices": chosen.astype(np.uint64)})
@@ -111,30 +132,22 @@ def subset(dataset: Dataset, wanted: np.ndarray) -> Dataset:
     )
 
 
-# Writes a folder for `datasets.load_from_disk` batch by batch, where `save_to_disk` needs the whole dataset first.
-
-
-SHARD_BYTES = 500_000_000
-DATASET_FILES = ("data-*.arrow", "cache-*.arrow", "state.json", "dataset_info.json")
-
-
 def is_tokenized(path: str | os.PathLike[str]) -> bool:
     """Whether `path` is a saved dataset with token ids, from `tokenize_cells` or from Geneformer's own tokenizer."""
     folder = Path(path).expanduser()
-    try:
-        features = json.loads((folder / "dataset_info.json").read_bytes())["features"]
-        return "input_ids" in features and (folder / "state.json").is_file()
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
+    info = read_json(folder / "dataset_info.json")
+    features = info.get("features") if isinstance(info, dict) else None
+    return isinstance(features, dict) and "input_ids" in features and (folder / "state.json").is_file()
 
 
 def write_dataset(batches: Iterable[pa.RecordBatch], folder: Path) -> None:
-    """Writes nothing if there are no batches."""
-    from datasets import DatasetInfo, Features
+    """Write a folder for `load_from_disk` batch by batch, or nothing if there are no batches.
 
+    `Dataset.save_to_disk` would need the complete dataset first.
+    """
     batches, digest = iter(batches), hashlib.sha256()
     shards: list[Path] = []
-    for first in batches:
+    for first in batches:  # Each turn writes one shard, and its inner loop advances the same iterator.
         shards.append(folder / f"{len(shards)}.arrow")
         with shards[-1].open("wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
             for batch in _one_shard(itertools.chain([first], batches)):
@@ -160,8 +173,10 @@ def write_dataset(batches: Iterable[pa.RecordBatch], folder: Path) -> None:
 
 
 def _one_shard(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Yield batches until they add up to `SHARD_BYTES`."""
     size = 0
     for batch in batches:
         yield batch
-        if (size := size + batch.nbytes) >= SHARD_BYTES:
+        size += batch.nbytes
+        if size >= SHARD_BYTES:
             return

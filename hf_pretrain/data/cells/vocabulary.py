@@ -6,7 +6,7 @@ import json
 import math
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -25,9 +25,9 @@ _FORMAT_VERSION = 1
 
 @dataclass(frozen=True, repr=False)
 class GeneVocabulary:
-    """A token dictionary, special tokens included, and the gene medians where they are known. Build one with `load`.
+    """A token dictionary, including special tokens, and the gene medians if known. Build one with `load`.
 
-    V1 has `<pad>` and `<mask>`. V2 also has `<cls>` and `<eos>`, which stand around every cell.
+    V1 has `<pad>` and `<mask>`. V2 also has `<cls>` and `<eos>`, which begin and end every cell.
     """
 
     token_ids: dict[str, int]
@@ -35,7 +35,7 @@ class GeneVocabulary:
 
     @classmethod
     def load(cls, token_dictionary: DictionarySource, gene_medians: DictionarySource | None = None) -> Self:
-        """Each argument is a dict, or the path of a pickle or JSON file."""
+        """Read and validate a vocabulary. Each argument is a dict, or the path of a pickle or JSON file."""
         token_ids = _check_token_ids(*read_dictionary(token_dictionary, "token_dictionary"))
         if gene_medians is None:
             return cls(token_ids)
@@ -43,7 +43,7 @@ class GeneVocabulary:
 
     @classmethod
     def from_folder(cls, folder: str | os.PathLike[str]) -> Self | None:
-        """The vocabulary saved with a model or a tokenised dataset, if there is one."""
+        """Return the vocabulary saved with a model or a tokenized dataset, or None if there is none."""
         path = Path(folder).expanduser() / "tokenizer.json"
         if not path.is_file():
             return None
@@ -55,7 +55,7 @@ class GeneVocabulary:
 
     @classmethod
     def from_tokenizer(cls, tokenizer: PreTrainedTokenizerBase) -> Self:
-        """The tokenizer's genes, with the medians in the folder that it was loaded from, if any."""
+        """Return the tokenizer's vocabulary, with any medians in the folder that it was loaded from."""
         token_ids = _check_token_ids(tokenizer.get_vocab(), "the tokenizer")
         return cls.load(token_ids, _saved_medians(Path(tokenizer.name_or_path)) if tokenizer.name_or_path else None)
 
@@ -87,11 +87,11 @@ class GeneVocabulary:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Equal for vocabularies that give each token the same id. The medians take no part."""
+        """A short hash of the token ids. It does not depend on the medians."""
         return hashlib.sha256(json.dumps(self.token_ids, sort_keys=True).encode()).hexdigest()[:16]
 
     def tokenizer(self) -> PreTrainedTokenizerFast:
-        """A stock tokenizer of gene ids separated by spaces, which loads without this package."""
+        """Return a stock tokenizer for gene ids separated by spaces, which loads without this package."""
         backend = Tokenizer(models.WordLevel(self.token_ids))
         backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         if self.cls_id is not None:
@@ -107,14 +107,33 @@ class GeneVocabulary:
         self.tokenizer().save_pretrained(os.fspath(folder))
         path = Path(folder, MEDIANS_FILE)
         if self.medians is None:
-            path.unlink(missing_ok=True)  # It would pass for this vocabulary's.
+            path.unlink(missing_ok=True)  # An older file would be loaded as this vocabulary's.
         else:
             path.write_text(json.dumps({"format_version": _FORMAT_VERSION, "medians": self.medians}), encoding="utf-8")
 
 
 def is_special(token: str) -> bool:
-    """A lab's own dictionary may have more than Geneformer's four, such as `<unk>` or a token for each tissue."""
+    """Whether a token is in angle brackets. Besides Geneformer's four, a lab may add `<unk>` or tissue tokens."""
     return token.startswith("<") and token.endswith(">")
+
+
+def number_tokens(genes: Iterable[str], cls_and_eos: bool) -> dict[str, int]:
+    """Return a new token dictionary: the special tokens of V1, or of V2 with `cls_and_eos`, and then `genes`."""
+    specials = [PAD, MASK, CLS, EOS] if cls_and_eos else [PAD, MASK]
+    return {token: token_id for token_id, token in enumerate([*specials, *genes])}
+
+
+def given_vocabulary(token_dictionary: str | None, gene_medians: str | None) -> GeneVocabulary | None:
+    """Load the vocabulary that the flags `--token_dictionary` and `--gene_medians` name, if any."""
+    if gene_medians and not token_dictionary:
+        raise InputError("--gene_medians needs the --token_dictionary that it was made for.")
+    return GeneVocabulary.load(token_dictionary, gene_medians) if token_dictionary else None
+
+
+def require_medians(vocabulary: GeneVocabulary) -> None:
+    """Refuse to tokenize counts for a trained model whose medians are unknown."""
+    if vocabulary.medians is None:
+        raise InputError("Counts are ranked by the medians that the model was trained with. Give --gene_medians.")
 
 
 def _saved_medians(folder: Path) -> Path | None:
@@ -122,6 +141,7 @@ def _saved_medians(folder: Path) -> Path | None:
 
 
 def _check_token_ids(dictionary: Mapping[Any, Any], place: str) -> dict[str, int]:
+    """Validate a token dictionary, and return it as token -> id in order of id. Errors name it as `place`."""
     pairs = list(dictionary.items())
     if PAD in dictionary.values():  # Geneformer's first releases stored id -> name.
         pairs = [(token, int(key) if str(key).isdecimal() else key) for key, token in pairs]
@@ -129,10 +149,10 @@ def _check_token_ids(dictionary: Mapping[Any, Any], place: str) -> dict[str, int
         if not isinstance(token, str) or not isinstance(token_id, numbers.Integral):
             raise InputError(
                 f"{place}: not a token dictionary, since {token!r:.40} maps to {token_id!r:.40}. "
-                "Give the one that maps genes to whole numbers, such as token_dictionary.pkl."
+                "Give the one that maps genes to integers, such as token_dictionary.pkl."
             )
     token_ids = {str(token): int(token_id) for token, token_id in sorted(pairs, key=lambda pair: pair[1])}
-    for token in (PAD, MASK, *((CLS, EOS) if CLS in token_ids or EOS in token_ids else ())):
+    for token in number_tokens([], cls_and_eos=CLS in token_ids or EOS in token_ids):
         if token not in token_ids:
             raise InputError(
                 f"{place}: has no {token}. A gene vocabulary has {PAD}, {MASK} and, in V2, {CLS} and {EOS}."
@@ -147,7 +167,7 @@ def _check_token_ids(dictionary: Mapping[Any, Any], place: str) -> dict[str, int
 
 
 def _check_medians(dictionary: Mapping[Any, Any], place: str, token_ids: dict[str, int]) -> dict[str, float]:
-    """The medians of the vocabulary's genes. NaN stands for a gene that was never detected."""
+    """Validate the medians, and return those of the vocabulary's genes. NaN marks a gene never detected."""
     if "format_version" in dictionary:
         if dictionary["format_version"] != _FORMAT_VERSION:
             raise InputError(f"{place}: format version {dictionary['format_version']} is unknown. Upgrade hf_pretrain.")

@@ -30,7 +30,7 @@ def find_vocabulary(
     vocabulary = found[0]
     for other, place in (of_tokenizer, "processing_class"), (of_model, config.name_or_path):
         if other is not None and other.token_ids != vocabulary.token_ids:
-            raise InputError(f"{place}: has other gene ids than the token dictionary. Tokenise the cells with its own.")
+            raise InputError(f"{place}: has other gene ids than the token dictionary. Tokenize the cells with its own.")
     if gene_medians is not None:
         return GeneVocabulary.load(vocabulary.token_ids, gene_medians)
     medians = (each.medians for each in found if each.medians and each.token_ids == vocabulary.token_ids)
@@ -42,7 +42,7 @@ def check_folder(dataset: Any, vocabulary: GeneVocabulary) -> None:
     if file and file.name.startswith("data-"):  # What `map` wrote may hold other ids than the folder's own files.
         saved = _saved_with(dataset)
         if saved is not None and saved.token_ids != vocabulary.token_ids:
-            raise InputError(f"{file.parent}: was tokenised with other gene ids than the dictionary's. Give its own.")
+            raise InputError(f"{file.parent}: was tokenized with other gene ids than the dictionary's. Give its own.")
 
 
 def _saved_with(dataset: Any) -> GeneVocabulary | None:

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from hf_pretrain import InputError
-from hf_pretrain.data.cells import medians
+from hf_pretrain.data.cells import ranking
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 
 V1 = {"<pad>": 0, "<mask>": 1, "ENSG01": 2, "ENSG02": 3}
@@ -97,13 +97,13 @@ def test_a_wrong_dictionary_is_refused(token_ids, gene_medians, cause):
 
 @pytest.mark.parametrize(("exact_values", "tolerance"), [(10_000, 0), (500, 0.022)])
 def test_medians_are_exact_at_first_then_close_and_never_depend_on_order(exact_values, tolerance, monkeypatch):
-    monkeypatch.setattr(medians, "EXACT_VALUES", exact_values)
+    monkeypatch.setattr(ranking, "EXACT_VALUES", exact_values)
     rng = np.random.default_rng(0)
     genes = np.repeat(np.arange(60), np.arange(60) + 1)
     values = rng.lognormal(1, 1.5, len(genes))
     results = []
     for pieces in (1, 9):
-        estimate = medians.GeneMedians(61)
+        estimate = ranking.GeneMedians(61)
         for piece in np.array_split(rng.permutation(len(genes)), pieces):
             estimate.add(genes[piece], values[piece])
         results.append(estimate.result())

@@ -15,8 +15,7 @@ from scipy import sparse
 
 from hf_pretrain import InputError
 from hf_pretrain.cli import main
-from hf_pretrain.data.cells import matrices, medians, progress, tokenizing
-from hf_pretrain.data.cells import tokenized as dataset_folder
+from hf_pretrain.data.cells import matrices, ranking, tokenized, tokenizing
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from tests.data.cells import count_files as files
 from tests.data.cells.count_files import COUNTS, EXPECTED, GENES, IDS, MEDIANS, SYMBOLS, h5ad, loom, mtx, tokenize
@@ -120,7 +119,7 @@ def test_a_saved_folder_lends_its_vocabulary_and_length():
 
 
 def test_many_files_become_shards_in_input_order(monkeypatch):
-    monkeypatch.setattr(dataset_folder, "SHARD_BYTES", 500)
+    monkeypatch.setattr(tokenized, "SHARD_BYTES", 500)
     monkeypatch.setattr(matrices, "BLOCK_ENTRIES", 40)
     Path("study/a").mkdir(parents=True)
     h5ad(sparse.csr_matrix(COUNTS), path="study/b.h5ad", obs={"age": [30] * 23, "donor": [7] * 23})
@@ -136,7 +135,7 @@ def test_many_files_become_shards_in_input_order(monkeypatch):
 def test_memory_does_not_grow_with_the_cells(layout, monkeypatch):
     monkeypatch.setattr(matrices, "BLOCK_ENTRIES", 10_000)
     monkeypatch.setattr(matrices, "_POINTERS_AT_ONCE", 2_000)
-    monkeypatch.setattr(medians, "EXACT_VALUES", 10_000)
+    monkeypatch.setattr(ranking, "EXACT_VALUES", 10_000)
     tokenize(h5ad())  # Loads the libraries.
     peaks = []
     for copies in (200, 2000):
@@ -232,7 +231,7 @@ def test_a_subset_of_genes_is_warned_of(caplog):
 
 def test_a_dataset_is_replaced_only_on_request_and_only_by_a_whole_one(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(dataset_folder, "SHARD_BYTES", 1)
+        patch.setattr(tokenized, "SHARD_BYTES", 1)
         tokenize([h5ad(), loom()])
     Path("out/notes.txt").write_text("mine")
     before = contents("out")
@@ -249,14 +248,14 @@ def test_a_dataset_is_replaced_only_on_request_and_only_by_a_whole_one(monkeypat
 def test_a_models_tokenizer_is_never_replaced():
     files.VOCABULARY.save("model")
     before = contents("model")
-    with pytest.raises(InputError, match="no tokenised dataset to replace"):
+    with pytest.raises(InputError, match="no tokenized dataset to replace"):
         tokenize(h5ad(), "model", vocabulary=None, overwrite=True)
     assert contents("model") == before
 
 
 def test_a_dataset_that_appears_meanwhile_is_kept(monkeypatch):
     def write_and_lose_the_race(*arguments):
-        dataset_folder.write_dataset(*arguments)
+        tokenized.write_dataset(*arguments)
         Path("other").rename("out")
 
     tokenize(h5ad(), "other", max_length=2)
@@ -268,10 +267,10 @@ def test_a_dataset_that_appears_meanwhile_is_kept(monkeypatch):
 
 
 def test_every_pass_shows_progress(monkeypatch, capsys):
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr("hf_pretrain.data.cells.report.QUIET_SECONDS", 0)
     tokenize(h5ad(sparse.csc_matrix(COUNTS)), vocabulary=None)
     shown = capsys.readouterr().err
-    assert all(bar in shown for bar in ("Checking", "Sorting by cell", "Fitting medians: 100%", "Tokenising: 100%"))
+    assert all(bar in shown for bar in ("Checking", "Sorting by cell", "Fitting medians: 100%", "Tokenizing: 100%"))
 
 
 def test_the_commands_flags(capsys):

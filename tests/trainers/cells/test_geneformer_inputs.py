@@ -76,7 +76,7 @@ def test_the_vocabulary_and_medians_pass_from_dataset_to_model_to_the_next_run(a
     assert trainer_for(model, args, token_dictionary=None).vocabulary.medians == {"gene7": 2.0}
     with pytest.raises(InputError, match="run: has other gene ids"):
         trainer_for(model, args, token_dictionary=SWAPPED)
-    with pytest.raises(InputError, match="cells: was tokenised with other gene ids"):
+    with pytest.raises(InputError, match="cells: was tokenized with other gene ids"):
         trainer_for(bert(), args, dataset, token_dictionary=SWAPPED)
 
 

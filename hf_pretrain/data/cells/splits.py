@@ -1,0 +1,157 @@
+"""Chooses which cells to train on and which to hold out, and numbers their classes.
+
+A split never depends on the run's seed, so runs with different seeds are scored on the same cells.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import Dataset
+
+from hf_pretrain.data.cells.tokenized import TokenizedCells, attribute_names, attribute_of, subset
+from hf_pretrain.errors import InputError, did_you_mean, notify_once
+
+_MAX_HELD_OUT = 10_000
+_MAX_CLASSES = 10_000
+_NO_LABEL = {"", "nan", "na", "n/a", "<na>"}
+
+
+class LabelledCells(NamedTuple):
+    """Datasets of `input_ids` and `labels`, and the name of each class number."""
+
+    train: Dataset
+    held_out: Dataset
+    classes: list[str]
+
+
+def split_cells(
+    cells: TokenizedCells, others: TokenizedCells | None, share: float | None
+) -> tuple[Dataset, Dataset | None]:
+    """Return the cells to train on, and those to evaluate on or None.
+
+    Args:
+        others: The cells to evaluate on, if the user gave any.
+        share: Otherwise this share of `cells` is held out, up to 10,000 of them. None holds out nothing.
+    """
+    if others is not None:
+        _notify_if_same(cells, others)
+        return cells.dataset, others.dataset
+    if share is None:
+        return cells.dataset, None
+    total = len(cells.dataset)
+    count = min(int(share * total), _MAX_HELD_OUT)
+    if not count:
+        notify_once(f"A share of {share} of {total:,} cells is none, so there is no evaluation.")
+        return cells.dataset, None
+    held = np.zeros(total, bool)
+    held[np.random.default_rng(0).choice(total, count, replace=False)] = True
+    notify_once(f"{count:,} of {total:,} cells are held out for evaluation.")
+    return subset(cells.dataset, ~held), subset(cells.dataset, held)
+
+
+def label_cells(
+    cells: TokenizedCells, others: TokenizedCells | None, share: float, label: str, group: str | None = None
+) -> LabelledCells:
+    """Split the cells for classification, and number the values of the attribute `label` into a `labels` column.
+
+    Cells without a value are left out.
+
+    Args:
+        others: The cells to hold out, if the user gave any. Otherwise `share` of each class is held out.
+        group: An attribute such as the donor. Complete groups are held out in place of a share of each class.
+    """
+    codes, classes = _categories(cells.dataset, label)
+    if not 2 <= len(classes) <= _MAX_CLASSES:
+        raise InputError(f"--label {label}: has {len(classes):,} distinct values. Give one with 2 to 10,000 classes.")
+    dataset, known = _with_labels(cells.dataset, codes), codes >= 0
+    if unlabelled := np.count_nonzero(~known):
+        notify_once(f"{unlabelled:,} of {len(codes):,} cells have no {label}, and are left out.")
+
+    if others is None:
+        held = _hold_out_by_class(codes, share) if group is None else _hold_out_groups(cells, group, known, share)
+        if not held.any():
+            raise InputError(f"--held_out {share} leaves no cell to score on. Raise it, or give --eval_data.")
+        held_out, known = subset(dataset, held), known & ~held
+    else:
+        _notify_if_same(cells, others)
+        if group is not None:
+            notify_once("split_by is ignored, because --eval_data is what is held out.")
+        held_out = _label_with_classes(others.dataset, label, classes)
+    if unseen := [classes[code] for code in np.setdiff1d(range(len(classes)), codes[known])]:
+        notify_once(f"No cell of these classes is left to train on: {', '.join(unseen[:10])}.")
+    notify_once(f"{len(classes):,} classes of {label}: {known.sum():,} cells to train on, {len(held_out):,} held out.")
+    return LabelledCells(subset(dataset, known), held_out, classes)
+
+
+def _categories(dataset: Dataset, name: str) -> tuple[np.ndarray, list[str]]:
+    """Return each cell's index among an attribute's sorted values, or -1 if it has none, and those values."""
+    names = attribute_names(dataset)
+    if name not in names:
+        raise InputError(
+            f"The cells have no attribute {name}. They have: {', '.join(names) or 'none'}.{did_you_mean(name, names)} "
+            "Tokenizing keeps those named in --attributes."
+        )
+    values = attribute_of(dataset, name)
+    is_fraction = pa.types.is_floating(values.type) and pc.any(pc.less(pc.floor(values), values)).as_py()
+    if is_fraction or pa.types.is_nested(values.type):
+        raise InputError(f"The attribute {name} holds measurements, not categories. Choose another.")
+    encoded = pc.utf8_trim_whitespace(values.cast(pa.string())).fill_null("").dictionary_encode()
+    found = encoded.dictionary.to_pylist()
+    kept = [value for value in found if value.lower() not in _NO_LABEL]
+    categories = sorted(kept, key=lambda value: (len(value) if value.isdecimal() else np.inf, value))  # 2 before 10.
+    return _renumbered(encoded.indices.to_numpy(), found, categories), categories
+
+
+def _renumbered(codes: np.ndarray, old: list[str], new: list[str]) -> np.ndarray:
+    """Convert indices into `old` to indices into `new`. A name that `new` lacks becomes -1, and -1 stays."""
+    numbers = {name: number for number, name in enumerate(new)}
+    return np.array([*(numbers.get(name, -1) for name in old), -1])[codes]
+
+
+def _with_labels(dataset: Dataset, codes: np.ndarray) -> Dataset:
+    return dataset.select_columns("input_ids").add_column("labels", codes)
+
+
+def _label_with_classes(dataset: Dataset, label: str, classes: list[str]) -> Dataset:
+    """Label evaluation cells with the training data's `classes`, and drop those of any other class."""
+    codes = _renumbered(*_categories(dataset, label), classes)
+    if (codes < 0).all():
+        raise InputError(f"--eval_data: no cell's {label} is a class of --data, such as {classes[0]}.")
+    if left_out := np.count_nonzero(codes < 0):
+        notify_once(f"{left_out:,} cells of --eval_data are not scored: their {label} is missing or not in --data.")
+    return subset(_with_labels(dataset, codes), codes >= 0)
+
+
+def _hold_out_by_class(codes: np.ndarray, share: float) -> np.ndarray:
+    """Return a boolean (cells,) that holds out `share` of each class, leaving at least one cell to train on."""
+    generator, held = np.random.default_rng(0), np.zeros(len(codes), bool)
+    for code in range(codes.max() + 1):
+        members = np.flatnonzero(codes == code)
+        count = min(round(share * len(members)), len(members) - 1)
+        held[generator.choice(members, count, replace=False)] = True
+    return held
+
+
+def _hold_out_groups(cells: TokenizedCells, name: str, labelled: np.ndarray, share: float) -> np.ndarray:
+    """Return a boolean (cells,) that holds out random groups, as many as come nearest to `share`.
+
+    Cells that belong to no group are trained on.
+    """
+    codes, groups = _categories(cells.dataset, name)
+    sizes = np.bincount(codes[labelled & (codes >= 0)], minlength=len(groups))
+    order = np.random.default_rng(0).permutation(np.flatnonzero(sizes))
+    if len(order) < 2:
+        raise InputError(f"--split_by {name}: the labelled cells have fewer than two values of it. Choose another.")
+    totals = sizes[order[:-1]].cumsum()  # The last group always stays in training.
+    count = np.abs(totals - share * labelled.sum()).argmin() + 1
+    chosen = np.sort(order[:count])
+    listed = ", ".join(groups[code] for code in chosen[:10]) + ", ..." * (len(chosen) > 10)
+    notify_once(f"Held out by {name}: {listed}.")
+    return labelled & np.isin(codes, chosen)
+
+
+def _notify_if_same(cells: TokenizedCells, others: TokenizedCells) -> None:
+    if cells.digest == others.digest:
+        notify_once("--eval_data holds the cells of --data, so its scores say nothing of new cells.")
