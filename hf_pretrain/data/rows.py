@@ -1,4 +1,7 @@
-"""What a trainer asks of its data: the batch at any place of any epoch, without reading what comes before it."""
+"""The interface between a trainer and its data: `Rows`, addressed by epoch and position, and `RowStream`, iterated.
+
+Both let a run resume without reading the data that it has already seen.
+"""
 
 import abc
 import hashlib
@@ -15,6 +18,25 @@ from transformers import TrainingArguments
 from hf_pretrain.errors import collecting_notices
 
 IGNORED_LABEL = -100
+LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")
+BOUNDARY_COLUMNS = ("position_ids", "seq_lengths")
+
+# The reasons for which data is dropped, and how a notice words each.
+_WORDING = {
+    "broken_lines": "broken lines",
+    "damaged_files": "damaged files' ends",
+    "escaped_newlines": "literal backslash-n pairs in instructions",
+    "empty_documents": "empty documents",
+    "unpaired_messages": "dialogue messages without a partner",
+    "short_documents": "documents under min_tokens",
+    "short_document_tokens": "tokens in those short documents",
+    "cut_tokens": "tokens of documents longer than a row",
+}
+REASONS = tuple(_WORDING)
+
+# What `fingerprint` samples.
+_SAMPLES = 256
+_COLUMNS = ("input_ids", "labels", "text", "prompt")
 
 
 class Batch(dict[str, Any]):
@@ -22,35 +44,26 @@ class Batch(dict[str, Any]):
 
     lengths: Sequence[int] = ()
     notices: Sequence[str] = ()
-    """What the loader worker that made the batch has to report."""
+    """Notices from the loader worker that made the batch, for the trainer to show."""
     document_starts: np.ndarray | None = None
     """(rows, tokens), true where a document or a row's padding starts, even if the model is not told."""
     example_slots: Sequence[np.ndarray] | None = None
     """If rows are not examples: for each example, the indices of its tokens in the flattened batch."""
 
 
-def as_it_is(item: Any) -> Any:
-    """The `collate_fn` for a dataset that makes its own batches."""
-    return item
-
-
-def notices_for_the_trainer() -> AbstractContextManager[list[str]]:
-    """In a loader worker, collect notices: shown there, each would repeat for every worker and every epoch."""
-    return nullcontext([]) if get_worker_info() is None else collecting_notices(show=False)
-
-
 class Rows(Dataset, abc.ABC):
-    """The same number of rows in every epoch, each decided by the seed, the epoch and its position alone."""
+    """A dataset with the same number of rows in every epoch, each a function of the seed, epoch and position alone."""
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
     @abc.abstractmethod
     def batch(self, epoch: int, positions: Sequence[int]) -> Batch:
-        """The rows at these positions. A position past the end gives a row without labels."""
+        """Return the rows at these positions of an epoch. A position past the end gives a row without labels."""
 
     def __getitems__(self, keys: Sequence[tuple[int, int]]) -> Batch:
-        with notices_for_the_trainer() as notices:
+        """Return the batch for the (epoch, position) keys of a `RowSampler`. `DataLoader` calls this."""
+        with collecting_worker_notices() as notices:
             batch = self.batch(keys[0][0], [position for _, position in keys])
         if notices:
             batch.notices = notices
@@ -59,7 +72,10 @@ class Rows(Dataset, abc.ABC):
 
 @dataclass
 class RowSampler:
-    """Deals consecutive positions to the processes, so that a global batch is the same however it is split."""
+    """A batch sampler that gives each process consecutive positions.
+
+    A global batch therefore holds the same rows however many processes share it.
+    """
 
     num_rows: int
     batch_size: int
@@ -73,8 +89,8 @@ class RowSampler:
         self.epoch = epoch
 
     def __len__(self) -> int:
-        whole, rest = divmod(self.num_rows, self.batch_size * self.num_processes)
-        return whole + (rest > 0 and not self.drop_last) - self.first_batch
+        full_batches, rest = divmod(self.num_rows, self.batch_size * self.num_processes)
+        return full_batches + (rest > 0 and not self.drop_last) - self.first_batch
 
     def __iter__(self) -> Iterator[list[tuple[int, int]]]:
         for batch in range(self.first_batch, self.first_batch + len(self)):
@@ -84,44 +100,46 @@ class RowSampler:
 
 @dataclass(frozen=True)
 class StreamSettings:
+    """What a `RowStream` needs to know about the run. `batch_size` is per process."""
+
     batch_size: int
     batches_per_step: int
     process: int
     processes: int
     on_any_process: Callable[[bool], bool]
+    """A collective that returns whether its argument is true on any process."""
     loader_options: dict[str, Any]
+    """Keywords for a `DataLoader`."""
 
 
 class RowStream(abc.ABC):
-    """Data that cannot be addressed: it is its own endless loader, and saves its position in each checkpoint."""
+    """An endless loader for data without random access. It saves its own position in each checkpoint."""
 
     @abc.abstractmethod
     def start(self, settings: StreamSettings) -> None:
-        """Go to the beginning."""
+        """Go to the beginning of the data."""
 
     @abc.abstractmethod
     def __iter__(self) -> Iterator[Batch]: ...
 
     @abc.abstractmethod
     def dropped(self) -> dict[str, float]:
-        """What has been left out so far, under the same names in every process."""
+        """Return the counts of dropped data so far, by reason. Every process must return the same keys."""
 
     @abc.abstractmethod
-    def save(self, checkpoint: Path) -> None: ...
+    def save(self, checkpoint: Path) -> None:
+        """Write this process's position into a checkpoint folder."""
 
     @abc.abstractmethod
-    def load(self, checkpoint: Path) -> None: ...
-
-
-# Tells one training set from another at a cost that does not grow with its size.
-
-
-_SAMPLES = 256
-_COLUMNS = ("input_ids", "labels", "text", "prompt")
+    def load(self, checkpoint: Path) -> None:
+        """Go to the position that `save` wrote."""
 
 
 def fingerprint(dataset: Any) -> str | None:
-    """The dataset's own `digest`, or else its size and a digest of examples spread over it. A stream has neither."""
+    """Return a short text that identifies a dataset, at a cost that does not grow with its size.
+
+    It is the dataset's own `digest`, or else its size and a digest of examples spread over it. A stream gives None.
+    """
     if isinstance(digest := getattr(dataset, "digest", None), str):
         return digest
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
@@ -131,10 +149,32 @@ def fingerprint(dataset: Any) -> str | None:
         return size
     indices = np.unique(np.linspace(0, len(dataset) - 1, _SAMPLES).astype(np.int64)).tolist()
     digest = _digest(dataset, indices)
-    return f"{size} ({digest})" if digest == _digest(dataset, indices) else size  # Some crop at random.
+    # A dataset that crops or augments at random gives another digest each time, so only its size can be compared.
+    return f"{size} ({digest})" if digest == _digest(dataset, indices) else size
+
+
+def describe_dropped(counts: Mapping[str, float]) -> str:
+    """Return the counts of dropped data as a phrase, such as "3 broken lines, 1 empty documents"."""
+    return ", ".join(f"{counts[reason]:,.0f} {words}" for reason, words in _WORDING.items() if counts.get(reason))
+
+
+def data_seed(args: TrainingArguments) -> int:
+    """Return the seed of the data's order, windows and masks."""
+    return args.seed if args.data_seed is None else args.data_seed
+
+
+def as_it_is(item: Any) -> Any:
+    """Return the item unchanged. This is the `collate_fn` for a dataset that makes its own batches."""
+    return item
+
+
+def collecting_worker_notices() -> AbstractContextManager[list[str]]:
+    """Collect notices inside a loader worker, where showing them would repeat each for every worker and epoch."""
+    return nullcontext([]) if get_worker_info() is None else collecting_notices(show=False)
 
 
 def _digest(dataset: Any, indices: list[int]) -> str:
+    """Hash the tokens or the text of the examples at these indices."""
     digest = hashlib.sha256()
     for example in map(dataset.__getitem__, indices):
         values: list[Any] = [*map(example.get, _COLUMNS)] if isinstance(example, Mapping) else [example]
@@ -143,29 +183,3 @@ def _digest(dataset: Any, indices: list[int]) -> str:
             if isinstance(plain, str | list | int):  # Anything else might print its address.
                 digest.update(repr(plain).encode())
     return digest.hexdigest()[:12]
-
-
-_WORDING = {
-    "broken_lines": "broken lines",
-    "damaged_files": "damaged files' ends",
-    "escaped_newlines": "literal backslash-n pairs in instructions",
-    "empty_documents": "empty documents",
-    "unpaired_messages": "dialogue messages without a partner",
-    "short_documents": "documents under min_tokens",
-    "short_document_tokens": "tokens in those short documents",
-    "cut_tokens": "tokens of documents longer than a row",
-}
-REASONS = tuple(_WORDING)
-
-
-def describe_dropped(counts: Mapping[str, float]) -> str:
-    return ", ".join(f"{counts[reason]:,.0f} {words}" for reason, words in _WORDING.items() if counts.get(reason))
-
-
-LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")
-BOUNDARY_COLUMNS = ("position_ids", "seq_lengths")
-
-
-def data_seed(args: TrainingArguments) -> int:
-    """The seed of the data's order, windows and masks."""
-    return args.seed if args.data_seed is None else args.data_seed

@@ -1,4 +1,4 @@
-"""What a recipe needs around a trainer. `text`, `cells` and `ppo` add what their own recipes share."""
+"""Helpers for writing a recipe. The modules `text`, `cells` and `ppo` add those for one kind of recipe."""
 
 from hf_pretrain.data.rows import data_seed
 from hf_pretrain.distributed.launching import global_batch_size

@@ -14,7 +14,7 @@ from transformers import DataCollatorForLanguageModeling, DataCollatorWithFlatte
 from hf_pretrain import CausalLMTrainer, InputError, PackingCollator
 from hf_pretrain.data.rows import LOSS_MASKS
 from hf_pretrain.data.text import Corpus, LengthFilter
-from hf_pretrain.data.text.encoder import Encoder
+from hf_pretrain.data.text.tokenizing import Encoder
 from hf_pretrain.files import cache
 from tests.launch import launch, launched_arguments
 from tests.trainers.decoders import VOCAB, assert_same_weights, decoder, separate_loss, stepped

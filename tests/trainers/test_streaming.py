@@ -12,9 +12,9 @@ import torch
 
 from hf_pretrain import CausalLMTrainer, CharTokenizer, InputError
 from hf_pretrain.data.text import Corpus
+from hf_pretrain.data.text.blocks import WorkerShard
 from hf_pretrain.data.text.dataset_stream import as_stream
-from hf_pretrain.data.text.encoder import Encoder
-from hf_pretrain.data.text.lanes import Lane
+from hf_pretrain.data.text.tokenizing import Encoder
 from tests.trainers.decoders import assert_same_weights, decoder, logged
 
 TOKENIZER = CharTokenizer.from_text("0123456789")
@@ -103,12 +103,12 @@ def test_readers_share_no_epoch_or_position_through_the_users_dataset(make_strea
         return next(iter(reader))[0].input_ids.tolist()
 
     dataset = make_stream("generator")
-    stream, lane = as_stream(dataset, TOKENIZER), Lane(0, 1, 0, 1)
-    reader = stream.reader(lane, None, 0)
+    stream, worker_shard = as_stream(dataset, TOKENIZER), WorkerShard(0, 1, 0, 1)
+    reader = stream.reader(worker_shard, None, 0)
     first = first_document(reader)
-    assert first_document(stream.reader(lane, None, 0, reader.cursor())) != first
-    assert first_document(stream.reader(lane, None, 1)) == first
-    stream.reader(lane, 1, 3)
+    assert first_document(stream.reader(worker_shard, None, 0, reader.cursor())) != first
+    assert first_document(stream.reader(worker_shard, None, 1)) == first
+    stream.reader(worker_shard, 1, 3)
     assert dataset.epoch == 0
 
 
@@ -125,15 +125,15 @@ def test_accumulated_equals_one_large_batch_across_an_epochs_end(make_stream, ar
     assert_same_weights(trainers[0].model, trainers[1].model)
 
 
-def test_resuming_tokenises_nothing_twice(make_stream, arguments, monkeypatch):
-    tokenised, encode = [], Encoder.__call__
-    monkeypatch.setattr(Encoder, "__call__", lambda self, batch, epoch: tokenised.extend(batch) or encode(self, batch))
+def test_resuming_tokenizes_nothing_twice(make_stream, arguments, monkeypatch):
+    tokenized, encode = [], Encoder.__call__
+    monkeypatch.setattr(Encoder, "__call__", lambda self, batch, epoch: tokenized.extend(batch) or encode(self, batch))
     args = arguments(max_steps=8, save_strategy="steps", save_steps=5)
     trainer_for(make_stream("corpus"), args).train()
-    unbroken, tokenised[:] = list(tokenised), []
+    unbroken, tokenized[:] = list(tokenized), []
     trainer_for(make_stream("corpus"), args).train(f"{args.output_dir}/checkpoint-5")
-    assert 0 < len(tokenised) < len(unbroken) / 2
-    assert tokenised == unbroken[-len(tokenised) :]
+    assert 0 < len(tokenized) < len(unbroken) / 2
+    assert tokenized == unbroken[-len(tokenized) :]
 
 
 def test_another_worker_count_is_refused_on_resuming(make_stream, arguments):

@@ -1,4 +1,4 @@
-"""Rows from a user's own collator, with the loss masks and document boundaries that it left out put back."""
+"""Batches from a user's own collator, with the loss masks and document boundaries that it dropped applied again."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from hf_pretrain.data.text.columns import (
     LEGACY_NOTICE,
     TOKEN_COLUMNS,
     Example,
-    is_marked,
+    has_masks_or_boundaries,
     may_be_packed,
     notify_of_ignored_columns,
 )
@@ -21,7 +21,7 @@ from hf_pretrain.errors import InputError, notify_once
 
 
 class CollatedRows(Rows):
-    """A dataset's examples, given as they are to a collator.
+    """Rows made by passing a dataset's examples, unchanged, to a collator.
 
     Args:
         eos_token_ids: For the notice that a collator has removed their labels.
@@ -39,20 +39,20 @@ class CollatedRows(Rows):
         self.dataset, self.collate, self.seed = dataset, collate, seed
         self._eos_token_ids, self._legacy = torch.tensor(eos_token_ids, dtype=torch.long), legacy
         self._order = np.arange(len(dataset))
-        self._arranged_for: int | None = None
-        # A batch with positions may take a path with collectives, so either all processes add them, or none does.
-        self._has_peers = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self._shuffled_epoch: int | None = None
+        # `position_ids` can select a code path with collectives, so either all processes add them, or none does.
+        self._is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         samples = (dataset[index] for index in spread_over(len(dataset)))
-        self._always_add_positions = self._has_peers and any(map(_comes_packed, samples))
+        self._always_add_positions = self._is_distributed and any(map(_is_packed, samples))
 
     def __len__(self) -> int:
         return len(self._order)
 
     def batch(self, epoch: int, positions: Sequence[int]) -> Batch:
-        if self.seed is not None and epoch != self._arranged_for:
+        if self.seed is not None and epoch != self._shuffled_epoch:
             self._order = np.random.default_rng([self.seed, epoch]).permutation(len(self))
-            self._arranged_for = epoch
-        # Only the collator knows what its rows look like, so a batch past the end is a real one, less its labels.
+            self._shuffled_epoch = epoch
+        # Only the collator knows what its rows look like, so a batch past the end is a real one without labels.
         indices = [int(self._order[at]) for at in positions if at < len(self)]
         examples = [self.dataset[index] for index in indices or [0]]
         given = [dict(example) if isinstance(example, Mapping) else {} for example in examples]  # It may pop columns.
@@ -66,8 +66,9 @@ class CollatedRows(Rows):
         else:
             batch.lengths = [len(row) for row in batch["input_ids"]]
         if batch["labels"].shape == batch["input_ids"].shape:
-            self._complete(batch, given)
-        if (missing := len(positions) - len(examples)) and len(batch["input_ids"]) == len(examples):
+            self._apply_masks_and_boundaries(batch, given)
+        missing = len(positions) - len(examples)
+        if missing and len(batch["input_ids"]) == len(examples):
             batch.example_slots = list(np.arange(batch["input_ids"].numel()).reshape(len(examples), -1))
         if batch.example_slots is not None:  # Processes gather their predictions, so each needs as many.
             batch.example_slots = [*batch.example_slots, *[np.arange(0)] * missing]
@@ -77,31 +78,34 @@ class CollatedRows(Rows):
             batch.lengths = ()
         return batch
 
-    def _complete(self, batch: Batch, examples: list[dict[str, Any]]) -> None:
+    def _apply_masks_and_boundaries(self, batch: Batch, examples: list[dict[str, Any]]) -> None:
+        """Update the labels and `position_ids` of a collated batch, in place, from the examples' own columns."""
         self._notify_of_removed_columns(examples)
-        marked = any(map(is_marked, examples))
-        if marked and self._legacy:
-            notify_once(LEGACY_NOTICE)
-        if self._legacy or "shift_labels" in batch:  # Such a collator has chosen every target itself.
-            if marked and not self._legacy:
-                _notify_of_lost_marks(examples, "returns shift_labels")
+        marked = any(map(has_masks_or_boundaries, examples))
+        if self._legacy:
+            if marked:
+                notify_once(LEGACY_NOTICE)
+            return
+        if "shift_labels" in batch:  # Such a collator has chosen every target itself.
+            if marked:
+                _notify_of_lost_columns(examples, "returns shift_labels")
             return
 
         flattened = len(batch["input_ids"]) != len(examples)
-        may_predict = flattened and self.seed is None
+        may_predict = flattened and self.seed is None  # Only evaluation and prediction are unshuffled.
         spans = _find_spans(batch, examples) if marked or may_predict else None
         if marked and spans is None:
-            _notify_of_lost_marks(examples, "changes or moves the tokens")
+            _notify_of_lost_columns(examples, "changes or moves the tokens")
         if may_predict and spans is None:
             notify_once("The data_collator's rows cannot be traced to the examples, so predict returns those rows.")
         elif may_predict and spans is not None:
             batch.example_slots = [span.slots(batch["input_ids"].shape[1]) for span in spans]
 
-        trained, starts = _marks_of(batch, spans or [])
+        trained, starts = _masks_and_starts(batch, spans or [])
         self._notify_of_hidden_eos(batch, examples, trained & ~starts)
         mask = batch.get("attention_mask")
         if (mask is None or mask.ndim == 2) and (starts.any() or self._always_add_positions):
-            if "position_ids" in batch or self._always_add_positions or not self._has_peers:
+            if "position_ids" in batch or self._always_add_positions or not self._is_distributed:
                 _separate_documents(batch, starts)
                 trained &= ~starts
             else:
@@ -113,26 +117,26 @@ class CollatedRows(Rows):
             batch["labels"] = batch["labels"].masked_fill(~trained, IGNORED_LABEL)
 
     def _notify_of_removed_columns(self, examples: list[dict[str, Any]]) -> None:
-        """Under `remove_unused_columns`, Trainer's wrapper hides from the collator what the model does not take."""
+        """Give a notice for the columns that Trainer's `remove_unused_columns` hides from the collator."""
         if (passed_on := getattr(self.collate, "signature_columns", None)) is not None:
             used = {*passed_on, *TOKEN_COLUMNS}
             for example in examples:
                 notify_of_ignored_columns(example, used)
 
     def _notify_of_hidden_eos(self, batch: Batch, examples: list[dict[str, Any]], trained: Tensor) -> None:
-        """Look for an EOS that follows a labelled token and has no label, in a batch where no EOS has one."""
+        """Give a notice if no EOS in the batch has a label, although one follows a labelled token."""
         labelled = batch["labels"] != IGNORED_LABEL
         is_eos = torch.isin(batch["input_ids"], self._eos_token_ids.to(labelled.device)) & _real_tokens(batch) & trained
         if (is_eos & labelled)[:, 1:].any() or not (is_eos[:, 1:] & labelled[:, :-1]).any():
             return
-        if any(map(self._wants_an_eos, examples)):
+        if any(map(self._has_eos_target, examples)):
             notify_once(
                 "The data_collator removes the labels of EOS tokens, so the model will not learn to stop. This "
                 "happens when the padding token is the EOS. Use another padding token, or pass no collator."
             )
 
-    def _wants_an_eos(self, example: dict[str, Any]) -> bool:
-        """False if the example itself has no EOS to predict, so that what looks like one in its row is padding."""
+    def _has_eos_target(self, example: dict[str, Any]) -> bool:
+        """Return whether the example has an EOS to predict. If not, any EOS id in its row is padding."""
         labels = example.get("labels", example.get("input_ids"))
         return labels is None or bool(np.isin(np.asarray(labels).ravel()[1:], self._eos_token_ids.numpy()).any())
 
@@ -146,14 +150,16 @@ class _Span(NamedTuple):
     stop: int
 
     def slots(self, width: int) -> np.ndarray:
+        """Return the indices of the example's tokens in the flattened batch."""
         return self.row * width + np.arange(self.start, self.stop)
 
 
-def _comes_packed(example: Any) -> bool:
+def _is_packed(example: Any) -> bool:
     return isinstance(example, Mapping) and may_be_packed(example)
 
 
-def _notify_of_lost_marks(examples: list[dict[str, Any]], reason: str) -> None:
+def _notify_of_lost_columns(examples: list[dict[str, Any]], reason: str) -> None:
+    """Give a notice that the examples' masks and boundaries cannot be applied to the collator's batch."""
     names = [name for name in (*LOSS_MASKS, *BOUNDARY_COLUMNS) if any(row.get(name) is not None for row in examples)]
     listed = ", ".join(f"`{name}`" for name in names or ["attention_mask"])
     notify_once(
@@ -163,6 +169,7 @@ def _notify_of_lost_marks(examples: list[dict[str, Any]], reason: str) -> None:
 
 
 def _real_tokens(batch: Batch) -> Tensor:
+    """Return a (rows, tokens) mask that is false on padding."""
     mask = batch.get("attention_mask")
     if mask is not None and mask.shape == batch["input_ids"].shape:
         return mask != 0
@@ -170,7 +177,7 @@ def _real_tokens(batch: Batch) -> Tensor:
 
 
 def _find_spans(batch: Batch, examples: list[dict[str, Any]]) -> list[_Span] | None:
-    """Each example in its own row, or all of them end to end in one. None if the batch is laid out in another way."""
+    """Locate the examples in a batch: each in its own row, or all end to end in one. Otherwise return None."""
     rows, real = batch["input_ids"].cpu().numpy(), _real_tokens(batch).cpu().numpy()
     flattened = len(rows) != len(examples)
     if flattened and len(rows) != 1:
@@ -183,7 +190,7 @@ def _find_spans(batch: Batch, examples: list[dict[str, Any]]) -> list[_Span] | N
         return None
     spans: list[_Span] = []
     for index, example in enumerate(read):
-        row, length = 0 if flattened else index, len(example.input_ids)
+        row, length = (0 if flattened else index), len(example.input_ids)
         if flattened:
             candidates = [spans[-1].stop if spans else 0]
         else:  # After any padding that the mask shows, or else at the row's end.
@@ -198,10 +205,10 @@ def _find_spans(batch: Batch, examples: list[dict[str, Any]]) -> list[_Span] | N
     return spans
 
 
-def _marks_of(batch: Batch, spans: list[_Span]) -> tuple[Tensor, Tensor]:
-    """Which tokens may have labels, and which start a document after another in their row. Both are (rows, tokens).
+def _masks_and_starts(batch: Batch, spans: list[_Span]) -> tuple[Tensor, Tensor]:
+    """Return two (rows, tokens) masks: tokens that may have labels, and tokens that start a row's later documents.
 
-    The marks come from the examples, and from any columns that the collator has made or passed on.
+    They come from the examples, and from any columns that the collator has made or passed on.
     """
     real = _real_tokens(batch)
     trained, starts = torch.ones_like(real), torch.zeros_like(real)
@@ -214,15 +221,16 @@ def _marks_of(batch: Batch, spans: list[_Span]) -> tuple[Tensor, Tensor]:
             trained &= batch[name] != 0
 
     neighbours = real[:, 1:] & real[:, :-1]
-    if (mask := batch.get("attention_mask")) is not None and mask.shape == real.shape:
+    mask, position_ids = batch.get("attention_mask"), batch.get("position_ids")
+    if mask is not None and mask.shape == real.shape:
         starts[:, 1:] |= neighbours & (mask[:, 1:] != mask[:, :-1])
-    if (position_ids := batch.get("position_ids")) is not None and position_ids.shape == real.shape:
+    if position_ids is not None and position_ids.shape == real.shape:
         starts[:, 1:] |= neighbours & (position_ids[:, 1:] == 0)
     return trained, starts
 
 
 def _separate_documents(batch: Batch, starts: Tensor) -> None:
-    """Say in `position_ids` where documents start, unless they say so already, and leave the mask to mark padding."""
+    """Restart `position_ids` at each document, in place, and reduce `attention_mask` to marking padding."""
     real, given = _real_tokens(batch), batch.get("position_ids")
     if "attention_mask" in batch:
         batch["attention_mask"] = real.to(batch["attention_mask"].dtype)

@@ -1,4 +1,4 @@
-"""What an example's columns say about its tokens: the padding, what is trained on, and where documents start."""
+"""Reads a tokenized example's columns: its padding, its loss masks, and where its documents start."""
 
 import numbers
 import re
@@ -13,11 +13,11 @@ from hf_pretrain.errors import InputError, notify_once
 TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", *LOSS_MASKS, *BOUNDARY_COLUMNS)
 
 LEGACY_NOTICE = (
-    "This run began when loss masks, the boundaries in packed rows and a repeated BOS were not heeded. It goes on "
-    "as it began, to keep its data order. A new run from its weights heeds them."
+    "This run began on a release that ignored loss masks and the boundaries in packed rows, and kept a repeated BOS. "
+    "It goes on as it began, to keep its data order. A new run from its weights uses the masks and boundaries."
 )
 
-_ABOUT_THE_LOSS = re.compile(r"mask|weight|loss|label|advantage", re.IGNORECASE)
+_LOSS_RELATED_NAME = re.compile(r"mask|weight|loss|label|advantage", re.IGNORECASE)
 _TOKENIZER_BYPRODUCTS = ("special_tokens_mask", "offset_mapping", "word_ids", "length")
 _NO_BOUNDARIES = np.zeros(0, dtype=np.int64)
 
@@ -30,14 +30,14 @@ class Example(NamedTuple):
     loss_mask: np.ndarray | None = None
     """(tokens,), true where a token is to be predicted."""
     boundaries: np.ndarray = _NO_BOUNDARIES
-    """Where each document but the first starts."""
+    """(documents - 1,), the index at which each document but the first starts."""
 
     @classmethod
     def read(cls, example: Mapping[str, Any], legacy: bool = False) -> Self:
         """Read and check the `TOKEN_COLUMNS`. A null counts as absent, and labels default to the ids.
 
         Args:
-            legacy: Leave out loss masks and boundaries, for a run that began without them.
+            legacy: Ignore loss masks and boundaries, to resume a run that began without them.
         """
         if not isinstance(example, Mapping) or example.get("input_ids") is None:
             found = f"has only {sorted(example)}" if isinstance(example, Mapping) else f"is a {type(example).__name__}"
@@ -55,33 +55,35 @@ class Example(NamedTuple):
         attention_mask = _per_token(example, "attention_mask")
         real = slice(None) if attention_mask is None else attention_mask != 0
         if legacy:
-            if is_marked(example):
+            if has_masks_or_boundaries(example):
                 notify_once(LEGACY_NOTICE)
             return cls(input_ids[real], labels[real])
         return cls(input_ids[real], labels[real], _loss_mask(example, real), _boundaries(example, attention_mask, real))
 
     @property
-    def has_marks(self) -> bool:
+    def has_masks_or_boundaries(self) -> bool:
         return self.loss_mask is not None or len(self.boundaries) > 0
 
     @property
     def masked_labels(self) -> np.ndarray:
+        """The labels, with -100 wherever the loss mask is false."""
         return self.labels if self.loss_mask is None else np.where(self.loss_mask, self.labels, IGNORED_LABEL)
 
 
-def is_marked(example: Mapping[str, Any]) -> bool:
-    """Whether the example has a loss mask, or a column that can mark boundaries. Nothing is checked."""
+def has_masks_or_boundaries(example: Mapping[str, Any]) -> bool:
+    """Return whether the example has a loss mask, or a column that can mark boundaries. Nothing is validated."""
     return any(example.get(name) is not None for name in LOSS_MASKS) or may_be_packed(example)
 
 
 def may_be_packed(example: Mapping[str, Any]) -> bool:
+    """Return whether the example has a column that can mark boundaries between documents."""
     if any(example.get(name) is not None for name in BOUNDARY_COLUMNS):
         return True
     return example.get("attention_mask") is not None and bool((np.asarray(example["attention_mask"]) > 1).any())
 
 
 def notify_of_ignored_columns(example: Any, used: Collection[str] = TOKEN_COLUMNS) -> None:
-    """Name each column outside `used` that could be meant to change the loss. Metadata, such as a URL, is not."""
+    """Give a notice for each column outside `used` that could be meant to change the loss, unlike a URL or an id."""
     if not isinstance(example, Mapping):
         return
     for name, value in example.items():
@@ -92,12 +94,12 @@ def notify_of_ignored_columns(example: Any, used: Collection[str] = TOKEN_COLUMN
 
 
 def _could_change_the_loss(name: str, value: Any) -> bool:
-    """A list of numbers could, under any name. So could one number, under a name such as `weight`."""
+    """Return whether a column holds a list of numbers, or has a name such as `weight`."""
     if value is None or isinstance(value, str) or name in _TOKENIZER_BYPRODUCTS:
         return False
-    if name == "token_type_ids":  # Many tokenizers add zeros unasked.
+    if name == "token_type_ids":  # Many tokenizers add zeros by default.
         return bool(np.asarray(value).any())
-    if _ABOUT_THE_LOSS.search(name):
+    if _LOSS_RELATED_NAME.search(name):
         return True
     if not isinstance(value, list | tuple):
         return getattr(value, "ndim", 0) > 0
@@ -107,6 +109,7 @@ def _could_change_the_loss(name: str, value: Any) -> bool:
 
 
 def _per_token(example: Mapping[str, Any], name: str) -> np.ndarray | None:
+    """Return a column with one number for each token, or None if it is absent."""
     if example.get(name) is None:
         return None
     column, length = _numbers(example, name), len(example["input_ids"])
@@ -118,6 +121,7 @@ def _per_token(example: Mapping[str, Any], name: str) -> np.ndarray | None:
 
 
 def _numbers(example: Mapping[str, Any], name: str) -> np.ndarray:
+    """Return a column as a numeric array, or raise `InputError`."""
     try:
         column = np.asarray(example[name])
         if column.dtype.kind in "biu" or (column.dtype.kind == "f" and not np.isnan(column).any()):
@@ -128,7 +132,7 @@ def _numbers(example: Mapping[str, Any], name: str) -> np.ndarray:
 
 
 def _loss_mask(example: Mapping[str, Any], real: np.ndarray | slice) -> np.ndarray | None:
-    """The tokens that every mask keeps."""
+    """Return the AND of the example's loss masks over its real tokens, or None if it has none."""
     kept = None
     for name in LOSS_MASKS:
         if (column := _per_token(example, name)) is None:
@@ -143,7 +147,7 @@ def _loss_mask(example: Mapping[str, Any], real: np.ndarray | slice) -> np.ndarr
 
 
 def _boundaries(example: Mapping[str, Any], attention_mask: np.ndarray | None, real: np.ndarray | slice) -> np.ndarray:
-    """A document starts wherever any column says so."""
+    """Return the indices, among the real tokens, at which any column starts a new document."""
     changes = []  # For each token but the first, whether it starts a document.
     if attention_mask is not None and attention_mask.max(initial=0) > 1:
         changes.append(np.diff(attention_mask[real]) != 0)
@@ -158,7 +162,7 @@ def _boundaries(example: Mapping[str, Any], attention_mask: np.ndarray | None, r
 
 
 def _document_numbers(lengths: np.ndarray, input_ids: np.ndarray, real: np.ndarray | slice) -> np.ndarray:
-    """The document of each real token. `lengths` may count the padding or not."""
+    """Return the document number of each real token. `lengths` may or may not count the padding."""
     if lengths.ndim != 1 or (lengths < 0).any() or (lengths % 1).any():
         raise InputError(f"A row's `seq_lengths` is {lengths.tolist()!r:.40}, but must be a list of token counts.")
     if (total := lengths.sum()) not in (len(input_ids), len(input_ids[real])):

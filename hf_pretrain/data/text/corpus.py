@@ -1,4 +1,4 @@
-"""Documents in users' files, to be tokenised once or streamed."""
+"""`Corpus`: the documents in a user's files, to be tokenized once into a cache, or streamed."""
 
 import copy
 import dataclasses
@@ -21,10 +21,8 @@ from hf_pretrain.data.rows import describe_dropped
 from hf_pretrain.data.text.columns import Example
 from hf_pretrain.data.text.corpus_stream import CorpusStream
 from hf_pretrain.data.text.documents import Document, Documents, open_tokens, write_tokens
-from hf_pretrain.data.text.encoder import Encoder, LengthFilter
-from hf_pretrain.data.text.held_out import choose_held_out
-from hf_pretrain.data.text.parallel import map_in_order
-from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, find_shards, size_of
+from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, choose_held_out, find_shards, take_batch
+from hf_pretrain.data.text.tokenizing import Encoder, LengthFilter, map_in_order
 from hf_pretrain.errors import InputError, collecting_notices, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.finding import PathLike
@@ -34,7 +32,7 @@ _KEEP_EVERYTHING = LengthFilter()
 
 
 class Corpus:
-    """Each of `paths` is a source: a file, a folder, a glob, a `datasets` folder or a Hub dataset's name.
+    """Documents from one or more sources. Each path is a file, folder, glob, saved dataset or Hub dataset name.
 
     Args:
         weights: Each source's share of the tokens. Sources then repeat until every one has been used in full.
@@ -62,10 +60,11 @@ class Corpus:
 
     @property
     def files(self) -> list[Path]:
+        """The local files of all sources."""
         return [shard.origin for shard in itertools.chain(*self._sources) if isinstance(shard.origin, Path)]
 
     def texts(self) -> Iterator[str]:
-        """Every document's text, once. A dialogue gives each turn."""
+        """Yield every document's text once. A dialogue yields each turn."""
         dropped = Counter[str]()
         for shard in itertools.chain(*self._sources):
             for _, raw in shard.read(self._options, dropped):
@@ -75,7 +74,7 @@ class Corpus:
         self._report(dropped)
 
     def hold_out(self) -> tuple[Self, Self | None]:
-        """The corpus without a fixed sample of under 1% of each source, and that sample if any document fits it."""
+        """Split off a fixed sample of under 1% of each source. Return the rest, and the sample or None if empty."""
         train, held_out = copy.copy(self), copy.copy(self)
         train._sources, held_out._sources, held_out._weights = [], [], None
         for shards in self._sources:
@@ -83,36 +82,55 @@ class Corpus:
             pairs = [shard.split(frozenset(chosen.get(str(index), ()))) for index, shard in enumerate(shards)]
             train._sources.append([rest for rest, _ in pairs])
             held_out._sources.append([sample for _, sample in pairs if sample.only])
-        return train, held_out if any(held_out._sources) else None
-
-    def _held_out_numbers(self, shards: list[Shard]) -> dict[str, list[int]]:
-        key = ["held out", self._key(shards)]
-        return cache.cached(key, lambda _: {"numbers": choose_held_out(shards, self._options)})[1]["numbers"]
+        return train, (held_out if any(held_out._sources) else None)
 
     def tokenize(
         self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter = _KEEP_EVERYTHING, workers: int = 0
     ) -> Documents:
-        """The documents from the token cache, which `workers` processes (by default, one a core) fill once."""
+        """Return the documents from the token cache, filling it first on `workers` processes (0: one per core)."""
         encoder = Encoder(tokenizer, length_filter)
         key = ["documents", self.stamp(), cache.tokenizer_stamp(tokenizer), dataclasses.astuple(length_filter)]
-        # The bare key names an entry with legacy reading, which still serves if that reading changes nothing.
-        if cache.has(key) and not self._depends_on_the_reading(tokenizer):
+        # An entry under the bare key was written with legacy reading. It is reused if that makes no difference.
+        if cache.has(key) and not self._legacy_reading_differs(tokenizer):
             return self._documents(key, encoder, workers)
         documents = self._documents([*key, "masks, boundaries and one BOS"], encoder, workers)
         documents.read_as_legacy = functools.partial(self._legacy_documents, key, encoder, workers)
         return documents
 
+    def stream(
+        self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter = _KEEP_EVERYTHING
+    ) -> CorpusStream:
+        """Return the documents as a stream that is tokenized during training."""
+        # Streaming is meant to avoid a full pass over the data, so the digest uses file sizes in place of contents.
+        sizes = [[(shard.size, sorted(shard.without)) for shard in shards] for shards in self._sources]
+        identity = [sizes, sorted(tokenizer.get_vocab().items())]
+        digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+        return CorpusStream(self._sources, self._weights, self._options, Encoder(tokenizer, length_filter), digest)
+
+    def stamp(self) -> Any:
+        """Return a cache key that changes with the files or the way they are read."""
+        return [self._key(shards) for shards in self._sources]
+
+    def _held_out_numbers(self, shards: list[Shard]) -> dict[str, list[int]]:
+        key = ["held out", self._key(shards)]
+        return cache.cached(key, lambda _: {"numbers": choose_held_out(shards, self._options)})[1]["numbers"]
+
     def _legacy_documents(self, key: Any, encoder: Encoder, workers: int) -> Documents | None:
-        if not self._depends_on_the_reading(encoder.tokenizer):
+        """Return the documents as `Encoder(legacy=True)` reads them, or None if that makes no difference."""
+        if not self._legacy_reading_differs(encoder.tokenizer):
             return None
         return self._documents(key, dataclasses.replace(encoder, legacy=True), workers)
 
-    def _depends_on_the_reading(self, tokenizer: PreTrainedTokenizerBase) -> bool:
-        """Whether any record has a loss mask, a boundary or a BOS of its own. Reads the files once, for all runs."""
+    def _legacy_reading_differs(self, tokenizer: PreTrainedTokenizerBase) -> bool:
+        """Return whether any record has a loss mask, a boundary or its own BOS. The answer is cached."""
         bos = tokenizer.bos_token
 
         def differs(raw: Raw) -> bool:
-            return raw.has_marks if isinstance(raw, Example) else bool(bos) and raw[0].lstrip().startswith(bos)
+            return (
+                raw.has_masks_or_boundaries
+                if isinstance(raw, Example)
+                else bool(bos) and raw[0].lstrip().startswith(bos)
+            )
 
         def scan(_: Path | None = None) -> cache.Summary:
             shards = itertools.chain(*self._sources)
@@ -122,42 +140,29 @@ class Corpus:
 
         key = ["depends on the reading", self.stamp(), bos]
         summary = cache.cached(key, scan)[1] if cache.has(key) or cache.is_writable() else scan()
-        _repeat_notices(summary)
+        _replay_notices(summary)
         return summary["found"]
 
     def _documents(self, key: Any, encoder: Encoder, workers: int) -> Documents:
+        """Open the cache entry under `key`, writing it first if needed, and apply the sources' weights."""
         entry, summary = cache.cached(key, lambda entry: self._write(entry, encoder, workers))
-        _repeat_notices(summary)
+        _replay_notices(summary)
         self._report(summary["dropped"])
         documents = open_tokens(entry, summary["digest"])
         if not len(documents):
-            raise InputError(
-                f"{self}: holds no documents{' of min_tokens' if encoder.length_filter.min_tokens else ''}."
-            )
+            qualifier = " of min_tokens" if encoder.length_filter.min_tokens else ""
+            raise InputError(f"{self}: holds no documents{qualifier}.")
         return documents if self._weights is None else self._weigh(documents, summary["documents"], self._weights)
-
-    def stream(
-        self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter = _KEEP_EVERYTHING
-    ) -> CorpusStream:
-        """The documents, tokenised while they are trained on."""
-        # Reading a stream to its end is what the user wants to avoid, so its files' sizes stand for their contents.
-        sizes = [[(shard.size, sorted(shard.without)) for shard in shards] for shards in self._sources]
-        identity = [sizes, sorted(tokenizer.get_vocab().items())]
-        digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
-        return CorpusStream(self._sources, self._weights, self._options, Encoder(tokenizer, length_filter), digest)
-
-    def stamp(self) -> Any:
-        """A cache key that changes with the files or the way they are read."""
-        return [self._key(shards) for shards in self._sources]
 
     def _key(self, shards: list[Shard]) -> Any:
         return [shard.stamp() for shard in shards], dataclasses.astuple(self._options)
 
     def _write(self, entry: Path, encoder: Encoder, workers: int) -> cache.Summary:
+        """Tokenize the corpus into a cache entry, and return the entry's summary."""
         dropped, counts = Counter[str](), [0] * len(self._sources)
 
         def encoded() -> Iterator[list[Document]]:
-            with tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, delay=2) as progress:
+            with tqdm(desc="Tokenizing", unit=" tokens", unit_scale=True, delay=2) as progress:
                 for source, (documents, filtered) in map_in_order(encoder, self._batches(dropped), workers):
                     counts[source] += len(documents)
                     dropped.update(filtered)
@@ -169,18 +174,14 @@ class Corpus:
         return {"digest": digest, "documents": counts, "dropped": dropped, "notices": notices}
 
     def _batches(self, dropped: Counter[str]) -> Iterator[tuple[int, list[Raw]]]:
+        """Yield (source index, documents), in batches large enough to be worth sending to another process."""
         for source, shards in enumerate(self._sources):
-            batch, size = list[Raw](), 0
-            for shard in shards:
-                for _, raw in shard.read(self._options, dropped):
-                    batch.append(raw)
-                    if (size := size + size_of(raw)) >= _BATCH_CHARACTERS:
-                        yield source, batch
-                        batch, size = [], 0
-            yield source, batch
+            documents = (raw for shard in shards for _, raw in shard.read(self._options, dropped))
+            while batch := take_batch(documents, _BATCH_CHARACTERS):
+                yield source, batch
 
     def _weigh(self, documents: Documents, counts: list[int], weights: Sequence[float]) -> Documents:
-        """Repeat sources up to their shares. The one with the most tokens for its weight is used once."""
+        """Repeat sources until each has its share of the tokens. The largest for its weight is used exactly once."""
         sources = np.split(np.arange(len(documents)), np.cumsum(counts)[:-1])
         tokens = np.array([documents.lengths[source].sum() for source in sources])
         if not tokens.all():
@@ -201,14 +202,14 @@ class Corpus:
             notify_once(f"{self}: left out {what}.")
 
 
-def _repeat_notices(summary: cache.Summary) -> None:
-    """A run that finds its tokens in the cache is told what the run that read the files was."""
+def _replay_notices(summary: cache.Summary) -> None:
+    """Give the notices that arose when a cache entry was written, so that a cache hit reports the same."""
     for notice in summary.get("notices", ()):
         notify_once(notice)
 
 
 def _without_repeats(sources: list[list[Shard]]) -> list[list[Shard]]:
-    """A file that several paths name belongs to the first."""
+    """Remove repeated files. A file that several sources name stays in the first."""
     owners: dict[Any, Shard] = {}
     for shard in itertools.chain(*sources):
         owners.setdefault(shard.origin.resolve() if isinstance(shard.origin, Path) else shard.name, shard)

@@ -8,9 +8,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from hf_pretrain.data.text.columns import Example, notify_of_ignored_columns
-from hf_pretrain.data.text.documents import Document, documents_in
-from hf_pretrain.data.text.lanes import DocumentStream, Lane, Reader
+from hf_pretrain.data.text.blocks import DocumentStream, Reader, WorkerShard
+from hf_pretrain.data.text.documents import Document, read_documents
 from hf_pretrain.data.text.tokenizing import encode_texts, is_raw_text, texts_of
 from hf_pretrain.errors import notify_once
 
@@ -20,19 +19,19 @@ _EXAMPLES_AT_ONCE = 16
 def as_stream(
     dataset: Any, tokenizer: PreTrainedTokenizerBase | None, split: bool = True, legacy: bool = False
 ) -> DocumentStream:
-    """The options are those of `Documents`."""
+    """Return an iterable dataset as a `DocumentStream`. `split` and `legacy` are as in `Documents`."""
     import datasets
 
     if isinstance(dataset, DocumentStream):
         return dataset.with_legacy_reading() if legacy else dataset
-    decode = _Decode(tokenizer, split, legacy)
+    decode = _Decoder(tokenizer, split, legacy)
     if isinstance(dataset, datasets.IterableDataset):
         if buffered := _has_shuffle_buffer(dataset._ex_iterable):
             notify_once(
                 "`datasets` cannot save a shuffle buffer, so resuming reads this stream again up to the checkpoint. "
                 "The trainer shuffles each block of rows itself: leave out `shuffle` to resume at once."
             )
-        return _DatasetsStream(dataset, decode, saves_its_place=not buffered)
+        return _DatasetsStream(dataset, decode, can_save_position=not buffered)
     notify_once(
         f"{type(dataset).__name__} has no shards or position, so each process reads all of it, and resuming reads it "
         "again up to the checkpoint. A datasets.IterableDataset avoids both."
@@ -41,6 +40,7 @@ def as_stream(
 
 
 def _has_shuffle_buffer(stage: Any) -> bool:
+    """Return whether any stage of a `datasets` pipeline shuffles through a buffer."""
     from datasets.iterable_dataset import BufferShuffledExamplesIterable
 
     earlier = [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", [])
@@ -48,7 +48,7 @@ def _has_shuffle_buffer(stage: Any) -> bool:
 
 
 @dataclass
-class _Decode:
+class _Decoder:
     """Turns a few examples into documents."""
 
     tokenizer: PreTrainedTokenizerBase | None
@@ -58,51 +58,56 @@ class _Decode:
     def __call__(self, examples: list[Any]) -> list[Document]:
         if is_raw_text(examples[0], self.tokenizer):
             examples = [{"input_ids": ids} for ids in encode_texts(texts_of(examples), self.tokenizer, self.legacy)]
-        documents = []
-        for example in examples:
-            notify_of_ignored_columns(example)
-            documents += documents_in(Example.read(example, self.legacy), self.split)
-        return documents
+        return read_documents(examples, self.split, self.legacy)
 
 
 @dataclass
 class _DatasetsStream(DocumentStream):
-    dataset: Any
-    decode: _Decode
-    saves_its_place: bool
+    """A `datasets.IterableDataset`, which has shards and can usually save its position."""
 
-    def reader(self, lane: Lane, seed: int | None, epoch: int, cursor: Any = None) -> Reader:
+    dataset: Any
+    decode: _Decoder
+    can_save_position: bool
+
+    def reader(self, worker_shard: WorkerShard, seed: int | None, epoch: int, cursor: Any = None) -> Reader:
         from datasets.distributed import split_dataset_by_node
 
-        # Even for one process: a copy would share its position, and an epoch that loader workers race to set.
-        # Inside a loader worker, iteration takes that worker's shards by itself.
-        dataset = split_dataset_by_node(self.dataset, lane.process, lane.processes)
+        # Split even for one process, to get an independent dataset: a plain copy would share its position and epoch.
+        # Inside a loader worker, `datasets` itself picks that worker's shards.
+        dataset = split_dataset_by_node(self.dataset, worker_shard.process, worker_shard.processes)
         dataset.set_epoch(0 if seed is None else epoch)
-        if not self.saves_its_place:
-            return _counted(iter(dataset), self.decode, cursor or 0)
+        if not self.can_save_position:
+            return _reader_that_skips(iter(dataset), self.decode, cursor or 0)
         if cursor is not None:
             dataset.load_state_dict(cursor)
-        return _Examples(iter(dataset), self.decode, lambda _: dataset.state_dict())
+        return _ExampleReader(iter(dataset), self.decode, lambda _: dataset.state_dict())
 
 
 @dataclass
 class _PlainStream(DocumentStream):
+    """Any other iterable dataset. Each process reads all of it, and keeps every n-th example."""
+
     dataset: Any
-    decode: _Decode
+    decode: _Decoder
     allows_workers = False
 
-    def reader(self, lane: Lane, seed: int | None, epoch: int, cursor: Any = None) -> Reader:
+    def reader(self, worker_shard: WorkerShard, seed: int | None, epoch: int, cursor: Any = None) -> Reader:
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
-        return _counted(itertools.islice(self.dataset, lane.process, None, lane.processes), self.decode, cursor or 0)
+        return _reader_that_skips(
+            itertools.islice(self.dataset, worker_shard.process, None, worker_shard.processes), self.decode, cursor or 0
+        )
 
 
-def _counted(examples: Iterator[Any], decode: _Decode, done: int) -> Reader:
-    return _Examples(itertools.islice(examples, done, None), decode, lambda count: done + count)
+def _reader_that_skips(examples: Iterator[Any], decode: _Decoder, done: int) -> Reader:
+    """Return a reader whose cursor is a count of examples, and which resumes by skipping `done` of them."""
+    return _ExampleReader(itertools.islice(examples, done, None), decode, lambda count: done + count)
 
 
-class _Examples(Reader):
-    def __init__(self, examples: Iterator[Any], decode: _Decode, cursor_after: Callable[[int], Any]) -> None:
+class _ExampleReader(Reader):
+    """Reads documents from examples. `cursor_after` turns the count of examples read into a cursor."""
+
+    def __init__(self, examples: Iterator[Any], decode: _Decoder, cursor_after: Callable[[int], Any]) -> None:
         self.examples, self.decode, self.cursor_after = examples, decode, cursor_after
         self.count = 0
         self.dropped = Counter()

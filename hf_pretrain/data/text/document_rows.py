@@ -1,4 +1,4 @@
-"""An epoch of documents as rows: packed, or one to a row for a user's own collator."""
+"""Turns a dataset of documents into a trainer's rows: packed, streamed, or passed to a user's own collator."""
 
 import itertools
 from collections.abc import Sequence
@@ -28,11 +28,12 @@ def rows_for(
     eos_token_ids: Sequence[int] = (),
     legacy: bool = False,
 ) -> Rows | RowStream:
-    """Choose how a dataset becomes rows.
+    """Return the rows for training or evaluating on a dataset, by its kind and by the collator.
 
     Args:
+        seed: None keeps the dataset's order.
         eos_token_ids: For the notice that a user's collator has removed their labels.
-        legacy: Ignore loss masks and boundaries and keep a repeated BOS, for a run that began so.
+        legacy: Ignore loss masks and boundaries and keep a repeated BOS, to resume a run that began that way.
     """
     is_stream = isinstance(dataset, IterableDataset)
     if is_stream and training:
@@ -51,32 +52,33 @@ def rows_for(
 
 
 def example_rows_for(dataset: Any, tokenizer: PreTrainedTokenizerBase | None, collator: PackingCollator) -> Rows:
+    """Return the rows for `predict`, whose results can be traced back to the dataset's examples."""
     if isinstance(dataset, IterableDataset):
         dataset = list(iter(dataset))
     return ExampleRows(as_documents(dataset, tokenizer, collator.isolate_documents), collator)
 
 
 class PackedRows(Rows):
-    """Every token once an epoch, in a new order each epoch unless `seed` is None."""
+    """Packed rows that hold every token once an epoch, in a new order each epoch unless `seed` is None."""
 
     def __init__(self, documents: Documents, collator: PackingCollator, seed: int | None) -> None:
         self.documents, self.collator, self.seed = documents, collator, seed
         self._plan = PackingPlan(documents.lengths, collator.max_length)
-        self._arranged_for: int | None = None
+        self._shuffled_epoch: int | None = None
 
     def __len__(self) -> int:
         return self._plan.num_rows
 
     def batch(self, epoch: int, positions: Sequence[int]) -> Batch:
-        if self.seed is not None and epoch != self._arranged_for:
+        if self.seed is not None and epoch != self._shuffled_epoch:
             self._plan.arrange(np.random.default_rng([self.seed, epoch]))
-            self._arranged_for = epoch
+            self._shuffled_epoch = epoch
         rows = [self.documents.read(*self._plan.row(at)) if at < len(self) else [] for at in positions]
         return self.collator.lay_out(rows)
 
 
 class ExampleRows(Rows):
-    """For `predict`: a position is an example. A batch is packed, and its `example_slots` lead back to the examples."""
+    """Rows for `predict`, with one position per example. A packed batch's `example_slots` locate the examples."""
 
     def __init__(self, documents: Documents, collator: PackingCollator) -> None:
         self.documents, self.collator = documents, collator
@@ -91,11 +93,11 @@ class ExampleRows(Rows):
         return len(self._firsts) - 1
 
     def batch(self, epoch: int, positions: Sequence[int]) -> Batch:
-        """`positions` are consecutive."""
+        """Pack the examples at these positions, which must be consecutive."""
         firsts = self._firsts[np.minimum([*positions, positions[-1] + 1], len(self))]
         lengths, width = self.documents.lengths[firsts[0] : firsts[-1]], self.collator.max_length
         offsets = np.concatenate([[0], np.cumsum(lengths)])
-        slots = np.empty(offsets[-1], dtype=np.int64)  # Of all the documents' tokens, end to end.
+        slots = np.empty(offsets[-1], dtype=np.int64)  # Each token's index in the flattened batch.
 
         plan, rows = PackingPlan(lengths, width), []
         layout = [plan.row(row) for row in range(plan.num_rows)]

@@ -1,4 +1,4 @@
-"""Tokenised documents with known lengths, read from a dataset only when a row needs them."""
+"""Tokenized documents with known lengths, read from a dataset only when a row needs them, and their cache format."""
 
 import copy
 import hashlib
@@ -15,15 +15,18 @@ from hf_pretrain.data.text.columns import LEGACY_NOTICE, TOKEN_COLUMNS, Example,
 from hf_pretrain.errors import InputError, notify_once
 
 _SAMPLED_ROWS = 64
+_TOKENS = "tokens.arrow"
 
 
 class Document(NamedTuple):
+    """One document, or a piece of one. Both arrays are (tokens,), and the labels are not shifted."""
+
     input_ids: np.ndarray
     labels: np.ndarray
 
     @classmethod
     def from_example(cls, example: Mapping[str, Any], legacy: bool = False) -> Self:
-        """The whole example as one document, without its padding and with its loss masks applied."""
+        """Return an example as a single document, without its padding and with its loss masks applied."""
         read = Example.read(example, legacy)
         return cls(read.input_ids, read.masked_labels)
 
@@ -31,25 +34,18 @@ class Document(NamedTuple):
         return type(self)(self.input_ids[start:stop], self.labels[start:stop])
 
 
-def documents_in(example: Example, split: bool = True) -> list[Document]:
-    """One document or, if the example came packed and `split` is set, each of those in it."""
-    whole = Document(example.input_ids, example.masked_labels)
-    if not (split and len(example.boundaries)):
-        return [whole]
-    starts = [0, *example.boundaries.tolist()]
-    return list(map(whole.piece, starts, [*starts[1:], len(whole.input_ids)]))
-
-
 class Documents:
-    """The documents in a map-style dataset of `input_ids`. Arrow gives plain lengths for free; all else is read once.
+    """The documents in a map-style dataset of `input_ids`, with their `lengths`.
+
+    Plain Arrow columns give their lengths without being read. Any other dataset is read once to find them.
 
     Args:
-        split: Take an example that came packed as the documents in it, and not as one.
+        split: Split a packed example into the documents in it.
         legacy: See `Example.read`.
     """
 
     read_as_legacy: Callable[[], "Documents | None"] | None = None
-    """For a corpus: its documents as runs with legacy reading have them, or None if these are the same."""
+    """Set by `Corpus`. Returns the documents with legacy reading, or None if that makes no difference."""
 
     def __init__(self, dataset: Any, digest: str | None = None, *, split: bool = True, legacy: bool = False) -> None:
         self.digest = digest
@@ -66,7 +62,7 @@ class Documents:
         nothing = np.zeros(0, dtype=np.int64)
         self.lengths = np.concatenate([nothing, *(lengths for lengths, _ in parts)])
 
-        # Each document's example, and its offset there. None while document n is the whole of example n.
+        # Each document's example, and its offset there. None as long as document n is all of example n.
         self._examples: np.ndarray | None = None
         self._offsets: np.ndarray | None = None
         if len(self.lengths) > len(dataset):
@@ -83,11 +79,11 @@ class Documents:
         return int(self.lengths.sum())
 
     def first_of_each_example(self) -> np.ndarray:
-        """The indices of the documents that start an example."""
+        """Return the indices of the documents that start an example."""
         return np.arange(len(self)) if self._offsets is None else np.flatnonzero(self._offsets == 0)
 
     def select(self, indices: np.ndarray) -> Self:
-        """These documents, any of them more than once."""
+        """Return a view of the documents at these indices, which may repeat."""
         selected = copy.copy(self)
         selected._examples = indices if self._examples is None else self._examples[indices]
         selected._offsets = None if self._offsets is None else self._offsets[indices]
@@ -96,7 +92,7 @@ class Documents:
         return selected
 
     def as_recorded(self, digest: Any) -> "Documents":
-        """These documents as the run that recorded `digest` read them."""
+        """Return the documents with legacy reading if that gives the `digest` that a run recorded, or else `self`."""
         if digest != self.digest and self.read_as_legacy is not None:
             legacy = self.read_as_legacy()
             if legacy is not None and legacy.digest == digest:
@@ -105,7 +101,7 @@ class Documents:
         return self
 
     def read(self, indices: Collection[int], starts: Iterable[int], stops: Iterable[int]) -> list[Document]:
-        """The given span of each document."""
+        """Return the tokens from `start` to `stop` of each document."""
         if self._offsets is not None:
             offsets, lengths = self._offsets[list(indices)], self.lengths[list(indices)]
             starts, stops = offsets + list(starts), offsets + np.minimum(list(stops), lengths)
@@ -129,7 +125,7 @@ class Documents:
         return Document.from_example(example, self._legacy).piece(start, stop)
 
     def _lengths_of(self, examples: Iterable[Any]) -> tuple[np.ndarray, np.ndarray | None]:
-        """The length of each document, and the number of documents in each example."""
+        """Return the length of each document, and the number of documents in each example."""
         lengths, counts = [], []
         for example in examples:
             documents = documents_in(Example.read(example, self._legacy), self._split)
@@ -138,11 +134,12 @@ class Documents:
         return np.array(lengths, dtype=np.int64), np.array(counts, dtype=np.int64)
 
     def _arrow_lengths(self, table: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        """Like `_lengths_of`, for an Arrow table. The counts are None if each example is one document."""
         import pyarrow.compute as pc
 
         if table["input_ids"].null_count:
             raise InputError("A document has no `input_ids`. Filter such rows out of the dataset.")
-        if not self._legacy and _has_marks(table):
+        if not self._legacy and _has_masks_or_boundaries(table):
             return self._lengths_of(_arrow_example(table, row) for row in range(len(table)))
         if "attention_mask" in table.column_names:
             masks = table["attention_mask"].to_numpy()
@@ -150,56 +147,38 @@ class Documents:
         return pc.list_value_length(table["input_ids"]).to_numpy().astype(np.int64), None
 
 
+def documents_in(example: Example, split: bool = True) -> list[Document]:
+    """Return an example as one document or, if it is packed and `split` is set, as each of the documents in it."""
+    joined = Document(example.input_ids, example.masked_labels)
+    if not (split and len(example.boundaries)):
+        return [joined]
+    starts = [0, *example.boundaries.tolist()]
+    return list(map(joined.piece, starts, [*starts[1:], len(joined.input_ids)]))
+
+
+def read_documents(examples: Iterable[Any], split: bool = True, legacy: bool = False) -> list[Document]:
+    """Return the documents in tokenized examples, with a notice for any ignored column that could matter."""
+    documents = []
+    for example in examples:
+        notify_of_ignored_columns(example)
+        documents += documents_in(Example.read(example, legacy), split)
+    return documents
+
+
 def spread_over(size: int) -> list[int]:
-    """A few indices, from the first to the last."""
+    """Return a few evenly spaced indices below `size`, including the first and the last."""
     return np.linspace(0, size - 1, min(size, _SAMPLED_ROWS)).astype(np.int64).tolist()
 
 
 def notify_of_ignored_arrow_columns(dataset: Any, used: Collection[str]) -> None:
+    """Run `notify_of_ignored_columns` on a sample of an Arrow dataset's rows."""
     if others := [name for name in dataset.column_names if name not in used]:
         for example in dataset.select_columns(others).with_format("arrow")[spread_over(len(dataset))].to_pylist():
             notify_of_ignored_columns(example, used)
 
 
-def _checked_examples(dataset: Any) -> Iterator[Any]:
-    for index in range(len(dataset)):
-        example = dataset[index]
-        notify_of_ignored_columns(example)
-        yield example
-
-
-def _is_plain_arrow(dataset: Any) -> bool:
-    from datasets import Dataset
-
-    return isinstance(dataset, Dataset) and dataset.format["type"] != "custom" and "input_ids" in dataset.column_names
-
-
-def _has_marks(table: Any) -> bool:
-    """Whether the rows say more than their lengths and their padding, and so must be read one by one."""
-    import pyarrow.compute as pc
-
-    if any(name in table.column_names for name in (*LOSS_MASKS, *BOUNDARY_COLUMNS)):
-        return True
-    if "attention_mask" not in table.column_names:
-        return False
-    masks = table["attention_mask"]
-    return masks.null_count > 0 or (pc.max(pc.list_flatten(masks)).as_py() or 0) > 1
-
-
-def _arrow_example(table: Any, row: int) -> dict[str, Any]:
-    cells = {name: table[name][row] for name in table.column_names}
-    return {
-        name: cell.values.to_numpy(zero_copy_only=False) if hasattr(cell, "values") else cell.as_py()
-        for name, cell in cells.items()
-        if cell.is_valid
-    }
-
-
-_TOKENS = "tokens.arrow"
-
-
 def write_tokens(entry: Path, batches: Iterable[Sequence[Document]]) -> str:
-    """Store batches of documents, and return a digest of their contents."""
+    """Write batches of documents into a cache entry, and return a digest of their contents."""
     import pyarrow as pa
 
     schema = pa.schema(dict.fromkeys(Document._fields, pa.list_(pa.int32())))
@@ -221,9 +200,46 @@ def write_tokens(entry: Path, batches: Iterable[Sequence[Document]]) -> str:
 
 
 def open_tokens(entry: Path, digest: str) -> Documents:
+    """Memory-map the documents that `write_tokens` wrote."""
     from datasets import Dataset
 
     try:
         return Documents(Dataset.from_file(str(entry / _TOKENS)), digest)
     except (OSError, ValueError):
         raise InputError(f"{entry}: this entry of the token cache is damaged. Delete the folder.") from None
+
+
+def _checked_examples(dataset: Any) -> Iterator[Any]:
+    for index in range(len(dataset)):
+        example = dataset[index]
+        notify_of_ignored_columns(example)
+        yield example
+
+
+def _is_plain_arrow(dataset: Any) -> bool:
+    """Return whether `input_ids` can be read straight from Arrow, with no transform of the user's in between."""
+    from datasets import Dataset
+
+    return isinstance(dataset, Dataset) and dataset.format["type"] != "custom" and "input_ids" in dataset.column_names
+
+
+def _has_masks_or_boundaries(table: Any) -> bool:
+    """Return whether the rows hold more than ids and padding, and so must be read one by one."""
+    import pyarrow.compute as pc
+
+    if any(name in table.column_names for name in (*LOSS_MASKS, *BOUNDARY_COLUMNS)):
+        return True
+    if "attention_mask" not in table.column_names:
+        return False
+    masks = table["attention_mask"]
+    return masks.null_count > 0 or (pc.max(pc.list_flatten(masks)).as_py() or 0) > 1
+
+
+def _arrow_example(table: Any, row: int) -> dict[str, Any]:
+    """Return a table's row as an example, with NumPy arrays for lists and without its nulls."""
+    cells = {name: table[name][row] for name in table.column_names}
+    return {
+        name: cell.values.to_numpy(zero_copy_only=False) if hasattr(cell, "values") else cell.as_py()
+        for name, cell in cells.items()
+        if cell.is_valid
+    }

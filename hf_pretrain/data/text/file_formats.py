@@ -1,6 +1,6 @@
 """Reads the numbered entries of one data file: lines of text or JSON, or rows of a table.
 
-Entries come undecoded, so that passing over one (to resume, or because it is another worker's) costs little.
+Entries are yielded undecoded, so that skipping one (to resume, or because it is another worker's) costs little.
 """
 
 import itertools
@@ -21,7 +21,13 @@ _ROWS_AT_ONCE = 256
 
 
 class Entries(NamedTuple):
-    """`decode` makes a record or plain text of an item. An item may be a `BrokenRecord`, in place of a lost one."""
+    """A file's undecoded entries.
+
+    Attributes:
+        items: The entries, with a `BrokenRecord` in place of any that could not be read.
+        decode: Turns an item into a record or plain text, or None if it is blank.
+        unit: What an error message calls an entry, such as "line".
+    """
 
     items: Iterator[Any]
     decode: Callable[[Any], Record | str | None]
@@ -29,6 +35,7 @@ class Entries(NamedTuple):
 
 
 def read_entries(path: Path, encoding: str | None, whole_file: bool) -> Entries:
+    """Return a file's entries, in the format of its suffix. With `whole_file`, a text file is a single entry."""
     suffix = data_suffix(path)
     if suffix in (".parquet", ".arrow"):
         return Entries(_table_rows(path, suffix), _decode_row, "row")
@@ -39,11 +46,25 @@ def read_entries(path: Path, encoding: str | None, whole_file: bool) -> Entries:
     if suffix != ".txt":
         return Entries(_lines(path, encoding), _decode_json, "line")
     if whole_file:
-        return Entries(_whole_file(path, encoding), _decode_file, "file")
+        return Entries(_entire_file(path, encoding), _decode_file, "file")
     return Entries(_lines(path, encoding), lambda line: _checked(line).strip() or None, "line")
 
 
+def as_record(value: Any) -> Record:
+    """Return a JSON value if it is an object, or else raise `BrokenRecord`."""
+    if not isinstance(value, dict):
+        raise BrokenRecord(f'{value!r:.40} is not an object. Write each document as {{"text": "..."}}.')
+    return value
+
+
+def check_size(parts: list[str]) -> None:
+    """Raise `BrokenRecord` if a document's text is too long."""
+    if sum(map(len, parts)) > LONGEST_DOCUMENT:
+        raise BrokenRecord(_TOO_LONG)
+
+
 def _guess_suffix(path: Path, encoding: str | None, suffix: str) -> str:
+    """Tell text, JSON lines and a JSON array apart by the file's first characters."""
     with open_text(path, encoding) as file:
         try:
             head = file.read(256).lstrip()
@@ -58,6 +79,7 @@ def _guess_suffix(path: Path, encoding: str | None, suffix: str) -> str:
 
 
 def _lines(path: Path, encoding: str | None) -> Iterator[str | BrokenRecord]:
+    """Yield a file's lines, without ever holding more than `LONGEST_DOCUMENT` characters of one."""
     with open_text(path, encoding) as file:
         try:
             while line := file.readline(LONGEST_DOCUMENT + 1):
@@ -67,7 +89,7 @@ def _lines(path: Path, encoding: str | None) -> Iterator[str | BrokenRecord]:
                     yield BrokenRecord(_TOO_LONG)
                     _skip_rest_of_line(file)
         except OSError as error:
-            if error.strerror:
+            if error.strerror:  # From the operating system, and not from the decompressor.
                 raise
             yield DamagedFile(DAMAGED_ARCHIVE)
 
@@ -77,13 +99,15 @@ def _skip_rest_of_line(file: TextIO) -> None:
         pass
 
 
-def _whole_file(path: Path, encoding: str | None) -> Iterator[str | BrokenRecord]:
+def _entire_file(path: Path, encoding: str | None) -> Iterator[str | BrokenRecord]:
+    """Yield a file's text as a single entry."""
     with open_text(path, encoding) as file:
         text = file.read(LONGEST_DOCUMENT + 1)
     yield text if len(text) <= LONGEST_DOCUMENT else BrokenRecord(_TOO_LONG)
 
 
 def _decode_file(text: str) -> str | None:
+    """Return a file's text, or None if it is blank. Raise `BrokenRecord` if it is not valid text."""
     if fault := find_fault(text):
         line = text.count("\n", 0, fault[0]) + 1
         raise BrokenRecord(f"line {line}: {fault[1]}")
@@ -91,6 +115,7 @@ def _decode_file(text: str) -> str | None:
 
 
 def _json_array(path: Path, encoding: str | None) -> Iterator[Any]:
+    """Yield the items of a file that holds one JSON array."""
     with open_text(path, encoding) as file:
         text = file.read(_LARGEST_JSON_ARRAY + 1)
     if len(text) > _LARGEST_JSON_ARRAY:
@@ -101,37 +126,34 @@ def _json_array(path: Path, encoding: str | None) -> Iterator[Any]:
     except BrokenRecord as fault:
         raise InputError(f"{path}, {fault}") from None
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not JSON ({error.msg}). Mend the file.") from None
+        raise InputError(f"{path}, line {error.lineno}: not JSON ({error.msg}). Fix the file.") from None
 
 
 def _checked(line: str) -> str:
+    """Return a line without a byte-order mark. Raise `BrokenRecord` if it is not valid text."""
     if fault := find_fault(line):
         raise BrokenRecord(fault[1])
     return line.removeprefix("\ufeff")  # Joining files leaves their byte-order marks inside.
 
 
 def _decode_json(line: str) -> Record | None:
+    """Parse a line of JSON into a record, or return None if it is blank."""
     if not (line := _checked(line).strip()):
         return None
     if line == "[":
-        raise BrokenRecord("the start of a JSON array. Call the file .json, or put one whole object on each line.")
+        raise BrokenRecord("the start of a JSON array. Call the file .json, or put one complete object on each line.")
     try:
         return as_record(json.loads(line, strict=False))
     except json.JSONDecodeError as error:
         raise BrokenRecord(
-            f"not JSON ({error.msg}, column {error.colno}). Put one whole object on each line."
+            f"not JSON ({error.msg}, column {error.colno}). Put one complete object on each line."
         ) from None
     except RecursionError:
         raise BrokenRecord("nested too deeply to be a document.") from None
 
 
-def as_record(value: Any) -> Record:
-    if not isinstance(value, dict):
-        raise BrokenRecord(f'{value!r:.40} is not an object. Write each document as {{"text": "..."}}.')
-    return value
-
-
 def _table_rows(path: Path, suffix: str) -> Iterator[Any]:
+    """Yield (record batch, row index) for each row of a Parquet or Arrow file."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -153,8 +175,3 @@ def _decode_row(item: tuple[Any, int]) -> Record:
         return batch.slice(row, 1).to_pylist()[0]
     except UnicodeDecodeError:
         raise BrokenRecord("a string is not valid UTF-8.") from None
-
-
-def check_size(parts: list[str]) -> None:
-    if sum(map(len, parts)) > LONGEST_DOCUMENT:
-        raise BrokenRecord(_TOO_LONG)

@@ -16,15 +16,15 @@ Mode = Literal["auto", "pretrain", "instruct"]
 
 
 class BrokenRecord(ValueError):
-    """The cause and the cure. Whoever read the record adds its place."""
+    """A record that cannot be read. The message says why and what to do, and the reader adds the file and line."""
 
 
 class DamagedFile(BrokenRecord):
-    """Nothing can be read from here on."""
+    """A fault after which the rest of the file cannot be read."""
 
 
 def document_parts(record: Record, mode: Mode, text_field: str | None, dropped: Counter[str]) -> list[str]:
-    """The first layout whose fields are all present decides. A null field counts as absent."""
+    """Return a record's text parts, by the first layout whose fields are all present. A null counts as absent."""
     if text_field is not None:
         layouts: dict[tuple[str, ...], Layout] = {(text_field,): lambda record, _: [_text(record, text_field)]}
     else:
@@ -42,6 +42,7 @@ def document_parts(record: Record, mode: Mode, text_field: str | None, dropped: 
 
 
 def _text(record: Any, field: str) -> str:
+    """Return a field that must be a valid string."""
     value = record.get(field) if isinstance(record, Mapping) else None
     if not isinstance(value, str):
         raise BrokenRecord(f"{field} is {value!r:.40}, but must be a string.")
@@ -54,6 +55,7 @@ def _text(record: Any, field: str) -> str:
 
 
 def _items(record: Record, field: str) -> list[Any]:
+    """Return a field that must be a list of messages."""
     if not isinstance(record[field], list):
         raise BrokenRecord(f"{field} is {record[field]!r:.40}, but must be a list.")
     for item in record[field]:  # A message may have a `weight` of its own.
@@ -66,11 +68,12 @@ def _turn(prompt: str, completion: str) -> str:
 
 
 def _stripped(prompt: str, completion: str) -> Layout:
+    """Return the layout that makes one turn of two fields, with their surrounding whitespace removed."""
     return lambda record, _: [_turn(_text(record, prompt).strip(), _text(record, completion).strip())]
 
 
 def _without_escapes(record: Record, field: str, dropped: Counter[str]) -> str:
-    """Some instruction sets spell line breaks as a backslash and an n."""
+    """Return a field without the literal backslash-n pairs that some instruction sets have for line breaks."""
     dropped["escaped_newlines"] += _text(record, field).count("\\n")
     return _text(record, field).replace("\\n", "")
 
@@ -80,6 +83,7 @@ def _prompt_completion(record: Record, dropped: Counter[str]) -> list[str]:
 
 
 def _instruction_output(record: Record, dropped: Counter[str]) -> list[str]:
+    """Read an Alpaca-style record: one turn, or several if its text has `Human:` and `Assistant:` markers."""
     instruction, output = _without_escapes(record, "instruction", dropped), _without_escapes(record, "output", dropped)
     if record.get("input"):
         instruction += "\n" + _without_escapes(record, "input", dropped)
@@ -98,6 +102,7 @@ def _instruction_answer(record: Record, dropped: Counter[str]) -> list[str]:
 
 
 def _conversations(record: Record, dropped: Counter[str]) -> list[str]:
+    """Read a ShareGPT-style record: a turn for each pair of `human` and `gpt` messages."""
     messages = [(_text(item, "from"), _text(item, "value").strip()) for item in _items(record, "conversations")]
     first = 1 if messages and messages[0][0] != "human" else 0
     pairs = zip(messages[first::2], messages[first + 1 :: 2], strict=False)
@@ -107,7 +112,7 @@ def _conversations(record: Record, dropped: Counter[str]) -> list[str]:
 
 
 def _messages(record: Record, dropped: Counter[str]) -> list[str]:
-    """Whatever is said before an assistant's message, a system prompt included, is that turn's prompt."""
+    """Read chat messages: a turn for each assistant message, with all messages since the last one as its prompt."""
     turns, prompt = [], list[str]()
     for item in _items(record, "messages"):
         if _text(item, "role") == "assistant":
@@ -119,6 +124,7 @@ def _messages(record: Record, dropped: Counter[str]) -> list[str]:
     return turns
 
 
+# Each layout under the fields that it needs, in the order in which they are tried.
 _PRETRAINING: dict[tuple[str, ...], Layout] = {
     ("title", "content"): lambda record, _: [f"{_text(record, 'title')}\n{_text(record, 'content')}"],
     ("text",): lambda record, _: [_text(record, "text")],

@@ -1,6 +1,10 @@
-"""Files read as one long text, and tokenised in constant memory to the ids that a single call would give."""
+"""Reads files as one long text, and tokenizes it in constant memory to the ids that a single call would give.
+
+`demo_text` is such a text, for recipes that are given no data.
+"""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -35,7 +39,7 @@ class LongText:
         return f"{self.files[0]} and {others} more" if others else str(self.files[0])
 
     def characters(self) -> str:
-        """Every distinct character, for `CharTokenizer.from_text`."""
+        """Return the text's distinct characters, for `CharTokenizer.from_text`."""
 
         def scan(_: Path) -> cache.Summary:
             found: set[str] = set()
@@ -46,7 +50,7 @@ class LongText:
         return cache.cached(["characters", self._key], scan)[1]["characters"]
 
     def tokenize(self, tokenizer: PreTrainedTokenizerBase) -> TokenSequence:
-        """The text's ids, without special tokens, from the token cache."""
+        """Return the text's ids, without special tokens, from the token cache."""
         key = ["long text", self._key, cache.tokenizer_stamp(tokenizer)]
         entry, summary = cache.cached(key, functools.partial(self._write, tokenizer))
         tokens = TokenSequence(open_tokens(entry, summary["digest"]), name=str(self))
@@ -55,12 +59,13 @@ class LongText:
         return tokens
 
     def _write(self, tokenizer: PreTrainedTokenizerBase, entry: Path) -> cache.Summary:
+        """Tokenize the text into a cache entry, and return the entry's summary."""
         encode = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
         unknown = 0
 
         def batches() -> Iterator[list[Document]]:
             nonlocal unknown
-            for ids in encode_in_pieces(self._chunks("Tokenising"), encode):
+            for ids in encode_in_pieces(self._chunks("Tokenizing"), encode):
                 piece = np.array(ids, dtype=np.int32)
                 unknown += int(np.count_nonzero(piece == tokenizer.unk_token_id))
                 yield [Document(piece, piece)]
@@ -68,6 +73,7 @@ class LongText:
         return {"digest": write_tokens(entry, batches()), "unknown": unknown}
 
     def _chunks(self, activity: str) -> Iterator[str]:
+        """Yield the text in chunks, under a progress bar labelled `activity`."""
         empty = True
         with tqdm(desc=activity, unit=" characters", unit_scale=True, delay=2) as progress:
             for path in self.files:
@@ -80,9 +86,10 @@ class LongText:
 
 
 def encode_in_pieces(chunks: Iterable[str], encode: Callable[[str], list[int]]) -> Iterator[list[int]]:
-    """Cut only between tokens, and encode each piece behind the text before it, whose tokens are then removed.
+    """Tokenize a text piece by piece, and yield ids that join up to those of a single call.
 
-    Without that context a tokenizer would treat every piece as the start of a text, and add its prefix space there.
+    Cuts fall only between tokens. Each piece is encoded after some of the text before it, whose tokens are then
+    removed. Without that context, a tokenizer would add its prefix space to every piece.
     """
     context = pending = ""
     for chunk in chunks:
@@ -94,8 +101,24 @@ def encode_in_pieces(chunks: Iterable[str], encode: Callable[[str], list[int]]) 
     yield encode(context + pending)[len(encode(context)) :]
 
 
+def demo_text() -> Path:
+    """Return a file of English text that needs no download: Python's language reference, one paragraph per line."""
+    notify_once("No --data was given, so this run trains on Python's language reference.")
+
+    def write(entry: Path) -> cache.Summary:
+        from pydoc_data.topics import topics
+
+        paragraphs = (" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
+        # Topics overlap, and a repeated paragraph would leak into the held-out part.
+        prose = dict.fromkeys(text for text in paragraphs if text[:1].isupper() and text.endswith((".", ":")))
+        (entry / "python-reference.txt").write_text("\n".join(prose) + "\n", encoding="utf-8")
+        return {}
+
+    return cache.cached(["demo text", sys.version], write)[0] / "python-reference.txt"
+
+
 def _find_cut(text: str, encode: Callable[[str], list[int]]) -> int:
-    """A place near the end where what follows does not change the tokens before it."""
+    """Return an index near the end of `text` where what follows does not change the tokens before it."""
     last = len(text) - _CONTEXT
     places = range(last, last - 2 * _CONTEXT, -1)
     # A word's end is the likeliest boundary, and the one that depends least on distant text.

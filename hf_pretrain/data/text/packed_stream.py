@@ -1,7 +1,7 @@
-"""Endless batches from a stream of documents, with a position that can be saved.
+"""Endless packed batches from a stream of documents, with a position that can be saved.
 
-The position holds each lane's place in its source, and the rows that were packed but not yet trained on. So resuming
-tokenises nothing twice, and only passes over the start of the shards that were open.
+The position holds each worker's cursor, and the rows that were packed but not yet trained on. So resuming tokenizes
+nothing twice, and only skips over the start of the files that were open.
 """
 
 import itertools
@@ -15,22 +15,24 @@ from safetensors.numpy import save_file
 from torch.utils.data import DataLoader
 
 from hf_pretrain.data.rows import REASONS, Batch, RowStream, StreamSettings, as_it_is, describe_dropped
-from hf_pretrain.data.text.blocks import Blocks, LanePosition, Row, flatten, unflatten
-from hf_pretrain.data.text.lanes import DocumentStream
+from hf_pretrain.data.text.blocks import Blocks, DocumentStream, Row, WorkerPosition, flatten, unflatten
 from hf_pretrain.data.text.packing import PackingCollator
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.files.resumable import find_changes
 
 FORMAT_VERSION = 1
 
 
 class PackedStream(RowStream):
+    """A `RowStream` that takes blocks of packed rows from loader workers, and lays them out in batches."""
+
     def __init__(self, documents: DocumentStream, collator: PackingCollator, seed: int | None) -> None:
         self.documents, self.collator, self.seed = documents, collator, seed
 
     def start(self, settings: StreamSettings) -> None:
         self._settings, self._loader_options = settings, settings.loader_options
         if self._loader_options["num_workers"] and not self.documents.allows_workers:
-            notify_once("dataloader_num_workers is ignored, because the dataset has no shards to share out.")
+            notify_once("dataloader_num_workers is ignored, because the dataset has no shards to split.")
             self._loader_options = {"num_workers": 0, "generator": self._loader_options["generator"]}
         self._dropped = Counter[str]()
         self._rows: deque[Row] = deque()
@@ -38,24 +40,28 @@ class PackedStream(RowStream):
 
     def _begin_epoch(self, epoch: int) -> None:
         self._epoch = epoch
-        self._positions = [LanePosition()] * max(self._loader_options["num_workers"], 1)
+        self._positions = [WorkerPosition()] * max(self._loader_options["num_workers"], 1)
 
     def __iter__(self) -> Iterator[Batch]:
-        """A process whose share of an epoch ends early gives label-free rows until every share has ended."""
+        """Yield batches forever. A process that ends an epoch early yields label-free rows until all have ended it."""
         size, batches = self._settings.batch_size, self._settings.batches_per_step
         while True:
-            rows, nothing_yet = self._rest_of_epoch(), not any(position.blocks for position in self._positions)
-            while self._settings.on_any_process(bool(step := list(itertools.islice(rows, size * batches)))):
-                nothing_yet = False
+            rows = self._rest_of_epoch()
+            is_empty = not any(position.blocks for position in self._positions)
+            step = list(itertools.islice(rows, size * batches))
+            while self._settings.on_any_process(bool(step)):
+                is_empty = False
                 step += [[]] * (size * batches - len(step))
                 for start in range(0, len(step), size):
                     yield self.collator.lay_out(step[start : start + size])
-            if nothing_yet:
+                step = list(itertools.islice(rows, size * batches))
+            if is_empty:
                 left_out = describe_dropped(self._dropped)
                 raise InputError(f"The training stream holds no tokens{left_out and ' after leaving out '}{left_out}.")
             self._begin_epoch(self._epoch + 1)
 
     def _rest_of_epoch(self) -> Iterator[Row]:
+        """Yield this process's remaining rows of the epoch, keeping the saved position up to date."""
         while self._rows:
             yield self._rows.popleft()
         process, processes = self._settings.process, self._settings.processes
@@ -80,7 +86,7 @@ class PackedStream(RowStream):
             "format_version": FORMAT_VERSION,
             "layout": self._layout(),
             "epoch": self._epoch,
-            "lanes": self._positions,
+            "lanes": self._positions,  # One for each worker shard.
             "dropped": self._dropped,
         }
         save_file(flatten(self._rows), self._file(checkpoint), metadata={"position": json.dumps(position)})
@@ -97,13 +103,14 @@ class PackedStream(RowStream):
             raise InputError(f"{path}: missing or damaged. Resume from another checkpoint, {cure}.") from None
         if position["format_version"] > FORMAT_VERSION:
             raise InputError(f"{path}: was written by a newer hf_pretrain. Upgrade, {cure}.")
-        for name, value in self._layout().items():
-            if (saved := position["layout"][name]) != value:
-                raise InputError(f"{checkpoint}: the stream had {name} {saved}, and now {value}. Set it back, {cure}.")
+        saved, now = position["layout"], self._layout()
+        if changes := [f"{name} {saved[name]}, and now {now[name]}" for name in find_changes(saved, now, now)]:
+            raise InputError(f"{checkpoint}: the stream had {'; '.join(changes)}. Set it back, {cure}.")
         self._epoch, self._dropped, self._rows = position["epoch"], Counter(position["dropped"]), deque(rows)
-        self._positions = [LanePosition(*lane) for lane in position["lanes"]]
+        self._positions = [WorkerPosition(*fields) for fields in position["lanes"]]
 
     def _layout(self) -> dict[str, int]:
+        """Return the settings that must be the same for a saved position to be valid."""
         return {
             "world_size": self._settings.processes,
             "dataloader_num_workers": len(self._positions),

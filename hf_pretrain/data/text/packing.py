@@ -1,7 +1,7 @@
-"""Decides which documents share a row, from their lengths alone.
+"""Packs documents into rows of one length, with positions and labels that keep the documents apart.
 
-Best-fit decreasing, run on the histogram of lengths: rows with equal room left are filled together, so the Python
-work grows with the row length and not with the number of documents.
+The packing is best-fit decreasing, run on the histogram of lengths: rows with equal room left are filled together, so
+the Python work grows with the row length and not with the number of documents.
 """
 
 import bisect
@@ -13,8 +13,7 @@ import numpy as np
 import torch
 
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch
-from hf_pretrain.data.text.columns import Example, notify_of_ignored_columns
-from hf_pretrain.data.text.documents import Document, documents_in
+from hf_pretrain.data.text.documents import Document, read_documents
 from hf_pretrain.errors import InputError
 from hf_pretrain.models.decoder_masks import flash_boundaries
 
@@ -28,7 +27,10 @@ class Pieces(NamedTuple):
 
 
 class PackingPlan:
-    """Rows of at most `max_length` tokens. Only a document longer than a row is cut, and nothing is left out."""
+    """Assigns documents to rows of at most `max_length` tokens, from their lengths alone.
+
+    Only a document longer than a row is cut, and no token is dropped.
+    """
 
     def __init__(self, lengths: np.ndarray, max_length: int) -> None:
         self._pieces = _cut(lengths, max_length)
@@ -52,47 +54,9 @@ class PackingPlan:
         self._row_offsets = np.concatenate([[0], np.cumsum(np.bincount(row_of_piece, minlength=self.num_rows))])
 
     def row(self, index: int) -> Pieces:
+        """Return the pieces in a row, in order."""
         chosen = self._pieces_by_row[self._row_offsets[index] : self._row_offsets[index + 1]]
         return Pieces(*(column[chosen] for column in self._pieces))
-
-
-def _cut(lengths: np.ndarray, max_length: int) -> Pieces:
-    counts = -(-lengths // max_length)
-    document = np.repeat(np.arange(len(lengths)), counts)
-    start = (np.arange(len(document)) - (np.cumsum(counts) - counts)[document]) * max_length
-    return Pieces(document, start, np.minimum(start + max_length, lengths[document]))
-
-
-def _best_fit(histogram: np.ndarray) -> np.ndarray:
-    """The row of each slot, given the number of pieces of each length up to a full row."""
-    max_length = len(histogram) - 1
-    open_rows: list[tuple[int, np.ndarray]] = []  # Room left and the rows that have it, by ascending room.
-    placed = [np.zeros(0, dtype=np.int64)]
-    num_rows = 0
-
-    def keep_open(room: int, rows: np.ndarray) -> None:
-        if room and len(rows):
-            bisect.insort(open_rows, (room, rows), key=lambda group: group[0])
-
-    for length in np.flatnonzero(histogram)[::-1].tolist():
-        waiting = int(histogram[length])
-        while waiting:
-            tightest = bisect.bisect_left(open_rows, length, key=lambda group: group[0])
-            if tightest < len(open_rows):
-                room, rows = open_rows.pop(tightest)
-            else:
-                room, rows = max_length, num_rows + np.arange(-(-waiting // (max_length // length)))
-                num_rows += len(rows)
-            per_row = min(room // length, waiting)
-            taken = min(waiting // per_row, len(rows))
-            placed.append(np.repeat(rows[:taken], per_row))
-            waiting -= taken * per_row
-            keep_open(room - per_row * length, rows[:taken])
-            keep_open(room, rows[taken:])
-    return np.concatenate(placed)
-
-
-# Lays documents out in rows of one length, with positions and labels that keep them apart.
 
 
 @dataclass
@@ -118,13 +82,11 @@ class PackingCollator:
             raise InputError(f"max_length is {self.max_length}, but a row needs two tokens to predict one.")
 
     def __call__(self, examples: Sequence[Mapping[str, Any]]) -> Batch:
-        documents = []
-        for example in examples:
-            notify_of_ignored_columns(example)
-            documents += documents_in(Example.read(example), split=self.isolate_documents)
+        documents = read_documents(examples, split=self.isolate_documents)
         return self.lay_out(self.pack(documents) or [[]])
 
     def pack(self, documents: Sequence[Document], rng: np.random.Generator | None = None) -> list[list[Document]]:
+        """Group documents into rows, which are shuffled if there is an `rng`."""
         plan = PackingPlan(np.array([len(document.input_ids) for document in documents], dtype=int), self.max_length)
         if rng is not None:
             plan.arrange(rng)
@@ -132,6 +94,7 @@ class PackingCollator:
         return [[documents[index].piece(start, stop) for index, start, stop in row] for row in rows]
 
     def lay_out(self, rows: Sequence[Sequence[Document]]) -> Batch:
+        """Return rows as a batch of `input_ids`, `labels` and `position_ids`, each (rows, max_length)."""
         input_ids = np.full((len(rows), self.max_length), self.pad_token_id or 0, dtype=np.int64)
         labels = np.full_like(input_ids, IGNORED_LABEL)
         position_ids = np.tile(np.arange(self.max_length), (len(rows), 1))
@@ -156,3 +119,40 @@ class PackingCollator:
             batch.update(flash_boundaries(batch["position_ids"]))
         batch.lengths, batch.document_starts = lengths, document_starts[:, :-1]
         return batch
+
+
+def _cut(lengths: np.ndarray, max_length: int) -> Pieces:
+    """Cut each document into pieces of `max_length` tokens and a shorter last one."""
+    counts = -(-lengths // max_length)
+    document = np.repeat(np.arange(len(lengths)), counts)
+    start = (np.arange(len(document)) - (np.cumsum(counts) - counts)[document]) * max_length
+    return Pieces(document, start, np.minimum(start + max_length, lengths[document]))
+
+
+def _best_fit(histogram: np.ndarray) -> np.ndarray:
+    """Return the row of each slot. `histogram[n]` is the number of pieces of length n, up to a full row."""
+    max_length = len(histogram) - 1
+    open_rows: list[tuple[int, np.ndarray]] = []  # Room left and the rows that have it, by ascending room.
+    placed = [np.zeros(0, dtype=np.int64)]
+    num_rows = 0
+
+    def keep_open(room: int, rows: np.ndarray) -> None:
+        if room and len(rows):
+            bisect.insort(open_rows, (room, rows), key=lambda group: group[0])
+
+    for length in np.flatnonzero(histogram)[::-1].tolist():
+        waiting = int(histogram[length])
+        while waiting:
+            tightest = bisect.bisect_left(open_rows, length, key=lambda group: group[0])
+            if tightest < len(open_rows):
+                room, rows = open_rows.pop(tightest)
+            else:
+                room, rows = max_length, num_rows + np.arange(-(-waiting // (max_length // length)))
+                num_rows += len(rows)
+            per_row = min(room // length, waiting)
+            taken = min(waiting // per_row, len(rows))
+            placed.append(np.repeat(rows[:taken], per_row))
+            waiting -= taken * per_row
+            keep_open(room - per_row * length, rows[:taken])
+            keep_open(room, rows[taken:])
+    return np.concatenate(placed)

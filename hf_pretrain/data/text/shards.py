@@ -1,8 +1,7 @@
-"""A source of documents as a list of shards, each of which can be read alone and from any entry on."""
+"""Splits a source of documents into shards, each of which can be read alone, starting from any entry."""
 
 import dataclasses
 import itertools
-import json
 import os
 import re
 from collections import Counter
@@ -11,21 +10,32 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import numpy as np
+
 from hf_pretrain.data.text.columns import Example, notify_of_ignored_columns
 from hf_pretrain.data.text.file_formats import Entries, as_record, check_size, read_entries
 from hf_pretrain.data.text.layouts import BrokenRecord, DamagedFile, Mode, document_parts
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.finding import PathLike, data_suffix, find_files
+from hf_pretrain.files.writing import read_json
 
 # A document as it was stored: parts of text, or token ids.
 Raw = list[str] | Example
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?::([\w.-]+))?")
 
+# Under 1%, with room for documents that have more tokens per character than the rest.
+_HELD_OUT_SHARE = 0.009
+_CHARACTERS_TO_SCAN = 1 << 25
+_DOCUMENTS_TO_SCAN = 1 << 17
+_SHARDS_TO_SCAN = 256
+
 
 @dataclass(frozen=True)
 class ReadingOptions:
+    """How files are read. The fields are the recipes' flags of the same names."""
+
     encoding: str | None = None
     text_unit: Literal["line", "file"] = "line"
     text_field: str | None = None
@@ -44,10 +54,11 @@ class Shard:
     without: frozenset[int] = frozenset()
 
     def split(self, numbers: frozenset[int]) -> tuple[Self, Self]:
+        """Return the shard without these entries, and the shard with only them."""
         return dataclasses.replace(self, without=numbers), dataclasses.replace(self, only=numbers)
 
     def stamp(self) -> Any:
-        """A cache key."""
+        """Return a cache key that changes with the file and the selection of entries."""
         content = cache.file_stamps([self.origin]) if isinstance(self.origin, Path) else self.name
         return content, sorted(self.without), None if self.only is None else sorted(self.only)
 
@@ -58,7 +69,7 @@ class Shard:
         after: int = 0,
         wanted: Callable[[int], bool] | None = None,
     ) -> Iterator[tuple[int, Raw]]:
-        """The documents past entry number `after`, with their numbers."""
+        """Yield (entry number, document) for the `wanted` entries after `after`. Count what is skipped in `dropped`."""
         entries = self._entries(options)
         last = None if self.only is None else max(self.only, default=0)
         for number, item in enumerate(itertools.islice(entries.items, after, last), after + 1):
@@ -88,17 +99,70 @@ class Shard:
     def _entries(self, options: ReadingOptions) -> Entries:
         if isinstance(self.origin, Path):
             return read_entries(self.origin, options.encoding, whole_file=options.text_unit == "file")
-        # Unlike plain iteration, `iter` does not share the rows out among loader workers.
+        # Unlike plain iteration, `iter` does not split the rows among loader workers.
         batches = self.origin.with_format("arrow").iter(batch_size=256)
         return Entries((row for batch in batches for row in batch.to_pylist()), as_record, "row")
 
 
 def size_of(document: Raw) -> int:
-    """In characters, or in tokens if it has no text."""
+    """Return a document's size in characters, or in tokens if it is already tokenized."""
     return len(document.input_ids) if isinstance(document, Example) else sum(map(len, document))
 
 
+def find_shards(source: PathLike) -> list[Shard]:
+    """Return the shards of a file, folder, glob, saved dataset, or Hub dataset named `owner/name[:configuration]`."""
+    path = Path(source).expanduser()
+    hub = _HUB_NAME.fullmatch(os.fspath(source))
+    if hub and not Path(hub[1]).exists() and data_suffix(path) not in (".txt", ".jsonl", ".json", ".parquet"):
+        return _hub_shards(f"{hub[1]}/{hub[2]}", hub[3])
+    if (path / "dataset_dict.json").is_file():
+        if not (path / "train").is_dir():
+            raise InputError(f"{path}: has no train split. Name the folder of one of its splits.")
+        notify_once(f"{path}: reading its train split.")
+        path /= "train"
+    is_saved_dataset = (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
+    files = _saved_dataset_files(path) if is_saved_dataset else find_files(path)
+    return [Shard(str(file), file.stat().st_size, file) for file in files]
+
+
+def choose_held_out(shards: list[Shard], options: ReadingOptions) -> dict[str, list[int]]:
+    """Choose documents to evaluate on, and return their entry numbers by shard index.
+
+    They are sampled from the beginnings of shards spread over the source, so that a stream need not be read in full.
+    """
+    scanned = range(0, len(shards), len(shards) // _SHARDS_TO_SCAN + 1)
+    candidates = []
+    for index in scanned:
+        room = _CHARACTERS_TO_SCAN // len(scanned)
+        for number, raw in itertools.islice(shards[index].read(options, Counter()), _DOCUMENTS_TO_SCAN // len(scanned)):
+            candidates.append((index, number, size_of(raw)))
+            room -= size_of(raw)
+            if room <= 0:
+                break
+
+    budget = _HELD_OUT_SHARE * sum(size for _, _, size in candidates)
+    chosen: dict[str, list[int]] = {}
+    for at in np.random.default_rng(0).permutation(len(candidates)):
+        index, number, size = candidates[at]
+        if size <= budget:
+            budget -= size
+            chosen.setdefault(str(index), []).append(number)
+    return chosen
+
+
+def take_batch(documents: Iterator[Raw], max_size: int) -> list[Raw]:
+    """Take documents from an iterator until their total `size_of` reaches `max_size`."""
+    batch, size = [], 0
+    for raw in documents:
+        batch.append(raw)
+        size += size_of(raw)
+        if size >= max_size:
+            break
+    return batch
+
+
 def _raw_document(record: Any, options: ReadingOptions, dropped: Counter[str]) -> Raw:
+    """Return the text parts or the token ids of a decoded entry, or raise `BrokenRecord`."""
     if isinstance(record, str):
         return [record]
     if options.text_field is None and record.get("input_ids") is not None:
@@ -117,31 +181,17 @@ def _raw_document(record: Any, options: ReadingOptions, dropped: Counter[str]) -
     return parts
 
 
-def find_shards(source: PathLike) -> list[Shard]:
-    """`source` is a file, a folder, a glob, a `datasets` folder, or a Hub dataset as `owner/name[:configuration]`."""
-    path = Path(source).expanduser()
-    hub = _HUB_NAME.fullmatch(os.fspath(source))
-    if hub and not Path(hub[1]).exists() and data_suffix(path) not in (".txt", ".jsonl", ".json", ".parquet"):
-        return _hub_shards(f"{hub[1]}/{hub[2]}", hub[3])
-    if (path / "dataset_dict.json").is_file():
-        if not (path / "train").is_dir():
-            raise InputError(f"{path}: has no train split. Name the folder of one of its splits.")
-        notify_once(f"{path}: reading its train split.")
-        path /= "train"
-    is_saved_dataset = (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
-    files = _saved_dataset_files(path) if is_saved_dataset else find_files(path)
-    return [Shard(str(file), file.stat().st_size, file) for file in files]
-
-
 def _saved_dataset_files(folder: Path) -> list[Path]:
+    """Return the Arrow files of a folder that `save_to_disk` wrote, in order."""
     try:
-        names = [entry["filename"] for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]]
-    except (ValueError, KeyError, TypeError):
+        names = [entry["filename"] for entry in read_json(folder / "state.json")["_data_files"]]
+    except (KeyError, TypeError):
         raise InputError(f"{folder}: its state.json is damaged. Save the dataset again.") from None
     return find_files(folder / name for name in names)
 
 
 def _hub_shards(name: str, configuration: str | None) -> list[Shard]:
+    """Return the shards of a Hub dataset's train split, which is streamed."""
     import datasets
 
     try:

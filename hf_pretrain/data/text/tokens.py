@@ -1,4 +1,4 @@
-"""Which ids begin and end a document, and the notice for token ids that begin with two BOS."""
+"""Helpers for token ids: finding the BOS and EOS ids, detecting a repeated BOS, and counting bytes per token."""
 
 import re
 from collections import Counter
@@ -11,9 +11,12 @@ from transformers import PreTrainedTokenizerBase
 from hf_pretrain.data.rows import Batch
 from hf_pretrain.errors import notify_once
 
+_BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
+_REPLACEMENT = "\ufffd"
+
 
 def special_ids(name: str, *owners: Any) -> list[int]:
-    """The `bos_token_id` or `eos_token_id` of the first tokenizer or config that has one. A config may list several."""
+    """Return the `bos_token_id` or `eos_token_id`, as a list, of the first tokenizer or config that has one."""
     for owner in owners:
         if (ids := getattr(owner, name, None)) is not None:
             return list(ids) if isinstance(ids, list | tuple) else [ids]
@@ -21,9 +24,9 @@ def special_ids(name: str, *owners: Any) -> list[int]:
 
 
 def notify_of_repeated_bos(batch: Batch, bos_token_id: int) -> None:
-    """Text loses a second BOS when it is tokenized. Ids are taken as they are, so their owner is told."""
+    """Give a notice if a document starts with two BOS. Only text has the second one removed, and given ids do not."""
     is_bos, mask = batch["input_ids"] == bos_token_id, batch.get("attention_mask")
-    if not is_bos.is_cpu:  # A notice is not worth a wait for the device.
+    if not is_bos.is_cpu:  # A notice is not worth synchronizing with the device.
         return
     starts = torch.zeros_like(is_bos)
     starts[:, 0] = True
@@ -42,29 +45,27 @@ def notify_of_repeated_bos(batch: Batch, bos_token_id: int) -> None:
         )
 
 
-# How many bytes of UTF-8 text each token stands for: the denominator of bits per byte.
-
-
-_BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
-_REPLACEMENT = "\ufffd"
-
-
 class TokenBytes:
-    """Special tokens count as no bytes, so their loss is charged to the text."""
+    """Counts the bytes of UTF-8 text that tokens stand for: the denominator of bits per byte.
+
+    Special tokens count as no bytes, so their loss is charged to the text.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
         self._sizes = dict.fromkeys(tokenizer.all_special_ids, 0)
-        # Decoders strip the space before a text's first token, so each token is measured behind another.
-        self._lead = tokenizer.encode("a", add_special_tokens=False)
+        # Decoders strip the space before a text's first token, so each token is measured after another.
+        self._prefix = tokenizer.encode("a", add_special_tokens=False)
 
     def total(self, token_ids: Iterable[int]) -> int:
+        """Return the number of bytes that these tokens stand for."""
         counts = Counter(token_ids)
         self._sizes.update({token_id: self._measure(token_id) for token_id in counts if token_id not in self._sizes})
         return sum(self._sizes[token_id] * count for token_id, count in counts.items())
 
     def _measure(self, token_id: int) -> int:
-        text = self._decode([*self._lead, token_id]).removeprefix(self._decode(self._lead))
+        """Return the number of bytes of one token."""
+        text = self._decode([*self._prefix, token_id]).removeprefix(self._decode(self._prefix))
         piece = self._tokenizer.convert_ids_to_tokens(token_id) or ""
         if _REPLACEMENT in text and _REPLACEMENT not in piece:
             # Part of a character: sentencepiece names the byte, and byte-level BPE spells one letter per byte.

@@ -1,4 +1,4 @@
-"""Rows cut from one long run of tokens. A window of n + 1 tokens gives n inputs and n targets."""
+"""Rows cut from one long sequence of tokens. A window of n + 1 tokens gives n inputs and n targets."""
 
 import copy
 from collections.abc import Sequence
@@ -11,11 +11,11 @@ from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
 from hf_pretrain.data.text.documents import Documents
 from hf_pretrain.errors import InputError, notify_once
 
-_MOST_TOKENS_HELD_OUT = 1_000_000
+_MAX_TOKENS_HELD_OUT = 1_000_000
 
 
 class TokenSequence:
-    """Documents read as one sequence, or a stretch of that sequence."""
+    """Documents read as one sequence of tokens, or a slice of that sequence."""
 
     def __init__(self, documents: Documents, name: str = "The data") -> None:
         self.documents = documents
@@ -28,8 +28,9 @@ class TokenSequence:
         return len(self._span)
 
     def hold_out(self) -> tuple[Self, Self]:
-        """The part to train on, and the end, to evaluate on."""
-        if (size := min(len(self) // 100, _MOST_TOKENS_HELD_OUT)) < 2:
+        """Split off the last 1%, up to a million tokens. Return the part to train on, and that end to evaluate on."""
+        size = min(len(self) // 100, _MAX_TOKENS_HELD_OUT)
+        if size < 2:
             raise InputError(
                 f"{self.name}: too short. 1% of its {len(self)} tokens leaves nothing to evaluate on. Add text, "
                 "or pass --eval_data or --eval_strategy no."
@@ -40,6 +41,7 @@ class TokenSequence:
         return head, tail
 
     def read(self, start: int, stop: int) -> np.ndarray:
+        """Return the ids from `start` to `stop`, or fewer at the end of the sequence."""
         span = self._span[start:stop]
         if not span:
             return np.zeros(0, dtype=np.int64)
@@ -50,10 +52,13 @@ class TokenSequence:
 
 
 class _Windows(Rows):
+    """The base of rows that are windows of a `TokenSequence`."""
+
     tokens: TokenSequence
     max_length: int
 
     def _cut(self, starts: Sequence[int]) -> Batch:
+        """Return the windows at these starts as `input_ids`, `labels` and `shift_labels`, each (rows, max_length)."""
         input_ids = np.zeros((len(starts), self.max_length), dtype=np.int64)
         labels, targets = np.full_like(input_ids, IGNORED_LABEL), np.full_like(input_ids, IGNORED_LABEL)
         lengths = []
@@ -88,6 +93,7 @@ class RandomWindows(_Windows):
         return self._cut([self._start(epoch, position) for position in positions])
 
     def _start(self, epoch: int, position: int) -> int:
+        """Return where a row's window starts. Past the end of the epoch, the window is empty."""
         if position >= len(self):
             return len(self.tokens)
         return int(np.random.default_rng([self.seed, epoch, position]).integers(len(self.tokens) - self.max_length))

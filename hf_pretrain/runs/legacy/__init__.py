@@ -1,4 +1,4 @@
-"""The flags and settings files of the scripts that the recipes replace."""
+"""Compatibility: the flags and settings files of the scripts that the recipes replace, and release 0.1.0's helpers."""
 
 # Recipes written for release 0.1.0 do not declare their mutually exclusive options, and rely on these.
 UNDECLARED_EXCLUSIVE_OPTIONS = (

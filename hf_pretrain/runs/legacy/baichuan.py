@@ -1,4 +1,4 @@
-"""The command line of Baichuan's `train.py`, and the DeepSpeed file that holds its training settings."""
+"""Translates the command line of Baichuan's `train.py`, and the DeepSpeed file that holds its training settings."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ _RENAMED = {
 
 
 def rename_flags(argv: Sequence[str]) -> list[str]:
-    """The original's flags under our names. A `--deepspeed` with no file after it is only a switch."""
+    """Return `argv` with the original's flags renamed to ours. A `--deepspeed` with no file after it is dropped."""
     renamed = []
     for word, following in zip(argv, [*argv[1:], "--"], strict=False):
         flag, equals, value = word.partition("=")
@@ -35,7 +35,10 @@ def rename_flags(argv: Sequence[str]) -> list[str]:
 
 
 def deepspeed_settings(chosen: Mapping[str, Any]) -> dict[str, Setting]:
-    """The file's values become the arguments, and "auto" takes their places, so that flags can override them."""
+    """Return the settings that `--deepspeed_config` stands for.
+
+    The file's values become training arguments and are replaced in it by "auto", so that flags can override them.
+    """
     if "deepspeed_config" not in chosen:
         return {}
     if "deepspeed" in chosen:

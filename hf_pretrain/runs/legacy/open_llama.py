@@ -1,4 +1,4 @@
-"""Open-Llama's training YAML, model JSON and bare weights. Every key is honoured, or explained in a notice."""
+"""Reads Open-Llama's training YAML, model JSON and weight files. Every key is applied, or explained in a notice."""
 
 import math
 import os
@@ -39,8 +39,8 @@ _RENAMED = {
     "save_interval": "save_steps",
     "work_dir": "output_dir",
 }
-_EXPLAINED = {
-    "data.num_sequences": "documents are packed some hundred rows at a time, and no group is dropped",
+_UNUSED_KEYS = {
+    "data.num_sequences": "documents are packed a few hundred rows at a time, and no group is dropped",
     "data.split_by_shard": "the processes always get equal shares of the files, and no file is left out",
     "train.initializer_range": "the model's JSON decides it, as in the original",
     "train.prefetch_factor": "a worker reads ahead in blocks of hundreds of rows (see --dataloader_prefetch_factor)",
@@ -53,7 +53,7 @@ _FIXED_BY_THE_ORIGINAL = {"streaming": True, "lr_scheduler_type": "cosine", "ada
 
 
 def original_settings(chosen: Mapping[str, Any]) -> dict[str, Setting]:
-    """The options that `--train_config` and `--model_config` stand for."""
+    """Return the settings that `--train_config` and `--model_config` stand for."""
     settings = {}
     if path := chosen.get("model_config"):
         config = OpenLlamaConfig(**read_model_config(path))
@@ -66,7 +66,7 @@ def original_settings(chosen: Mapping[str, Any]) -> dict[str, Setting]:
 
 
 def read_model_config(path: str | None) -> dict[str, Any]:
-    """Keywords for `OpenLlamaConfig`: none, without a path."""
+    """Return the keywords for `OpenLlamaConfig` in the original's model JSON, or none if there is no path."""
     if path is None:
         return {}
     settings, known = read_settings(Path(path)), OpenLlamaConfig().to_dict().keys() | _OLDER_MODEL_KEYS
@@ -82,69 +82,8 @@ def read_model_config(path: str | None) -> dict[str, Any]:
     return values
 
 
-def _training_settings(path: Path) -> dict[str, Setting]:
-    keys = _read_keys(path)
-    values = {key: setting.value for key, setting in keys.items()}
-    settings = {name: Setting(value, str(path)) for name, value in _FIXED_BY_THE_ORIGINAL.items()}
-    settings |= {_RENAMED[key]: setting for key, setting in keys.items() if key in _RENAMED}
-    for key in keys.keys() & _EXPLAINED.keys():
-        notify_once(f"{path}: {key} is not needed: {_EXPLAINED[key]}.")
-
-    if not isinstance(values.get("data.data"), dict) or not values["data.data"]:
-        raise InputError(f"{path}: data.data must map names to globs, as in `pile: data/part-pile*.jsonl.zst`.")
-    found: dict[str, Any] = {"data": list(values["data.data"].values()), "long_documents": _sampling(values, path)}
-    for key, name in [("train.num_training_steps", "max_steps"), ("train.num_warmup_steps", "warmup_steps")]:
-        if key in keys:  # The original counts micro-batches.
-            accumulation = _count(keys.get("train.gradient_accumulation_steps", Setting(1, "")), at_least=1)
-            found[name] = math.ceil(_count(keys[key], at_least=0) / accumulation)
-    if ckpt := values.get("train.ckpt"):
-        found["ckpt" if Path(str(ckpt)).suffix in (".pth", ".pt", ".bin") else "model_name_or_path"] = ckpt
-    if values.get("train.use_lora") and values.get("train.weight_decay"):
-        notify_once(f"{path}: train.weight_decay is ignored under LoRA, as in the original.")
-        found["weight_decay"] = 0
-    if project := values.get("project_name"):
-        found["project"] = os.environ.setdefault("WANDB_PROJECT", str(project))
-        notify_once(f"{path}: project_name takes effect with --report_to wandb.")
-    return settings | {name: Setting(value, str(path)) for name, value in found.items()}
-
-
-def _read_keys(path: Path) -> dict[str, Setting]:
-    keys = read_settings(path, sections=("data", "train"))
-    known = [*_RENAMED, *_EXPLAINED, *_TRANSLATED]
-    for key, setting in keys.items():
-        if key not in known:
-            raise InputError(f"{setting.place}: {key} is not a key of Open-Llama's.{did_you_mean(key, known)}")
-    return keys
-
-
-def _count(setting: Setting, at_least: int) -> float:
-    if not isinstance(setting.value, int | float) or not at_least <= setting.value < math.inf:
-        raise InputError(f"{setting.place}: {setting.value!r} must be a number, of at least {at_least}.")
-    return setting.value
-
-
-def _sampling(values: Mapping[str, Any], path: Path) -> str:
-    mode, padded = values.get("data.sequence_sample_mode", "truncation"), values.get("data.pad_to_max", True)
-    if mode not in ("none", None, "truncation", "sample", "split"):
-        raise InputError(f"{path}: data.sequence_sample_mode is {mode!r}. Use none, truncation, sample or split.")
-    if padded or not values.get("data.concat_multiple_sequence"):
-        notify_once(
-            f"{path}: whatever pad_to_max and concat_multiple_sequence say, documents are packed and kept apart. "
-            "That gives the loss of padded ones, with more documents in a batch."
-        )
-    else:
-        notify_once(
-            f"{path}: packed documents are kept apart. For the original's rows, pass --isolate_documents false."
-        )
-    if mode == "split":
-        notify_once(f"{path}: sequence_sample_mode split keeps each document's last piece, which the original drops.")
-    if mode == "truncation" and not padded:
-        notify_once(f"{path}: sequence_sample_mode truncation cuts nothing without pad_to_max, as in the original.")
-    return "sample" if mode == "sample" else "truncate" if mode == "truncation" and padded else "keep"
-
-
 def load_weights(path: str, config: OpenLlamaConfig) -> OpenLlamaForCausalLM:
-    """A model from a bare file of tensors, alone or under DeepSpeed's `module` key."""
+    """Load a model from a file with a state dict, either bare or under DeepSpeed's `module` key."""
     if not Path(path).is_file():
         raise InputError(f"{path}: no such file. Give a file of weights, or none for random ones.")
     with explained(f"{path}: cannot read the weights"):
@@ -167,3 +106,73 @@ def load_weights(path: str, config: OpenLlamaConfig) -> OpenLlamaForCausalLM:
     )
     model.name_or_path = model.config.name_or_path = ""  # It would be "None", which peft looks up on the Hub.
     return model
+
+
+def _training_settings(path: Path) -> dict[str, Setting]:
+    """Translate the original's training YAML into our settings."""
+    keys = _read_keys(path)
+    values = {key: setting.value for key, setting in keys.items()}
+    settings = {name: Setting(value, str(path)) for name, value in _FIXED_BY_THE_ORIGINAL.items()}
+    settings |= {_RENAMED[key]: setting for key, setting in keys.items() if key in _RENAMED}
+    for key in keys.keys() & _UNUSED_KEYS.keys():
+        notify_once(f"{path}: {key} is not needed: {_UNUSED_KEYS[key]}.")
+
+    if not isinstance(values.get("data.data"), dict) or not values["data.data"]:
+        raise InputError(f"{path}: data.data must map names to globs, as in `pile: data/part-pile*.jsonl.zst`.")
+    found: dict[str, Any] = {
+        "data": list(values["data.data"].values()),
+        "long_documents": _long_documents(values, path),
+    }
+    for key, name in [("train.num_training_steps", "max_steps"), ("train.num_warmup_steps", "warmup_steps")]:
+        if key in keys:  # The original counts micro-batches.
+            accumulation = _count(keys.get("train.gradient_accumulation_steps", Setting(1, "")), at_least=1)
+            found[name] = math.ceil(_count(keys[key], at_least=0) / accumulation)
+    if ckpt := values.get("train.ckpt"):
+        found["ckpt" if Path(str(ckpt)).suffix in (".pth", ".pt", ".bin") else "model_name_or_path"] = ckpt
+    if values.get("train.use_lora") and values.get("train.weight_decay"):
+        notify_once(f"{path}: train.weight_decay is ignored under LoRA, as in the original.")
+        found["weight_decay"] = 0
+    if project := values.get("project_name"):
+        found["project"] = os.environ.setdefault("WANDB_PROJECT", str(project))
+        notify_once(f"{path}: project_name takes effect with --report_to wandb.")
+    return settings | {name: Setting(value, str(path)) for name, value in found.items()}
+
+
+def _read_keys(path: Path) -> dict[str, Setting]:
+    """Read the training YAML, and refuse any key that the original does not have."""
+    keys = read_settings(path, sections=("data", "train"))
+    known = [*_RENAMED, *_UNUSED_KEYS, *_TRANSLATED]
+    for key, setting in keys.items():
+        if key not in known:
+            raise InputError(f"{setting.place}: {key} is not a key of Open-Llama's.{did_you_mean(key, known)}")
+    return keys
+
+
+def _count(setting: Setting, at_least: int) -> float:
+    """Return a setting's value, which must be a finite number of `at_least` or more."""
+    if not isinstance(setting.value, int | float) or not at_least <= setting.value < math.inf:
+        raise InputError(f"{setting.place}: {setting.value!r} must be a number, of at least {at_least}.")
+    return setting.value
+
+
+def _long_documents(values: Mapping[str, Any], path: Path) -> str:
+    """Return the `--long_documents` that matches the original's sampling keys, with notices for what differs."""
+    mode, padded = values.get("data.sequence_sample_mode", "truncation"), values.get("data.pad_to_max", True)
+    if mode not in ("none", None, "truncation", "sample", "split"):
+        raise InputError(f"{path}: data.sequence_sample_mode is {mode!r}. Use none, truncation, sample or split.")
+    if padded or not values.get("data.concat_multiple_sequence"):
+        notify_once(
+            f"{path}: whatever pad_to_max and concat_multiple_sequence say, documents are packed and kept apart. "
+            "That gives the loss of padded ones, with more documents in a batch."
+        )
+    else:
+        notify_once(
+            f"{path}: packed documents are kept apart. For the original's rows, pass --isolate_documents false."
+        )
+    if mode == "split":
+        notify_once(f"{path}: sequence_sample_mode split keeps each document's last piece, which the original drops.")
+    if mode == "truncation" and not padded:
+        notify_once(f"{path}: sequence_sample_mode truncation cuts nothing without pad_to_max, as in the original.")
+    if mode == "truncation" and padded:
+        return "truncate"
+    return "sample" if mode == "sample" else "keep"

@@ -1,4 +1,4 @@
-"""`TrainingArguments` from the keywords of scripts that were written for transformers 4."""
+"""Builds `TrainingArguments` from the keywords of scripts that were written for transformers 4."""
 
 import dataclasses
 import math
@@ -27,7 +27,7 @@ _REPLACED = ("group_by_length", "logging_dir", "warmup_ratio")
 
 
 def training_arguments(output_dir: str | os.PathLike[str] | None = None, **keywords: Any) -> TrainingArguments:
-    """Stock `TrainingArguments`. Older spellings are translated, each with a notice."""
+    """Return stock `TrainingArguments`. Older spellings are translated, each with a notice."""
     known = [option.name for option in dataclasses.fields(TrainingArguments) if option.init]
     known += [*_RENAMED, *_DROPPED, *_REPLACED]
     for name in keywords:
@@ -43,6 +43,7 @@ def training_arguments(output_dir: str | os.PathLike[str] | None = None, **keywo
 
 
 def _translate_names(keywords: dict[str, Any]) -> Iterator[str]:
+    """Rename or drop older keywords, in place, and yield a notice for each."""
     for old, new in _RENAMED.items():
         if (value := keywords.pop(old, None)) is not None:
             _set(keywords, new, value, old)
@@ -64,6 +65,7 @@ def _translate_names(keywords: dict[str, Any]) -> Iterator[str]:
 
 
 def _translate_logging(keywords: dict[str, Any]) -> Iterator[str]:
+    """Move `logging_dir` into the environment variable that replaced it, and yield a notice."""
     if (folder := keywords.pop("logging_dir", None)) is None:
         return
     os.environ["TENSORBOARD_LOGGING_DIR"] = os.fspath(folder)
@@ -78,6 +80,7 @@ def _translate_logging(keywords: dict[str, Any]) -> Iterator[str]:
 
 
 def _translate_intervals(keywords: dict[str, Any]) -> Iterator[str]:
+    """Round down fractional step intervals and drop an unusable `load_best_model_at_end`, and yield notices."""
     for name in "save_steps", "eval_steps", "logging_steps":
         steps = keywords.get(name)
         if isinstance(steps, numbers.Real) and 1 <= float(steps) < math.inf:
@@ -90,5 +93,6 @@ def _translate_intervals(keywords: dict[str, Any]) -> Iterator[str]:
 
 
 def _set(keywords: dict[str, Any], name: str, value: Any, older_name: str) -> None:
+    """Set a keyword from its older spelling, unless both were given and disagree."""
     if keywords.setdefault(name, value) != value:
         raise InputError(f"{older_name} and {name} disagree. Keep only {name}.")

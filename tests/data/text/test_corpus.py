@@ -10,7 +10,7 @@ import pytest
 
 from hf_pretrain import CharTokenizer, InputError, SentencePieceTokenizer
 from hf_pretrain.data.text import Corpus, LengthFilter
-from hf_pretrain.data.text.lanes import Lane
+from hf_pretrain.data.text.blocks import WorkerShard
 from hf_pretrain.data.text.packing import PackingPlan
 
 TEXTS = ["Première ligne.", "中文", "third\u2028one"]
@@ -33,8 +33,8 @@ def decoded(documents):
     return [TOKENIZER.decode(piece.input_ids.tolist()) for piece in pieces]
 
 
-def streamed(stream, lane=None, epoch=0):
-    batches = stream.reader(lane or Lane(), 0, epoch)
+def streamed(stream, worker_shard=None, epoch=0):
+    batches = stream.reader(worker_shard or WorkerShard(), 0, epoch)
     return [TOKENIZER.decode(document.input_ids.tolist()) for batch in batches for document in batch]
 
 
@@ -197,14 +197,18 @@ def test_held_out_documents_are_few_and_never_trained_on(tmp_path):
 
 
 @pytest.mark.parametrize("sizes", [[900], [30, 800, 70], [100] * 9])
-def test_lanes_share_uneven_shards_evenly_and_completely(sizes, tmp_path):
+def test_workers_share_uneven_files_evenly_and_completely(sizes, tmp_path):
     numbers = np.split(np.arange(1000, 1900), np.cumsum(sizes)[:-1])
     for index, part in enumerate(numbers):
         write(tmp_path / f"{index}.txt", "".join(f"{number}\n" for number in part))
     stream = Corpus(tmp_path).stream(TOKENIZER)
-    lanes = [streamed(stream, Lane(process, 2, worker, 2)) for process in range(2) for worker in range(2)]
-    assert sorted(text for lane in lanes for text in lane) == [f"{number}<eos>" for number in range(1000, 1900)]
-    assert all(abs(len(lane) - 225) <= 5 for lane in lanes)
+    worker_shards = [
+        streamed(stream, WorkerShard(process, 2, worker, 2)) for process in range(2) for worker in range(2)
+    ]
+    assert sorted(text for worker_shard in worker_shards for text in worker_shard) == [
+        f"{number}<eos>" for number in range(1000, 1900)
+    ]
+    assert all(abs(len(worker_shard) - 225) <= 5 for worker_shard in worker_shards)
 
 
 @pytest.mark.parametrize(
