@@ -116,7 +116,7 @@ def workspace(files, hub, tmp_path, monkeypatch):
     check = TrainingArguments.__post_init__
     monkeypatch.setattr(TrainingArguments, "__post_init__", shortened)
     monkeypatch.setattr("hf_pretrain.runs.run._SAMPLE_TOKENS", 5)
-    monkeypatch.setattr("hf_pretrain.trainers.callbacks.curves.draw_curves", lambda history, path: path.touch())
+    monkeypatch.setattr("hf_pretrain.trainers.callbacks.curves.plot_log", lambda history, path, figures: path.touch())
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
 
 

@@ -120,7 +120,7 @@ def figures(results: Mapping[str, Result]) -> dict[str, float | None]:
 
 
 def comparisons(settings: Settings) -> list[Comparison]:
-    from hf_pretrain.trainers.callbacks.throughput import FlopCounter
+    from hf_pretrain.trainers.base.flops import FlopCounter
 
     sizes = preset("geneformer-v2-104m") | (TINY if settings.quick else REAL)
     lengths = lengths_of(sizes)

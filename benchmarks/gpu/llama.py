@@ -133,7 +133,7 @@ def figures(results: Mapping[str, Result]) -> dict[str, float | None]:
 
 
 def comparisons(settings: Settings) -> list[Comparison]:
-    from hf_pretrain.trainers.callbacks.throughput import FlopCounter
+    from hf_pretrain.trainers.base.flops import FlopCounter
 
     sizes = TINY if settings.quick else Sizes()
     lengths = sizes.lengths * sizes.rows * sizes.steps_per_lap

@@ -49,7 +49,7 @@ def ours(sizes: Sizes, keywords: dict[str, Any]) -> Trainer:
 
 
 def training(sizes: Sizes, settings: Settings) -> Comparison:
-    from hf_pretrain.trainers.callbacks.throughput import FlopCounter
+    from hf_pretrain.trainers.base.flops import FlopCounter
 
     rows, length, steps = sizes["per_device_train_batch_size"], sizes["max_length"], 1 if settings.quick else 8
     lengths = [length] * rows * steps

@@ -1,15 +1,56 @@
-"""A DeepSpeed config as the installed DeepSpeed reads it: its other names for a key, and what it rejects."""
+"""Completes and checks a DeepSpeed config before an engine starts on it."""
 
 import contextlib
-from collections.abc import Iterator
+import importlib.util
+import os
+import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import TrainingArguments
 
+from hf_pretrain.distributed.deepspeed_files import (
+    DeepSpeedFile,
+    check_sections,
+    tensor_parallel_size,
+    update_old_sections,
+)
 from hf_pretrain.errors import InputError, notify_once
 
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_PRECISIONS = ("bf16", "fp16")
+
+
+def complete_config(file: DeepSpeedFile, settings: dict[str, Any], processes: int) -> None:
+    """Make a DeepSpeed file and the keywords for `TrainingArguments` agree, by filling in both, and check the file."""
+    _adopt_arguments(file, settings)
+    _defer_to_arguments(file, settings)
+    use_one_spelling(file.config, file.place)
+    check_with_deepspeed(file.config, file.place)
+    stage = file.config["zero_optimization"].get("stage", 0)
+    check_tensor_parallel_layout(tensor_parallel_size(file.config), stage, processes)
+    if settings["use_cpu"]:
+        _fit_to_cpu(file.config, settings)
+
+
+def read_as_deepspeed_does(args: TrainingArguments) -> None:
+    """Have transformers read the arguments' config again, with the keys that it missed in their other spellings."""
+    wrapped, place = args.deepspeed_plugin.hf_ds_config, source_of(args)
+    had_old_section = "bfloat16" in wrapped.config
+    update_old_sections(wrapped.config)
+    check_sections(wrapped.config, place)
+    use_one_spelling(wrapped.config, place)
+    wrapped.set_stage_and_offload()
+    if had_old_section and hasattr(wrapped, "trainer_config_process"):
+        wrapped.trainer_config_process(args)
+    check_with_deepspeed(wrapped.config, place)
+
+
+def source_of(args: TrainingArguments) -> str:
+    """What to call the arguments' DeepSpeed config in a message."""
+    return args.deepspeed if isinstance(args.deepspeed, str) else "deepspeed"
 
 
 def use_one_spelling(config: dict[str, Any], place: str) -> None:
@@ -47,6 +88,7 @@ def check_with_deepspeed(config: dict[str, Any], place: str) -> None:
     name = str(config.get("scheduler", {"type": "WarmupLR"}).get("type"))
     if name not in VALID_LR_SCHEDULES and not hasattr(torch.optim.lr_scheduler, name):
         raise InputError(f"{place}: scheduler.type is {name!r}, which DeepSpeed does not know. Try WarmupLR.")
+    # The batch sizes and whatever is "auto" are filled in later.
     settled = {key: value for key, value in _without_auto(config).items() if key not in _BATCH_KEYS}
     with explaining_rejections(place, config, Exception):  # Nothing but the config can be at fault.
         DeepSpeedConfig(settled | {"train_micro_batch_size_per_gpu": 1})
@@ -84,7 +126,7 @@ def explaining_rejections(place: str, config: dict[str, Any], *kinds: type[Excep
 
 
 def _section_with(config: dict[str, Any], fault: Any) -> list[str]:
-    """pydantic gives a fault's place within a section, without the section's name."""
+    """Find the section that holds an invalid value. pydantic gives only the value's place within it."""
     for name, value in config.items():
         for key in fault["loc"]:
             value = value.get(key, ...) if isinstance(value, dict) else ...
@@ -97,3 +139,61 @@ def _without_auto(section: Any) -> Any:
     if not isinstance(section, dict):
         return section
     return {key: _without_auto(value) for key, value in section.items() if value != "auto"}
+
+
+def silence_deprecations() -> None:
+    """Hide a warning from torch, which ZeRO-3 causes for every layer of every step."""
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+
+
+def _adopt_arguments(file: DeepSpeedFile, settings: dict[str, Any]) -> None:
+    """Copy the file's values, and the launcher's precision, into the settings that have none of their own."""
+    if any(map(settings.get, _PRECISIONS)):
+        for name in _PRECISIONS:
+            settings.setdefault(name, False)
+    for name, value in file.arguments.items():
+        if settings.setdefault(name, value) != value:
+            notify_once(f"{file.place}: its {name} of {value} gives way to {settings[name]}.")
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if precision in _PRECISIONS and not any(map(settings.get, _PRECISIONS)):
+        settings[precision] = True
+
+
+def _defer_to_arguments(file: DeepSpeedFile, settings: Mapping[str, Any]) -> None:
+    """Write "auto" wherever the file is silent, since DeepSpeed would take its own default and ignore the arguments."""
+    config = file.config
+    config |= dict.fromkeys(
+        ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"
+    )
+    for name in _PRECISIONS:
+        config.setdefault(name, {})["enabled"] = "auto"
+    config["fp16"].pop("fp16", None)  # RWKV's own file has this stray key, which DeepSpeed has come to refuse.
+    if "adam" in str(config.get("optimizer", {}).get("type")).lower():
+        config["optimizer"].setdefault("params", {}).update(
+            dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto")
+        )
+    if "optimizer" in config and "optim" in settings:
+        notify_once(f"optim is ignored, because {file.place} has an optimizer of its own.")
+    if "scheduler" in config:
+        notify_once(f"The learning rate follows the scheduler in {file.place}, not the arguments' schedule.")
+    if not importlib.util.find_spec("tensorboard") and config.pop("tensorboard", None):
+        notify_once(f"{file.place}: its tensorboard section is ignored until you `pip install tensorboard`.")
+
+
+def check_tensor_parallel_layout(size: int, stage: int, processes: int) -> None:
+    if processes % size:
+        raise InputError(f"Tensor parallelism over {size} processes needs a multiple of that many, not {processes}.")
+    if size > 1 and stage == 3:
+        raise InputError("Tensor parallelism does not go with ZeRO stage 3 here. Use one of them, or stage 1 or 2.")
+
+
+def _fit_to_cpu(config: dict[str, Any], settings: dict[str, Any]) -> None:
+    """Turn off what this CPU lacks, or what would need a compiler."""
+    from deepspeed.accelerator import get_accelerator
+
+    if settings.get("fp16") and not get_accelerator().is_fp16_supported():
+        notify_once("This CPU has no fp16, so the run is in fp32.")
+        settings["fp16"] = False
+    offloaded = config["zero_optimization"].get("offload_optimizer", {}).get("device", "none") != "none"
+    if str(config.get("optimizer", {}).get("type")).lower() == "adamw" and not offloaded:
+        config["optimizer"]["params"].setdefault("torch_adam", True)  # The same steps, with nothing to compile.

@@ -1,26 +1,30 @@
-"""From a launcher's environment and a DeepSpeed file to TrainingArguments under which the processes work together."""
+"""Starting a run: from the launcher's environment and the user's settings to processes that train together."""
 
 import importlib.util
 import os
 import shutil
 import socket
 import sysconfig
-import warnings
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
 import torch
 from accelerate.utils import DeepSpeedPlugin, get_int_from_env, parse_flag_from_env
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
 from transformers.utils import is_torch_xla_available
 
-from hf_pretrain.distributed.deepspeed_config import check_with_deepspeed, use_one_spelling
+from hf_pretrain.distributed.deepspeed_config import (
+    complete_config,
+    read_as_deepspeed_does,
+    silence_deprecations,
+)
+from hf_pretrain.distributed.deepspeed_engine import DeepSpeedEngine
 from hf_pretrain.distributed.deepspeed_files import DeepSpeedFile, read_deepspeed, tensor_parallel_size
+from hf_pretrain.distributed.engine import Engine, FSDPEngine
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.settings import Setting
 
-_PRECISIONS = ("bf16", "fp16")
 _PROCESS_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 
 
@@ -30,7 +34,7 @@ def launched_processes() -> int:
 
 
 def deepspeed_layer(chosen: Mapping[str, Any]) -> dict[str, Setting]:
-    """What the chosen DeepSpeed file says in place of "auto", as TrainingArguments."""
+    """Return the values that the chosen DeepSpeed file has in place of "auto", under TrainingArguments' names."""
     file = _chosen_file(chosen)
     return {} if file is None else file.as_settings()
 
@@ -54,25 +58,46 @@ def prepare_launch(settings: dict[str, Any]) -> None:
     if settings.get("fsdp"):
         raise InputError("--fsdp and DeepSpeed both shard the model. Use one of them.")
     _require_deepspeed(settings["use_cpu"])
-    _adopt_arguments(file, settings)
-    _complete(file, settings)
-    use_one_spelling(file.config, file.place)
-    check_with_deepspeed(file.config, file.place)
-    stage = file.config["zero_optimization"].get("stage", 0)
-    check_tensor_parallel_layout(tensor_parallel_size(file.config), stage, launched_processes())
-    if settings["use_cpu"]:
-        _fit_to_cpu(file.config, settings)
+    complete_config(file, settings, launched_processes())
     settings["deepspeed"] = file.config
     _start_deepspeed(settings)
-    quieten_deepspeed()
+    silence_deprecations()
 
 
-def quieten_deepspeed() -> None:
-    """ZeRO-3 draws this warning from torch for every layer of every step."""
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+def check_launch(args: TrainingArguments) -> None:
+    """Refuse arguments that cannot work as launched, and join the processes if they have not met.
+
+    A trainer calls this before it makes its accelerator, since not all arguments went through `prepare_launch`.
+    """
+    plugin = args.deepspeed_plugin
+    refuse_split_sequences(args.parallelism_config, {} if plugin is None else plugin.deepspeed_config)
+    if plugin is not None:
+        read_as_deepspeed_does(args)
+    if args.world_size == 1 < launched_processes():
+        if args.device.type != "cpu":
+            raise InputError(
+                f"{launched_processes()} processes were started, but on {args.device.type} each would train "
+                "alone, into one folder. Start one, or set use_cpu."
+            )
+        notify_once("use_cpu is turned on, because the processes would otherwise each train alone.")
+        args.use_cpu = True
+        del args._setup_devices  # A cached property. Asking for the device again joins the processes.
+        _ = args.device
+    if args.fsdp and args.device.type == "cpu":
+        raise InputError("FSDP shards nothing on a CPU. Use DeepSpeed's ZeRO stage 3.")
+
+
+def engine_for(trainer: Trainer) -> Engine:
+    """Return the engine that the trainer's accelerator has chosen."""
+    if trainer.is_deepspeed_enabled:
+        return DeepSpeedEngine(trainer)
+    if trainer.args.deepspeed_plugin is not None:
+        raise InputError("accelerate's --cpu, or use_cpu in its file, turns DeepSpeed off. Launch without it.")
+    return FSDPEngine(trainer) if trainer.is_fsdp_enabled else Engine(trainer)
 
 
 def _chosen_file(settings: Mapping[str, Any]) -> DeepSpeedFile | None:
+    """Read the DeepSpeed file that the settings or accelerate name, if any."""
     if source := settings.get("deepspeed"):
         return read_deepspeed(source)
     if not parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
@@ -83,6 +108,7 @@ def _chosen_file(settings: Mapping[str, Any]) -> DeepSpeedFile | None:
 
 
 def _require_deepspeed(on_cpu: bool) -> None:
+    """Check that DeepSpeed is installed, and set up the environment that it needs."""
     if not importlib.util.find_spec("deepspeed"):
         raise InputError("DeepSpeed is not installed. Run `pip install 'hf_pretrain[deepspeed]'`.")
     if on_cpu:
@@ -92,39 +118,6 @@ def _require_deepspeed(on_cpu: bool) -> None:
     # With the first, accelerate would turn DeepSpeed off. With the second, it would refuse the file made here.
     for name in ("ACCELERATE_USE_CPU", "ACCELERATE_CONFIG_DS_FIELDS"):
         os.environ.pop(name, None)
-
-
-def _adopt_arguments(file: DeepSpeedFile, settings: dict[str, Any]) -> None:
-    if any(map(settings.get, _PRECISIONS)):
-        for name in _PRECISIONS:
-            settings.setdefault(name, False)
-    for name, value in file.arguments.items():
-        if settings.setdefault(name, value) != value:
-            notify_once(f"{file.place}: its {name} of {value} gives way to {settings[name]}.")
-    precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-    if precision in _PRECISIONS and not any(map(settings.get, _PRECISIONS)):
-        settings[precision] = True
-
-
-def _complete(file: DeepSpeedFile, settings: Mapping[str, Any]) -> None:
-    """Where a file is silent, DeepSpeed would take its own default and pass over the arguments."""
-    config = file.config
-    config |= dict.fromkeys(
-        ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"
-    )
-    for name in _PRECISIONS:
-        config.setdefault(name, {})["enabled"] = "auto"
-    config["fp16"].pop("fp16", None)  # RWKV's own file has this stray key, which DeepSpeed has come to refuse.
-    if "adam" in str(config.get("optimizer", {}).get("type")).lower():
-        config["optimizer"].setdefault("params", {}).update(
-            dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto")
-        )
-    if "optimizer" in config and "optim" in settings:
-        notify_once(f"optim is ignored, because {file.place} has an optimizer of its own.")
-    if "scheduler" in config:
-        notify_once(f"The learning rate follows the scheduler in {file.place}, not the arguments' schedule.")
-    if not importlib.util.find_spec("tensorboard") and config.pop("tensorboard", None):
-        notify_once(f"{file.place}: its tensorboard section is ignored until you `pip install tensorboard`.")
 
 
 def refuse_split_sequences(parallelism: Any, deepspeed_config: Mapping[str, Any]) -> None:
@@ -147,26 +140,8 @@ def refuse_split_sequences(parallelism: Any, deepspeed_config: Mapping[str, Any]
             )
 
 
-def check_tensor_parallel_layout(size: int, stage: int, processes: int) -> None:
-    if processes % size:
-        raise InputError(f"Tensor parallelism over {size} processes needs a multiple of that many, not {processes}.")
-    if size > 1 and stage == 3:
-        raise InputError("Tensor parallelism does not go with ZeRO stage 3 here. Use one of them, or stage 1 or 2.")
-
-
-def _fit_to_cpu(config: dict[str, Any], settings: dict[str, Any]) -> None:
-    from deepspeed.accelerator import get_accelerator
-
-    if settings.get("fp16") and not get_accelerator().is_fp16_supported():
-        notify_once("This CPU has no fp16, so the run is in fp32.")
-        settings["fp16"] = False
-    offloaded = config["zero_optimization"].get("offload_optimizer", {}).get("device", "none") != "none"
-    if str(config.get("optimizer", {}).get("type")).lower() == "adamw" and not offloaded:
-        config["optimizer"]["params"].setdefault("torch_adam", True)  # The same steps, with nothing to compile.
-
-
 def _start_deepspeed(settings: Mapping[str, Any]) -> None:
-    """ZeRO-3 shards a model as it is built, so the processes must have met by then."""
+    """Join the processes now, because ZeRO-3 shards a model as it is built."""
     import deepspeed
 
     if "LOCAL_RANK" not in os.environ and launched_processes() == 1:  # One device that offloads needs no launcher.

@@ -1,102 +1,133 @@
-"""What the processes tell each other while they sample and score."""
+"""Collectives: what the processes of a run tell each other. On a single process they cost nothing."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate.utils import gather, gather_object
+from accelerate.utils import gather, gather_object, reduce
 from torch import Tensor
 
 from hf_pretrain.errors import InputError
+from hf_pretrain.ops.transfers import upload
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class ProcessGroup:
-    """Processes form replicas, which see different prompts. Under tensor parallelism a replica has several.
-
-    Args:
-        in_step: Whether a forward pass needs other processes, so that all must run the same number.
-    """
-
-    device: torch.device
-    process: int = 0
-    processes: int = 1
-    replicas: int = 1
-    in_step: bool = False
-
-    @property
-    def replica(self) -> int:
-        return self.process // self._width
-
-    @property
-    def _width(self) -> int:
-        return self.processes // self.replicas
-
-    def anyone_needs_a_pass(self, needed: bool) -> bool:
-        return bool(gather(torch.tensor([int(needed)], device=self.device)).any()) if self.in_step else needed
-
-    def same_in_replica(self, tensor: Tensor) -> Tensor:
-        return tensor if self._width == 1 else gather(tensor[None])[self.replica * self._width]
-
-    def once_in_replica(self, compute: Callable[[], T]) -> T:
-        """A reward may be random or dear, and the parts of one model must all learn from the same."""
-        return self._once_in(self._width, compute)
-
-    def once(self, compute: Callable[[], T]) -> T:
-        return self._once_in(self.processes, compute)
-
-    def _once_in(self, group_size: int, compute: Callable[[], T]) -> T:
-        """The first process of each group computes. If one meets an `InputError`, all processes raise it."""
-        if self.processes == 1:
-            return compute()
-        result, message = None, None
-        try:
-            result = None if self.process % group_size else compute()
-        except InputError as error:
-            message = str(error)
-        results, messages = zip(*gather_object([(result if group_size > 1 else None, message)]), strict=True)
-        if any(messages):
-            raise InputError(next(filter(None, messages)))
-        return cast(T, results[self.process - self.process % group_size] if group_size > 1 else result)
-
-    def from_all_replicas(self, items: list[Any]) -> list[Any]:
-        return items if self.processes == 1 else gather_object([] if self.process % self._width else items)
-
 
 _LONGEST_WAIT = timedelta(days=7)
 
 
+@dataclass(frozen=True)
+class ProcessGroup:
+    """All processes of a run. Every one of them must make the same calls, in the same order.
+
+    A replica is one copy of the model, with its own share of the data. Under tensor parallelism it spans several
+    processes of consecutive ranks, and otherwise one.
+
+    Args:
+        in_lockstep: Whether a forward pass involves other processes, so that all must run equally many.
+    """
+
+    device: torch.device
+    process: int = 0
+    size: int = 1
+    replicas: int = 1
+    in_lockstep: bool = False
+
+    @property
+    def replica(self) -> int:
+        """The index of this process's replica."""
+        return self.process // self.replica_size
+
+    @property
+    def replica_size(self) -> int:
+        return self.size // self.replicas
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """(...) -> (processes, ...), on the device."""
+        tensor = upload(tensor, self.device)[None]
+        return tensor if self.size == 1 else gather(tensor)
+
+    def largest(self, value: int) -> int:
+        """The largest of the processes' values."""
+        return value if self.size == 1 else max(self.gather(torch.tensor(value)).tolist())
+
+    def sum_over_replicas(self, **values: float) -> dict[str, float]:
+        """Add up each value in float64, counting each replica once."""
+        if self.size == 1:
+            return values
+        local = upload(torch.tensor(list(values.values()), dtype=torch.float64), self.device)
+        total = reduce(local, "sum") * self.replicas / self.size
+        return dict(zip(values, total.tolist(), strict=True))
+
+    def from_all_replicas(self, items: list[Any]) -> list[Any]:
+        """Concatenate the replicas' lists of picklable items."""
+        if self.size == 1:
+            return items
+        return gather_object(items if self.process % self.replica_size == 0 else [])
+
+    def anyone_needs_a_pass(self, needed: bool) -> bool:
+        """Whether to run another forward pass: this process needs one, or one that it is in lockstep with does."""
+        return bool(self.largest(int(needed))) if self.in_lockstep else needed
+
+    def same_in_replica(self, tensor: Tensor) -> Tensor:
+        """Broadcast the tensor from the first process of each replica."""
+        return tensor if self.replica_size == 1 else self.gather(tensor)[self.replica * self.replica_size]
+
+    def once_in_replica(self, compute: Callable[[], T]) -> T:
+        """Call `compute` on one process of each replica and broadcast the result, which may be random or costly."""
+        return self._once_among(self.replica_size, compute)
+
+    def once(self, compute: Callable[[], T]) -> T:
+        """Call `compute` on the first process, and broadcast the result."""
+        return self._once_among(self.size, compute)
+
+    def _once_among(self, count: int, compute: Callable[[], T]) -> T:
+        if self.size == 1:
+            return compute()
+        first = self.process - self.process % count
+        result: Any = None
+        with _raising_everywhere():
+            if self.process == first:
+                result = compute()
+        return result if count == 1 else gather_object([result])[first]
+
+
 @contextlib.contextmanager
 def first_process_first() -> Iterator[None]:
-    """The first process does the work, such as filling a cache, and the others follow, however long that takes.
+    """Run the block on the first process and then on the others, however long it takes, as when filling a cache.
 
-    An `InputError` in any process is raised in all. The work must need no other process.
+    An `InputError` in any process is raised in all. The block must use no collective.
     """
     if not dist.is_initialized() or dist.get_world_size() == 1:
         yield
         return
     group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)  # The default one gives up after `ddp_timeout`.
     if dist.get_rank() > 0:
-        _share_mistake(None, group)
-    mistake = None
-    try:
+        _share_error(None, group)  # Wait for the first process.
+    with _raising_everywhere(group):
         yield
-    except InputError as error:
-        mistake = str(error)
-    _share_mistake(mistake, group)
     if dist.get_rank() == 0:
-        _share_mistake(None, group)
+        _share_error(None, group)  # Wait for the others.
     dist.destroy_process_group(group)
 
 
-def _share_mistake(mistake: str | None, group: Any) -> None:
-    mistakes: list[str | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(mistakes, mistake, group)
-    if any(mistakes):
-        raise InputError(next(filter(None, mistakes)))
+@contextlib.contextmanager
+def _raising_everywhere(group: Any = None) -> Iterator[None]:
+    """Raise one process's `InputError` on all of them, where the others would hang in the next collective."""
+    message = None
+    try:
+        yield
+    except InputError as error:
+        message = str(error)
+    _share_error(message, group)
+
+
+def _share_error(message: str | None, group: Any) -> None:
+    messages: list[str | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(messages, message, group)
+    for each in messages:
+        if each:
+            raise InputError(each)

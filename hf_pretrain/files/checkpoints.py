@@ -4,10 +4,13 @@ A checkpoint's `checkpoint.json` is written before anything else, and again once
 with the size of each file. A checkpoint without one is the stock Trainer's, and its files are inspected.
 """
 
+import contextlib
 import dataclasses
+import errno
 import re
 import shutil
 import zipfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -24,10 +27,18 @@ _NAME = re.compile(r"checkpoint-(\d+)")
 _DISCARDED_FOLDER = ".discarded"
 # Resuming reads none of these, so they may be edited or left behind.
 _INESSENTIAL = (MANIFEST_NAME, "README.md", "training_args.bin")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_TORCH_WRITE_FAILURES = ("inline_container", "PytorchStreamWriter", "iostream error")
+
+
+class WriteFailed(InputError):
+    """The disk is full, read-only or failing."""
 
 
 @dataclass
 class Manifest:
+    """The contents of `checkpoint.json`."""
+
     run: int = 0
     """Counts the runs that have used the output folder. Going back to an older checkpoint begins a new one."""
     settings: dict[str, Any] = field(default_factory=dict)
@@ -168,3 +179,32 @@ def discard(checkpoint: Path) -> None:
     except OSError:  # Some mounted buckets cannot rename.
         aside = checkpoint
     shutil.rmtree(aside, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def explaining_a_failed_write(folder: Path, newest: Callable[[], Path | None] = lambda: None) -> Iterator[None]:
+    """Turn any library's error for a full disk into `WriteFailed`, which names the `newest` complete checkpoint."""
+    try:
+        yield
+    except Exception as error:  # The tokenizers library raises nothing narrower.
+        cause = _cause_of_failed_write(error)
+        if cause is None:
+            raise
+        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        free = shutil.disk_usage(existing).free
+        safe = f" {newest()} is whole." if newest() else ""
+        raise WriteFailed(
+            f"{folder}: cannot be written ({cause}; {free / 1e6:,.0f} MB are free).{safe} Make room, and resume."
+        ) from error
+
+
+def _cause_of_failed_write(error: BaseException) -> str | None:
+    """Recognize a failed write by Python, safetensors, tokenizers or torch. Return None for any other error."""
+    if isinstance(error, OSError):
+        return error.strerror if error.errno in (*_NO_ROOM, errno.EROFS) else None
+    if isinstance(error, SafetensorError):
+        return str(error).rpartition("I/O error: ")[2] if "I/O error" in str(error) else None
+    if type(error) is Exception and str(error).endswith(tuple(f"(os error {number})" for number in _NO_ROOM)):
+        return str(error)
+    is_torchs = isinstance(error, RuntimeError) and any(text in str(error) for text in _TORCH_WRITE_FAILURES)
+    return "the disk is full or failing" if is_torchs else None

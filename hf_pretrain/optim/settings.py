@@ -23,6 +23,11 @@ class OptimizerSettings:
         ]
         self._scheduler_state = copy.deepcopy(scheduler.state_dict())
 
+    @classmethod
+    def in_arguments(cls, args: Any) -> dict[str, Any]:
+        """Return the values that `TrainingArguments` have for these settings."""
+        return {name: getattr(args, name, None) for name in cls.NAMES}
+
     def loaded_and_wanted(self, optimizer: Optimizer) -> tuple[dict[str, Any], dict[str, Any]]:
         """The settings of the first group of parameters in which they differ."""
         pairs = [(_named(old), _named(new)) for old, new in zip(optimizer.param_groups, self._groups, strict=True)]

@@ -11,6 +11,7 @@ from transformers import TrainingArguments
 
 from hf_pretrain.distributed.launching import global_batch_size
 from hf_pretrain.errors import InputError
+from hf_pretrain.files.resumable import ON_CHANGE
 from hf_pretrain.files.writing import read_json, write_json
 
 if TYPE_CHECKING:
@@ -19,18 +20,6 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 RECORD_NAME = "run.json"
 
-# The settings that decide what is learnt, by what a resumed run does with a change. The others only decide how fast.
-LENGTHS = ("num_train_epochs", "max_steps")
-ADJUSTABLE = (
-    *LENGTHS,
-    *("learning_rate", "final_learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"),
-    *("max_grad_norm", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
-)
-DISRUPTIVE = (
-    *("global_batch_size", "seed", "data_seed", "train_sampling_strategy", "dataloader_drop_last"),
-    *("label_smoothing_factor", "neftune_noise_alpha", "bf16", "fp16"),
-)
-_FIXED = ("optim", "optim_args")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth")
 _SAMPLES_OF_A_FILE = 64
 
@@ -45,7 +34,7 @@ class RunRecord:
 
     @classmethod
     def of(cls, args: TrainingArguments, options: "RecipeOptions", fingerprints: dict[str, Any]) -> Self:
-        settings = {name: getattr(args, name) for name in (*ADJUSTABLE, *DISRUPTIVE, *_FIXED) if hasattr(args, name)}
+        settings = {name: getattr(args, name) for name in ON_CHANGE if hasattr(args, name)}
         settings["global_batch_size"] = global_batch_size(args)
         for name, value in dataclasses.asdict(options).items():
             if name in options.weights:
@@ -66,14 +55,6 @@ class RunRecord:
 
     def write(self, folder: Path) -> None:
         write_json(folder / RECORD_NAME, dataclasses.asdict(self))
-
-    def changes_since(self, earlier: Self) -> dict[str, str]:
-        """A setting that an older version did not record counts as unchanged."""
-        return {
-            name: f"{name} was {earlier.settings[name]}, now {value}"
-            for name, value in self.settings.items()
-            if earlier.settings.get(name, value) != value
-        }
 
 
 def digest_of_weights(name: str) -> str:

@@ -11,7 +11,8 @@ from transformers.utils.logging import disable_progress_bar
 
 from hf_pretrain.distributed.signals import StopRequest
 from hf_pretrain.errors import InputError, TrainingInterrupted, notify_once
-from hf_pretrain.files.checkpoints import checkpoints_in, newest_whole, require_resumable
+from hf_pretrain.files.checkpoints import checkpoints_in, explaining_a_failed_write, newest_whole, require_resumable
+from hf_pretrain.files.resumable import ON_CHANGE, OnChange, find_changes
 from hf_pretrain.files.writing import flush, read_json
 from hf_pretrain.generation import generate_text
 from hf_pretrain.hub.snapshot import require_model
@@ -26,13 +27,13 @@ from hf_pretrain.runs.folder import (
     protect_inputs,
     settle_replacement,
 )
-from hf_pretrain.runs.record import ADJUSTABLE, DISRUPTIVE, LENGTHS, RunRecord
+from hf_pretrain.runs.record import RunRecord
 from hf_pretrain.trainers.base import BaseTrainer
-from hf_pretrain.trainers.base.publishing import push_finished_run
+from hf_pretrain.trainers.base.publisher import push_finished_run
 from hf_pretrain.trainers.callbacks.curves import CURVES_NAME
 
 _SAMPLE_TOKENS = 400
-_MODEL_FINGERPRINTS = ("vocabulary", "model_config")
+_LENGTHS = ("num_train_epochs", "max_steps")
 _CURE = "Use another --output_dir, or pass --overwrite_output_dir to replace it."
 
 
@@ -57,7 +58,9 @@ class Run:
         self.folder = Path(args.output_dir)
         self.checkpoint = Path(args.resume_from_checkpoint) if args.resume_from_checkpoint else None
         self._allow_changes = options.allow_changes or args.ignore_data_skip
-        self._adjustable = {*ADJUSTABLE, *adjustable}
+        self._rules = (
+            dict.fromkeys(fingerprints, OnChange.CONFIRM) | ON_CHANGE | dict.fromkeys(adjustable, OnChange.APPLY)
+        )
         self._overwrites = options.overwrite_output_dir
         with args.main_process_first(local=False):
             if args.should_save:
@@ -73,7 +76,7 @@ class Run:
         earlier = None if options.overwrite_output_dir else self._earlier_run()
         self._is_new = earlier is None
         if earlier:
-            self._go_on_from(earlier, disruptive={*DISRUPTIVE, *fingerprints} - set(_MODEL_FINGERPRINTS))
+            self._go_on_from(earlier)
         if self.checkpoint:
             require_resumable(self.checkpoint)
         if self.finished:
@@ -92,12 +95,12 @@ class Run:
             notify_once(f"Resuming from {self.checkpoint}.")
         disable_progress_bar()  # transformers draws one at every save, across the trainer's own.
         trainer.add_callback(_OnSave(self._commit))
-        trainer._recipe_inputs = self._inputs
+        trainer.publisher.inputs = self._inputs
         trainer.accelerator.wait_for_everyone()
         starts_here = self._is_new and self.args.should_save
         try:
             with (
-                trainer._explaining_a_failed_write(self.folder),
+                explaining_a_failed_write(self.folder),
                 outputs_set_aside(self.folder, self._leftovers) if starts_here else contextlib.nullcontext(),
             ):
                 if starts_here:
@@ -107,7 +110,8 @@ class Run:
                 with StopRequest().listening():  # With so little left to do, a signal is best served by finishing.
                     self._save_the_result(trainer)
             self._say(f"Model: {self.folder}\nCurves: {self.folder / CURVES_NAME}")
-            trainer._publish_saved_model()
+            if self.args.push_to_hub and (commit := trainer.publisher.push_model()):
+                print(f"Pushed: {commit.commit_url}")
         except KeyboardInterrupt as stop:
             command = "Without --overwrite_output_dir, the" if self._overwrites else "The"
             self._say(f"Interrupted. {command} same command goes on from the last checkpoint, if there is one.")
@@ -119,10 +123,10 @@ class Run:
             self._record.write(self.folder)
         trainer.save_state()
         if hasattr(trainer.model, "merge_and_unload"):  # An adapter alone is of no use if its base was never saved.
-            trainer._save_without_pushing(self.folder / ADAPTER_FOLDER)
+            trainer.save_without_pushing(self.folder / ADAPTER_FOLDER)
             self._commit()
             trainer.merge_adapter()
-        trainer._save_without_pushing(self.folder)
+        trainer.save_without_pushing(self.folder)
         self._commit()
         trainer.create_model_card()
         if self.args.should_save:
@@ -156,9 +160,10 @@ class Run:
         saved_nothing = all(path.name in REPORTS for path in outputs)
         return None if saved_nothing else earlier
 
-    def _go_on_from(self, earlier: RunRecord, disruptive: set[str]) -> None:
-        changes = self._record.changes_since(earlier)
-        if changes.keys() - self._adjustable - disruptive:
+    def _go_on_from(self, earlier: RunRecord) -> None:
+        """Choose the checkpoint to resume the folder's run from, or refuse a command that is for another run."""
+        changes = find_changes(earlier.settings, self._record.settings, self._record.settings)
+        if any(self._rules.get(name) not in (OnChange.APPLY, OnChange.CONFIRM) for name in changes):
             raise InputError(f"{self.folder}: holds another run ({'; '.join(changes.values())}). {_CURE}")
 
         # A named checkpoint counts once. After that the same command goes on from where it got to.
@@ -176,7 +181,7 @@ class Run:
             if self.checkpoint is None and checkpoints_in(self.folder):
                 notify_once(f"{self.folder} holds no whole checkpoint, so the run starts again at step 0.")
 
-        if listed := "; ".join(change for name, change in changes.items() if name in disruptive):
+        if listed := "; ".join(change for name, change in changes.items() if self._rules[name] is OnChange.CONFIRM):
             if not self._allow_changes:
                 raise InputError(
                     f"{self.folder}: its run would not go on as it began ({listed}). Set that back, or insist with "
@@ -199,7 +204,7 @@ class Run:
         else:
             longer = self.args.num_train_epochs > reached.get("epoch", 0)
         listed = "; ".join(changes.values())
-        if not (longer and changes.keys() & LENGTHS):
+        if not (longer and changes.keys() & _LENGTHS):
             raise InputError(f"{self.folder}: holds a finished run with other settings ({listed}). {_CURE}")
         if self.checkpoint is None:
             raise InputError(

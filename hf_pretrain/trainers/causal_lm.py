@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM
 from hf_pretrain.ops.transfers import host_copy, upload
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.base.checks import check_keywords, context_length, learns_positions
-from hf_pretrain.trainers.base.neftune import noise_by_document
+from hf_pretrain.trainers.callbacks.figures import perplexity
 
 _LONGEST_DEFAULT_ROW = 4096
 # Checkpoints record this. Version 1 ignored loss masks and the boundaries in packed rows, and kept a repeated BOS.
@@ -79,7 +79,7 @@ class CausalLMTrainer(BaseTrainer):
         self._tokenizer = self.processing_class if is_tokenizer else None
         self._token_bytes = TokenBytes(self._tokenizer) if is_tokenizer else None
         self._probed: Decoder | None = None
-        self._probed_engine: Any = None
+        self._probed_wrapper: Any = None
         self._reading_version = _READING_VERSION
         self._notify_of_overruled_options()
 
@@ -92,15 +92,19 @@ class CausalLMTrainer(BaseTrainer):
         if not self.isolate_documents and not (packs and not collator.isolate_documents):
             notify_once("isolate_documents=False is ignored: the data_collator decides which tokens see each other.")
 
+    def card_settings(self) -> dict[str, Any]:
+        max_length = self.max_length or getattr(self.train_dataset, "max_length", None)
+        return {"max_length": max_length, "isolate_documents": self.isolate_documents}
+
     # Data
 
     def get_train_dataloader(self) -> Any:
         """A resumed run reads its data as it began to, since other lengths would pack into another order."""
-        earlier = self._earlier if self._checkpoint and not self.args.ignore_data_skip else {}
+        earlier = {} if self.args.ignore_data_skip else self._resumption.earlier
         version = earlier.get("reading_version", 1 if "data" in earlier else _READING_VERSION)
         if version != self._reading_version:
             self._reading_version = version
-            self._rows_by_dataset.clear()
+            self._loaders.forget_rows()
         if "data" in earlier and isinstance(self.train_dataset, Documents):
             self.train_dataset: Any = self.train_dataset.as_recorded(earlier["data"])
         return super().get_train_dataloader()
@@ -175,37 +179,28 @@ class CausalLMTrainer(BaseTrainer):
 
     def _decoder(self) -> Decoder:
         """Made on first use, when the model is on its device and ready to run, and again for a new model or engine."""
-        stale = self._probed_engine is not self.deepspeed  # Tensor parallelism puts layers of its own in.
+        stale = self._probed_wrapper is not self._engine.wrapper  # Tensor parallelism puts layers of its own in.
         if self._probed is None or self._probed.bare is not self._bare_model or stale:
-            self._probed_engine = self.deepspeed
-            model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+            self._probed_wrapper = self._engine.wrapper
+            model = self._checkpointer.model
             dtype = _MIXED_PRECISIONS.get(self.accelerator.mixed_precision, torch.float32)
-            with torch.inference_mode(False), self._from_the_shards():
+            with torch.inference_mode(False), self._engine.from_shards():
                 probe = Probe(model, self._bare_model, self.args.device, dtype)
                 packed = isinstance(self._given_collator, PackingCollator | None)
                 whole_rows = packed and not getattr(self._given_collator or self, "isolate_documents", True)
-                self._probed = Decoder(probe, self._most_of_any_process, packed, whole_rows)
+                self._probed = Decoder(probe, self._engine.processes.largest, packed, whole_rows)
             if self._probed.has_router_loss:
                 notify_once(
                     "The router loss is taken over each forward pass, so it varies with how a step is split up."
                 )
         return self._probed
 
-    def _most_of_any_process(self, number: int) -> int:
-        return self._largest_on_any_process(number)[0]
-
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
         model.train()  # Before layers are switched: at a change of mode, the `kernels` package resets their forward.
-        noise = self._neftune_noise(model, inputs)
+        # A run that began with Trainer's own NEFTune noise keeps it.
+        noise = nullcontext() if self._reading_version == 1 else self._noise_by_document(model, inputs)
         with self._decoder().through_backward(), self._fused_layers(), noise:
             return super().training_step(model, inputs, num_items_in_batch)
-
-    def _neftune_noise(self, model: nn.Module, batch: dict[str, Any]) -> AbstractContextManager[None]:
-        """Takes the place of Trainer's hook, except in a run that began with that one."""
-        if not self.neftune_noise_alpha or not self.is_in_train or self._reading_version == 1:
-            return nullcontext()
-        self.neftune_hook_handle.remove()
-        return noise_by_document(model, self._bare_model.get_input_embeddings(), self.neftune_noise_alpha, batch)
 
     @contextmanager
     def _fused_layers(self) -> Iterator[None]:
@@ -227,7 +222,7 @@ class CausalLMTrainer(BaseTrainer):
         if self.compute_loss_func is not None:
             _, outputs = self._decoder().run(model, inputs, objective=None)
             loss = self.compute_loss_func(outputs, inputs["labels"], num_items_in_batch=num_items_in_batch)
-            loss = loss * self._replica[1]
+            loss = loss * self._engine.processes.replicas
         else:
             smoothing = self.args.label_smoothing_factor
             objective = Objective(penalties=True, logits=return_outputs, label_smoothing=smoothing)
@@ -248,7 +243,7 @@ class CausalLMTrainer(BaseTrainer):
         return super().predict(test_dataset, ignore_keys, metric_key_prefix)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
-        if (replicas := self._replica[1]) < self.args.world_size:
+        if (replicas := self._engine.processes.replicas) < self.args.world_size:
             self.gather_function = functools.partial(gather_over_replicas, self.accelerator, replicas)
         return super().evaluation_loop(*args, **kwargs)
 
@@ -279,7 +274,7 @@ class CausalLMTrainer(BaseTrainer):
                 return {"loss": math.nan}  # Predictions need no labels.
             raise InputError("The evaluation dataset has no labels. A document needs two tokens to predict one.")
         loss = sums["nats"] / sums["labels"]
-        metrics = {"loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)}
+        metrics = {"loss": loss, "perplexity": perplexity(loss)}
         if sums["bytes"]:
             metrics["bits_per_byte"] = sums["nats"] / math.log(2) / sums["bytes"]
         return metrics

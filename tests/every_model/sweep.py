@@ -59,7 +59,7 @@ def _quietly():
     notices = []
     with (
         patch.object(logging.getLogger("hf_pretrain"), "warning", notices.append),
-        patch("hf_pretrain.trainers.callbacks.curves.draw_curves"),
+        patch("hf_pretrain.trainers.callbacks.curves.plot_log"),
         contextlib.redirect_stdout(io.StringIO()),
     ):
         yield notices

@@ -8,7 +8,7 @@ import torch
 @pytest.fixture(autouse=True)
 def fresh_state(monkeypatch):
     """No graphs from earlier tests, nor what `TrainingArguments` leaves behind: variables for accelerate, and TF32."""
-    monkeypatch.setattr("hf_pretrain.trainers.callbacks.curves.draw_curves", lambda history, path: None)
+    monkeypatch.setattr("hf_pretrain.trainers.callbacks.curves.plot_log", lambda history, path, figures: None)
     with mock.patch.dict(os.environ):
         yield
     torch.compiler.reset()

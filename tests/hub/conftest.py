@@ -17,9 +17,7 @@ def quick_collections():
 def nothing_private_is_uploaded(hub, tmp_path, monkeypatch):
     """Holds for every test here."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        "hf_pretrain.trainers.callbacks.curves.draw_curves", lambda *args: args[1].write_bytes(b"picture")
-    )
+    monkeypatch.setattr("hf_pretrain.trainers.callbacks.curves.plot_log", lambda *args: args[1].write_bytes(b"picture"))
     monkeypatch.setattr("hf_pretrain.runs.run._SAMPLE_TOKENS", 2)
     yield
     for name, data in hub.everything_received():

@@ -109,7 +109,7 @@ def test_a_ppo_policy_is_published_and_its_checkpoints_resume(hub, tmp_path, cap
 def push_and_resume_under_zero3(folder, endpoint):
     assert endpoint == constants.ENDPOINT
     constants.HF_HUB_OFFLINE, constants.HF_HUB_CACHE = False, str(folder / "downloads")
-    curves.draw_curves = lambda *args: None
+    curves.plot_log = lambda *args: None
     gc.freeze()
 
     def train(name, checkpoint=None, **settings):

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 @pytest.fixture(autouse=True)
 def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("hf_pretrain.trainers.callbacks.curves.draw_curves", lambda history, path: path.touch())
+    monkeypatch.setattr("hf_pretrain.trainers.callbacks.curves.plot_log", lambda history, path, figures: path.touch())
     monkeypatch.setattr("hf_pretrain.runs.run._SAMPLE_TOKENS", 5)
 
 

@@ -189,7 +189,7 @@ def test_mistakes_are_refused_before_anything_is_written(refusal):
 
 def both_recipes(folder, flags):
     """In `folder`, continue the pretraining of a saved model, and then fine-tune it."""
-    curves.draw_curves = lambda history, path: None  # As the fixture does, which a launched process lacks.
+    curves.plot_log = lambda history, path, figures: None  # As the fixture does, which a launched process lacks.
     flags += f" --data {folder}/cells.h5ad --learning_rate 1e-2 --adam_epsilon 1e-3 --save_strategy no"
     pretrain(f"{flags} --model_name_or_path {folder}/model", f"{folder}/pretrained")
     classify(f"{flags} --model_name_or_path {folder}/classifier", f"{folder}/classified")

@@ -38,7 +38,7 @@ ENGINES = {"ddp": "", "zero2": "--deepspeed zero2", "zero3": "--deepspeed zero3"
 
 def run(recipe, *commands):
     with (
-        mock.patch("hf_pretrain.trainers.callbacks.curves.draw_curves", lambda history, path: path.touch()),
+        mock.patch("hf_pretrain.trainers.callbacks.curves.plot_log", lambda history, path, figures: path.touch()),
         mock.patch("hf_pretrain.runs.run._SAMPLE_TOKENS", 5),
     ):
         for command in commands:

@@ -12,8 +12,9 @@ import torch
 from accelerate.utils import parse_flag_from_env
 from transformers import TrainingArguments
 
+from hf_pretrain.distributed.deepspeed_config import check_tensor_parallel_layout
 from hf_pretrain.distributed.deepspeed_files import tensor_parallel_size
-from hf_pretrain.distributed.launching import check_tensor_parallel_layout, launched_processes
+from hf_pretrain.distributed.launching import launched_processes
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.files.settings import Setting, read_settings
 from hf_pretrain.runs.arguments import Layer, parse_arguments

@@ -20,7 +20,6 @@ _ARGUMENTS = (
     *("optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "world_size", "seed"),
 )
-_TRAINER_SETTINGS = ("final_learning_rate", "max_length", "isolate_documents")
 _TIMINGS = ("_runtime", "_per_second", "_time")
 
 Names = str | list[str] | None
@@ -42,7 +41,7 @@ class CardOptions:
 
 
 def describe_run(trainer: Any, options: CardOptions, inputs: Mapping[str, Any]) -> Card:
-    """`inputs` are the recipe's options that name files."""
+    """Make the card of a trainer's run so far. `inputs` are the recipe's options that name files."""
     model = trainer._bare_model
     base = options.finetuned_from or getattr(model, "name_or_path", "")
     tags = [*_listed(options.tags), *_listed(getattr(model, "model_tags", None))]
@@ -61,7 +60,7 @@ def describe_run(trainer: Any, options: CardOptions, inputs: Mapping[str, Any]) 
         "Data": _data(trainer, options, inputs),
         "Training": _training(trainer, base),
         "Settings": _settings(trainer),
-        "Results": _results(trainer.state.log_history),
+        "Results": _results(trainer.state.log_history, trainer.figures.objective),
     }
     name = trainer.args.hub_model_id or Path(trainer.args.output_dir).absolute().name
     return Card(as_text(options.model_name or name.rpartition("/")[2]), metadata, tables(sections))
@@ -88,7 +87,7 @@ def _data(trainer: Any, options: CardOptions, inputs: Mapping[str, Any]) -> dict
 
 
 def _shortened(path: str) -> str:
-    """Folders above the working one say as much about the machine as an absolute path does."""
+    """Drop the folders of a path that leaves the working directory, since they describe this machine."""
     return Path(path).name if path.startswith("..") else path
 
 
@@ -106,30 +105,23 @@ def _training(trainer: Any, base: str) -> dict[str, Any]:
 def _settings(trainer: Any) -> dict[str, Any]:
     args = trainer.args
     settings = {name: getattr(args, name) for name in _ARGUMENTS}
-    settings |= {name: getattr(trainer, name, None) for name in _TRAINER_SETTINGS}
-    if masking := getattr(getattr(trainer, "_collate", None), "masking", None):
-        settings["mlm_probability"] = masking.probability
-    settings["max_length"] = settings["max_length"] or getattr(trainer.train_dataset, "max_length", None)
-    settings["precision"] = "bf16" if args.bf16 else "fp16" if args.fp16 else None
-    if settings["final_learning_rate"] is not None:
-        settings["lr_scheduler_type"] = "exponential"
-    if ppo_config := getattr(trainer, "ppo_config", None):
-        settings |= {name: value for name, value in dataclasses.asdict(ppo_config).items() if name != "name"}
+    if trainer.final_learning_rate is not None:
+        settings |= {"lr_scheduler_type": "exponential", "final_learning_rate": trainer.final_learning_rate}
+    if args.bf16 or args.fp16:
+        settings["precision"] = "bf16" if args.bf16 else "fp16"
+    settings |= trainer.card_settings()
     return {name: getattr(value, "value", value) for name, value in settings.items()}
 
 
-def _results(history: list[dict[str, Any]]) -> dict[str, Any]:
-    """The last value of each figure, with its step where that is not the last one."""
-    latest = {
-        name: (value, entry["step"])
-        for entry in history
-        for name, value in entry.items()
-        if (name in ("loss", "train_loss", "reward") or name.startswith("eval_")) and not name.endswith(_TIMINGS)
-        if isinstance(value, int | float) and math.isfinite(value)
-    }
-    if "reward" in latest:  # PPO's loss says nothing about the model.
-        latest.pop("loss", None)
-    if latest.keys() & {"loss", "reward"}:  # The mean over the whole run says less.
+def _results(history: list[dict[str, Any]], objective: str) -> dict[str, Any]:
+    """Return the last value of the objective and of each evaluation figure, with its step if that is not the last."""
+    latest = {}
+    for entry in history:
+        for name, value in entry.items():
+            is_result = name in (objective, "train_loss") or (name.startswith("eval_") and not name.endswith(_TIMINGS))
+            if is_result and isinstance(value, int | float) and math.isfinite(value):
+                latest[name] = value, entry["step"]
+    if objective in latest:  # The mean loss over the whole run says less.
         latest.pop("train_loss", None)
     return {
         name if step == history[-1]["step"] else f"{name} (step {step:,})": value

@@ -1,4 +1,4 @@
-"""The TrainingArguments that our trainers refuse, correct or ignore, each with a word to the user."""
+"""Checks of a trainer's arguments, and of the length of sequence that its model can take."""
 
 import contextlib
 import inspect
@@ -9,8 +9,11 @@ from transformers import PreTrainedModel, SchedulerType, TrainingArguments
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 
+_CONTEXT_SETTINGS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+
 
 def check_keywords(given: Collection[str], *constructors: Callable[..., object]) -> None:
+    """Refuse a keyword that none of the constructors takes, with the nearest one that they do."""
     known = {name for constructor in constructors for name in inspect.signature(constructor).parameters}
     for name in given:
         if name not in known:
@@ -21,6 +24,7 @@ def check_keywords(given: Collection[str], *constructors: Callable[..., object])
 def check_arguments(
     args: TrainingArguments, final_learning_rate: float | None, has_scheduler: bool, groups_by_length: bool = False
 ) -> None:
+    """Refuse a schedule that cannot work, and give a notice for each argument that has no effect."""
     if final_learning_rate is not None:
         if not (final_learning_rate > 0 and args.learning_rate > 0):
             raise InputError("Exponential decay never reaches 0: set final_learning_rate and learning_rate above it.")
@@ -44,40 +48,29 @@ def check_arguments(
         notify_once(f"{option} is ignored: this trainer orders, shares and weighs its rows itself.")
 
 
-def check_best_metric(args: TrainingArguments, to_minimize: Collection[str]) -> None:
-    """Trainer takes the highest value of any metric whose name does not end in "loss" for the best."""
+def greater_is_better(args: TrainingArguments, minimized: tuple[str, ...]) -> bool | None:
+    """Return the right value for that argument. Trainer maximizes any metric whose name does not end in "loss"."""
     name = (args.metric_for_best_model or "loss").removeprefix("eval_")
-    if name.endswith(tuple(to_minimize)):
-        if args.metric_for_best_model and args.greater_is_better:
-            notify_once(f"The best model is taken to be the one with the lowest {name}.")
-            args.greater_is_better = False
-    elif hint := did_you_mean(name, to_minimize):
-        notify_once(f"metric_for_best_model is {name}, which this trainer does not report by itself.{hint}")
-
-
-def check_stream(args: TrainingArguments) -> None:
-    for name in ("save_strategy", "eval_strategy"):
-        if getattr(args, name) == "epoch":
-            raise InputError(f"To Trainer a stream is one endless epoch, so {name} epoch would never act. Use steps.")
+    if not name.endswith(minimized):
+        if hint := did_you_mean(name, minimized):
+            notify_once(f"metric_for_best_model is {name}, which this trainer does not report by itself.{hint}")
+    elif args.metric_for_best_model and args.greater_is_better:
+        notify_once(f"The best model is taken to be the one with the lowest {name}.")
+        return False
+    return args.greater_is_better
 
 
 @contextlib.contextmanager
-def blaming(argument: str) -> Iterator[None]:
-    """For building something from the user's arguments, where a failure is theirs to mend."""
+def as_input_error(argument: str) -> Iterator[None]:
+    """Report a failure to build something from the user's `argument` as an `InputError`."""
     try:
         yield
     except (ImportError, TypeError, ValueError) as error:
         raise InputError(f"{argument}: {error}") from error
 
 
-# How many tokens a decoder can take in one sequence.
-
-
-_CONTEXT_SETTINGS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
-
-
 def context_length(model: PreTrainedModel) -> int | None:
-    """None if the model states no limit."""
+    """Return how many tokens a decoder takes in one sequence, or None if it states no limit."""
     config = model.config.get_text_config()
     stated = (getattr(config, name, None) for name in _CONTEXT_SETTINGS)
     context = next((length for length in stated if length is not None and length > 0), None)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from hf_pretrain.distributed.shards import full_shape
 from hf_pretrain.errors import notify_once
 
 # The values of `layer_types` that score no pairs of tokens, and the config fields that limit how far others see.
@@ -40,9 +41,9 @@ def _flops_per_token(model: nn.Module) -> int:
     lookups = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     lookups -= {module.weight for module in model.modules() if isinstance(module, nn.Linear)}  # A tied head.
     shares = _expert_shares(model)
-    # ZeRO-3 empties its parameters and records their true size. A frozen one needs no gradient of its own.
+    # Two FLOPs for each weight in the forward pass, two for the input's gradient, and two for its own unless frozen.
     return sum(
-        round((6 if weight.requires_grad else 4) * getattr(weight, "ds_numel", weight.numel()) * shares.get(weight, 1))
+        round((6 if weight.requires_grad else 4) * full_shape(weight).numel() * shares.get(weight, 1))
         for weight in model.parameters()
         if weight not in lookups
     )
@@ -60,7 +61,7 @@ def _expert_shares(model: nn.Module) -> dict[nn.Parameter, float]:
 
 
 def _experts_per_token(block: nn.Module) -> int:
-    """The block or its router has the number, or else a config that one of them holds."""
+    """Find how many experts a token takes: in the block, its router, or a config that one of them holds."""
     owners: list[Any] = [block, *block.children()]
     owners += [owner.config for owner in owners if hasattr(owner, "config")]
     for owner in owners:
@@ -76,7 +77,7 @@ def _number_of(experts: Any) -> int:
     if count := getattr(experts, "num_experts", None):
         return count
     stacked = next(experts.parameters())
-    return getattr(stacked, "ds_shape", stacked.shape)[0]
+    return full_shape(stacked)[0]
 
 
 def _attention_widths(config: Any) -> Counter[int | None]:

@@ -1,142 +1,460 @@
-"""Data addressed by position, loss by label count, throughput, and the schedule."""
+"""`BaseTrainer`: each of Trainer's hooks, overridden once.
+
+Trainer's loop runs unchanged, and no other file overrides its private methods. A hook only decides the order: the work
+is done by the collaborators in this folder, and by the engine. The hooks stand in the order in which a run meets them.
+"""
 
 import contextlib
-import dataclasses
+import copy
+import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
-from accelerate.data_loader import DataLoaderShard
-from torch.optim.lr_scheduler import LRScheduler
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import PreTrainedModel, ProgressCallback
-from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+from transformers import PreTrainedModel, ProgressCallback, Trainer
+from transformers.trainer import TRAINING_ARGS_NAME
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, TrainOutput, default_compute_objective
 
-from hf_pretrain.data.rows import Batch, Rows, RowSampler, RowStream, StreamSettings, as_it_is, describe_dropped
-from hf_pretrain.distributed.signals import obey_only_the_parent, worker_context
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.data.rows import Batch, Rows, RowStream, describe_dropped, fingerprint
+from hf_pretrain.distributed.launching import check_launch, engine_for
+from hf_pretrain.distributed.shards import gathered
+from hf_pretrain.errors import InputError, NoticeLog, TrainingInterrupted, new_notice_log, notify_once, use_notice_log
 from hf_pretrain.fastpaths.compiling import Compiler
 from hf_pretrain.fastpaths.kernels import check_liger, settle_hub_kernels, without_ligers_loss
+from hf_pretrain.fastpaths.patching import swapped
+from hf_pretrain.files.resumable import describe_changes
+from hf_pretrain.formats.merging import merge_in_place
+from hf_pretrain.formats.saved_adapters import has_adapter, saving_every_name
+from hf_pretrain.formats.tensor_parallel import plan_tensor_parallelism
 from hf_pretrain.ops.transfers import upload
+from hf_pretrain.optim.schedule_free import WeightSwitch
 from hf_pretrain.optim.schedules import exponential_decay
-from hf_pretrain.trainers.base.checks import blaming, check_arguments, check_best_metric, check_stream
+from hf_pretrain.optim.settings import OptimizerSettings
+from hf_pretrain.trainers.base import checks
+from hf_pretrain.trainers.base.checkpointer import Checkpointer
 from hf_pretrain.trainers.base.flops import FlopCounter
-from hf_pretrain.trainers.base.notices import Notices
-from hf_pretrain.trainers.base.publishing import Publishing
-from hf_pretrain.trainers.base.recovery import Recovery
-from hf_pretrain.trainers.base.sharding import Sharding
+from hf_pretrain.trainers.base.loaders import Loaders
+from hf_pretrain.trainers.base.neftune import noise_by_document
+from hf_pretrain.trainers.base.publisher import FINAL_MESSAGE, Publisher
+from hf_pretrain.trainers.base.resumption import Resumption
+from hf_pretrain.trainers.base.searching import EvaluationMetrics, search_objective
+from hf_pretrain.trainers.base.watchdog import Watchdog
 from hf_pretrain.trainers.callbacks.curves import TrainingCurves
+from hf_pretrain.trainers.callbacks.figures import DEFAULT_FIGURES, Figures
+from hf_pretrain.trainers.callbacks.notices import CompareNotices
 from hf_pretrain.trainers.callbacks.progress import ProgressBar
 from hf_pretrain.trainers.callbacks.throughput import Throughput, peak_flops
 
 _HOOKS = ("build_rows", "count_labels", "summarize_evaluation", "share_of_step", "add_to_evaluation", "on_device")
 
 
-class BaseTrainer(Notices, Publishing, Recovery, Sharding):
-    """A subclass says how a dataset becomes rows, what a batch's labels are, and what evaluation reports."""
+class BaseTrainer(Trainer):
+    """Gives a trainer resuming, scaling out and publishing. Takes Trainer's arguments.
 
-    loss_is_scaled_for_ga = True
+    A subclass says how a dataset becomes rows, how many labels a batch has, and what evaluation reports.
+
+    Args:
+        final_learning_rate: Decay exponentially to this rate, in place of `lr_scheduler_type`.
+    """
+
+    figures: ClassVar[Figures] = DEFAULT_FIGURES
+    loss_is_scaled_for_ga = True  # By `share_of_step`, so Trainer must not divide it by the accumulation steps.
+
     _attention_is_causal = True
     _compiles_itself = False  # Otherwise accelerate compiles the whole model.
     _groups_by_length = False
-    _metrics_to_minimize: tuple[str, ...] = ("loss", "perplexity", "bits_per_byte")
+    _samples_its_batches = False  # Whether making a batch draws from the global random generators.
+
+    _notice_log: NoticeLog
     _unwrapped: tuple[Any, PreTrainedModel] | None = None
+    _optimizer_origin: tuple[int, dict[str, Any]] | None = None
+    control: Any
+    lr_scheduler: Any
+    model: Any
+    model_wrapped: Any
+    optimizer: Any
+
+    # What a subclass defines
+
+    def build_rows(self, dataset: Any, seed: int | None, training: bool) -> Rows | RowStream:
+        """Return the dataset's rows, in its own order if `seed` is None. Only training data may be a stream."""
+        raise NotImplementedError
+
+    def count_labels(self, batch: Batch) -> int:
+        """Count the labels that the batch's loss is a mean over."""
+        raise NotImplementedError
+
+    def summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
+        """Return metrics, from what `prediction_step` gave to `add_to_evaluation` in all batches and processes."""
+        raise NotImplementedError
+
+    def card_settings(self) -> dict[str, Any]:
+        """Return this trainer's own settings, for the model card."""
+        return {}
+
+    def _settings_to_record(self) -> dict[str, Any]:
+        """Return what a checkpoint records of the run. A resumed run finds it in `_resumption.earlier`."""
+        return self._settings
+
+    # What a subclass calls
+
+    def share_of_step(self, num_labels: int, num_items_in_batch: float | None) -> float:
+        """Return the factor on a batch's mean loss that makes the step's gradient a mean over all of its labels."""
+        if num_items_in_batch is None:
+            return float(num_labels > 0)
+        replicas = self._engine.processes.replicas  # Their gradients are averaged.
+        return num_labels / max(num_items_in_batch, 1) * replicas
+
+    def add_to_evaluation(self, **values: float) -> None:
+        """Add to the sums that `summarize_evaluation` gets."""
+        for name, value in values.items():
+            self._evaluation_sums[name] = self._evaluation_sums.get(name, 0) + value
+
+    def on_device(self, batch: Batch) -> dict[str, Any]:
+        """Move a batch to the model's device."""
+        return self._prepare_inputs(batch)
+
+    @property
+    def _bare_model(self) -> PreTrainedModel:
+        """The transformers model inside any distributed, compiled or adapter wrapper."""
+        if self._unwrapped is None or self._unwrapped[0] is not self.model:  # Unwrapping takes milliseconds.
+            model = self._checkpointer.model
+            self._unwrapped = self.model, model.get_base_model() if hasattr(model, "get_base_model") else model
+        return self._unwrapped[1]
+
+    def _without_unused_columns(self, collator: Any) -> Any:
+        return self._get_collator_with_removed_columns(collator)
+
+    def _noise_by_document(self, model: nn.Module, batch: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+        """Replace Trainer's NEFTune noise, which packing and padding weaken, with noise scaled for each document."""
+        if not (self.neftune_noise_alpha and self.is_in_train):
+            return contextlib.nullcontext()
+        self.neftune_hook_handle.remove()
+        return noise_by_document(model, self._bare_model.get_input_embeddings(), self.neftune_noise_alpha, batch)
+
+    # Construction
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         _give_hooks_both_names(cls)
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        trainer = super().__new__(cls)
+        trainer._notice_log = new_notice_log()  # A subclass may have notices before it calls `super().__init__`.
+        return trainer
+
     def __init__(self, *args: Any, final_learning_rate: float | None = None, **kwargs: Any) -> None:
+        self.publisher = Publisher(self)  # Trainer's constructor creates the repository.
         super().__init__(*args, **kwargs)
         self.final_learning_rate = final_learning_rate
-        check_arguments(self.args, final_learning_rate, self.lr_scheduler is not None, self._groups_by_length)
-        check_best_metric(self.args, self._metrics_to_minimize)
-        self._keep_to_one_gpu()
+        self._engine.set_up(plan_tensor_parallelism)
+        self._weight_switch = WeightSwitch(self._engine)
+        self._checkpointer = Checkpointer(self, self._engine, self._weight_switch)
+        self._loaders = Loaders(self, self._engine)
+        self._resumption = Resumption(self)
+        self._watchdog = Watchdog(self, self._engine, self._checkpointer)
+        self._evaluation_sums: dict[str, float] = {}
+
+        self._correct_arguments()
         check_liger(self._bare_model, self.args)
         settle_hub_kernels(self.model, self.args)
-        self._compiler = Compiler(self.accelerator, self.model, self._compiles_itself, self._zero_stage == 3)
-        self._rows_by_dataset: dict[tuple[int, bool, int | None], tuple[Any, Any]] = {}
-        self._evaluation_sums: dict[str, float] = {}
+        self._compiler = Compiler(self.accelerator, self.model, self._compiles_itself, self._engine.gathers_weights)
         self._flop_counter = FlopCounter(self.model, self._attention_is_causal)
+        self._add_callbacks()
 
-        peak = peak_flops(self.args.device)
-        self._throughput = Throughput(peak and peak * self.args.world_size)
-        self.add_callback(self._throughput)
-        self.add_callback(TrainingCurves())
-        self._progress_bar = ProgressBar()
-        if any(type(callback) is ProgressCallback for callback in self.callback_handler.callbacks):
-            self.remove_callback(ProgressCallback)
-            self.add_callback(self._progress_bar)
+    def create_accelerator_and_postprocess(self) -> None:
+        check_launch(self.args)
+        super().create_accelerator_and_postprocess()
+        if "_engine" not in vars(self):  # A search under DeepSpeed makes a new accelerator for each trial.
+            self._engine = engine_for(self)
 
-    def call_model_init(self, trial: Any = None) -> torch.nn.Module:
-        model = super().call_model_init(trial)
-        if getattr(self, "is_in_train", False):  # The constructor sees to its own model.
-            settle_hub_kernels(model, self.args)
-        return model
+    def get_tp_size(self) -> int:
+        return self._engine.tensor_parallel_size
 
-    def build_rows(self, dataset: Any, seed: int | None, training: bool) -> Rows | RowStream:
-        """`seed` is None where the dataset's own order is wanted. Only training data may be a stream."""
-        raise NotImplementedError
-
-    def count_labels(self, batch: Batch) -> int:
-        raise NotImplementedError
-
-    def summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
-        """Metrics from what `prediction_step` gave to `add_to_evaluation`, over all batches and processes."""
-        raise NotImplementedError
-
-    def _keep_to_one_gpu(self) -> None:
+    def _correct_arguments(self) -> None:
+        """Check the arguments. These are the only changes that the base makes to them, and each has a notice."""
         args = self.args
+        checks.check_arguments(args, self.final_learning_rate, self.lr_scheduler is not None, self._groups_by_length)
+        args.greater_is_better = checks.greater_is_better(args, self.figures.minimized)
         if args.n_gpu > 1:
             notify_once(f"One process uses one of the {args.n_gpu} GPUs. Start with `accelerate launch` to use all.")
             args._n_gpu = 1
             self._train_batch_size = args.train_batch_size
 
-    # Data
+    def _add_callbacks(self) -> None:
+        if self.pop_callback(JITCheckpointCallback):
+            notify_once("enable_jit_checkpoint is not needed: SIGTERM always saves at the end of the step.")
+        peak = peak_flops(self.args.device)
+        self._throughput = Throughput(peak and peak * self.args.world_size)
+        for callback in CompareNotices(self._notice_log), self._throughput, TrainingCurves(self.figures):
+            self.add_callback(callback)
+        self._progress_bar = ProgressBar(self.figures)
+        if any(type(callback) is ProgressCallback for callback in self.callback_handler.callbacks):
+            self.remove_callback(ProgressCallback)
+            self.add_callback(self._progress_bar)
 
-    @property
-    def _replica(self) -> tuple[int, int]:
-        """This process's place among the groups that see different data, and their number."""
-        sharing = self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
-        return self.args.process_index // sharing, self.args.world_size // sharing
-
-    @property
-    def _data_seed(self) -> int | None:
-        if self.args.train_sampling_strategy == "sequential":
-            return None
-        return self.args.seed if self.args.data_seed is None else self.args.data_seed
+    # The start of training
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
-        with contextlib.closing(self._progress_bar), without_ligers_loss(self.args), self._compiler.in_charge():
-            output = super().train(resume_from_checkpoint, *args, **kwargs)
-        if left_out := describe_dropped(self._dropped()):
+        """Train, or resume from the named checkpoint or, given True, from the newest complete one.
+
+        With `allow_changes=True`, resume even though the data, the seed or the global batch size has changed.
+        """
+        use_notice_log(self._notice_log)
+        self._watchdog = Watchdog(self, self._engine, self._checkpointer)
+        with (
+            contextlib.closing(self._progress_bar),
+            without_ligers_loss(self.args),
+            self._compiler.in_charge(),
+            self.publisher.training(),
+            self._watchdog.stop_request.listening(),
+            self._checkpointer.explaining_a_failed_write(Path(self.args.output_dir)),
+        ):
+            self._resumption = Resumption(self, resume_from_checkpoint, kwargs.pop("allow_changes", False))
+            checkpoint = self._resumption.checkpoint
+            self._resumption.check_engine(self._engine_settings(), self._engine.settings_fixed_on_resuming)
+            self._checkpointer.start(checkpoint, self._resumption.step)
+            self._drop_an_outdated_optimizer()
+            self._engine.reset()
+            output = super().train(checkpoint and str(checkpoint), *args, **kwargs)
+        if left_out := describe_dropped(self._loaders.dropped()):
             notify_once(f"The stream has left out {left_out}.")
         return output
+
+    def _engine_settings(self) -> dict[str, Any]:
+        return {"engine": self._engine.name, "processes": self.args.world_size}
+
+    def _drop_an_outdated_optimizer(self) -> None:
+        """A second `train()` would keep the first one's optimizer, and so ignore a rate that was lowered since."""
+        if self._optimizer_origin is None or self.optimizer is None or self.model_init is not None:
+            return
+        made, arguments = self._optimizer_origin
+        changes = describe_changes(arguments, OptimizerSettings.in_arguments(self.args), arguments)
+        if changes and made == id(getattr(self.optimizer, "optimizer", self.optimizer)):  # Inside accelerate's wrapper.
+            self.optimizer = None
+            if not self._resumption.checkpoint:
+                notify_once(f"Training with a new optimizer, since {changes}.")
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        model = super().call_model_init(trial)
+        if getattr(self, "is_in_train", False):  # The constructor does this for its own model.
+            settle_hub_kernels(model, self.args)
+        return model
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if self._engine.checkpoints_weights:
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:
+            self._checkpointer.restore_for_training(Path(resume_from_checkpoint))
 
     def get_train_dataloader(self) -> Any:
         if self.train_dataset is None:
             raise InputError("Training needs a train_dataset.")
-        rows = self._rows(self.train_dataset, training=True)
-        self._stream = rows if isinstance(rows, RowStream) else None
-        if self._stream is not None:
-            check_stream(self.args)
-            self._stream.start(self._stream_settings())
-            return self._stream
-        sampler = self._sampler(rows, self._train_batch_size, drop_last=self.args.dataloader_drop_last)
-        if len(sampler) == 0:
-            raise InputError(f"The {len(rows)} training rows do not fill one batch. Turn dataloader_drop_last off.")
-        if (dropped := len(rows) - len(sampler) * sampler.batch_size * sampler.num_processes) > 0:
-            notify_once(f"dataloader_drop_last leaves out {dropped} of the {len(rows):,} rows in each epoch.")
-        return self._loader(rows, sampler)
+        return self._loaders.for_training(self._loaders.rows(self.train_dataset, training=True), self._train_batch_size)
+
+    def _init_training_state(self, max_steps: int, steps_per_epoch: int, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        self._settings = self._run_settings(max_steps, steps_per_epoch)
+        self._resumption.check_data_order(self._settings, is_streamed=self._loaders.stream is not None)
+        self._checkpointer.claim(Path(self._get_output_dir(self._trial)))  # Each trial of a search has its own folder.
+        position = super()._init_training_state(max_steps, steps_per_epoch, *args, **kwargs)
+        self._resumption.mend_state()
+        self.state.compute_steps(self.args, max_steps)  # Trainer would log and save at the checkpoint's intervals.
+        self.state.train_batch_size = self._train_batch_size
+        return position
+
+    def _run_settings(self, max_steps: int, steps_per_epoch: int) -> dict[str, Any]:
+        args, replicas = self.args, self._engine.processes.replicas
+        as_given = ("seed", "data_seed", "train_sampling_strategy", "learning_rate", "max_grad_norm")
+        return self._engine_settings() | {
+            **{name: getattr(args, name) for name in as_given},
+            "data": fingerprint(self.train_dataset),
+            "global_batch_size": self._train_batch_size * args.gradient_accumulation_steps * replicas,
+            "steps_per_epoch": steps_per_epoch if self._loaders.stream is None else None,
+            "final_learning_rate": self.final_learning_rate,
+            "max_steps": max_steps,
+            "warmup_steps": args.get_warmup_steps(max_steps),
+            "lr_scheduler_type": args.lr_scheduler_type.value,
+            "lr_scheduler_kwargs": str(args.lr_scheduler_kwargs or {}),
+        }
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        checkpoint = self._resumption.checkpoint
+        if checkpoint and self._engine.owns_model:
+            self._checkpointer.require_same_model(checkpoint)
+        with self._engine.starting(checkpoint):
+            prepared = super()._prepare_for_training(*args, **kwargs)
+        self._weight_switch.start(self.optimizer)
+        return prepared
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        is_new = self.optimizer is None
+        if is_new and not any(weight.requires_grad for weight in self.model.parameters()):
+            raise InputError("Every weight is frozen, as after merge_adapter(). Call model.requires_grad_() first.")
+        with checks.as_input_error(f"optim {self.args.optim.value}"):
+            optimizer = super().create_optimizer(*args, **kwargs)
+        if is_new:
+            self._optimizer_origin = id(optimizer), OptimizerSettings.in_arguments(self.args)
+        return optimizer
+
+    def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> Any:
+        if self.lr_scheduler is None and self.final_learning_rate is not None:
+            self.lr_scheduler = exponential_decay(
+                optimizer or self.optimizer,
+                final_ratio=self.final_learning_rate / self.args.learning_rate,
+                warmup_steps=self.args.get_warmup_steps(num_training_steps),
+                total_steps=num_training_steps,
+            )
+            self._created_lr_scheduler = True  # So that a second `train()` starts a new one.
+        with checks.as_input_error(f"lr_scheduler_type {self.args.lr_scheduler_type.value}"):
+            scheduler = super().create_scheduler(num_training_steps, optimizer)
+        self._resumption.note_optimizer_settings(scheduler)  # The last hook before a checkpoint is loaded into them.
+        return scheduler
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        self._resumption.apply_optimizer_settings(self._settings)
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        # The first hook after `eval_on_start`, whose evaluation the unbroken run would not have counted.
+        if not self._resumption.resume_early_stopping():
+            super()._run_epoch(*args, **kwargs)
 
     def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> Any:
-        if self._stream is not None:
-            self._stream.load(Path(str(self._checkpoint)))
-            return self._stream
-        sampler: Any = dataloader.batch_sampler
-        return self._loader(dataloader.dataset, dataclasses.replace(sampler, first_batch=num_batches))
+        checkpoint = str(self._resumption.checkpoint)
+        loader = self._loaders.resumed(dataloader, Path(checkpoint), num_batches)
+        if self._samples_its_batches:  # Trainer restores the generators only after it has fetched a step's batches.
+            super()._load_rng_state(checkpoint)
+        return loader
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if not self._samples_its_batches or self.args.ignore_data_skip:
+            super()._load_rng_state(checkpoint)
+
+    # A step
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
+    ) -> tuple[list[Batch], float]:
+        """Return one step's batches, and the number of labels in them over all processes."""
+        if self.state.global_step >= self.state.max_steps:  # Trainer would take one more step on a finished run.
+            self.control.should_training_stop = True
+            return [], 0
+        self._throughput.start_step()
+        self._weight_switch.use_training_weights(self.optimizer)  # The batches may be sampled from the model.
+        batches = [next(epoch_iterator) for _ in range(num_batches)]
+        sums = self._engine.processes.sum_over_replicas(
+            labels=sum(map(self.count_labels, batches)),
+            tokens=sum(sum(batch.lengths) for batch in batches),
+            slots=sum(batch["input_ids"].numel() for batch in batches),
+            flops=sum(map(self.floating_point_ops, batches)),
+        )
+        self._throughput.add(int(sums["tokens"]), int(sums["slots"]), sums["flops"])
+        if self.args.include_num_input_tokens_seen == "no":  # Otherwise Trainer counts them, as it was asked to.
+            self.state.num_input_tokens_seen += int(sums["tokens"])
+        return batches, sums["labels"]
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        return self._flop_counter(getattr(inputs, "lengths", ()))
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        self._weight_switch.use_training_weights(self.optimizer)  # A callback may have evaluated or saved.
+        loss = super().training_step(*args, **kwargs)
+        self._watchdog.losses.append(loss)
+        return loss
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        for notice in getattr(inputs, "notices", ()):  # From a loader worker.
+            notify_once(notice)
+        return super()._prepare_inputs(inputs)
+
+    def _prepare_input(self, data: Any) -> Any:
+        return super()._prepare_input(upload(data, self.args.device) if isinstance(data, Tensor) else data)
+
+    def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
+        norm = super()._get_grad_norm(*args, **kwargs)
+        self._watchdog.check_step(norm)  # Before the optimizer spreads a NaN to the weights.
+        return norm
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """Trainer calls this after each step and each epoch."""
+        # Older checkpoints stay until a good step has been taken from the newest.
+        if self.state.global_step != self._checkpointer.saved_step and not self._watchdog.bad_steps:
+            self._checkpointer.rotate()
+        signal = self._watchdog.signal_to_stop_for()
+        if signal and self.args.metric_for_best_model is None:  # A job scheduler kills what is slow to stop.
+            self.control.should_evaluate = False
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        if signal:
+            self._stop(signal)
+
+    def _stop(self, signal: int) -> None:
+        step = self.state.global_step
+        if self._checkpointer.saved_step != step:
+            self._save_checkpoint(self.model_wrapped, self._trial)
+            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+        self._checkpointer.rotate()
+        self.accelerator.wait_for_everyone()  # A launcher kills the others as soon as one process exits.
+        self.is_in_train = False
+        notify_once(f"Interrupted after step {step}, and saved in {self._checkpointer.newest}.")
+        raise TrainingInterrupted(128 + signal)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            logs.update(self._throughput.report())
+            logs.update({f"dropped_{reason}": count for reason, count in self._loaders.dropped().items() if count})
+        logs["num_input_tokens_seen"] = self.state.num_input_tokens_seen
+        super().log(logs, start_time)
+
+    # The end of training
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        self._watchdog.check_weights()
+        self._weight_switch.use_evaluation_weights(self.optimizer)
+        self._checkpointer.rotate()
+        if not (self.state.best_model_checkpoint and self.args.save_total_limit == 1):
+            return super()._finalize_training(*args, **kwargs)
+        with self._with_arguments(save_total_limit=None):  # Trainer would delete the last checkpoint.
+            return super()._finalize_training(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        best = Path(self.state.best_model_checkpoint)
+        if not best.is_dir():
+            raise InputError(f"{best}: held the best model, and is gone. Put it back, or unset load_best_model_at_end.")
+        if self._engine.checkpoints_weights:
+            super()._load_best_model()
+        else:
+            self._checkpointer.restore(best)
+
+    def merge_adapter(self) -> None:
+        """Fold a peft adapter into the weights, after training, so that `save_model` writes a full model.
+
+        Every process must call this.
+        """
+        adapted = self._checkpointer.model
+        if not has_adapter(adapted):
+            raise InputError("The model has no adapter to merge.")
+        with self._engine.from_shards():
+            merged = merge_in_place(adapted, functools.partial(gathered, keep_changes=True))
+        if self.model_wrapped is self.model:
+            self.model_wrapped = merged
+        self.model = merged
+        # The optimizer holds the adapter's weights, so another `train()` would change nothing.
+        self.optimizer = self.lr_scheduler = None
+
+    # Evaluation
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        use_notice_log(self._notice_log)
+        return EvaluationMetrics.of(super().evaluate(*args, **kwargs), self.state.num_input_tokens_seen)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        use_notice_log(self._notice_log)
+        return super().predict(*args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
         if isinstance(eval_dataset, str):
@@ -148,132 +466,7 @@ class BaseTrainer(Notices, Publishing, Recovery, Sharding):
         return self.get_test_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader:
-        rows = self._rows(test_dataset, training=False)
-        return self._loader(rows, self._sampler(rows, self.args.eval_batch_size))
-
-    def _rows(self, dataset: Any, training: bool) -> Any:
-        seed = self._data_seed if training else None
-        key = id(dataset), training, seed
-        if key not in self._rows_by_dataset:
-            rows = dataset if isinstance(dataset, Rows) else self.build_rows(dataset, seed, training)
-            if isinstance(rows, Rows) and len(rows) == 0:
-                raise InputError(f"The {'training' if training else 'evaluation'} dataset holds no tokens.")
-            self._rows_by_dataset[key] = dataset, rows  # Holding the dataset keeps its id from being reused.
-        return self._rows_by_dataset[key][1]
-
-    def _sampler(self, rows: Rows, batch_size: int, drop_last: bool = False) -> RowSampler:
-        index, count = self._replica
-        return RowSampler(len(rows), batch_size, num_processes=count, process_index=index, drop_last=drop_last)
-
-    def _loader(self, rows: Any, sampler: RowSampler) -> DataLoader:
-        return DataLoaderShard(
-            rows,
-            batch_sampler=sampler,
-            collate_fn=as_it_is,
-            persistent_workers=self.args.dataloader_persistent_workers,
-            pin_memory=self.args.dataloader_pin_memory and self.args.device.type == "cuda",
-            **self._loader_options(),
-        )
-
-    def _loader_options(self) -> dict[str, Any]:
-        workers, start_method = self.args.dataloader_num_workers, self.args.dataloader_multiprocessing_context
-        return {
-            "num_workers": workers,
-            "prefetch_factor": self.args.dataloader_prefetch_factor,
-            "multiprocessing_context": worker_context(start_method) if workers else start_method,
-            "worker_init_fn": obey_only_the_parent,
-            # A loader would otherwise draw from the global generator, and shift dropout's masks after a resume.
-            "generator": torch.Generator().manual_seed(self.args.seed),
-        }
-
-    def _stream_settings(self) -> StreamSettings:
-        return StreamSettings(
-            self._train_batch_size,
-            self.args.gradient_accumulation_steps,
-            *self._replica,
-            on_any_process=lambda flag: self._sum_over_replicas(flag=flag)["flag"] > 0,
-            loader_options=self._loader_options(),
-        )
-
-    def _dropped(self) -> dict[str, float]:
-        return {} if self._stream is None else self._sum_over_replicas(**self._stream.dropped())
-
-    def _without_unused_columns(self, collator: Any) -> Any:
-        return self._get_collator_with_removed_columns(collator)
-
-    def _prepare_input(self, data: Any) -> Any:
-        if isinstance(data, torch.Tensor):
-            data = upload(data, self.args.device)
-        return super()._prepare_input(data)
-
-    def on_device(self, batch: Batch) -> dict[str, Any]:
-        return self._prepare_inputs(batch)
-
-    # Steps
-
-    def get_batch_samples(
-        self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
-    ) -> tuple[list[Batch], float]:
-        """One step's batches, and the number of labels in them over all processes."""
-        if self.state.global_step >= self.state.max_steps:  # Trainer would take one more step on a finished run.
-            self.control.should_training_stop = True
-            return [], 0
-        self._throughput.start_step()
-        self._use_training_weights()  # PPO makes its batches by sampling from the model.
-        batches = [next(epoch_iterator) for _ in range(num_batches)]
-        sums = self._sum_over_replicas(
-            labels=sum(map(self.count_labels, batches)),
-            tokens=sum(sum(batch.lengths) for batch in batches),
-            slots=sum(batch["input_ids"].numel() for batch in batches),
-            flops=sum(map(self.floating_point_ops, batches)),
-        )
-        self._throughput.add(int(sums["tokens"]), int(sums["slots"]), sums["flops"])
-        if self.args.include_num_input_tokens_seen == "no":  # Otherwise Trainer counts them, as it was asked to.
-            self.state.num_input_tokens_seen += int(sums["tokens"])
-        return batches, sums["labels"]
-
-    def share_of_step(self, num_labels: int, num_items_in_batch: float | None) -> float:
-        """The factor on a batch's mean loss that makes the step's gradient a mean over all of its labels."""
-        if num_items_in_batch is None:
-            return float(num_labels > 0)
-        return num_labels / max(num_items_in_batch, 1) * self._replica[1]  # Replicas' gradients are averaged.
-
-    def _sum_over_replicas(self, **values: float) -> dict[str, float]:
-        if self.args.world_size == 1:
-            return values
-        local = upload(torch.tensor(list(values.values()), dtype=torch.float64), self.args.device)
-        total = self.accelerator.reduce(local, "sum") * self._replica[1] / self.args.world_size
-        return dict(zip(values, total.tolist(), strict=True))
-
-    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
-        return self._flop_counter(getattr(inputs, "lengths", ()))
-
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
-        if self.optimizer is None and not any(weight.requires_grad for weight in self.model.parameters()):
-            raise InputError("Every weight is frozen, as after merge_adapter(). Call model.requires_grad_() first.")
-        with blaming(f"optim {self.args.optim.value}"):
-            return super().create_optimizer(*args, **kwargs)
-
-    def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> LRScheduler:
-        if self.lr_scheduler is None and self.final_learning_rate is not None:
-            self.lr_scheduler: LRScheduler = exponential_decay(
-                optimizer or self.optimizer,
-                final_ratio=self.final_learning_rate / self.args.learning_rate,
-                warmup_steps=self.args.get_warmup_steps(num_training_steps),
-                total_steps=num_training_steps,
-            )
-            self._created_lr_scheduler = True  # So that a second `train()` starts a new one.
-        with blaming(f"lr_scheduler_type {self.args.lr_scheduler_type.value}"):
-            return super().create_scheduler(num_training_steps, optimizer)
-
-    # Reports
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs:
-            logs.update(self._throughput.report())
-            logs.update({f"dropped_{reason}": count for reason, count in self._dropped().items() if count})
-        logs["num_input_tokens_seen"] = self.state.num_input_tokens_seen
-        super().log(logs, start_time)
+        return self._loaders.for_evaluation(test_dataset)
 
     def evaluation_loop(
         self,
@@ -283,31 +476,120 @@ class BaseTrainer(Notices, Publishing, Recovery, Sharding):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
-        """Trainer averages the batches' means, which overweighs a batch with few labels. This divides sums."""
+        """Evaluate by dividing sums. Trainer averages the batches' means, which overweighs a batch with few labels."""
         self._evaluation_sums.clear()
-        with self._compiler.in_charge():
+        self._weight_switch.use_evaluation_weights(self.optimizer)
+        with self._compiler.in_charge(), self._engine.evaluating():
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
-        metrics = self.summarize_evaluation(self._sum_over_replicas(**self._evaluation_sums))
+        metrics = self.summarize_evaluation(self._engine.processes.sum_over_replicas(**self._evaluation_sums))
         output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
         return output
 
-    def add_to_evaluation(self, **values: float) -> None:
-        for name, value in values.items():
-            self._evaluation_sums[name] = self._evaluation_sums.get(name, 0) + value
+    def hyperparameter_search(
+        self,
+        hp_space: Callable[[Any], dict[str, float]] | None = None,
+        compute_objective: Callable[[dict[str, float]], float] | None = None,
+        n_trials: int = 20,
+        direction: str | list[str] = "minimize",
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Search as Trainer does. Without `compute_objective`, the best `figures.objective` wins in either direction.
 
-    @property
-    def _bare_model(self) -> PreTrainedModel:
-        """The transformers model inside any distributed, compiled or adapter wrapper."""
-        if self._unwrapped is None or self._unwrapped[0] is not self.model:  # Unwrapping takes milliseconds.
-            model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-            self._unwrapped = self.model, model.get_base_model() if hasattr(model, "get_base_model") else model
-        return self._unwrapped[1]
+        As in Trainer, maximizing with `compute_metrics` ranks trials by the sum of those metrics. Passing Trainer's
+        `default_compute_objective` is the same as passing none: it would add up scores, losses and lengths alike.
+        """
+        if compute_objective in (None, default_compute_objective) and isinstance(direction, str):
+            compute_objective = functools.partial(search_objective, self, maximize=direction == "maximize")
+        return super().hyperparameter_search(hp_space, compute_objective, n_trials, direction, *args, **kwargs)
+
+    # Saving
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        step, stream = self.state.global_step, self._loaders.stream
+        checkpoint = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
+        self._watchdog.check_weights()
+        if self._checkpointer.saved_step != step:  # Writing it again would only put it at risk.
+            with self._checkpointer.writing(checkpoint, self._settings_to_record()):
+                # Trainer would rotate and push before the checkpoint is complete, and rotate other runs' too.
+                with self._with_arguments(save_total_limit=None, push_to_hub=False):
+                    super()._save_checkpoint(model, trial)
+                if self.args.should_save:
+                    with self._with_arguments(hub_token=None):
+                        torch.save(self.args, checkpoint / TRAINING_ARGS_NAME)  # The user's, in place of that copy.
+                if stream is not None and not self.args.save_only_model:
+                    stream.save(checkpoint)
+        self.publisher.push_checkpoint(checkpoint)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        folder = Path(output_dir or self.args.output_dir)
+        pushing = self.args.push_to_hub and not _internal_call
+        if not (pushing and folder.resolve() == Path(self.args.output_dir).resolve()):  # A push saves there anyway.
+            with (
+                self.publisher.saving_into(folder, has_adapter(self._checkpointer.model)),
+                self._weight_switch.evaluation_weights(self.optimizer),
+                self._checkpointer.explaining_a_failed_write(folder),
+            ):
+                if self._engine.can_gather_state:
+                    super().save_model(output_dir, _internal_call=True)
+                else:
+                    self._save(output_dir)
+        if pushing:
+            self.push_to_hub(commit_message="Model save")
+
+    def save_without_pushing(self, folder: Path) -> None:
+        """Save the model, whatever `push_to_hub` says."""
+        self.save_model(str(folder), _internal_call=True)
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        # training_args.bin is never pushed from here, but people share folders in other ways too.
+        with saving_every_name(self._checkpointer.model), self._with_arguments(hub_token=None):
+            super()._save(output_dir, self._checkpointer.state_to_save(state_dict))
+        self._checkpointer.write_beside_model(Path(output_dir or self.args.output_dir), state_dict)
+
+    def _with_arguments(self, **changes: Any) -> contextlib.AbstractContextManager[None]:
+        """Inside, `self.args` is a changed copy of the user's, which stay as they are."""
+        changed = copy.copy(self.args)
+        vars(changed).update(changes)
+        return swapped(self, "args", changed)
+
+    # Publishing
+
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        self.publisher.connect(token, private)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """Write README.md into `output_dir`. Takes Trainer's arguments, and remembers them for later cards."""
+        self.publisher.write_card(*args, **kwargs)
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = FINAL_MESSAGE,
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Save the model and push it, with a card. Every process must call this, and the main one pushes.
+
+        Returns:
+            The commit or, if not `blocking`, its future. None on the other processes.
+        """
+        self.save_model(_internal_call=True)
+        self.create_model_card(**kwargs)
+        model = self._checkpointer.model
+        adapted = model if has_adapter(model) and not self._engine.checkpoints_weights else None
+        return self.publisher.push_model(commit_message or FINAL_MESSAGE, blocking, token, revision, private, adapted)
+
+    def _finish_current_push(self) -> None:
+        self.publisher.wait()
 
 
 def _give_hooks_both_names(trainer: type) -> None:
-    """Release 0.1.0 spelt the hooks with a leading underscore. A subclass may define or call either form."""
+    """Let a subclass define or call each hook with a leading underscore too, as release 0.1.0 spelt them."""
     for hook in _HOOKS:
         spellings = hook, f"_{hook}"
         nearest = next(vars(base)[name] for base in trainer.__mro__ for name in spellings if name in vars(base))

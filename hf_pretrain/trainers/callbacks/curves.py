@@ -6,23 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerCallback, TrainerState, TrainingArguments
+
+from hf_pretrain.trainers.callbacks.figures import DEFAULT_FIGURES, Figures
 
 CURVES_NAME = "training_curves.png"
 _SECONDS_BETWEEN_DRAWINGS = 60
-_LARGE_PANELS = {"loss": "Loss"}
-_SMALL_PANELS = {
-    "learning_rate": "Learning rate",
-    "grad_norm": "Gradient norm",
-    "tokens_per_second": "Tokens per second",
-}
-_LARGE_PPO_PANELS = {"reward": "Reward", "kl": "KL from the reference (nats a response)"}
-_SMALL_PPO_PANELS = {
-    "clip_fraction": "Clip fraction",
-    "value_loss": "Value loss",
-    "response_length": "Tokens in a response",
-    "samples_per_second": "Samples per second",
-}
 
 History = Sequence[Mapping[str, Any]]
 
@@ -30,29 +19,34 @@ History = Sequence[Mapping[str, Any]]
 class TrainingCurves(TrainerCallback):
     """Draws at the end, and about once a minute before it, so that a long run can be watched."""
 
+    def __init__(self, figures: Figures = DEFAULT_FIGURES) -> None:
+        self.figures = figures
+
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._drawn_at = time.monotonic()
 
-    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, *others: Any, **kwargs: Any) -> None:
         if "loss" in kwargs["logs"] and time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_DRAWINGS:
-            self.on_train_end(args, state, control)
+            self.draw(args, state)
 
-    def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def draw(self, args: TrainingArguments, state: TrainerState, *others: Any, **kwargs: Any) -> None:
         if args.should_save:
-            draw_curves(state.log_history, Path(args.output_dir) / CURVES_NAME)
+            plot_log(state.log_history, Path(args.output_dir) / CURVES_NAME, self.figures)
         self._drawn_at = time.monotonic()
 
+    on_train_end = draw
 
-def draw_curves(history: History, path: Path) -> None:
+
+def plot_log(history: History, path: Path, figures: Figures = DEFAULT_FIGURES) -> None:
+    """Plot the entries of a `log_history` against their steps, and save the picture."""
     from matplotlib.figure import Figure
 
-    has_reward = any("reward" in entry or "eval_reward" in entry for entry in history)
-    large, small = (_LARGE_PPO_PANELS, _SMALL_PPO_PANELS) if has_reward else (_LARGE_PANELS, _SMALL_PANELS)
-    figure = Figure(figsize=(11 if has_reward else 10, 6.5), layout="constrained")
-    top_row: list[Any] = [name for name in large for _ in range(len(small) // len(large))]
-    panels = figure.subplot_mosaic([top_row, list(small)], height_ratios=[2, 1])
+    large, small = figures.large_plots, figures.small_plots
+    figure = Figure(figsize=(7 + max(len(small), 3), 6.5), layout="constrained")
+    # Both rows are cut into the same columns, which each shares equally among its plots.
+    columns = math.lcm(len(large), len(small) or 1)
+    rows: list[Any] = [[name for name in row for _ in range(columns // len(row))] for row in (large, small) if row]
+    panels = figure.subplot_mosaic(rows, height_ratios=[2, 1][: len(rows)])
 
     # A run shorter than `logging_steps` has only its mean loss.
     num_logs = sum("loss" in entry for entry in history)
@@ -62,7 +56,7 @@ def draw_curves(history: History, path: Path) -> None:
         panel.plot(*_series(history, metric if num_logs else f"train_{metric}"), label="training", marker=marker)
         for name in sorted({name for entry in history for name in entry}):
             if name.startswith("eval_") and name.endswith(f"_{metric}"):
-                label = name.removesuffix(f"_{metric}").replace("eval", "evaluation" if has_reward else "held-out", 1)
+                label = name.removesuffix(f"_{metric}").replace("eval", figures.evaluation_label, 1)
                 panel.plot(*_series(history, name), label=label, marker="o")
         panel.set_title(title)
         panel.legend(frameon=False)
@@ -84,5 +78,6 @@ def draw_curves(history: History, path: Path) -> None:
 
 
 def _series(history: History, name: str) -> tuple[list[int], list[float]]:
+    """Return the steps at which a figure was logged and finite, and its values."""
     entries = [entry for entry in history if isinstance(entry.get(name), int | float) and math.isfinite(entry[name])]
     return [entry["step"] for entry in entries], [entry[name] for entry in entries]

@@ -6,18 +6,19 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerControl, TrainerState, TrainingArguments
 
-_ON_THE_BAR = {"loss": "loss {:.3f}", "tokens_per_second": "{:,.0f} tokens/s", "mfu": "MFU {:.0%}"}
-_ON_THE_PPO_BAR = {
-    "reward": "reward {:.3f}",
-    "kl": "KL {:.2f}",
-    "clip_fraction": "clipped {:.0%}",
-    "samples_per_second": "{:,.1f} samples/s",
-}
+from hf_pretrain.trainers.callbacks.figures import DEFAULT_FIGURES, Figures
+
 _TIMINGS = ("_runtime", "_per_second", "_preparation_time")
 _BOOKKEEPING = {"epoch", "num_input_tokens_seen", "total_flos"}
 
 
 class ProgressBar(ProgressCallback):
+    """Shows a training log's main figures on the bar, and prints an evaluation's on a line above it."""
+
+    def __init__(self, figures: Figures = DEFAULT_FIGURES) -> None:
+        super().__init__()
+        self._formats = figures.progress_bar
+
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
@@ -30,18 +31,12 @@ class ProgressBar(ProgressCallback):
             super().on_prediction_step(*args, **kwargs)
 
     def on_log(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        logs: dict[str, Any],
-        **kwargs: Any,
+        self, args: TrainingArguments, state: TrainerState, *others: Any, logs: dict[str, Any], **_: Any
     ) -> None:
         if not state.is_world_process_zero or self.training_bar is None or "train_runtime" in logs:
             return
         if "loss" in logs:
-            forms = _ON_THE_PPO_BAR if "reward" in logs else _ON_THE_BAR
-            figures = [form.format(logs[name]) for name, form in forms.items() if name in logs]
+            figures = [form.format(logs[name]) for name, form in self._formats.items() if name in logs]
             self.training_bar.set_postfix_str(", ".join(figures))
             return
         results = [

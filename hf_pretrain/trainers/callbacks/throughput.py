@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from hf_pretrain.trainers.base.flops import FlopCounter
-
-__all__ = ["FlopCounter", "Throughput", "peak_flops"]
+from hf_pretrain.ops.transfers import wait_for_device
 
 # The makers' dense 16-bit peaks, in TFLOPS. The first name that matches counts.
 _PEAK_TFLOPS = {
@@ -30,6 +28,7 @@ _PEAK_TFLOPS = {
 
 
 def peak_flops(device: torch.device) -> float | None:
+    """Return a known card's peak FLOPs per second in 16 bits, or None."""
     if device.type != "cuda":
         return None
     name = torch.cuda.get_device_name(device)
@@ -50,6 +49,7 @@ class Throughput(TrainerCallback):
         self._started = time.perf_counter()
 
     def add(self, tokens: int, slots: int, flops: float) -> None:
+        """Count a step's real tokens, its positions including padding, and its useful FLOPs."""
         self._tokens += tokens
         self._slots += slots
         self._flops += flops
@@ -67,12 +67,12 @@ class Throughput(TrainerCallback):
         """A GPU may still be running the optimizer. The next step's time includes that, unless a pause comes first."""
         if args.device.type != "cpu" and (control.should_log or control.should_evaluate or control.should_save):
             waiting_since = time.perf_counter()
-            if accelerator := getattr(torch, args.device.type, None):
-                accelerator.synchronize()
+            wait_for_device(args.device)
             if self._tokens:
                 self._seconds += time.perf_counter() - waiting_since
 
     def report(self) -> dict[str, float]:
+        """Return the figures since the last report, and start again."""
         if not self._seconds:
             return {}
         metrics = {"tokens_per_second": self._tokens / self._seconds, "fill": self._tokens / self._slots}

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,7 +34,7 @@ from hf_pretrain.fastpaths.masked_lm import MaskedLM
 from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.base.checks import check_keywords
-from hf_pretrain.trainers.base.neftune import noise_by_document
+from hf_pretrain.trainers.callbacks.figures import Figures, perplexity
 
 _DEFAULT_PROBABILITY = 0.15
 _PRIOR_COUNT = 0.5  # For each gene, so that one unseen in training has a finite unigram loss.
@@ -61,7 +61,7 @@ class GeneformerTrainer(BaseTrainer):
     _attention_is_causal = False
     _compiles_itself = True
     _groups_by_length = True
-    _metrics_to_minimize = ("loss", "perplexity")
+    figures = Figures(minimized=("loss", "perplexity"))
 
     def __init__(
         self,
@@ -109,11 +109,15 @@ class GeneformerTrainer(BaseTrainer):
         """The vocabulary goes first, because Trainer may push the folder as soon as the weights are in it."""
         if self.args.should_save:
             folder = Path(output_dir or self.args.output_dir)
-            with self._explaining_a_failed_write(folder):
+            with self._checkpointer.explaining_a_failed_write(folder):
                 self.vocabulary.save(folder)
             if self.vocabulary.medians is None:
                 notify_once("The model is saved without the medians that tokenise new cells. Pass gene_medians.")
         super().save_model(output_dir, *args, **kwargs)
+
+    def card_settings(self) -> dict[str, Any]:
+        masking = getattr(self._collate, "masking", None)
+        return {"mlm_probability": masking and masking.probability}
 
     # Data
 
@@ -171,7 +175,7 @@ class GeneformerTrainer(BaseTrainer):
         if args.train_sampling_strategy != "group_by_length":
             return CellRows(dataset, self._collate, partial(shuffled, len(lengths), seed), seed)
         per_step = args.train_batch_size * args.gradient_accumulation_steps
-        sampler = LengthGroupedSampler(lengths, per_step, world_size=self._replica[1], seed=seed)
+        sampler = LengthGroupedSampler(lengths, per_step, world_size=self._engine.processes.replicas, seed=seed)
         return CellRows(dataset, self._collate, sampler.order, seed)
 
     def count_labels(self, batch: Batch) -> int:
@@ -188,20 +192,14 @@ class GeneformerTrainer(BaseTrainer):
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
         # Around the backward pass too, in which checkpointed layers run again.
-        with without_cudnn_attention(), self._neftune_noise(model, inputs):
+        noise = self._noise_by_document(model, inputs) if self._scales_noise_by_cell else nullcontext()
+        with without_cudnn_attention(), noise:
             return super().training_step(model, inputs, num_items_in_batch)
-
-    def _neftune_noise(self, model: nn.Module, batch: dict[str, Any]) -> AbstractContextManager[None]:
-        """Replace Trainer's noise, which padding weakens, with noise scaled by each cell's own length."""
-        if not (self.neftune_noise_alpha and self.is_in_train and self._scales_noise_by_cell):
-            return nullcontext()
-        self.neftune_hook_handle.remove()
-        return noise_by_document(model, self._bare_model.get_input_embeddings(), self.neftune_noise_alpha, batch)
 
     @property
     def _scales_noise_by_cell(self) -> bool:
         """False in a resumed run that began with Trainer's noise."""
-        return not self._checkpoint or self._earlier.get("noise_by_cell", False)
+        return not self._resumption.checkpoint or self._resumption.earlier.get("noise_by_cell", False)
 
     def _settings_to_record(self) -> dict[str, Any]:
         return super()._settings_to_record() | {"noise_by_cell": self._scales_noise_by_cell}
@@ -217,7 +215,10 @@ class GeneformerTrainer(BaseTrainer):
         run = MaskedLM(model, self._bare_model, inputs, self._compiler)
         if self.compute_loss_func is not None:
             outputs = run.outputs()
-            loss = self.compute_loss_func(outputs, run.labels, num_items_in_batch=num_items_in_batch) * self._replica[1]
+            loss = (
+                self.compute_loss_func(outputs, run.labels, num_items_in_batch=num_items_in_batch)
+                * self._engine.processes.replicas
+            )
         else:
             total, outputs = run.loss(self.args.label_smoothing_factor, keep_outputs=return_outputs)
             num_labels = len(run.targets)
@@ -266,7 +267,7 @@ class GeneformerTrainer(BaseTrainer):
             notify_once("No gene of the evaluation data is masked, so its metrics are NaN. Give more cells.")
         names = {"loss": "nats", "unigram_loss": "unigram", "masked_accuracy": "right"}
         metrics = {metric: float(sums[total]) / (sums["labels"] or math.nan) for metric, total in names.items()}
-        return metrics | {"perplexity": math.inf if metrics["loss"] > 700 else math.exp(metrics["loss"])}
+        return metrics | {"perplexity": perplexity(metrics["loss"])}
 
 
 def _notify_of_loss_columns(cell: Mapping[str, Any]) -> None:

@@ -30,7 +30,7 @@ def run(folder, settings, resume=None):
     trainer = trainer_for(bert(), args, CELLS)
     batches = epoch_of(trainer, 1)
     with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr("hf_pretrain.trainers.callbacks.curves.draw_curves", lambda history, path: None)
+        monkeypatch.setattr("hf_pretrain.trainers.callbacks.curves.plot_log", lambda history, path, figures: None)
         if HAS_ONEDNN and args.world_size > 1:  # As for a model of real size, whose weights that path must find.
             force_onednn(monkeypatch)
         trainer.train(resume)

@@ -13,7 +13,7 @@ import torch
 
 from hf_pretrain.data.rows import Batch, RowStream, StreamSettings
 from hf_pretrain.errors import notify_once
-from hf_pretrain.trainers.base.side_modules import read_side_file, write_side_file
+from hf_pretrain.files.side_files import read_side_file, write_side_file
 from hf_pretrain.trainers.rl.meters import Meters
 from hf_pretrain.trainers.rl.ppo.config import PPOConfig
 from hf_pretrain.trainers.rl.ppo.losses import (

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments, set_seed
 
+from hf_pretrain.distributed.engine import Engine
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.trainers.base.checks import context_length
 from hf_pretrain.trainers.rl.layers import thaw
@@ -36,9 +37,9 @@ def prepared_model(model: Any, peft_config: Any, seed: int) -> Any:
     return model
 
 
-def check_trainer(trainer: Trainer, config: PPOConfig, has_collator: bool) -> None:
+def check_trainer(trainer: Trainer, engine: Engine, config: PPOConfig, has_collator: bool) -> None:
     args = trainer.args
-    if trainer.is_fsdp_enabled or trainer.is_distributed_loading_by_transformers:
+    if not engine.supports_side_modules:
         raise InputError("PPO shards a model only with DeepSpeed. Use its ZeRO stage 3, as in --deepspeed zero3.")
     if config.stop_sequences and not isinstance(trainer.processing_class, PreTrainedTokenizerBase):
         raise InputError("stop_sequences needs a tokenizer. Pass one as processing_class.")
@@ -61,7 +62,7 @@ def check_trainer(trainer: Trainer, config: PPOConfig, has_collator: bool) -> No
         )
     if config.target and not config.init_kl_coef:
         notify_once("target has no effect: the KL coefficient adapts by factors, and init_kl_coef is 0.")
-    if not trainer.is_deepspeed_enabled:  # It keeps a copy in fp32.
+    if not engine.owns_model:  # It keeps a copy in fp32.
         _check_precision(trainer.model)
     _translate_best_metric(args)
 

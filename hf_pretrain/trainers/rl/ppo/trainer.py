@@ -2,8 +2,8 @@
 
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from transformers import PreTrainedTokenizerBase, Trainer, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
 
 from hf_pretrain.data.rows import Batch
-from hf_pretrain.distributed.processes import ProcessGroup
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.fastpaths.kernels import liger_layers
 from hf_pretrain.fastpaths.probe import Probe, cannot_run_on_ids, objections_as_input_errors, require_causal
@@ -23,8 +22,8 @@ from hf_pretrain.ops.transfers import host_copy
 from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.base.checks import check_keywords
-from hf_pretrain.trainers.base.side_modules import SideModules
-from hf_pretrain.trainers.callbacks.throughput import FlopCounter
+from hf_pretrain.trainers.base.flops import FlopCounter
+from hf_pretrain.trainers.callbacks.figures import Figures
 from hf_pretrain.trainers.rl.distribution import Distribution
 from hf_pretrain.trainers.rl.meters import Epochs, Meters
 from hf_pretrain.trainers.rl.ppo import setting_up
@@ -41,7 +40,7 @@ from hf_pretrain.trainers.rl.scoring import UserFunction
 _WORRYING_GAP = 0.05
 
 
-class PPOTrainer(SideModules):
+class PPOTrainer(BaseTrainer):
     """Trains a causal LM to earn a reward, with a penalty for straying from where it started.
 
     A dataset holds prompts: strings, or rows with `prompt` (or `input_ids`) and any metadata.
@@ -54,7 +53,25 @@ class PPOTrainer(SideModules):
     """
 
     _compiles_itself = True  # It compiles nothing, and says so.
-    _metrics_to_minimize = ("kl",)
+    _samples_its_batches = True
+    figures = Figures(
+        objective="reward",
+        minimized=("kl",),
+        progress_bar={
+            "reward": "reward {:.3f}",
+            "kl": "KL {:.2f}",
+            "clip_fraction": "clipped {:.0%}",
+            "samples_per_second": "{:,.1f} samples/s",
+        },
+        large_plots={"reward": "Reward", "kl": "KL from the reference (nats a response)"},
+        small_plots={
+            "clip_fraction": "Clip fraction",
+            "value_loss": "Value loss",
+            "response_length": "Tokens in a response",
+            "samples_per_second": "Samples per second",
+        },
+        evaluation_label="evaluation",
+    )
 
     def __init__(
         self,
@@ -76,7 +93,7 @@ class PPOTrainer(SideModules):
         if model is not None:
             model = setting_up.prepared_model(model, peft_config, args.seed if args else TrainingArguments.seed)
         super().__init__(model, args, data_collator, *trainer_args, **trainer_kwargs)
-        setting_up.check_trainer(self, self.ppo_config, has_collator=data_collator is not None)
+        setting_up.check_trainer(self, self._engine, self.ppo_config, has_collator=data_collator is not None)
         if peft_config is not None and self.optimizer is not None:
             raise InputError(
                 "The optimizer was made before the adapter. Call get_peft_model first, without peft_config."
@@ -102,34 +119,29 @@ class PPOTrainer(SideModules):
         self._policy = policy = Policy(model, self.ppo_config.num_layers_unfrozen, self.args.seed)
         self._is_probed = False
         self._flop_counter = FlopCounter(model, causal=True)
-        if self.is_deepspeed_enabled:  # It wants one dtype throughout.
+        if self._engine.owns_model:  # It wants one dtype throughout.
             policy.value_head.to(policy.bare.dtype)
         frozen = {} if policy.reference is None else {setting_up.REFERENCE: policy.reference}
-        self._keep_beside(model, {setting_up.VALUE_HEAD: policy.value_head}, frozen)
+        self._checkpointer.add_side_modules(model, {setting_up.VALUE_HEAD: policy.value_head}, frozen)
+
+    def card_settings(self) -> dict[str, Any]:
+        return {name: value for name, value in dataclasses.asdict(self.ppo_config).items() if name != "name"}
 
     # Rollouts
-
-    @property
-    def _team(self) -> ProcessGroup:
-        args, replicas = self.args, self._replica[1]
-        is_sharded = replicas < args.world_size or (self.is_deepspeed_enabled and self._zero_stage == 3)
-        return ProcessGroup(
-            args.device, args.process_index, args.world_size, replicas, is_sharded and args.world_size > 1
-        )
 
     @contextlib.contextmanager
     def _inference(self) -> Iterator[nn.Module]:
         """It passes by DDP, whose forward pass would wait for the other processes."""
         self._require_causal_policy()
         with torch.no_grad(), self.accelerator.autocast(), self._kernels():
-            yield self._policy.model if self.deepspeed is None else self.deepspeed
+            yield self._policy.model if self._engine.wrapper is None else self._engine.wrapper
 
     def _require_causal_policy(self) -> None:
         """Once, before the first sample, when the model is on its device and ready to run."""
         if self._is_probed:
             return
         policy = self._policy
-        with torch.inference_mode(False), self._from_the_shards(), self.accelerator.autocast():
+        with torch.inference_mode(False), self._engine.from_shards(), self.accelerator.autocast():
             probe = Probe(policy.model, policy.bare, self.args.device, policy.dtype)
             with probe.conditions(), without_cudnn_attention():
                 failure = require_causal(probe)
@@ -145,7 +157,7 @@ class PPOTrainer(SideModules):
 
     def _experience(self, training: bool) -> Experience:
         config, policy, tokenizer = self.ppo_config, self._policy, self._tokenizer
-        if policy.reference is None and not has_adapter(self._saved_model):
+        if policy.reference is None and not has_adapter(self._checkpointer.model):
             raise InputError(
                 "The reference was the model without its adapter, which is now merged. Evaluate before "
                 "merge_adapter(), or make a new PPOTrainer with trainer.model.requires_grad_()."
@@ -157,7 +169,7 @@ class PPOTrainer(SideModules):
             vocab_size=None if tokenizer is None else max(tokenizer.get_vocab().values()) + 1,
         )
         texts, seed = Texts(tokenizer, config.stop_sequences, ends), (self.args.seed, int(training))
-        return Experience(policy, self._inference, distribution, texts, self._reward_fn, self._team, seed)
+        return Experience(policy, self._inference, distribution, texts, self._reward_fn, self._engine.processes, seed)
 
     def build_rows(self, dataset: Any, seed: int | None, training: bool) -> PromptSet:
         config, policy = self.ppo_config, self._policy
@@ -179,17 +191,17 @@ class PPOTrainer(SideModules):
     def get_train_dataloader(self) -> RolloutBuffer:
         if self.train_dataset is None:
             raise InputError("Training needs a train_dataset of prompts.")
-        prompts, experience = self._rows(self.train_dataset, training=True), self._experience(training=True)
+        prompts, experience = self._loaders.rows(self.train_dataset, training=True), self._experience(training=True)
         for held_out in self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]:
             if held_out is not None:
-                self._rows(held_out, training=False)  # So that a fault in them shows now.
+                self._loaders.rows(held_out, training=False)  # So that a fault in them shows now.
 
         self._distribution = experience.distribution
         self._meters.restore({})
-        self._stream = self._buffer = RolloutBuffer(prompts, experience, self.ppo_config, self._meters)
-        self._buffer.start(self._stream_settings())
-        if self._checkpoint and self.args.ignore_data_skip:
-            self._buffer.load(Path(self._checkpoint), restart_prompts=True)
+        self._buffer = RolloutBuffer(prompts, experience, self.ppo_config, self._meters)
+        self._loaders.start_stream(self._buffer, self._train_batch_size)
+        if self._resumption.checkpoint and self.args.ignore_data_skip:
+            self._buffer.load(self._resumption.checkpoint, restart_prompts=True)
         return self._buffer
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: RolloutBuffer) -> Any:
@@ -209,7 +221,9 @@ class PPOTrainer(SideModules):
         if batches:
             parts = [batch["rollouts"] for batch in batches]
             advantages = torch.cat([host_copy(part.advantages) for part in parts]).double()
-            sums = self._sum_over_replicas(total=advantages.sum().item(), squares=advantages.square().sum().item())
+            sums = self._engine.processes.sum_over_replicas(
+                total=advantages.sum().item(), squares=advantages.square().sum().item()
+            )
             for part in parts:
                 part.advantages = whitened(part.advantages, count, sums["total"], sums["squares"])
             self._meters.start_update(sum(len(part.input_ids) for part in parts) / self.ppo_config.ppo_epochs)
@@ -249,7 +263,7 @@ class PPOTrainer(SideModules):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            logs.update(self._meters.report(self._team) | self._buffer.progress.counts)
+            logs.update(self._meters.report(self._engine.processes) | self._buffer.progress.counts)
             if logs.get("logprob_gap", 0) > _WORRYING_GAP:
                 notify_once(f"Sampling and training disagree by over {_WORRYING_GAP} nats a token. See logprob_gap.")
         super().log(logs, start_time)
@@ -270,6 +284,8 @@ class PPOTrainer(SideModules):
         return None, None, None
 
     def summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
-        results = sorted(self._team.from_all_replicas(self._results), key=lambda result: result.sample.source.position)
-        metrics, self._samples = self._team.once(lambda: summarize(results, self._metric_fn))
+        results = sorted(
+            self._engine.processes.from_all_replicas(self._results), key=lambda result: result.sample.source.position
+        )
+        metrics, self._samples = self._engine.processes.once(lambda: summarize(results, self._metric_fn))
         return metrics

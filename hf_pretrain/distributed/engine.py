@@ -1,0 +1,128 @@
+"""The engine interface: everything that depends on how a model is spread over processes.
+
+`Engine` itself is a single process or DDP, where each process holds the full model. A subclass overrides what its
+sharding changes, and `engine_for` picks one. Code outside this folder asks the engine, and never which engine it is.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from transformers import Trainer
+
+from hf_pretrain.distributed.processes import ProcessGroup
+from hf_pretrain.distributed.shards import local_shard
+
+StateDict = dict[str, Any]
+TensorParallelPlanner = Callable[[nn.Module, dict[str, Any]], None]
+
+
+class Engine:
+    """A single process, or DDP. Every process must call each method."""
+
+    name = "plain"
+    """As checkpoints record it."""
+    checkpoints_weights = False
+    """Whether a checkpoint has the weights in the engine's own files, from which Trainer restores them."""
+    owns_model = False
+    """Whether the engine moves, casts and checkpoints every module inside the model, and keeps fp32 master weights."""
+    gathers_weights = False
+    """Whether hooks gather each layer's weights as it is called."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    # Layout
+
+    @property
+    def processes(self) -> ProcessGroup:
+        trainer, args = self._trainer, self._trainer.args
+        replica_size = trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size()
+        in_lockstep = args.world_size > 1 and (replica_size > 1 or self.gathers_weights)
+        size = args.world_size
+        return ProcessGroup(args.device, args.process_index, size, size // replica_size, in_lockstep)
+
+    @property
+    def tensor_parallel_size(self) -> int:
+        return Trainer.get_tp_size(self._trainer)
+
+    @property
+    def supports_side_modules(self) -> bool:
+        """Whether modules can be added to the model that train with it, such as a value head."""
+        return not self._trainer.is_distributed_loading_by_transformers
+
+    @property
+    def settings_fixed_on_resuming(self) -> tuple[str, ...]:
+        """Which of "engine" and "processes" must be the checkpoint's for its optimizer state to load."""
+        return ("engine",)
+
+    # Training and evaluating
+
+    def set_up(self, plan_tensor_parallelism: TensorParallelPlanner) -> None:
+        """Check and complete the engine's settings, once the trainer has its model."""
+
+    def reset(self) -> None:
+        """Undo what an earlier `train` or `evaluate` prepared, so that training can start."""
+        trainer = self._trainer
+        if trainer.args.world_size > 1 and trainer.model_wrapped is trainer.model:
+            # `evaluate` marks the model as prepared, and the processes would then never share gradients.
+            trainer.model._is_accelerate_prepared = False
+
+    def starting(self, checkpoint: Path | None) -> contextlib.AbstractContextManager[None]:
+        """The context in which Trainer wraps the model, makes the optimizer and loads `checkpoint` into them."""
+        return contextlib.nullcontext()
+
+    def evaluating(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which Trainer's evaluation loop runs."""
+        return contextlib.nullcontext()
+
+    @property
+    def wrapper(self) -> nn.Module | None:
+        """The module that every forward pass must go through, if any. It is a new one for each `train`.
+
+        DDP's is none: a pass without gradients can bypass it, and then waits for no other process.
+        """
+        return None
+
+    @property
+    def skips_bad_steps(self) -> bool:
+        """Whether a step with gradients that are not finite is skipped, as it is with fp16's loss scale."""
+        scaler = self._trainer.accelerator.scaler
+        return scaler is not None and scaler.is_enabled()
+
+    # Weights
+
+    def from_shards(self) -> contextlib.AbstractContextManager[None]:
+        """A context for using the weights between steps. No gathered copy of them is cached before or after it."""
+        return contextlib.nullcontext()
+
+    @property
+    def can_gather_state(self) -> bool:
+        """Whether `Trainer.save_model` can ask the engine for the weights. If not, `full_state_dict` gathers them."""
+        return True
+
+    def full_state_dict(self, state_dict: StateDict | None) -> StateDict | None:
+        """Complete what Trainer has gathered for `save_pretrained`. None stands for the model's own state dict."""
+        return state_dict
+
+    @contextlib.contextmanager
+    def master_weights(self, optimizer: Optimizer) -> Iterator[list[Tensor]]:
+        """Yield this process's part of the weights that the unwrapped `optimizer` updates. Changes reach the model."""
+        yield [local_shard(weight).detach() for group in optimizer.param_groups for weight in group["params"]]
+
+    def step_groups_once(self, optimizer: Optimizer) -> None:
+        """See to it that each of the unwrapped optimizer's groups counts one step for each training step."""
+
+
+class FSDPEngine(Engine):
+    """FSDP, as Trainer and accelerate run it."""
+
+    name = "FSDP"
+    checkpoints_weights = True
+    supports_side_modules = False
+
+    def reset(self) -> None:
+        """FSDP wraps the model in place, so it stays prepared."""

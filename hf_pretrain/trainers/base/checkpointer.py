@@ -1,0 +1,201 @@
+"""Writing checkpoints, rotating them, and restoring their weights.
+
+Trainer writes its own files into a checkpoint. The checkpointer adds what they lack, and then marks it as complete.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel, Trainer
+
+from hf_pretrain.distributed.engine import Engine, StateDict
+from hf_pretrain.errors import notify_once
+from hf_pretrain.files import checkpoints
+from hf_pretrain.files.side_files import restore_side_file, write_side_file
+from hf_pretrain.formats.reading import name_some, require_fit
+from hf_pretrain.formats.saved_adapters import has_adapter, restore_adapters, trained_outside_adapters
+from hf_pretrain.formats.saved_weights import OTHER_MODEL, find_misfit, restore_weights, weight_files
+from hf_pretrain.optim.schedule_free import WeightSwitch
+
+OUTSIDE_ADAPTER_NAME = "outside_adapter.safetensors"
+TRAINING_WEIGHTS_NAME = "training_weights.safetensors"
+
+
+class Checkpointer:
+    """A trainer's checkpoints. Every process must call each method."""
+
+    newest: Path | None = None
+    """The last complete checkpoint that this run wrote or resumed from."""
+    saved_step: int | None = None
+
+    def __init__(self, trainer: Trainer, engine: Engine, weight_switch: WeightSwitch) -> None:
+        self._trainer, self._engine, self._weight_switch = trainer, engine, weight_switch
+        self._run_number = 0
+        self._folder_to_rotate: Path | None = None
+        self._trained_modules: Mapping[str, nn.Module] = {}
+        self._frozen_modules: Mapping[str, nn.Module] = {}
+
+    # Writing and rotating
+
+    def start(self, resumed: Path | None, step: int | None) -> None:
+        """Begin a run, from the checkpoint `resumed` of `step` if there is one."""
+        self.newest, self.saved_step, self._folder_to_rotate = resumed, step, None
+
+    def claim(self, folder: Path) -> None:
+        """Choose the number that tells this run's checkpoints in `folder` from those of other runs."""
+        if self._trainer.args.should_save:
+            self._run_number = checkpoints.run_number(folder, self.newest)
+
+    @contextlib.contextmanager
+    def writing(self, checkpoint: Path, settings: dict[str, Any]) -> Iterator[None]:
+        """Mark the checkpoint as complete once the block has written it. If the disk is full, remove it."""
+        trainer, manifest = self._trainer, checkpoints.Manifest(self._run_number, settings)
+        try:
+            with self.explaining_a_failed_write(checkpoint):
+                if trainer.args.should_save:
+                    manifest.begin(checkpoint)
+                trainer.accelerator.wait_for_everyone()
+                yield
+                self._write_missing_weights(checkpoint)
+                trainer.accelerator.wait_for_everyone()
+                if trainer.args.should_save:
+                    manifest.seal(checkpoint)
+        except checkpoints.WriteFailed:
+            checkpoints.discard(checkpoint)
+            raise
+        trainer.accelerator.wait_for_everyone()
+        self.newest, self.saved_step, self._folder_to_rotate = checkpoint, trainer.state.global_step, checkpoint.parent
+
+    def explaining_a_failed_write(self, folder: Path) -> contextlib.AbstractContextManager[None]:
+        return checkpoints.explaining_a_failed_write(folder, lambda: self.newest)
+
+    def _write_missing_weights(self, checkpoint: Path) -> None:
+        """Write the weights that resuming needs and `save_model` leaves out."""
+        trainer = self._trainer
+        if self._engine.checkpoints_weights:
+            return
+        with self._weight_switch.evaluation_weights(trainer.optimizer) as differ:
+            if trainer.args.should_save and (outside := self._trained_outside_adapters()):
+                write_side_file(checkpoint / OUTSIDE_ADAPTER_NAME, outside)
+        if trainer.args.should_save and differ:
+            write_side_file(checkpoint / TRAINING_WEIGHTS_NAME, self._trained_weights())
+        if trainer.args.should_save and not trainer.args.save_only_model:
+            for name in self._frozen_modules:
+                write_side_file(checkpoint / f"{name}.safetensors", self._side_weights(name))
+
+    def rotate(self) -> None:
+        """Delete this run's oldest checkpoints, down to `save_total_limit`, if one was written since the last call."""
+        folder, self._folder_to_rotate = self._folder_to_rotate, None
+        args = self._trainer.args
+        if folder and args.should_save and (args.save_total_limit or 0) > 0:
+            best = self._trainer.state.best_model_checkpoint
+            checkpoints.rotate(folder, self._run_number, args.save_total_limit, best)
+
+    # Restoring. Trainer matches tensors by name and only warns of the rest. Here each is restored, or it is an error.
+
+    def restore_for_training(self, checkpoint: Path) -> None:
+        """Load the weights that the run was training, with all side modules."""
+        self._restore_side_modules(checkpoint, self._frozen_modules)
+        self.restore(checkpoint)
+        if (checkpoint / TRAINING_WEIGHTS_NAME).is_file():
+            restore_side_file(checkpoint / TRAINING_WEIGHTS_NAME, self._trained_weights())
+
+    def restore(self, checkpoint: Path) -> None:
+        """Load the model as it was saved, with the side modules that train."""
+        self._restore_side_modules(checkpoint, self._trained_modules)
+        model = self.model
+        elsewhere = set(filter(self._is_side_key, model.state_dict()))
+        if not has_adapter(model):
+            restore_weights(model, checkpoint, elsewhere)
+        elif (checkpoint / OUTSIDE_ADAPTER_NAME).is_file():
+            outside = self._trained_outside_adapters()
+            restore_adapters(model, checkpoint, elsewhere | outside.keys())
+            restore_side_file(checkpoint / OUTSIDE_ADAPTER_NAME, outside)
+        else:
+            restore_adapters(model, checkpoint, elsewhere)
+
+    def require_same_model(self, checkpoint: Path) -> None:
+        """Compare names and shapes. An engine that loads flat shards would notice another model late or never."""
+        model = self.model
+        if has_adapter(model) or not weight_files(checkpoint):
+            return
+        optional = {*filter(self._is_side_key, model.state_dict()), *dict(model.named_buffers(remove_duplicate=False))}
+        require_fit(checkpoint, **find_misfit(model, checkpoint, optional)._asdict(), cure=OTHER_MODEL)
+
+    # The saved model
+
+    @property
+    def model(self) -> Any:
+        """The model whose `save_pretrained` is called. It may be a peft wrapper."""
+        return self._trainer.accelerator.unwrap_model(self._trainer.model, keep_torch_compile=False)
+
+    def state_to_save(self, gathered: StateDict | None) -> StateDict | None:
+        """Return the model's full state without the side modules, given what Trainer has gathered, if anything."""
+        own = gathered and {key: tensor for key, tensor in gathered.items() if not self._is_side_key(key)}
+        return self._engine.full_state_dict(own)
+
+    def write_beside_model(self, folder: Path, gathered: StateDict | None) -> None:
+        """Write the side modules that train, and say which trained weights a saved adapter lacks."""
+        if not self._trainer.args.should_save:
+            return
+        unfrozen = [name for name in self._trained_outside_adapters() if not name.startswith("prompt_encoder.")]
+        if unfrozen:
+            notify_once(
+                f"A saved adapter lacks the trained {name_some(unfrozen)}. Name such layers in modules_to_save, or "
+                "call merge_adapter() before saving."
+            )
+        for name, module in self._trained_modules.items():
+            weights = module.state_dict()
+            if gathered:
+                weights = {key: gathered[f"{name}.{key}"] for key in weights}
+            write_side_file(folder / f"{name}.safetensors", weights)
+
+    def _trained_weights(self) -> dict[str, Tensor]:
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def _trained_outside_adapters(self) -> dict[str, Tensor]:
+        model = self.model
+        weights = trained_outside_adapters(model) if has_adapter(model) else {}
+        return {name: weight for name, weight in weights.items() if not self._is_side_key(name)}
+
+    # Side modules train or are sharded with the model, but have files of their own, so that its folder stays plain.
+
+    def add_side_modules(self, model: nn.Module, trained: dict[str, nn.Module], frozen: dict[str, nn.Module]) -> None:
+        """Attach modules to `model`. Each name is that of the attribute, and of the module's file.
+
+        Args:
+            trained: Go into every saved folder, such as a value head.
+            frozen: Go into checkpoints, less the weights that they share with the model, such as a reference model.
+        """
+        trainer = self._trainer
+        self._trained_modules, self._frozen_modules = trained, frozen
+        if self._engine.owns_model:
+            attached = trained | frozen
+        else:
+            attached = trained
+            for module in (trained if trainer.is_model_parallel else trained | frozen).values():
+                module.to(trainer.args.device)
+        for name, module in attached.items():
+            model.add_module(name, module)
+            if isinstance(model, PreTrainedModel):  # For a user who calls `save_pretrained`.
+                keys = {f"{name}.{key}" for key in module.state_dict()}
+                model._keys_to_ignore_on_save = {*(model._keys_to_ignore_on_save or ()), *keys}
+        if trainer.optimizer is not None:  # The user's own, which was made before these modules.
+            for module in trained.values():
+                trainer.optimizer.param_groups[0]["params"] += module.parameters()
+
+    def _is_side_key(self, key: str) -> bool:
+        return key.partition(".")[0] in (*self._trained_modules, *self._frozen_modules)
+
+    def _side_weights(self, name: str) -> dict[str, Tensor]:
+        if name in self._trained_modules:
+            return self._trained_modules[name].state_dict()
+        shared = set(self._trainer.model.parameters())
+        return {key: weight for key, weight in self._frozen_modules[name].named_parameters() if weight not in shared}
+
+    def _restore_side_modules(self, checkpoint: Path, modules: Mapping[str, nn.Module]) -> None:
+        for name in modules:
+            restore_side_file(checkpoint / f"{name}.safetensors", self._side_weights(name))

@@ -1,0 +1,146 @@
+"""Resuming from a complete checkpoint, with each change since then either applied or refused."""
+
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import gather_object
+from transformers import EarlyStoppingCallback, Trainer, TrainerState
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.files.checkpoints import Manifest, newest_whole, require_resumable
+from hf_pretrain.files.resumable import OnChange, describe_changes, find_changes, settings_that
+from hf_pretrain.files.writing import read_json
+from hf_pretrain.optim.settings import OptimizerSettings
+
+
+class Resumption:
+    """Where one call of `train` starts from. Without a checkpoint, it finds no changes and restores nothing.
+
+    Args:
+        wanted: A checkpoint's folder, True for the newest complete one in `output_dir`, or None.
+        allow_changes: Resume even if the data's order has changed.
+    """
+
+    def __init__(self, trainer: Trainer, wanted: Any = None, allow_changes: bool = False) -> None:
+        self._trainer, self._allow_changes = trainer, allow_changes
+        self.checkpoint = _choose_checkpoint(wanted, Path(trainer.args.output_dir)) if wanted else None
+        self.step: int | None = None
+        self.earlier: dict[str, Any] = {}
+        """The settings that the checkpoint records."""
+        if self.checkpoint:
+            state = read_json(self.checkpoint / TRAINER_STATE_NAME)
+            self.step = state["global_step"]
+            self.earlier = {"max_steps": state["max_steps"]} | Manifest.read(self.checkpoint).settings
+        self._new_optimizer: OptimizerSettings | None = None
+        self._patience_counts: list[tuple[EarlyStoppingCallback, int]] = []
+
+    # Changed settings
+
+    def check_engine(self, now: dict[str, Any], fixed: tuple[str, ...]) -> None:
+        if changes := describe_changes(self.earlier, now, fixed):
+            raise InputError(
+                f"{self.checkpoint}: its optimizer state cannot be loaded ({changes}). Set that back, or start a new "
+                "run from its weights."
+            )
+
+    def check_data_order(self, now: dict[str, Any], is_streamed: bool) -> None:
+        """Refuse settings under which the run would not go on through its data as it began."""
+        restarts_data = self._trainer.args.ignore_data_skip
+        changed = find_changes(self.earlier, now, settings_that(OnChange.CONFIRM))
+        if len(changed) > 1:
+            changed.pop("steps_per_epoch", None)  # It follows from the others.
+        if changes := "; ".join(changed.values()):
+            if not (self._allow_changes or restarts_data):
+                raise InputError(
+                    f"{self.checkpoint}: resuming would repeat some data and pass over other data ({changes}). Set "
+                    "that back, or insist with allow_changes."
+                )
+            notify_once(f"Resuming regardless ({changes}), so some data may repeat or be passed over.")
+        if changes := describe_changes(self.earlier, now, ["processes"]):
+            if is_streamed and not restarts_data:
+                raise InputError(
+                    f"{self.checkpoint}: a streamed run must resume on the same number of processes ({changes}). Set "
+                    "that back, or set ignore_data_skip to read the data from its start."
+                )
+            notify_once(f"Resuming on another number of processes ({changes}).")
+
+    def note_optimizer_settings(self, scheduler: Any) -> None:
+        """Remember the new optimizer's and scheduler's settings, which the checkpoint is about to overwrite."""
+        optimizer = self._trainer.optimizer
+        if self.checkpoint and hasattr(optimizer, "param_groups"):
+            self._new_optimizer = OptimizerSettings(optimizer, scheduler)
+
+    def apply_optimizer_settings(self, now: dict[str, Any]) -> None:
+        """Put those settings back, if any differ from the checkpoint's."""
+        if self._new_optimizer is None:
+            return
+        trainer = self._trainer
+        loaded, wanted = self._new_optimizer.loaded_and_wanted(trainer.optimizer)
+        earlier, now = self.earlier | loaded, now | wanted
+        if changes := describe_changes(earlier, now, settings_that(OnChange.APPLY)):
+            rate_changed = earlier.get("learning_rate") != now["learning_rate"]
+            self._new_optimizer.apply(trainer.optimizer, trainer.lr_scheduler, rate_changed)
+            notify_once(f"From step {trainer.state.global_step + 1} on, the new settings apply: {changes}.")
+
+    # Trainer's state
+
+    def mend_state(self) -> None:
+        """Correct the state that Trainer has loaded: its best checkpoint, and its callbacks."""
+        state, callbacks = self._trainer.state, self._trainer.callback_handler.callbacks
+        if self.checkpoint is None:
+            return
+        # Trainer knows the best checkpoint by its path, and forgets it if the run's folder has been moved.
+        best = self.checkpoint.with_name(f"{PREFIX_CHECKPOINT_DIR}-{state.best_global_step}")
+        if state.best_model_checkpoint is None and best.is_dir():
+            state.best_model_checkpoint = str(best)
+            notify_once(f"The best checkpoint so far is now {best}.")
+        self._patience_counts = _patience_counts(state, callbacks)
+        # Trainer fails to save the state of a callback that the checkpoint did not have.
+        stateful = [callback for callback in callbacks if isinstance(callback, ExportableState)]
+        state.stateful_callbacks = (
+            TrainerState(stateful_callbacks=stateful).stateful_callbacks | state.stateful_callbacks
+        )
+
+    def resume_early_stopping(self) -> bool:
+        """Give early stopping its saved count, which Trainer starts at zero. Return whether the run had stopped."""
+        counts, self._patience_counts = self._patience_counts, []
+        if not counts:
+            return False
+        for callback, count in counts:
+            callback.early_stopping_patience_counter = count
+        has_stopped = any(count >= callback.early_stopping_patience for callback, count in counts)
+        self._trainer.control.should_training_stop = has_stopped
+        if has_stopped:
+            notify_once(f"This run stopped early at step {self.step}. Raise the patience to go on.")
+        return has_stopped
+
+
+def _choose_checkpoint(wanted: Any, output_dir: Path) -> Path:
+    checkpoint = newest_whole(output_dir) if wanted is True else Path(wanted)
+    found = set(gather_object([checkpoint.name if checkpoint else "none"]))
+    if len(found) > 1:
+        raise InputError(
+            f"The machines see different checkpoints ({', '.join(sorted(found))}). Put output_dir on a file system "
+            "that they share, or name one that all have."
+        )
+    if checkpoint is None:
+        raise InputError(f"{output_dir}: holds no whole checkpoint to resume from.")
+    require_resumable(checkpoint)
+    return checkpoint
+
+
+def _patience_counts(state: TrainerState, callbacks: list[Any]) -> list[tuple[EarlyStoppingCallback, int]]:
+    """Pair each early-stopping callback with its saved count of evaluations without improvement."""
+    stopping = [callback for callback in callbacks if isinstance(callback, EarlyStoppingCallback)]
+    counts = []
+    for kind in set(map(type, stopping)):
+        alike = [callback for callback in stopping if type(callback) is kind]
+        saved = state.stateful_callbacks.get(kind.__name__, [])
+        # For several callbacks of one class, each save appends their states to a list.
+        newest = saved[-len(alike) :] if isinstance(saved, list) else [saved]
+        for callback, entry in zip(alike, newest, strict=False):
+            counts.append((callback, entry["attributes"].get("early_stopping_patience_counter", 0)))
+    return counts
