@@ -15,6 +15,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.utils import is_torch_xla_available
 
 from hf_pretrain.distributed.deepspeed_config import (
+    check_tensor_parallel_layout,
     complete_config,
     read_as_deepspeed_does,
     silence_deprecations,
@@ -62,6 +63,44 @@ def prepare_launch(settings: dict[str, Any]) -> None:
     settings["deepspeed"] = file.config
     _start_deepspeed(settings)
     silence_deprecations()
+
+
+def tensor_parallel_layer(chosen: Mapping[str, Any]) -> dict[str, Setting]:
+    """Return the default DeepSpeed file for a chosen `tensor_parallel_size`, after checking the process count.
+
+    This runs before DeepSpeed starts, and long before a model of many gigabytes is built.
+    """
+    size, processes = chosen.get("tensor_parallel_size", 1), launched_processes()
+    if size > 1 and processes % size:
+        raise InputError(
+            f"tensor_parallel_size is {size}, which does not divide the number of processes, {processes}. "
+            f"Start with `accelerate launch --num_processes {size}`, or pass --tensor_parallel_size 1."
+        )
+    if size <= 1 or "deepspeed" in chosen or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
+        return {}
+    return {"deepspeed": Setting("tensor_parallel", "tensor_parallel_size")}
+
+
+def settle_tensor_parallel_size(args: TrainingArguments, requested: int | None) -> int:
+    """Return the tensor-parallel size: `requested`, which overrides the DeepSpeed file's, or else the file's own.
+
+    Call it only while parsing, since it completes the DeepSpeed settings inside the new `args`.
+    """
+    if args.deepspeed_plugin is None:
+        return requested or 1
+    config = args.deepspeed_plugin.deepspeed_config
+    if requested == 1:
+        config.pop("tensor_parallel", None)
+    elif requested:
+        config.setdefault("tensor_parallel", {})["autotp_size"] = requested
+    size = tensor_parallel_size(config)
+    check_tensor_parallel_layout(size, config.get("zero_optimization", {}).get("stage", 0), args.world_size)
+    return size
+
+
+def casts_weights(args: TrainingArguments) -> bool:
+    """Whether the engine will cast the weights to the run's precision. Otherwise autocast runs over fp32 weights."""
+    return args.deepspeed_plugin is not None
 
 
 def check_launch(args: TrainingArguments) -> None:

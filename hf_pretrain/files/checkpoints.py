@@ -6,7 +6,6 @@ with the size of each file. A checkpoint without one is the stock Trainer's, and
 
 import contextlib
 import dataclasses
-import errno
 import re
 import shutil
 import zipfile
@@ -19,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.files.writing import flush, read_json, write_json
+from hf_pretrain.files.writing import DISK_ERRORS, flush, nearest_existing, read_json, write_json
 
 FORMAT_VERSION = 1
 MANIFEST_NAME = "checkpoint.json"
@@ -27,7 +26,6 @@ _NAME = re.compile(r"checkpoint-(\d+)")
 _DISCARDED_FOLDER = ".discarded"
 # Resuming reads none of these, so they may be edited or left behind.
 _INESSENTIAL = (MANIFEST_NAME, "README.md", "training_args.bin")
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _TORCH_WRITE_FAILURES = ("inline_container", "PytorchStreamWriter", "iostream error")
 
 
@@ -182,7 +180,7 @@ def discard(checkpoint: Path) -> None:
 
 
 @contextlib.contextmanager
-def explaining_a_failed_write(folder: Path, newest: Callable[[], Path | None] = lambda: None) -> Iterator[None]:
+def explaining_a_failed_write(folder: Path, newest: Callable[[], Path | None]) -> Iterator[None]:
     """Turn any library's error for a full disk into `WriteFailed`, which names the `newest` complete checkpoint."""
     try:
         yield
@@ -190,9 +188,8 @@ def explaining_a_failed_write(folder: Path, newest: Callable[[], Path | None] = 
         cause = _cause_of_failed_write(error)
         if cause is None:
             raise
-        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        free = shutil.disk_usage(existing).free
-        safe = f" {newest()} is whole." if newest() else ""
+        free, checkpoint = shutil.disk_usage(nearest_existing(folder)).free, newest()
+        safe = f" {checkpoint} is whole." if checkpoint else ""
         raise WriteFailed(
             f"{folder}: cannot be written ({cause}; {free / 1e6:,.0f} MB are free).{safe} Make room, and resume."
         ) from error
@@ -201,10 +198,10 @@ def explaining_a_failed_write(folder: Path, newest: Callable[[], Path | None] = 
 def _cause_of_failed_write(error: BaseException) -> str | None:
     """Recognize a failed write by Python, safetensors, tokenizers or torch. Return None for any other error."""
     if isinstance(error, OSError):
-        return error.strerror if error.errno in (*_NO_ROOM, errno.EROFS) else None
+        return error.strerror if error.errno in DISK_ERRORS else None
     if isinstance(error, SafetensorError):
         return str(error).rpartition("I/O error: ")[2] if "I/O error" in str(error) else None
-    if type(error) is Exception and str(error).endswith(tuple(f"(os error {number})" for number in _NO_ROOM)):
+    if type(error) is Exception and str(error).endswith(tuple(f"(os error {number})" for number in DISK_ERRORS)):
         return str(error)
     is_torchs = isinstance(error, RuntimeError) and any(text in str(error) for text in _TORCH_WRITE_FAILURES)
     return "the disk is full or failing" if is_torchs else None

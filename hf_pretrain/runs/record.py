@@ -12,13 +12,13 @@ from transformers import TrainingArguments
 from hf_pretrain.distributed.launching import global_batch_size
 from hf_pretrain.errors import InputError
 from hf_pretrain.files.resumable import ON_CHANGE
+from hf_pretrain.files.run_files import RECORD_NAME
 from hf_pretrain.files.writing import read_json, write_json
 
 if TYPE_CHECKING:
     from hf_pretrain.runs.arguments import RecipeOptions
 
 FORMAT_VERSION = 1
-RECORD_NAME = "run.json"
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth")
 _SAMPLES_OF_A_FILE = 64

@@ -13,16 +13,15 @@ from hf_pretrain.distributed.signals import StopRequest
 from hf_pretrain.errors import InputError, TrainingInterrupted, notify_once
 from hf_pretrain.files.checkpoints import checkpoints_in, explaining_a_failed_write, newest_whole, require_resumable
 from hf_pretrain.files.resumable import ON_CHANGE, OnChange, find_changes
+from hf_pretrain.files.run_files import ADAPTER_FOLDER, CURVES_NAME, outputs_in
 from hf_pretrain.files.writing import flush, read_json
+from hf_pretrain.formats.model_folder import require_model
 from hf_pretrain.generation import generate_text
-from hf_pretrain.hub.snapshot import require_model
 from hf_pretrain.runs.arguments import RecipeOptions
 from hf_pretrain.runs.folder import (
-    ADAPTER_FOLDER,
-    REPORTS,
     delete_replaced,
+    has_saved_results,
     leftovers_in,
-    outputs_in,
     outputs_set_aside,
     protect_inputs,
     settle_replacement,
@@ -30,7 +29,6 @@ from hf_pretrain.runs.folder import (
 from hf_pretrain.runs.record import RunRecord
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.base.publisher import push_finished_run
-from hf_pretrain.trainers.callbacks.curves import CURVES_NAME
 
 _SAMPLE_TOKENS = 400
 _LENGTHS = ("num_train_epochs", "max_steps")
@@ -100,7 +98,7 @@ class Run:
         starts_here = self._is_new and self.args.should_save
         try:
             with (
-                explaining_a_failed_write(self.folder),
+                explaining_a_failed_write(self.folder, lambda: newest_whole(self.folder)),
                 outputs_set_aside(self.folder, self._leftovers) if starts_here else contextlib.nullcontext(),
             ):
                 if starts_here:
@@ -157,8 +155,7 @@ class Run:
         earlier, outputs = RunRecord.read(self.folder), outputs_in(self.folder)
         if earlier is None and outputs:
             raise InputError(f"{self.folder}: already holds {outputs[0].name}, which a run would write. {_CURE}")
-        saved_nothing = all(path.name in REPORTS for path in outputs)
-        return None if saved_nothing else earlier
+        return earlier if has_saved_results(self.folder) else None
 
     def _go_on_from(self, earlier: RunRecord) -> None:
         """Choose the checkpoint to resume the folder's run from, or refuse a command that is for another run."""

@@ -26,9 +26,7 @@ from hf_pretrain.fastpaths.decoder import Decoder, Objective
 from hf_pretrain.fastpaths.fused_loss import next_labels
 from hf_pretrain.fastpaths.kernels import liger_layers
 from hf_pretrain.fastpaths.probe import Probe
-from hf_pretrain.models.modeling_baichuan import BaichuanForCausalLM
-from hf_pretrain.models.modeling_open_llama import OpenLlamaForCausalLM
-from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM
+from hf_pretrain.formats.families import uses_every_weight
 from hf_pretrain.ops.transfers import host_copy, upload
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.base.checks import check_keywords, context_length, learns_positions
@@ -37,7 +35,6 @@ from hf_pretrain.trainers.callbacks.figures import perplexity
 _LONGEST_DEFAULT_ROW = 4096
 # Checkpoints record this. Version 1 ignored loss masks and the boundaries in packed rows, and kept a repeated BOS.
 _READING_VERSION = 2
-_USE_EVERY_WEIGHT = (BaichuanForCausalLM, OpenLlamaForCausalLM, Rwkv4ForCausalLM)
 _MIXED_PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
 
 
@@ -67,7 +64,7 @@ class CausalLMTrainer(BaseTrainer):
         **trainer_kwargs: Any,
     ) -> None:
         check_keywords(trainer_kwargs, Trainer, CausalLMTrainer)
-        if args is not None and args.ddp_find_unused_parameters is None and type(model) in _USE_EVERY_WEIGHT:
+        if args is not None and args.ddp_find_unused_parameters is None and uses_every_weight(model):
             args.ddp_find_unused_parameters = False  # DDP would search the graph of every pass for them.
         super().__init__(
             model, args, data_collator, *trainer_args, final_learning_rate=final_learning_rate, **trainer_kwargs

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, TrainingArguments
 from hf_pretrain import CausalLMTrainer
 from hf_pretrain.errors import InputError
 from hf_pretrain.files.checkpoints import newest_whole
-from hf_pretrain.runs import RecipeOptions, load_starting_point
+from hf_pretrain.runs import RecipeOptions, load_model_and_tokenizer
 from hf_pretrain.trainers.callbacks.curves import TrainingCurves
 from tests.launch import launch, launched_arguments, outcomes_of
 from tests.trainers.decoders import decoder, documents, logged
@@ -245,7 +245,7 @@ def refusals(folder):
     assert "optimizer.type is 'AdamV'" in refusal("llama", {"optimizer": {"type": "AdamV"}})
     assert (_alive := launched_arguments(folder, deepspeed="zero3")).deepspeed  # transformers holds it only weakly.
     with pytest.raises(InputError, match="ZeRO-3 loads a model in shards"):
-        load_starting_point(RecipeOptions(model_name_or_path="trained.pth"), None)
+        load_model_and_tokenizer(RecipeOptions(model_name_or_path="trained.pth"), None)
     model = decoder("llama")
     with pytest.raises(InputError, match="discard `optimizers`"):
         optimizers = torch.optim.SGD(model.parameters()), None

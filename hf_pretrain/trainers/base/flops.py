@@ -8,6 +8,7 @@ from torch import nn
 
 from hf_pretrain.distributed.shards import full_shape
 from hf_pretrain.errors import notify_once
+from hf_pretrain.formats.families import family_of
 
 # The values of `layer_types` that score no pairs of tokens, and the config fields that limit how far others see.
 _WITHOUT_PAIRS = ("linear_attention", "mamba", "conv", "mlp", "moe", "recurrent")
@@ -23,7 +24,8 @@ class FlopCounter:
     def __init__(self, model: nn.Module, causal: bool) -> None:
         self._per_pair = 6 if causal else 12  # For each column of attention. A causal token sees half of its document.
         try:
-            self._per_token, self._widths = _flops_per_token(model), _attention_widths(getattr(model, "config", None))
+            self._per_token = (family_of(model).flops_per_token or _flops_per_token)(model)
+            self._widths = _attention_widths(getattr(model, "config", None))
         except Exception as error:  # A config may raise anything for a field that it does not have.
             notify_once(f"FLOPs and MFU are not reported for this model: {type(error).__name__}: {error}")
             self._per_token, self._widths = 0, Counter()

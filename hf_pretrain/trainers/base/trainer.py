@@ -22,7 +22,6 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, Tr
 
 from hf_pretrain.data.rows import Batch, Rows, RowStream, describe_dropped, fingerprint
 from hf_pretrain.distributed.launching import check_launch, engine_for
-from hf_pretrain.distributed.shards import gathered
 from hf_pretrain.errors import InputError, NoticeLog, TrainingInterrupted, new_notice_log, notify_once, use_notice_log
 from hf_pretrain.fastpaths.compiling import Compiler
 from hf_pretrain.fastpaths.kernels import check_liger, settle_hub_kernels, without_ligers_loss
@@ -200,10 +199,13 @@ class BaseTrainer(Trainer):
 
     # The start of training
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
+    def train(
+        self, resume_from_checkpoint: Any = None, *args: Any, allow_changes: bool = False, **kwargs: Any
+    ) -> TrainOutput:
         """Train, or resume from the named checkpoint or, given True, from the newest complete one.
 
-        With `allow_changes=True`, resume even though the data, the seed or the global batch size has changed.
+        Args:
+            allow_changes: Resume even though the data, the seed or the global batch size has changed.
         """
         use_notice_log(self._notice_log)
         self._watchdog = Watchdog(self, self._engine, self._checkpointer)
@@ -215,7 +217,7 @@ class BaseTrainer(Trainer):
             self._watchdog.stop_request.listening(),
             self._checkpointer.explaining_a_failed_write(Path(self.args.output_dir)),
         ):
-            self._resumption = Resumption(self, resume_from_checkpoint, kwargs.pop("allow_changes", False))
+            self._resumption = Resumption(self, resume_from_checkpoint, allow_changes)
             checkpoint = self._resumption.checkpoint
             self._resumption.check_engine(self._engine_settings(), self._engine.settings_fixed_on_resuming)
             self._checkpointer.start(checkpoint, self._resumption.step)
@@ -439,7 +441,7 @@ class BaseTrainer(Trainer):
         if not has_adapter(adapted):
             raise InputError("The model has no adapter to merge.")
         with self._engine.from_shards():
-            merged = merge_in_place(adapted, functools.partial(gathered, keep_changes=True))
+            merged = merge_in_place(adapted)
         if self.model_wrapped is self.model:
             self.model_wrapped = merged
         self.model = merged

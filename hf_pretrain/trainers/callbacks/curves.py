@@ -8,9 +8,9 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
+from hf_pretrain.files.run_files import CURVES_NAME
 from hf_pretrain.trainers.callbacks.figures import DEFAULT_FIGURES, Figures
 
-CURVES_NAME = "training_curves.png"
 _SECONDS_BETWEEN_DRAWINGS = 60
 
 History = Sequence[Mapping[str, Any]]

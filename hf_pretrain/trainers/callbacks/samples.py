@@ -9,9 +9,8 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from hf_pretrain.files.run_files import SAMPLES_NAME
 from hf_pretrain.generation import generate_text
-
-SAMPLES_NAME = "samples.jsonl"
 
 
 class SampleGeneration(TrainerCallback):

@@ -5,7 +5,7 @@ from transformers import default_data_collator
 
 from hf_pretrain import InputError, TrainingDiverged
 from hf_pretrain.errors import exit_on_input_error, notify_once
-from hf_pretrain.trainers.base import notices
+from hf_pretrain.trainers.callbacks import notices
 from tests.launch import outcomes_of
 from tests.trainers.base.runs import At, trained, trainer_in
 
