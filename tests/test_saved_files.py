@@ -116,9 +116,10 @@ def test_a_pasted_code_fence_is_left_out(name, save):
         ("a: [1e-3, 1E3, .5e3, -2.5e3, 1_000e1, 1e, e3]", [0.001, 1000, 500, -2500, 10_000, "1e", "e3"]),
         ("a:\n\xa0\xa0b:\xa0un\xa0café", {"b": "un\xa0café"}),
         ('// Mine\n{\n\t// A link\n\t"a": "https://a",\n}', "https://a"),
+        ('{\n\t"a":\t"one\ttwo"}', "one\ttwo"),
         ("a: |\n  // Code\n  ```\n", "// Code\n```\n"),
     ],
-    ids=["exponents", "no-break spaces", "JSON comments", "both as text"],
+    ids=["exponents", "no-break spaces", "JSON comments", "tab in a string", "both as text"],
 )
 def test_settings_as_people_type_and_paste_them(text, expected, save):
     assert values(read_settings(save("a.yaml", text.encode()))) == {"a": expected}

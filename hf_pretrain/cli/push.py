@@ -6,10 +6,14 @@ from pathlib import Path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path, help="a saved model, adapter or checkpoint")
-    parser.add_argument("repository", metavar="REPO", help="NAME or OWNER/NAME; it is made if it does not exist")
-    parser.add_argument("--private", action="store_true", help="make it private, and refuse one that is public")
-    parser.add_argument("--revision", help="the branch, which is made if it does not exist (default: main)")
-    parser.add_argument("--message", help="of the commit (default: Upload the model)")
+    parser.add_argument(
+        "repository", metavar="REPO", help="the repository, as NAME or OWNER/NAME; created if it does not exist"
+    )
+    parser.add_argument(
+        "--private", action="store_true", help="create a private repository, and refuse an existing public one"
+    )
+    parser.add_argument("--revision", help="the branch to push to; created if it does not exist (default: main)")
+    parser.add_argument("--message", help="the commit message (default: Upload the model)")
 
 
 def run(args: argparse.Namespace) -> None:

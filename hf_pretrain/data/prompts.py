@@ -79,7 +79,7 @@ def _entries(
     if not isinstance(shard.origin, Path):
         return enumerate(shard.origin, 1), dict, "row"
     if data_suffix(shard.origin) in (".csv", ".tsv"):
-        records = find_records(shard.origin, encoding, lambda row: bool(field in row if field else _usual_field(row)))
+        records = find_records(shard.origin, encoding, functools.partial(_is_header, field=field))
         if records is None:
             raise InputError(
                 f"{shard.origin}: no header names a column `{field or 'prompt'}`. Add one, or name the column in "
@@ -88,6 +88,10 @@ def _entries(
         return records, dict, "line"
     entries = read_entries(shard.origin, encoding, whole_file=False)
     return enumerate(entries.items, 1), functools.partial(_decode, entries), entries.unit
+
+
+def _is_header(cells: list[str], field: str | None) -> bool:
+    return field in cells if field else _usual_field(cells) is not None
 
 
 def _decode(entries: Entries, item: Any) -> Any:

@@ -116,8 +116,8 @@ def find_records(
 
 
 def _numbered_rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Yield the first line and the cells of each row that is not blank, without a code fence around the table."""
-    reader, line = _csv_reader(io.StringIO(_FENCED_TEXT.sub(r"\1\2", text)), delimiter, strict=True), 1
+    """Yield the first line and the cells of each row that is not blank."""
+    reader, line = _csv_reader(io.StringIO(text), delimiter, strict=True), 1
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
@@ -139,7 +139,7 @@ def _records_under(
         if cells == header:  # Joining files leaves their headers inside.
             repeats.append(line)
             continue
-        if cells == ["```"]:
+        if cells == ["```"]:  # The end of a pasted table. Anywhere else it might be a prompt.
             if next(rows, None):
                 raise InputError(f"{path}, line {line}: a code fence among the rows. Keep only the table in the file.")
             break
@@ -148,9 +148,7 @@ def _records_under(
             raise InputError(f"{path}, line {line}: {fault}. Quote cells that hold {delimiter!r}.")
         columns = list(itertools.zip_longest(header, map(str.strip, cells), fillvalue=""))
         if any(cell and not name for name, cell in columns[1:]):  # The first may hold the row numbers of pandas or R.
-            notify_once(
-                f"{path}: cells in a column with no name are left out. Name it, or quote cells with {delimiter!r}."
-            )
+            notify_once(f"{path}: cells in a column with no name are left out. Give it a name in the header.")
         yield line, {name: cell for name, cell in columns if name}
     if repeats:
         notify_once(f"{path}: rows that repeat the header ({len(repeats):,}) are skipped, from line {repeats[0]} on.")

@@ -1,81 +1,63 @@
-"""Pushes in the background, one at a time and in order. A failure is reported, and retried unless it was forbidden."""
+"""Sends pushes from a background thread, one at a time and in order, and retries those that fail."""
 
 import shutil
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor  # noqa: F401  (See `_finish_at_exit`.)
+from concurrent.futures import Future, ThreadPoolExecutor  # noqa: F401  (See `add_model`.)
 from dataclasses import dataclass
 from http import HTTPStatus
-from pathlib import Path
 
 from huggingface_hub import CommitInfo
 
 from hf_pretrain.errors import logger
-from hf_pretrain.files.checkpoints import Manifest
-from hf_pretrain.files.run_files import CARD_NAME
-from hf_pretrain.hub.push import Push, failure
+from hf_pretrain.hub.push import CheckpointPush, Push, push_error
 from hf_pretrain.hub.repository import status_of
-from hf_pretrain.hub.snapshot import checkpoint_files, model_files, notify_of_other_files, report_files, snapshot
 
+# Seconds before a failed push is retried. The pause doubles with each failure.
 _FIRST_PAUSE, _LONGEST_PAUSE = 15.0, 600.0
+# Waiting pushes are dropped if the disk has space for fewer checkpoints than this.
 _ROOM_IN_CHECKPOINTS = 2
-
-
-class CheckpointPush(Push):
-    """A checkpoint's model at the top of the repository and, if it has a `place` there, the checkpoint itself."""
-
-    prefix = ".pushing-checkpoint-"
-    _place: str | None = None
-
-    def add_checkpoint(self, checkpoint: Path, place: str | None) -> None:
-        snapshot(checkpoint, [*model_files(checkpoint), *report_files(checkpoint)], self.files, link=True)
-        (self.files / CARD_NAME).unlink(missing_ok=True)  # peft's blank form.
-        reports = [name for name in report_files(self.source) if name != "trainer_state.json"]
-        snapshot(self.source, reports, self.files, link=False)
-        if place:
-            notify_of_other_files(checkpoint)
-            snapshot(checkpoint, checkpoint_files(checkpoint), self.files / place, link=True)
-        self.origin, self._place = checkpoint, place
-        self.checkpoint_bytes = sum(path.stat().st_size for path in checkpoint.rglob("*"))
-
-    def _clean(self) -> None:
-        super()._clean()
-        if self._place:  # Some files were left out or have changed their size.
-            Manifest.read(self.files / self._place).seal(self.files / self._place)
 
 
 @dataclass(eq=False)
 class _Job:
+    """A push in the queue. Only that of a finished model has a `future`."""
+
     push: Push
     replaceable: bool = False
     future: Future[CommitInfo] | None = None
 
 
 class PushQueue:
+    """The pushes of one trainer. Its thread runs only while there is something to send."""
+
     def __init__(self) -> None:
         self._waiting: list[_Job] = []
         self._changed = threading.Condition()
         self._working = self._finishing = False
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        """A search with Ray pickles the trainer, and a copy has no pushes of its own."""
+        """Pickle as an empty queue. A hyperparameter search with Ray pickles the trainer."""
         return type(self), ()
 
     def add_checkpoint(self, push: CheckpointPush, *, replaceable: bool) -> None:
-        """A `replaceable` push gives way to the next one, if it has not gone through by then."""
+        """Queue a checkpoint. If it is `replaceable`, the next push cancels it unless it has gone through by then."""
         with self._changed:
             self._make_room(push)
             self._add(_Job(push, replaceable))
 
     def add_model(self, push: Push) -> Future[CommitInfo]:
+        """Queue a finished model, and return the future of its commit. The program waits for it before it exits."""
         future = Future[CommitInfo]()
         future.set_running_or_notify_cancel()
         with self._changed:
             self._add(_Job(push, future=future))
-        self._finish_at_exit()
+        # The client needs thread pools, which close before `atexit` runs. These hooks run earlier, in reverse order, so
+        # this one must follow the pools' own, which importing `ThreadPoolExecutor` registers.
+        threading._register_atexit(self.finish)  # type: ignore[attr-defined]
         return future
 
     def finish(self) -> None:
-        """Wait for every push. Those that still fail are given up."""
+        """Wait for every push. Those that still fail after a few retries are given up."""
         with self._changed:
             self._finishing = True
             self._changed.notify_all()
@@ -88,11 +70,8 @@ class PushQueue:
     def is_busy(self) -> bool:
         return self._working
 
-    def _finish_at_exit(self) -> None:
-        """The client needs thread pools, which close before `atexit` runs. This hook runs before they close."""
-        threading._register_atexit(self.finish)  # type: ignore[attr-defined]
-
     def _add(self, job: _Job) -> None:
+        """Queue a job in place of any replaceable ones, and start the thread. The caller holds the lock."""
         for older in [older for older in self._waiting if older.replaceable]:
             self._drop(older)
         self._waiting.append(job)
@@ -102,7 +81,7 @@ class PushQueue:
             self._working = True
 
     def _make_room(self, newest: CheckpointPush) -> None:
-        """Snapshots keep rotated checkpoints on the disk, which must not cost the run its next save."""
+        """Drop waiting checkpoints while the disk is nearly full, since their snapshots keep rotated files on it."""
         for job in [job for job in self._waiting if job.future is None and not job.replaceable]:
             if shutil.disk_usage(newest.files).free < _ROOM_IN_CHECKPOINTS * newest.checkpoint_bytes:
                 logger.warning(f'The push "{job.push.message}" is given up, because the disk is nearly full.')
@@ -113,9 +92,10 @@ class PushQueue:
         job.push.discard()
 
     def _work(self) -> None:
+        """Send jobs until none is left. This is the background thread."""
         pause = _FIRST_PAUSE
         while job := self._next():
-            if self._settle(job):
+            if self._try_to_send(job):
                 job.push.discard()
                 pause = _FIRST_PAUSE
             else:
@@ -123,6 +103,7 @@ class PushQueue:
                 pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _next(self) -> _Job | None:
+        """Take the next job from the queue, or record that the thread is ending and return None."""
         with self._changed:
             if self._waiting:
                 return self._waiting.pop(0)
@@ -130,11 +111,11 @@ class PushQueue:
             self._changed.notify_all()
             return None
 
-    def _settle(self, job: _Job) -> bool:
-        """False if the push is to be tried again later."""
+    def _try_to_send(self, job: _Job) -> bool:
+        """Send a job. Return True if it is done with, sent or given up, and False if it should be retried later."""
         is_last_chance = self._finishing or job.future is not None
         try:
-            commit = job.push.send_patiently() if is_last_chance else job.push.send()
+            commit = job.push.send_with_retries() if is_last_chance else job.push.send()
         except BaseException as error:  # Even a panic in the client's Rust: if this thread died, `finish` would hang.
             if is_last_chance or status_of(error) == HTTPStatus.FORBIDDEN:
                 self._give_up(job, error)
@@ -146,18 +127,20 @@ class PushQueue:
         return True
 
     def _give_up(self, job: _Job, cause: BaseException) -> None:
-        error = failure(job.push.origin, job.push.repository, cause)
+        """Report a failure as final."""
+        error = push_error(job.push.origin, job.push.repository, cause)
         error.__cause__ = cause
         logger.warning(str(error))
         if job.future:
             job.future.set_exception(error)
             return
-        with self._changed:  # Only the newest is worth the wait for a Hub that is down.
+        with self._changed:  # The Hub seems to be down, so only the newest checkpoint still gets a try.
             for older in [older for older in self._waiting[:-1] if older.future is None]:
                 logger.warning(f'The push "{older.push.message}" is given up too.')
                 self._drop(older)
 
     def _put_back(self, job: _Job, pause: float) -> None:
+        """Return a failed job to the front of the queue and pause, unless a newer job replaces it."""
         with self._changed:
             self._waiting.insert(0, job)
             if job.replaceable and len(self._waiting) > 1:

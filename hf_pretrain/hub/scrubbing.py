@@ -1,4 +1,4 @@
-"""Takes this machine's paths, and any tokens that wait to be trained on, out of a snapshot for the Hub."""
+"""Removes private data from a snapshot before it is uploaded: this machine's paths, and any training text."""
 
 import contextlib
 import json
@@ -6,7 +6,6 @@ import pickletools
 import re
 import shutil
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +15,22 @@ from hf_pretrain.errors import notify_once
 from hf_pretrain.files import run_files
 from hf_pretrain.files.side_files import strip_side_file
 from hf_pretrain.files.writing import atomic_write, write_json
+from hf_pretrain.formats import sentencepiece_file
 from hf_pretrain.formats.adapters import CONFIG_NAME as ADAPTER_CONFIG_NAME
 from hf_pretrain.formats.adapters import hub_base_of
-from hf_pretrain.formats.sentencepiece_file import FIXED_SIZES, NORMALIZER, SIZED, TRAINER, VARINT, fields_of, varint_at
 
-_WHOLE_PATH = re.compile(r"(~?/|[A-Za-z]:[\\/]|file://)[^\n]*\w[^\n]*")
+_ABSOLUTE_PATH = re.compile(r"(~?/|[A-Za-z]:[\\/]|file://)[^\n]*\w[^\n]*")
 _FOLDERS_IN_TEXT = re.compile(r"""(?<![^\s"'=(\[,:_])~?/([^/\s]+/)+""")
 # Tokens, labels and templates may look like paths, and must stay as they are.
 _VOCABULARIES = re.compile(r"(tokenizer|vocab|added_tokens|special_tokens_map|gene_medians|.*\.index)\.json")
 _VERBATIM_KEYS = re.compile(r".*(_token|_tokens|_tokens_decoder|_template|_strings)|id2label|label2id")
-# The corpus, the output prefix and the rules file that a sentencepiece model was trained with.
-_SENTENCEPIECE_PATHS = {TRAINER: {1, 2}, NORMALIZER: {6}}
 
 
 def scrub(folder: Path) -> None:
-    """Changed files are replaced, so the originals of hard links stay as they are. A second call changes nothing."""
+    """Remove private data from every file under `folder`. A second call changes nothing.
+
+    Files are replaced and never written into, so the originals of hard links stay as they are.
+    """
     rows = run_files.rows()
     for file in sorted(folder.rglob("*")):
         if file.suffix == ".json" and not _VOCABULARIES.fullmatch(file.name):
@@ -48,7 +48,7 @@ def scrub(folder: Path) -> None:
 
 
 def without_paths(value: Any) -> Any:
-    """`value`, with each absolute path in it cut down to its last name."""
+    """Return `value`, at any depth of dicts and lists, with each absolute path cut down to its last name."""
     if isinstance(value, dict):
         return {
             without_paths(key): item if _VERBATIM_KEYS.fullmatch(str(key)) else without_paths(item)
@@ -60,12 +60,13 @@ def without_paths(value: Any) -> Any:
         return value.name
     if not isinstance(value, str):
         return value
-    if _WHOLE_PATH.fullmatch(value):
+    if _ABSOLUTE_PATH.fullmatch(value):
         return re.split(r"[\\/]", value.rstrip("\\/"))[-1]
     return _FOLDERS_IN_TEXT.sub("", value)
 
 
 def _scrub_json(file: Path) -> None:
+    """Remove the paths from a JSON file."""
     stored = json.loads(file.read_bytes())
     clean = without_paths(stored)
     if file.name == ADAPTER_CONFIG_NAME:  # A folder's last name would be taken for a name on the Hub.
@@ -77,7 +78,7 @@ def _scrub_json(file: Path) -> None:
 
 
 def _scrub_torch_file(file: Path) -> None:
-    """DeepSpeed stores its whole config, with any folders for logs or offloading. Nothing is unpickled here."""
+    """Remove the paths from a `torch.save` archive, without unpickling it. DeepSpeed stores its config in these."""
     with zipfile.ZipFile(file) as archive:
         pickles = {name: archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl")}
         clean = {name: _pickle_without_paths(pickle) for name, pickle in pickles.items()}
@@ -93,7 +94,10 @@ def _scrub_torch_file(file: Path) -> None:
 
 
 def _pickle_without_paths(pickle: bytes) -> bytes:
-    """torch writes protocol 2, where a string is an opcode, four bytes of length and UTF-8."""
+    """Return the pickle with each string's paths cut down.
+
+    torch writes protocol 2, where a string is one byte of opcode, four bytes of length, and then UTF-8.
+    """
     parts, done = [], 0
     for opcode, text, start in pickletools.genops(pickle):
         if opcode.name == "BINUNICODE" and start and _looks_like_text(text) and without_paths(text) != text:
@@ -104,43 +108,17 @@ def _pickle_without_paths(pickle: bytes) -> bytes:
 
 
 def _looks_like_text(text: Any) -> bool:
-    """Protocol 2 also stores bytes as strings, such as a generator's state, and those must not be cut."""
+    """Return False for bytes, such as a generator's state, which protocol 2 also stores as strings."""
     return len(text) > 8 and text.isprintable()
 
 
 def _scrub_sentencepiece(file: Path) -> None:
-    model = file.read_bytes()
-    parts = []
-    for number, field, value in _fields_in_order(model):
-        paths = _SENTENCEPIECE_PATHS.get(number, set())
-        if paths and any(re.search(rb"[\\/]", text) for key in paths for text in fields_of(value).get(key, [])):
-            kept = b"".join(inner for key, inner, _ in _fields_in_order(value) if key not in paths)
-            field = _varint(number * 8 + SIZED) + _varint(len(kept)) + kept
-        parts.append(field)
-    if (clean := b"".join(parts)) != model:
+    """Remove the paths of the files that the tokenizer was trained on."""
+    stored = file.read_bytes()
+    clean = sentencepiece_file.without_paths(stored)
+    if clean != stored:
         with atomic_write(file) as draft:
             draft.write_bytes(clean)
-
-
-def _fields_in_order(message: bytes) -> Iterator[tuple[int, bytes, bytes]]:
-    """Each protobuf field's number, all of its bytes, and those of its value."""
-    start = 0
-    while start < len(message):
-        tag, value_start = varint_at(message, start)
-        number, wire_type = divmod(tag, 8)
-        if wire_type == VARINT:
-            end = varint_at(message, value_start)[1]
-        elif wire_type == SIZED:
-            size, value_start = varint_at(message, value_start)
-            end = value_start + size
-        else:
-            end = value_start + FIXED_SIZES[wire_type]
-        yield number, message[start:end], message[value_start:end]
-        start = end
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
 
 
 def _scrub_stream_position(file: Path) -> None:

@@ -97,6 +97,7 @@ def test_messages_go_through_the_chat_template(read):
         ("p.csv", "prompt,topic\nfine,x\nOne, two,x\n", "line 3: 3 cells under a header of 2"),
         ("p.csv", 'prompt,topic\n"never closed,x\nmore,y\n', "line 2: .* quotes"),
         ("p.csv", "prompt,topic,topic\na,b,c\n", "line 1: two columns are called topic"),
+        ("p.csv", "prompt\na\n```\nb\n", "line 3: a code fence among the rows"),
     ],
 )
 def test_mistakes_name_their_place(read, name, contents, message):
@@ -113,3 +114,10 @@ def test_skipped_rows_of_a_table_are_counted(read, caplog):
     assert read("p.csv", "Mine\nof May\nprompt\na\nprompt\nb\n") == [{"prompt": "a"}, {"prompt": "b"}]
     assert "line 3 is taken for the header, and the rows above it (2) are skipped" in caplog.text
     assert "repeat the header (1) are skipped, from line 5" in caplog.text
+
+
+def test_cells_under_no_name_are_not_left_out_silently(read, caplog):
+    assert read("p.csv", ",prompt,\n0,One,\n") == [{"prompt": "One"}]
+    assert "no name" not in caplog.text
+    assert read("p.csv", ",prompt,\n0,One, two\n") == [{"prompt": "One"}]
+    assert "cells in a column with no name are left out" in caplog.text

@@ -130,7 +130,7 @@ def test_a_snapshot_that_cannot_be_written_costs_no_training(hub, tmp_path, capl
     def full(*args, **kwargs):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("hf_pretrain.hub.queue.snapshot", full)
+    monkeypatch.setattr("hf_pretrain.hub.push.snapshot", full)
     assert trainer_for(tmp_path).train().global_step == 3
     assert "Step 3 is not pushed" in caplog.text
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from datasets import ClassLabel, Dataset
 
+from hf_pretrain import InputError
 from hf_pretrain.data.cells.tokenized import attribute_of, subset
 from hf_pretrain.files.guesswork import read_gene_table
 
@@ -26,6 +27,16 @@ from hf_pretrain.files.guesswork import read_gene_table
 def test_gene_ids_that_count_up_are_told_from_row_numbers(header, line, numbers, kept, tmp_path):
     (tmp_path / "genes").write_text(header + "\n".join(map(line.format, numbers)))
     assert (list(read_gene_table(tmp_path / "genes"))[-1][0] == str(numbers[-1])) == kept
+
+
+def test_a_stray_quote_is_refused_only_where_it_would_swallow_rows(tmp_path):
+    def read(description):
+        (tmp_path / "genes").write_text(f"A,ENSG1,{description}\nB,ENSG2,b\nC,ENSG3,c\n")
+        return [row[0] for row in read_gene_table(tmp_path / "genes")]
+
+    assert read('"DEAD" box') == read('"two\nlines"') == ["A", "B", "C"]
+    with pytest.raises(InputError, match="unclosed quote"):
+        read('"DEAD box')
 
 
 def test_attributes_and_subsets_follow_a_shuffled_dataset():
