@@ -1,11 +1,11 @@
-"""Sampling text from a causal language model."""
+"""Samples text from a causal language model."""
 
 from typing import Any
 
 import torch
 from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, check_range, notify_once
 from hf_pretrain.models.tokenization_char import CharTokenizer
 from hf_pretrain.models.tokenization_sentencepiece import SentencePieceTokenizer
 from hf_pretrain.ops.varlen_attention import without_cudnn_attention
@@ -27,7 +27,7 @@ def generate_text(
     seed: int | None = None,
     stream: bool = False,
 ) -> str:
-    """The prompt and its continuation, up to an EOS token.
+    """Return the prompt and its continuation, up to an EOS token.
 
     Args:
         max_new_tokens: Lowered, with a notice, to what a model with a fixed number of positions has room for.
@@ -41,7 +41,8 @@ def generate_text(
         max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, repetition_penalty=repetition_penalty
     )
     ids = encode_prompt(tokenizer, prompt)
-    if max(ids) >= (rows := model.config.get_text_config().vocab_size):
+    rows = model.config.get_text_config().vocab_size
+    if max(ids) >= rows:
         raise InputError(f"The prompt has token {max(ids)}, but the model has {rows}. Use the model's own tokenizer.")
     if seed is not None and not 0 <= seed < 2**64:
         raise InputError(f"seed must be from 0 to 2**64 - 1, not {seed}.")
@@ -56,7 +57,7 @@ def generate_text(
     }
     if temperature > 0:
         options |= {"temperature": float(temperature), "top_p": top_p, "top_k": 0}
-    if isinstance(tokenizer, CharTokenizer):
+    if isinstance(tokenizer, CharTokenizer):  # Special tokens that the model was not trained to write.
         options["suppress_tokens"] = [tokenizer.pad_token_id, tokenizer.unk_token_id]
         if model.generation_config.eos_token_id is None:
             options["suppress_tokens"].append(tokenizer.eos_token_id)
@@ -81,40 +82,40 @@ def generate_text(
 
 
 def check_sampling(*, max_new_tokens: int, temperature: float, top_p: float, repetition_penalty: float = 1.0) -> None:
-    if max_new_tokens < 1:
-        raise InputError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
-    if not 0 <= temperature < float("inf"):
-        raise InputError(f"temperature must be 0 (always the likeliest token) or a positive number, not {temperature}.")
-    if not 0 < top_p <= 1:
-        raise InputError(f"top_p must be above 0 and at most 1, not {top_p}.")
-    if not 0 < repetition_penalty < float("inf"):
-        raise InputError(f"repetition_penalty must be a positive number (1 for none), not {repetition_penalty}.")
+    """Raise `InputError` for a sampling option that is out of range."""
+    check_range("max_new_tokens", max_new_tokens, float, at_least=1)
+    check_range("temperature", temperature, float, at_least=0)
+    check_range("top_p", top_p, float, above=0, at_most=1)
+    check_range("repetition_penalty", repetition_penalty, float, above=0)
 
 
 def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
+    """Return the ids to continue from: at least one token, without a repeated BOS or the tokenizer's closing EOS."""
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise InputError("The prompt has bytes that are not valid text. Set your terminal to UTF-8.")
     if isinstance(tokenizer, CharTokenizer):
         known = tokenizer.characters
-        if unknown := sorted(set(prompt) - set(known)):
+        unknown = sorted(set(prompt) - set(known))
+        if unknown:
             notify_once(f"The model does not know {', '.join(map(repr, unknown))} in the prompt, and skips them.")
-        # The unknown token never occurs in the text that made the vocabulary, and neither may EOS.
+        # The model never saw the unknown token in training, and perhaps not EOS, so an empty prompt is a newline.
         usable = prompt.translate(dict.fromkeys(map(ord, unknown)))
         return tokenizer.encode(usable or ("\n" if "\n" in known else known[0]))
 
     ids = tokenizer.encode(prompt)
-    while ids[:2] == [tokenizer.bos_token_id] * 2:  # The prompt spelt out the BOS that the tokenizer adds.
+    while ids[:2] == [tokenizer.bos_token_id] * 2:  # The prompt already had the BOS that the tokenizer adds.
         del ids[0]
-    if ids and ids[-1] == tokenizer.eos_token_id:  # A tokenizer set up for training closes every text.
+    if ids and ids[-1] == tokenizer.eos_token_id:  # A tokenizer set up for training ends every text with EOS.
         ids.pop()
     starts = [token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None]
     if not ids and not starts:
         raise InputError("This tokenizer has no token to start a text with. Give a prompt.")
-    # Having added no BOS here, a SentencePieceTokenizer added none in training, so the model knows only EOS.
+    # A SentencePieceTokenizer that adds no BOS here added none in training, so the model starts texts after EOS.
     return ids or [starts[-1] if isinstance(tokenizer, SentencePieceTokenizer) else starts[0]]
 
 
 def fit_positions(model: PreTrainedModel, prompt_length: int, wanted: int) -> int:
+    """Return `wanted`, lowered with a notice to the positions that the model has left after the prompt."""
     limit = getattr(model.config, "max_position_embeddings", None)
     if limit is None or prompt_length + wanted <= limit:
         return wanted
@@ -125,7 +126,7 @@ def fit_positions(model: PreTrainedModel, prompt_length: int, wanted: int) -> in
 
 
 class _RequireFiniteScores(LogitsProcessor):
-    """Checks before the draw. On a GPU, `torch.multinomial` fails with an assert that the process cannot survive."""
+    """Raises `InputError` for non-finite scores. On a GPU, sampling from them would trip a fatal device assert."""
 
     def __init__(self, temperature: float) -> None:
         self.temperature = temperature

@@ -21,11 +21,14 @@ COMMANDS = {
 
 
 class Parser(argparse.ArgumentParser):
+    """Reports a usage mistake as an `InputError`, in one line."""
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See {self.prog} --help.")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Parse a command line. An unknown flag is an error that suggests the closest one."""
     parser = Parser(prog="hf-pretrain", description="Tools around pretrained models.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -43,6 +46,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 @exit_on_input_error()
 def main(argv: Sequence[str] | None = None) -> None:
+    """Run a subcommand. Exit with status 2 for a user's mistake, 130 for Ctrl-C and 141 for a closed pipe."""
     args = parse(argv)
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
@@ -50,6 +54,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         COMMANDS[args.command].run(args)
     except KeyboardInterrupt:
         raise SystemExit(130) from None
-    except BrokenPipeError:  # A reader such as `head` has had enough. Python would complain again on its last flush.
+    except BrokenPipeError:  # A reader such as `head` closed the pipe. Python's final flush would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise SystemExit(141) from None

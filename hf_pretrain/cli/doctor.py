@@ -4,6 +4,8 @@ import argparse
 import platform
 from importlib import metadata
 
+import torch
+
 from hf_pretrain import __version__
 
 LIBRARIES = (
@@ -21,12 +23,10 @@ LIBRARIES = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    """This command has no flags."""
 
 
 def run(args: argparse.Namespace) -> None:
-    import torch
-
     from hf_pretrain.ops.wkv import choose_backend
 
     rows = {"hf_pretrain": __version__, "python": f"{platform.python_version()} on {platform.platform()}"}
@@ -45,8 +45,7 @@ def installed_version(name: str) -> str:
 
 
 def describe_devices() -> dict[str, str]:
-    import torch
-
+    """Return a one-line description of the CPU and of each accelerator, by device name."""
     devices = {"cpu": f"{torch.backends.cpu.get_cpu_capability()}, threads: {torch.get_num_threads()}"}
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
         for index in range(torch.accelerator.device_count()):

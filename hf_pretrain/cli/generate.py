@@ -2,8 +2,11 @@
 
 import argparse
 
+import torch
+
 from hf_pretrain.cli._devices import add_device_argument, find_device
 from hf_pretrain.errors import InputError
+from hf_pretrain.formats import load_pretrained
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,18 +14,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", metavar="MODEL", help="a model or adapter folder, a Hub name, or a .pth with vocab.json beside it"
     )
     parser.add_argument("--prompt", default="", help="the text to continue (default: none)")
-    parser.add_argument("--max_new_tokens", type=int, default=500, help="default: %(default)s")
-    parser.add_argument("--temperature", type=float, default=1.0, help="0 is greedy (default: %(default)s)")
-    parser.add_argument("--top_p", type=float, default=0.9, help="1 samples from every token (default: %(default)s)")
-    parser.add_argument("--repetition_penalty", type=float, default=1.0, help="1 is none (default: %(default)s)")
-    parser.add_argument("--seed", type=int, help="makes the text repeatable")
+    parser.add_argument("--max_new_tokens", type=int, default=500, help="most tokens to generate (default: 500)")
+    parser.add_argument("--temperature", type=float, default=1.0, help="sampling temperature; 0 is greedy (default: 1)")
+    parser.add_argument("--top_p", type=float, default=0.9, help="probability mass to sample from (default: 0.9)")
+    parser.add_argument(
+        "--repetition_penalty", type=float, default=1.0, help="above 1 discourages repeats (default: 1)"
+    )
+    parser.add_argument("--seed", type=int, help="random seed, which makes the text repeatable")
     add_device_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    import torch
-
-    from hf_pretrain.formats import load_pretrained
     from hf_pretrain.generation import check_sampling, generate_text
 
     sampling = {name: getattr(args, name) for name in ("max_new_tokens", "temperature", "top_p", "repetition_penalty")}

@@ -7,17 +7,17 @@ from pathlib import Path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", metavar="INPUT", nargs="+", help="files, folders or globs of text")
     parser.add_argument("--output", metavar="DIR", type=Path, required=True, help="the folder to write")
-    parser.add_argument("--vocab_size", type=int, default=32000, help="default: %(default)s")
+    parser.add_argument("--vocab_size", type=int, default=32000, help="number of tokens (default: %(default)s)")
     parser.add_argument(
         "--text_unit",
         choices=["line", "file"],
         default="line",
-        help="what a document is in a .txt file; with line, no newline is learnt (default: %(default)s)",
+        help="whether a document in a .txt file is a line, so that newlines get no token, or the file (default: line)",
     )
-    parser.add_argument("--text_field", help="the field with the text, if no known layout fits")
-    parser.add_argument("--encoding", help="of the text files (default: UTF-8, or what their BOM says)")
-    parser.add_argument("--skip_broken_lines", action="store_true", help="count unreadable lines, and go on")
-    parser.add_argument("--seed", type=int, default=0, help="chooses the sample of a large corpus (default: 0)")
+    parser.add_argument("--text_field", help="the field of each record that holds the text (default: detected)")
+    parser.add_argument("--encoding", help="encoding of the text files (default: UTF-8, or what their BOM says)")
+    parser.add_argument("--skip_broken_lines", action="store_true", help="skip and count unreadable lines")
+    parser.add_argument("--seed", type=int, default=0, help="seed for sampling a large corpus (default: 0)")
     parser.add_argument("--overwrite", action="store_true", help="replace a tokenizer that is already in DIR")
 
 

@@ -9,7 +9,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerBase
 
 from hf_pretrain.errors import notify_once
 from hf_pretrain.formats.families import Exporter, ModelFamily, register_family, save_native
-from hf_pretrain.formats.sentencepiece_stock import to_stock_tokenizer
+from hf_pretrain.formats.sentencepiece_to_json import to_stock_tokenizer
 from hf_pretrain.models.baichuan_layers import NormHead
 from hf_pretrain.models.configuration_baichuan import BaichuanConfig
 from hf_pretrain.models.configuration_decoder import SIZE_FIELDS, DecoderConfig

@@ -1,4 +1,4 @@
-"""What the readers of saved models and tokenizers share."""
+"""Helpers for every reader of saved models and tokenizers: telling Hub names from paths, and wording errors."""
 
 import contextlib
 import logging
@@ -9,7 +9,7 @@ from hf_pretrain.errors import InputError
 
 
 def is_hub_name(name: str) -> bool:
-    """A mistyped path should fail at once, not after a trip to the Hub."""
+    """Return whether a name could be a Hub repository id, so that a mistyped path fails without a request."""
     owner, slash, _ = name.partition("/")
     looks_local = name.startswith(("/", ".", "~")) or name.endswith(".pth") or (slash and Path(owner).is_dir())
     return name.count("/") <= 1 and not looks_local
@@ -17,13 +17,16 @@ def is_hub_name(name: str) -> bool:
 
 @contextlib.contextmanager
 def explained(failure: str) -> Iterator[None]:
-    """Replace transformers' tracebacks and its table of loading faults with one `InputError`."""
+    """Turn any exception in this context into one `InputError` that starts with `failure`.
+
+    It also hides transformers' load report, whose findings `require_fit` states.
+    """
     report = logging.getLogger("transformers.modeling_utils")
 
-    def not_the_table(record: logging.LogRecord) -> bool:
+    def is_not_load_report(record: logging.LogRecord) -> bool:
         return "LOAD REPORT" not in record.getMessage()
 
-    report.addFilter(not_the_table)
+    report.addFilter(is_not_load_report)
     try:
         yield
     except (MemoryError, InputError):
@@ -37,10 +40,7 @@ def explained(failure: str) -> Iterator[None]:
         cause = " ".join(str(error).split("\n\n")[0].split()).rstrip(".") or type(error).__name__
         raise InputError(f"{failure} ({cause}). Check the name, or save or download the model again.") from error
     finally:
-        report.removeFilter(not_the_table)
-
-
-# One wording for weights that do not fit their model, whatever file they came from.
+        report.removeFilter(is_not_load_report)
 
 
 def require_fit(
@@ -51,7 +51,12 @@ def require_fit(
     misshapen: Collection[tuple[str, Sequence[int], Sequence[int]]],
     cure: str,
 ) -> None:
-    """`misshapen` holds each tensor's name, the shape found and the shape needed."""
+    """Raise `InputError` if the saved weights do not match the model's.
+
+    Args:
+        misshapen: For each tensor, its name, the shape found and the shape needed.
+        cure: The sentence that ends the message.
+    """
     faults = []
     if missing:
         faults.append(f"lacks {name_some(missing)}")
@@ -65,4 +70,5 @@ def require_fit(
 
 
 def name_some(keys: Collection[str]) -> str:
+    """Name the first key and count the rest, as in "key a and 2 more"."""
     return f"key {min(keys)}" + (f" and {len(keys) - 1} more" if len(keys) > 1 else "")

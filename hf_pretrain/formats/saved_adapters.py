@@ -15,22 +15,23 @@ PEFT_PREFIX = "base_model.model."
 
 
 def has_adapter(model: Any) -> bool:
-    """Whether `save_pretrained` writes an adapter in place of the whole model."""
+    """Return whether the model has a peft adapter, which `save_pretrained` writes instead of the full model."""
     return is_peft_wrapper(model) or getattr(model, "_hf_peft_config_loaded", False)
 
 
 def is_peft_wrapper(model: Any) -> bool:
+    """Return whether the model came from `get_peft_model`, as opposed to `model.add_adapter`."""
     return hasattr(model, "active_peft_config")
 
 
 def trained_outside_adapters(model: Any) -> dict[str, Tensor]:
-    """The weights that train but are in no adapter's file, such as norms that the user has unfrozen."""
+    """Return the weights that train but are in no adapter's file, such as norms that the user has unfrozen."""
     from peft import get_peft_model_state_dict
 
     weights = model.state_dict(keep_vars=True)
     saved: set[int] = set()
     for name in _subfolders(model):
-        if not model.peft_config[name].is_prompt_learning:  # Its file holds what the prompt encoder puts out.
+        if not model.peft_config[name].is_prompt_learning:  # Its file holds the prompt encoder's output.
             saved.update(map(id, get_peft_model_state_dict(model, weights, name, save_embedding_layers=False).values()))
     return {
         name: weight for name, weight in model.named_parameters() if weight.requires_grad and id(weight) not in saved
@@ -38,7 +39,7 @@ def trained_outside_adapters(model: Any) -> dict[str, Tensor]:
 
 
 def restore_adapters(model: Any, folder: Path, optional: Collection[str] = ()) -> None:
-    """Overwrite the model's adapters in place.
+    """Overwrite the model's adapters in place with those saved in `folder`.
 
     Args:
         optional: Names of trained weights that the adapters' files need not hold.
@@ -70,9 +71,9 @@ def restore_adapters(model: Any, folder: Path, optional: Collection[str] = ()) -
 
 
 def without_spare_copies(keys: Iterable[str], model: Any) -> list[str]:
-    """Leave out what peft saves a second time with a resized vocabulary, under a name that it never loads.
+    """Drop the keys of the duplicates that peft saves with a resized vocabulary and never loads.
 
-    That is an embedding in `modules_to_save`, and the trainable tokens of a head that is tied to the embedding.
+    These are an embedding in `modules_to_save`, and the trainable tokens of a head that is tied to the embedding.
     """
     tied_tokens = {
         f"{name}.trainable_tokens_delta"
@@ -104,7 +105,7 @@ def saving_every_name(model: Any) -> Iterator[None]:
 
 
 def _subfolders(model: Any) -> dict[str, str]:
-    """Where `save_pretrained` puts each adapter that it saves."""
+    """Map each adapter that `save_pretrained` saves to the subfolder that it goes in."""
     if is_peft_wrapper(model):
         return {name: "" if name == "default" else name for name in model.peft_config}
     return {model.active_adapters()[0]: ""}

@@ -5,7 +5,6 @@ for each expert. transformers' own conversions undo that here, one weight at a t
 """
 
 import copy
-import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
@@ -17,7 +16,6 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
-from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import (
     CONFIG_NAME,
@@ -28,8 +26,9 @@ from transformers.utils import (
     cached_file,
 )
 
-from hf_pretrain.distributed.shards import full_shape
+from hf_pretrain.distributed.shards import full_shape, loads_in_shards
 from hf_pretrain.errors import InputError
+from hf_pretrain.files.writing import read_json_object
 from hf_pretrain.formats.reading import explained, require_fit
 
 OTHER_MODEL = "Build the model as it was when this was saved."
@@ -45,13 +44,13 @@ class Misfit(NamedTuple):
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that hold a whole model's weights. Empty if the folder has none."""
+    """Return the files that hold a full model's weights, or an empty list if the folder has none."""
     for single, index in ((SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME), (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)):
         if (folder / single).is_file():
             return [folder / single]
         if (folder / index).is_file():
             with explained(f"{folder}: cannot read {index}"):
-                shards = json.loads((folder / index).read_bytes())["weight_map"].values()
+                shards = read_json_object(folder / index)["weight_map"].values()
             return [folder / name for name in sorted(set(shards))]
     return []
 
@@ -64,12 +63,12 @@ def restore_weights(model: nn.Module, folder: Path, optional: Collection[str] = 
         optional: Names in the model's state dict that the folder need not hold.
 
     Raises:
-        InputError: A weight is missing, left over or of another shape, which is found before any is copied.
+        InputError: A weight is missing, left over or of another shape, which is checked before any is copied.
     """
     conversions, misfit = _best_conversions(model, folder, optional)
     require_fit(folder, **misfit._asdict(), cure=OTHER_MODEL)
     weights = model.state_dict(keep_vars=True)
-    first_names: dict[int, str] = {}
+    first_names: dict[int, str] = {}  # A tied weight is copied under its first name, and compared under the others.
     for name, value in _converted(model, _read(folder, "cpu"), conversions):
         if name not in weights:  # An obsolete buffer.
             continue
@@ -84,13 +83,13 @@ def restore_weights(model: nn.Module, folder: Path, optional: Collection[str] = 
 
 
 def find_misfit(model: nn.Module, folder: Path, optional: Collection[str] = ()) -> Misfit:
-    """Compare a folder with a model, which ZeRO-3 may have sharded. Only names and shapes are read."""
+    """Compare a folder's weights with a model's, which may be sharded. Only names and shapes are read."""
     return _best_conversions(model, folder, optional)[1]
 
 
 def complete_loading_report(report: dict[str, Any], model: PreTrainedModel, name: str) -> None:
-    """Add the unexpected and mismatched keys to `from_pretrained`'s report, which leaves them out under ZeRO-3."""
-    if not is_deepspeed_zero3_enabled() or hasattr(model, "peft_config"):
+    """Add the unexpected and mismatched keys to `from_pretrained`'s report, which omits them in a sharded load."""
+    if not loads_in_shards() or hasattr(model, "peft_config"):
         return
     folder = Path(str(cached_file(name, CONFIG_NAME))).parent
     if weight_files(folder):
@@ -98,25 +97,29 @@ def complete_loading_report(report: dict[str, Any], model: PreTrainedModel, name
 
 
 def not_restored(weights: dict[str, Any], restored: Iterable[str]) -> list[str]:
-    """The names in `weights` whose tensor was restored under no name. A tied weight has several."""
+    """Return the names in `weights` whose tensor was not restored. A tied weight counts under any of its names."""
     done = {id(weights[name]) for name in restored if name in weights}
     return [name for name, weight in weights.items() if id(weight) not in done]
 
 
 def _best_conversions(model: nn.Module, folder: Path, optional: Collection[str]) -> tuple[list[Any], Misfit]:
+    """Choose the conversions that make the saved weights fit the model, and return them with what still differs."""
     saved = _read(folder, "meta")
     usual = get_model_conversion_mapping(model) if isinstance(model, PreTrainedModel) else []
     misfit = _compare(model, folder, saved, usual, optional)
     # A model that was loaded with a `key_mapping` is saved under the names that it came with.
     own = getattr(model, "_weight_conversions", None)
-    if any(misfit) and own and not any(own_misfit := _compare(model, folder, saved, own, optional)):
-        return own, own_misfit
+    if any(misfit) and own:
+        own_misfit = _compare(model, folder, saved, own, optional)
+        if not any(own_misfit):
+            return own, own_misfit
     return usual, misfit
 
 
 def _compare(
     model: nn.Module, folder: Path, saved: dict[str, Tensor], conversions: list[Any], optional: Collection[str]
 ) -> Misfit:
+    """Compare the names and shapes of the converted tensors with those of the model's weights."""
     weights = model.state_dict(keep_vars=True)
     with explained(f"{folder}: its weights cannot be put together for {type(model).__name__}"):
         shapes = {name: value.shape for name, value in _converted(model, saved, conversions)}
@@ -136,10 +139,10 @@ def _compare(
 
 
 def _read(folder: Path, device: str) -> dict[str, Tensor]:
-    """The files are memory-mapped, so a tensor takes no memory until it is used."""
+    """Open the folder's tensors. The files are memory-mapped, so a tensor takes no memory until it is used."""
     files = weight_files(folder)
     if not files:
-        raise InputError(f"{folder}: has no {SAFE_WEIGHTS_NAME}, so it holds no whole model. {OTHER_MODEL}")
+        raise InputError(f"{folder}: has no {SAFE_WEIGHTS_NAME}, so it holds no full model. {OTHER_MODEL}")
     tensors: dict[str, Tensor] = {}
     for file in files:
         with explained(f"{file}: cannot read the weights"):
@@ -148,14 +151,14 @@ def _read(folder: Path, device: str) -> dict[str, Tensor]:
 
 
 def _converted(model: Any, saved: dict[str, Tensor], conversions: list[Any]) -> Iterator[tuple[str, Tensor]]:
-    """The saved tensors under the model's names and in its layouts."""
+    """Yield the saved tensors under the model's names and in its layouts. An unknown one keeps its saved name."""
     conversions = copy.deepcopy(conversions)  # They keep state as they match.
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     weights, prefix = model.state_dict(), getattr(model, "base_model_prefix", None)
 
-    pending: dict[str, WeightConverter] = {}
+    pending: dict[str, WeightConverter] = {}  # Each collects the saved tensors that make up one weight.
     for key in sorted(saved, key=dot_natural_key):  # Experts are stacked in this order.
         name, pattern = rename_source_key(key, renamings, converters, prefix, weights)
         if name not in weights:

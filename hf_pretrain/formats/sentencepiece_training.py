@@ -1,4 +1,4 @@
-"""Training a sentencepiece BPE that gives back the text it was given, from a bounded sample of a corpus."""
+"""Trains a lossless sentencepiece BPE on a random sample of a corpus, in bounded memory."""
 
 import heapq
 import io
@@ -16,7 +16,7 @@ from hf_pretrain.models.tokenization_sentencepiece import SentencePieceTokenizer
 __all__ = ["train_sentencepiece"]
 
 RESERVED_PIECES = 4 + 256  # Unknown, BOS, EOS, pad and the bytes.
-FEWEST_CHARACTERS = 128
+FEWEST_CHARACTERS = 128  # This many characters may get a piece, however small the vocabulary.
 SAMPLE_CHARACTERS = 50_000_000
 PASSAGE_CHARACTERS = 1024
 PASSAGE_OVERHEAD = 64  # Counted against the sample, so that very short passages cannot take much more memory.
@@ -37,7 +37,7 @@ TRAINER_OPTIONS: dict[str, Any] = {
 
 
 def train_sentencepiece(texts: Iterable[str], vocab_size: int, *, seed: int = 0) -> SentencePieceTokenizer:
-    """A BPE with byte fallback and single digits, whose first pieces are `<unk>`, `<s>`, `</s>` and `<pad>`.
+    """Train a BPE with byte fallback and single digits. Its first pieces are `<unk>`, `<s>`, `</s>` and `<pad>`.
 
     Args:
         texts: Documents of any length, read once.
@@ -78,7 +78,10 @@ def train_sentencepiece(texts: Iterable[str], vocab_size: int, *, seed: int = 0)
 
 
 def without_rare_characters(passages: list[str], limit: int) -> list[str]:
-    """sentencepiece gives nearly every character a piece, which for Chinese leaves a small vocabulary no merges."""
+    """Cut out all but the `limit` most common characters, splitting the passages there.
+
+    sentencepiece gives nearly every character a piece, which for Chinese leaves a small vocabulary no merges.
+    """
     counts = Counter[str]()
     for passage in passages:
         counts.update(passage)
@@ -90,16 +93,17 @@ def without_rare_characters(passages: list[str], limit: int) -> list[str]:
 
 
 def sample_passages(texts: Iterable[str], seed: int) -> list[str]:
-    """Every passage draws a lot, and the highest lots that fit the budget stay."""
-    lots = random.Random(seed)
+    """Return a uniform sample of the passages: each gets a random priority, and the highest that fit are kept."""
+    generator = random.Random(seed)
     kept: list[tuple[float, str]] = []
     size, seen, highest_dropped = 0, 0, -1.0
     for text in texts:
         seen += len(text)
         for passage in passages_of(text):
-            if (lot := lots.random()) < highest_dropped:
+            priority = generator.random()
+            if priority < highest_dropped:
                 continue
-            heapq.heappush(kept, (lot, passage))
+            heapq.heappush(kept, (priority, passage))
             size += len(passage) + PASSAGE_OVERHEAD
             while size > SAMPLE_CHARACTERS:
                 highest_dropped, dropped = heapq.heappop(kept)
@@ -111,7 +115,7 @@ def sample_passages(texts: Iterable[str], seed: int) -> list[str]:
 
 
 def passages_of(text: str) -> Iterator[str]:
-    """Cut at a space where there is one. It is dropped, because sentencepiece starts each passage with its own."""
+    """Split a text into short passages, at spaces if possible. Those are dropped, as sentencepiece adds its own."""
     start = 0
     while len(text) - start > PASSAGE_CHARACTERS:
         space = text.rfind(" ", start + 1, start + PASSAGE_CHARACTERS)

@@ -1,4 +1,4 @@
-"""Where Baichuan differs from Llama: one projection for queries, keys and values, NormHead and the z-loss."""
+"""The layers that differ from Llama's: a packed projection for queries, keys and values, NormHead and the z-loss."""
 
 from typing import Any
 
@@ -20,6 +20,8 @@ from .configuration_baichuan import BaichuanConfig
 
 
 class BaichuanAttention(nn.Module):
+    """Multi-head attention whose queries, keys and values come from one matmul, `W_pack`."""
+
     # Read by transformers' attention functions.
     is_causal = True
     num_key_value_groups = 1
@@ -39,6 +41,7 @@ class BaichuanAttention(nn.Module):
         cache: Cache | None = None,
         **kwargs: Any,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Attend over `hidden_states` (batch, time, hidden). `position_embeddings` is None with ALiBi."""
         packed = self.W_pack(hidden_states).unflatten(-1, (3, -1, self.head_dim))
         query, key, value = (part.transpose(1, 2) for part in packed.unbind(2))
         if position_embeddings is not None:
@@ -52,6 +55,8 @@ class BaichuanAttention(nn.Module):
 
 
 class BaichuanDecoderLayer(LlamaDecoderLayer):
+    """Llama's decoder layer, with `BaichuanAttention`."""
+
     def __init__(self, config: BaichuanConfig, layer_idx: int) -> None:
         # Llama's constructor would allocate and fill an attention layer, only for it to be replaced.
         super(LlamaDecoderLayer, self).__init__()
@@ -62,9 +67,10 @@ class BaichuanDecoderLayer(LlamaDecoderLayer):
 
 
 class NormHead(nn.Linear):
-    """An output layer whose rows count only by their direction. The stored rows keep their length."""
+    """An output layer that scales each weight row to unit length before use. The stored rows are not changed."""
 
     def effective_weight(self) -> torch.Tensor:
+        """Return the weight that the layer applies, (vocab, hidden). The fused loss and adapter merging look for it."""
         return F.normalize(self.weight, dim=1)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -81,7 +87,7 @@ def cross_entropy_with_z_loss(
     z_loss_weight: float = 0.0,
     **kwargs: Any,
 ) -> torch.Tensor:
-    """transformers' causal loss, plus `z_loss_weight` times the squared largest logit of each labelled position."""
+    """Return the causal LM loss, plus `z_loss_weight` times the squared largest logit of each labelled position."""
     if shift_labels is None:
         shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
     shift_labels = shift_labels.to(logits.device).flatten()

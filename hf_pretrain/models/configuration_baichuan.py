@@ -18,7 +18,7 @@ BAICHUAN2_VOCAB_SIZES = range(125_696, 128_001)  # As published, or with the tok
 
 @strict
 class BaichuanConfig(DecoderConfig):
-    """The defaults are Baichuan-7B's.
+    """The config of a Baichuan or Baichuan2 model. The defaults are Baichuan-7B's.
 
     Args:
         position_embedding: "rope" as in the 7B models, or "alibi" as in the 13B ones.
@@ -57,7 +57,10 @@ class BaichuanConfig(DecoderConfig):
 
 
 def complete_original(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """The four published variants share one model type, and only their code said which was which."""
+    """Add the keys that an original config.json lacks, guessing the variant with a warning.
+
+    The four published variants share one model type, and differ only in the code that came with them.
+    """
     config = {key: value for key, value in raw.items() if value is not None or key.endswith("_token_id")}
     if config.get("gradient_checkpointing") is not True:  # A stored `[false]` would switch it on.
         config.pop("gradient_checkpointing", None)
@@ -80,7 +83,9 @@ def complete_original(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[st
 
 
 def guess_positions(raw: dict[str, Any]) -> tuple[str, str]:
-    if (width := raw.get("hidden_size", BaichuanConfig.hidden_size)) in POSITIONS_BY_WIDTH:
+    """Return "rope" or "alibi", and the evidence for it."""
+    width = raw.get("hidden_size", BaichuanConfig.hidden_size)
+    if width in POSITIONS_BY_WIDTH:
         return POSITIONS_BY_WIDTH[width], f"hidden_size is {width}"
     if "max_position_embeddings" in raw:
         return "rope", "it has max_position_embeddings"
@@ -90,6 +95,7 @@ def guess_positions(raw: dict[str, Any]) -> tuple[str, str]:
 
 
 def guess_norm_head(raw: dict[str, Any]) -> tuple[bool, str]:
+    """Return whether the model has Baichuan2's NormHead, and the evidence for it."""
     vocab_size = raw.get("vocab_size", BaichuanConfig.vocab_size)
     if vocab_size in BAICHUAN2_VOCAB_SIZES:
         return True, f"vocab_size {vocab_size} is Baichuan2's or just above"

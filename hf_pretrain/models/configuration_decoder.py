@@ -1,4 +1,4 @@
-"""What the configs of Baichuan and Open-Llama have in common."""
+"""The base class of the Baichuan and Open-Llama configs."""
 
 from typing import Any, ClassVar
 
@@ -40,14 +40,12 @@ class DecoderConfig(ConfigWithCode):
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if self.format_version > FORMAT_VERSION:
-            raise ValueError(
-                f"This model has format version {self.format_version}, and this code reads up to {FORMAT_VERSION}. "
-                "Upgrade hf_pretrain."
-            )
+        self._require_format_version(FORMAT_VERSION)
         self._check_sizes()
+        # These Llama options are fixed here, so a stored value must agree.
         for name in ("head_dim", "num_key_value_heads", "attention_bias", "mlp_bias"):
-            if (given := kwargs.pop(name, None)) not in (None, getattr(self, name)):
+            given = kwargs.pop(name, None)
+            if given not in (None, getattr(self, name)):
                 raise ValueError(f"{name} is {getattr(self, name)} in this {self.model_type} model, not {given}.")
 
         # This names the original's code, which a folder saved from here will not hold.

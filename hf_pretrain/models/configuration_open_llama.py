@@ -9,7 +9,7 @@ from .configuration_decoder import DecoderConfig
 
 @strict
 class OpenLlamaConfig(DecoderConfig):
-    """The keys and defaults are those of the original class.
+    """The config of an Open-Llama model. The keys and defaults are those of the original class.
 
     Args:
         hidden_dropout_prob: Dropout on the output of each MLP.

@@ -7,11 +7,20 @@ from huggingface_hub.dataclasses import strict
 from .remote_code import ConfigWithCode
 
 FORMAT_VERSION = 1
+SIZE_FIELDS = (
+    "vocab_size",
+    "context_length",
+    "hidden_size",
+    "num_hidden_layers",
+    "attention_hidden_size",
+    "intermediate_size",
+    "layer_norm_epsilon",
+)
 
 
 @strict
 class Rwkv4Config(ConfigWithCode):
-    """The size fields are those of transformers' `RwkvConfig`.
+    """The config of an RWKV-4 model. The size fields are those of transformers' `RwkvConfig`.
 
     Args:
         context_length: The training length, and how many tokens headQK looks back. Inputs may be longer.
@@ -45,11 +54,7 @@ class Rwkv4Config(ConfigWithCode):
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if self.format_version > FORMAT_VERSION:
-            raise ValueError(
-                f"This model has format version {self.format_version}, and this code reads up to {FORMAT_VERSION}. "
-                "Upgrade hf_pretrain."
-            )
+        self._require_format_version(FORMAT_VERSION)
         if self.attention_hidden_size is None:
             self.attention_hidden_size = self.hidden_size
         if self.intermediate_size is None:
@@ -60,14 +65,3 @@ class Rwkv4Config(ConfigWithCode):
         if self.head_qk_dim < 0:
             raise ValueError(f"head_qk_dim must be positive, or 0 for no headQK, not {self.head_qk_dim}.")
         super().__post_init__(**kwargs)
-
-
-SIZE_FIELDS = (
-    "vocab_size",
-    "context_length",
-    "hidden_size",
-    "num_hidden_layers",
-    "attention_hidden_size",
-    "intermediate_size",
-    "layer_norm_epsilon",
-)

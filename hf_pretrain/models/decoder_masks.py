@@ -16,13 +16,13 @@ def document_mask(
     cache: Cache | None,
     **options: Any,
 ) -> Any:
-    """Llama's mask, except that a cache or a padding mask does not make it overlook packed documents."""
+    """Build Llama's causal mask, and keep packed documents apart even if there is a cache or a padding mask."""
     documents = overlooked_documents(position_ids, attention_mask, cache)
     # Flash attention reads the boundaries from the positions, unless there is padding.
-    finds_them_itself = documents is not None and (
+    flash_finds_documents = documents is not None and (
         "flash" in config._attn_implementation and (attention_mask is None or attention_mask.all())
     )
-    if documents is not None and not finds_them_itself:
+    if documents is not None and not flash_finds_documents:
         documents, last = documents.expand(len(inputs_embeds), -1), documents.shape[1] - 1
         # A static cache has keys past the input, which causality hides anyway.
         options["and_mask_function"] = lambda row, _head, query, key: (
@@ -34,7 +34,10 @@ def document_mask(
 def overlooked_documents(
     position_ids: torch.Tensor | None, attention_mask: torch.Tensor | None, cache: Cache | None
 ) -> torch.Tensor | None:
-    """Each token's document number, if the rows are packed and transformers would not look."""
+    """Number each token's document, (batch, time). Return None if rows are not packed, or transformers handles it.
+
+    transformers detects packed rows only when there is neither a cache nor a padding mask.
+    """
     if position_ids is None or position_ids.shape[1] == 1 or (attention_mask is None and cache is None):
         return None
     if (attention_mask is not None and len(attention_mask.shape) != 2) or (
@@ -50,7 +53,7 @@ def overlooked_documents(
 
 
 def document_offsets(position_ids: torch.Tensor) -> torch.Tensor:
-    """Where each document starts in the flattened rows, and where the last one ends.
+    """Return where each document starts in the flattened rows, and where the last one ends: (documents + 1,).
 
     A document starts with each row, and wherever a position is not one more than the last.
     """
@@ -59,23 +62,23 @@ def document_offsets(position_ids: torch.Tensor) -> torch.Tensor:
 
 
 def flash_boundaries(position_ids: torch.Tensor) -> dict[str, Any]:
-    """The keywords that show packed documents to flash attention, which finds them by itself only in a single row."""
+    """Return the keywords that give flash attention the document boundaries. It infers them only for a single row."""
     offsets = document_offsets(position_ids).int()
     longest = int(offsets.diff().max())
     return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": longest, "max_length_k": longest}
 
 
 def alibi_slopes(heads: int, device: torch.device | None = None) -> torch.Tensor:
-    """A geometric series for the largest power of two of heads, then the rest from between its terms."""
-    whole = 1 << (heads.bit_length() - 1)
-    steps = torch.arange(1, whole + 1, dtype=torch.float32, device=device)
-    return torch.exp2(torch.cat([steps, steps[: heads - whole] - 0.5]) * (-8 / whole))
+    """Return each head's slope, (heads,): a geometric series for a power of two of heads, then values in between."""
+    power_of_two = 1 << (heads.bit_length() - 1)
+    steps = torch.arange(1, power_of_two + 1, dtype=torch.float32, device=device)
+    return torch.exp2(torch.cat([steps, steps[: heads - power_of_two] - 0.5]) * (-8 / power_of_two))
 
 
 def with_alibi(
     mask: torch.Tensor, slopes: torch.Tensor, padding_mask: torch.Tensor | None, past: int, dtype: torch.dtype
 ) -> torch.Tensor:
-    """A boolean or additive `mask` of (batch, 1, queries, keys) as an additive one with each head's bias.
+    """Turn a boolean or additive mask (batch, 1, queries, keys) into an ALiBi bias (batch, heads, queries, keys).
 
     The bias is minus the slope times the distance. Slope times the key's position has the same softmax, but in half
     precision it blurs the nearest keys of a long row, which matter most.

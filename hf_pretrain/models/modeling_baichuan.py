@@ -12,11 +12,14 @@ from .configuration_baichuan import BaichuanConfig
 from .decoder_masks import alibi_slopes, document_mask, with_alibi
 from .modeling_decoder import Decoder, DecoderForCausalLM
 
+# The attention implementations that can apply ALiBi: as an additive mask, or from the slopes.
 ADDS_THE_MASK = ("sdpa", "eager")
 TAKES_SLOPES = "per_document"
 
 
 class BaichuanPreTrainedModel(LlamaPreTrainedModel):
+    """The settings that transformers reads from both Baichuan classes."""
+
     config: BaichuanConfig
     _no_split_modules: ClassVar = ["BaichuanDecoderLayer"]
     _can_record_outputs: ClassVar = {"hidden_states": BaichuanDecoderLayer, "attentions": BaichuanAttention}
@@ -24,6 +27,8 @@ class BaichuanPreTrainedModel(LlamaPreTrainedModel):
 
 
 class BaichuanModel(BaichuanPreTrainedModel, Decoder):
+    """Baichuan without its output layer."""
+
     def __init__(self, config: BaichuanConfig) -> None:
         super().__init__(config, (BaichuanDecoderLayer(config, index) for index in range(config.num_hidden_layers)))
         self.post_init()
@@ -35,6 +40,7 @@ class BaichuanModel(BaichuanPreTrainedModel, Decoder):
         position_ids: torch.Tensor | None,
         cache: Cache | None,
     ) -> dict[str, Any]:
+        """Add ALiBi to the attention keywords, if the model uses it."""
         if self.config.is_rotary:
             return super().attention_inputs(inputs_embeds, attention_mask, position_ids, cache)
 
@@ -53,7 +59,9 @@ class BaichuanModel(BaichuanPreTrainedModel, Decoder):
 
 
 class BaichuanForCausalLM(BaichuanPreTrainedModel, DecoderForCausalLM):
-    # The default behind `loss_function`. Trainer goes by `loss_type`, and so still knows that labels are shifted.
+    """Baichuan with its output layer, which is a `NormHead` in Baichuan2, and the z-loss."""
+
+    # The default of `loss_function`. Trainer reads `loss_type`, so it still knows that labels are shifted.
     _loss_function = staticmethod(cross_entropy_with_z_loss)
 
     def __init__(self, config: BaichuanConfig) -> None:
@@ -63,6 +71,6 @@ class BaichuanForCausalLM(BaichuanPreTrainedModel, DecoderForCausalLM):
         return {"z_loss_weight": float(self.config.z_loss_weight)}
 
     def set_output_embeddings(self, new_embeddings: nn.Module) -> None:
-        if self.config.norm_head and type(new_embeddings) is nn.Linear:  # What resizing builds.
+        if self.config.norm_head and type(new_embeddings) is nn.Linear:  # Resizing builds a plain layer.
             new_embeddings.__class__ = NormHead
         super().set_output_embeddings(new_embeddings)

@@ -1,4 +1,4 @@
-"""The Llama-shaped stack that Baichuan and Open-Llama fill with their own layers."""
+"""A Llama-style decoder, which Baichuan and Open-Llama subclass with their own layers."""
 
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -19,7 +19,7 @@ accepts_old_cache_name = deprecate_kwarg("past_key_values", "5.40.0", new_name="
 
 
 class Decoder(LlamaPreTrainedModel):
-    """Token ids to hidden states. A subclass adds what else it has, and then calls `post_init`."""
+    """Maps token ids to hidden states. A subclass adds its other modules, and then calls `post_init`."""
 
     def __init__(self, config: DecoderConfig, layers: Iterable[nn.Module]) -> None:
         super().__init__(config)
@@ -39,7 +39,7 @@ class Decoder(LlamaPreTrainedModel):
         position_ids: torch.Tensor | None,
         cache: Cache | None,
     ) -> dict[str, Any]:
-        """The keywords that tell every layer's attention what a token may see."""
+        """Return the keywords that tell every layer's attention which tokens each token may attend to."""
         mask = document_mask(self.config, inputs_embeds, attention_mask, position_ids, cache)
         is_first_call = cache is None or cache.get_seq_length() == 0
         if "flash" in self.config._attn_implementation and mask is None and position_ids is not None and is_first_call:
@@ -59,7 +59,7 @@ class Decoder(LlamaPreTrainedModel):
         use_cache: bool | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        """Takes `LlamaModel`'s arguments. Where `position_ids` start again, so does a document."""
+        """Run the layers, with `LlamaModel`'s arguments. A new document starts wherever `position_ids` restart."""
         if input_ids is not None and inputs_embeds is None:
             hidden = self.embed(input_ids)
         elif input_ids is None and inputs_embeds is not None:
@@ -69,7 +69,7 @@ class Decoder(LlamaPreTrainedModel):
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
 
-        # Searching the positions for boundaries that the caller has given would wait for the device.
+        # If the caller gave the boundaries, skip searching the positions, which would synchronize with the device.
         has_boundaries = (
             "cu_seq_lens_q" in kwargs and attention_mask is None and "flash" in self.config._attn_implementation
         )
@@ -97,7 +97,7 @@ class DecoderForCausalLM(LlamaPreTrainedModel, GenerationMixin):
         self.post_init()
 
     def loss_options(self) -> dict[str, Any]:
-        """Keywords for `loss_function` that come from the config."""
+        """Return the keywords for `loss_function` that come from the config."""
         return {}
 
     @accepts_old_cache_name
@@ -114,7 +114,7 @@ class DecoderForCausalLM(LlamaPreTrainedModel, GenerationMixin):
         logits_to_keep: int | torch.Tensor = 0,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        """Takes `LlamaForCausalLM`'s arguments. Where `position_ids` start again, so does a document."""
+        """Compute logits and loss, with `LlamaForCausalLM`'s arguments. `position_ids` restart at each document."""
         output = self.model(
             input_ids=input_ids,
             attention_mask=attention_mask,

@@ -18,6 +18,8 @@ from .modeling_decoder import Decoder, DecoderForCausalLM
 
 
 class OpenLlamaMLP(LlamaMLP):
+    """Llama's MLP, followed by dropout."""
+
     def __init__(self, config: OpenLlamaConfig) -> None:
         super().__init__(config)
         self.dropout = nn.Dropout(config.hidden_dropout_prob)
@@ -27,6 +29,8 @@ class OpenLlamaMLP(LlamaMLP):
 
 
 class OpenLlamaDecoderLayer(LlamaDecoderLayer):
+    """Llama's decoder layer, with `OpenLlamaMLP`."""
+
     def __init__(self, config: OpenLlamaConfig, layer_idx: int) -> None:
         # Llama's constructor would allocate and fill an MLP, only for it to be replaced.
         super(LlamaDecoderLayer, self).__init__()
@@ -37,6 +41,8 @@ class OpenLlamaDecoderLayer(LlamaDecoderLayer):
 
 
 class OpenLlamaPreTrainedModel(LlamaPreTrainedModel):
+    """Llama's initialization, except that a stable embedding starts Xavier-normal."""
+
     config: OpenLlamaConfig
     _no_split_modules: ClassVar = ["OpenLlamaDecoderLayer"]
 
@@ -51,6 +57,8 @@ class OpenLlamaPreTrainedModel(LlamaPreTrainedModel):
 
 
 class OpenLlamaModel(OpenLlamaPreTrainedModel, Decoder):
+    """Open-Llama without its output layer."""
+
     def __init__(self, config: OpenLlamaConfig) -> None:
         super().__init__(config, (OpenLlamaDecoderLayer(config, index) for index in range(config.num_hidden_layers)))
         self.embed_layer_norm = nn.LayerNorm(config.hidden_size) if config.use_stable_embedding else nn.Identity()
@@ -61,9 +69,11 @@ class OpenLlamaModel(OpenLlamaPreTrainedModel, Decoder):
 
 
 class OpenLlamaForCausalLM(OpenLlamaPreTrainedModel, DecoderForCausalLM):
+    """Open-Llama with its output layer, which may share the embedding's weight."""
+
     def __init__(self, config: OpenLlamaConfig) -> None:
         # transformers ties, saves and resizes a shared embedding under this name.
         config.tie_word_embeddings |= config.shared_input_output_embedding
         super().__init__(config, OpenLlamaModel)
-        if config.tie_word_embeddings:  # Or Trainer would call it missing at every resume.
+        if config.tie_word_embeddings:  # Otherwise Trainer reports it as missing at every resume.
             self._keys_to_ignore_on_save = {"lm_head.weight"}

@@ -25,6 +25,8 @@ L2_WRAP_WEIGHT = 0.5e-4
 
 
 class Rwkv4PreTrainedModel(PreTrainedModel):
+    """The initialization and settings that both RWKV-4 classes share."""
+
     config: Rwkv4Config
     base_model_prefix = "rwkv"
     supports_gradient_checkpointing = True
@@ -34,7 +36,7 @@ class Rwkv4PreTrainedModel(PreTrainedModel):
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
-        """The original initialisation: tiny embeddings, and blocks that start as the identity."""
+        """Apply the original initialization: tiny embeddings, and blocks that start as the identity."""
         if isinstance(module, TimeMix | ChannelMix):
             module.reset_parameters()
         elif isinstance(module, nn.Embedding):
@@ -71,11 +73,12 @@ class Rwkv4Model(Rwkv4PreTrainedModel):
         use_cache: bool | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        """
+        """Map `input_ids` (batch, time) to hidden states (batch, time, hidden).
+
         Args:
-            attention_mask: 0 at padding, which is skipped wherever it stands.
+            attention_mask: 0 at padding, which is skipped wherever it is.
             position_ids: 0 at a real token starts a new document. Other values are not read.
-            cache: The state that an earlier call returned. It is not changed: go on from the one in the output.
+            cache: The state that an earlier call returned. It is not changed: continue from the one in the output.
             use_cache: Return the state. By default it is returned in eval mode, or if one was given.
         """
         if (input_ids is None) == (inputs_embeds is None):
@@ -87,7 +90,7 @@ class Rwkv4Model(Rwkv4PreTrainedModel):
             use_cache = cache is not None or (self.config.use_cache and not self.training)
 
         stream: Any = inputs_embeds if input_ids is None else self.embeddings(with_stand_ins(input_ids, self.config))
-        stream = stream.to(torch.promote_types(stream.dtype, torch.float32))  # It outgrows fp16 in deep models.
+        stream = stream.to(torch.promote_types(stream.dtype, torch.float32))  # It overflows fp16 in deep models.
         layout = TokenLayout.of(stream, attention_mask, position_ids)
         states = []
         for index, block in enumerate(self.blocks):
@@ -141,7 +144,7 @@ class Rwkv4ForCausalLM(Rwkv4PreTrainedModel, GenerationMixin):
         logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        """The arguments of `Rwkv4Model.forward`, and:
+        """Compute the logits (batch, time, vocab) and the loss. Also takes the arguments of `Rwkv4Model.forward`.
 
         Args:
             labels: Each token predicts the label of the next real token in its document. -100 is ignored.
@@ -161,9 +164,9 @@ class Rwkv4ForCausalLM(Rwkv4PreTrainedModel, GenerationMixin):
         if self.config.head_qk_dim:
             if input_ids is None:
                 raise ValueError("headQK copies tokens, so it needs input_ids and not inputs_embeds.")
-            asking = select_positions(hidden, logits_to_keep) if isinstance(logits_to_keep, int) else hidden
+            query_states = select_positions(hidden, logits_to_keep) if isinstance(logits_to_keep, int) else hidden
             copied, window = sparse_copy_logits(
-                self.head_q(asking),
+                self.head_q(query_states),
                 self.head_k(hidden),
                 with_stand_ins(input_ids, self.config).long(),
                 TokenLayout.of(hidden, attention_mask, position_ids),
@@ -206,7 +209,10 @@ def rwkv_loss(
     report_z_loss: bool = True,
     **_: Any,
 ) -> Tensor:
-    """Cross-entropy and a penalty on the largest logit. L2Wrap is that penalty's gradient without its value."""
+    """Return the mean cross-entropy plus a penalty on the squared largest logit.
+
+    With `report_z_loss=False`, the penalty adds its gradient but not its value, which is RWKV's L2Wrap.
+    """
     logits = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
     targets = shift_labels.flatten().to(logits.device)
     labelled = targets != IGNORE_INDEX
@@ -219,6 +225,7 @@ def rwkv_loss(
 
 
 def with_stand_ins(input_ids: Tensor, config: Rwkv4Config) -> Tensor:
+    """Replace the ids that have no embedding row with their stand-ins from the config."""
     for token_id, stand_in in config.stand_ins or ():
         if token_id >= config.vocab_size:  # After a resize it has a row of its own.
             input_ids = input_ids.masked_fill(input_ids == token_id, stand_in)

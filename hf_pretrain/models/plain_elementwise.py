@@ -1,4 +1,4 @@
-"""The steps between RWKV-4's matrix products, in plain PyTorch."""
+"""The elementwise steps between RWKV-4's matmuls, in plain PyTorch."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,10 @@ from .token_layout import TokenLayout
 def plain_mix_tokens(
     hidden: Tensor, carried: Tensor | None, layout: TokenLayout, mixes: Sequence[Tensor]
 ) -> tuple[list[Tensor], Tensor]:
-    """Each token blended with its predecessor by each of `mixes`, and the last token, to carry forward."""
+    """Blend each token of `hidden` (batch, time, width) with its predecessor, once for each (1, 1, width) mix.
+
+    Also returns the last token, (batch, 1, width), which the next call takes as `carried`.
+    """
     previous, last = layout.shift(hidden, carried)
     return [previous.lerp(hidden, mix) for mix in mixes], last
 

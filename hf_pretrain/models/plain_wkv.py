@@ -17,14 +17,14 @@ DRIFT_LIMIT = 1e9
 
 
 def empty_state(batch: int, channels: int, device: torch.device | str | None = None) -> Tensor:
-    """The state before any token: numerator, denominator and best score, stacked as (batch, 3, channels)."""
+    """Return the state before any token: numerator, denominator and best score, stacked as (batch, 3, channels)."""
     state = torch.zeros(batch, 3, channels, dtype=torch.float32, device=device)
     state[:, 2] = EMPTY_SCORE
     return state
 
 
 def decay_per_token(time_decay: Tensor) -> Tensor:
-    """What one token adds to every earlier score. The cap, far past total forgetting, keeps it finite in fp32."""
+    """Return what one step adds to every earlier score, (channels,). The cap only keeps it finite in fp32."""
     return -time_decay.clamp(max=80).exp()
 
 
@@ -58,6 +58,7 @@ def plain_wkv(
             numerator, denominator, age = (x.masked_fill(fresh, 0) for x in (numerator, denominator, age))
             anchor = anchor.masked_fill(fresh, EMPTY_SCORE)
 
+        # How far this token's score is above the best earlier one.
         lead = (k - anchor) - age * decay
         output_lead, state_lead, older = lead + bonus, lead - decay, age + 1
         if mask is not None:
@@ -78,13 +79,14 @@ def plain_wkv(
 
 
 def _weights(lead: Tensor) -> tuple[Tensor, Tensor]:
-    """Weights of the past and of a token that outscores it by `lead`, scaled so that the larger is 1."""
+    """Return the weights of the past and of a token that outscores it by `lead`, scaled so that the larger is 1."""
     ahead = lead > 0
     smaller = torch.where(ahead, -lead, lead).exp()
     return smaller.where(ahead, 1), smaller.masked_fill(ahead, 1)
 
 
 def _pack_state(numerator: Tensor, denominator: Tensor, anchor: Tensor, decayed: Tensor) -> Tensor:
+    """Stack the state as (batch, 3, channels), and fold the rounding error of `anchor + decayed` into the sums."""
     score = anchor + decayed
     correction = ((anchor - score) + decayed).detach().exp()
     corrected = denominator * correction

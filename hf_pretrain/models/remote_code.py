@@ -1,4 +1,4 @@
-"""A saved model takes its source files along, so that it loads where this package is not installed."""
+"""Saves a model's source files with it, so that it loads where this package is not installed."""
 
 import copy
 import os
@@ -11,8 +11,9 @@ from transformers.dynamic_module_utils import get_relative_import_files
 
 
 class ConfigWithCode(PreTrainedConfig):
-    """Saving `configuration_x.XConfig` also saves `modeling_x`, with what it imports, and an `auto_map` to both.
+    """A config that saves its model's code.
 
+    Saving `configuration_x.XConfig` also saves `modeling_x`, with what it imports, and an `auto_map` to both.
     `register_for_auto_class` would map only the class that was saved, and would make transformers treat the installed
     classes as remote code.
     """
@@ -21,6 +22,14 @@ class ConfigWithCode(PreTrainedConfig):
         if self._auto_class is None:  # A stored map may name another project's code, which will not be saved.
             kwargs.pop("auto_map", None)
         super().__post_init__(**kwargs)
+
+    def _require_format_version(self, newest: int) -> None:
+        """Refuse a config that was saved in a newer format than this code reads."""
+        if self.format_version > newest:
+            raise ValueError(
+                f"This model has format version {self.format_version}, and this code reads up to {newest}. "
+                "Upgrade hf_pretrain."
+            )
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
         package, _, configuration = type(self).__module__.rpartition(".")

@@ -1,4 +1,4 @@
-"""What RWKV-4 remembers of the tokens it has read."""
+"""RWKV-4's recurrent state, as a transformers `Cache`."""
 
 from collections.abc import Callable
 
@@ -27,7 +27,7 @@ class Rwkv4Cache(Cache):
         return self.length
 
     def detach(self) -> "Rwkv4Cache":
-        """The same state without its history, for truncated backpropagation through time."""
+        """Return the same state without its autograd history, for truncated backpropagation through time."""
         detached = Rwkv4Cache(self.blocks, self.length)
         detached.copy_window = self.copy_window
         detached._apply(Tensor.detach)

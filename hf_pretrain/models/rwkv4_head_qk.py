@@ -2,10 +2,10 @@
 
     logits[t, ids[s]] += query[t] . key[s] / width      for the last `span` real tokens s <= t of the same document
 
-Queries go `span` at a time, so the cost is linear in the length, and decoding is the same code on one token.
+Queries are processed `span` at a time, so the cost is linear in the length, and decoding is the same code on one token.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ class CopyWindow(NamedTuple):
     """Tokens that can be copied.
 
     Their `times` come from a clock that ticks at each real token and jumps by a whole span at each new document.
-    Padding is dated a span before the start. One test of age thus covers order, span, documents and padding.
+    Padding gets the time `-span`. One comparison of times thus covers order, span, documents and padding.
     """
 
     keys: Tensor  # (batch, tokens, width)
@@ -26,11 +26,13 @@ class CopyWindow(NamedTuple):
     times: Tensor  # (batch, tokens)
 
     def after(self, earlier: "CopyWindow | None") -> "CopyWindow":
+        """Return `earlier` followed by these tokens."""
         if earlier is None:
             return self
         return CopyWindow(*[torch.cat(pair, dim=1) for pair in zip(earlier, self, strict=True)])
 
     def newest(self, count: int) -> "CopyWindow":
+        """Keep the `count` most recent tokens."""
         if self.times.shape[1] <= count:
             return self
         times, index = self.times.topk(count)
@@ -44,6 +46,7 @@ class SparseLogits(NamedTuple):
     values: Tensor  # (batch, tokens, entries)
 
     def dense(self, vocab_size: int) -> Tensor:
+        """Return the term as a (batch, tokens, vocab) tensor."""
         values = self.values.to(torch.promote_types(self.values.dtype, torch.float32))  # A common token sums many.
         return values.new_zeros(*values.shape[:-1], vocab_size).scatter_add_(-1, self.ids, values)
 
@@ -58,7 +61,10 @@ def sparse_copy_logits(
     span: int,
     vocab_size: int,
 ) -> tuple[SparseLogits, CopyWindow | None]:
-    """The term to add to the logits, and the window to carry forward. `queries` may cover only the last tokens."""
+    """Return the term to add to the logits, and the window to carry into the next call.
+
+    `keys` are (batch, time, width) and `ids` (batch, time). `queries` are like `keys`, or cover only the last tokens.
+    """
     ticks = torch.ones_like(ids) if layout.mask is None else layout.mask.long()
     if layout.reset is not None:
         ticks = ticks + span * layout.reset
@@ -67,17 +73,18 @@ def sparse_copy_logits(
         clock = clock + window.times.amax(1, keepdim=True).clamp(min=0)
     times = clock if layout.mask is None else clock.masked_fill(~layout.mask, -span)
 
-    if unasked := ids.shape[1] - queries.shape[1]:
-        window = CopyWindow(keys[:, :unasked], ids[:, :unasked], times[:, :unasked]).after(window).newest(span)
+    skipped = ids.shape[1] - queries.shape[1]  # The leading tokens, which have no query.
+    if skipped:
+        window = CopyWindow(keys[:, :skipped], ids[:, :skipped], times[:, :skipped]).after(window).newest(span)
 
     terms = []
-    chunks = [tensor[:, unasked:].split(span, dim=1) for tensor in (clock[..., None], keys, ids, times)]
+    chunks = [tensor[:, skipped:].split(span, dim=1) for tensor in (clock[..., None], keys, ids, times)]
     for query, now, *tokens in zip((queries / queries.shape[-1]).split(span, dim=1), *chunks, strict=True):
         window = CopyWindow(*tokens).after(window)
         then = window.times[:, None]
         scores = (query @ window.keys.mT).masked_fill((then > now) | (then <= now - span), 0)
         term = SparseLogits(window.ids[:, None].expand_as(scores), scores)
-        if vocab_size <= min(span, ids.shape[1]):  # With characters, an entry for each is the shorter list.
+        if vocab_size <= min(span, ids.shape[1]):  # A small vocabulary has fewer entries than the window.
             totals = term.dense(vocab_size)
             term = SparseLogits(torch.arange(vocab_size, device=ids.device).expand_as(totals), totals)
         terms.append(term)
@@ -85,23 +92,14 @@ def sparse_copy_logits(
     return SparseLogits(*map(_join_in_time, zip(*terms, strict=True))), window
 
 
-def copy_logits(
-    queries: Tensor,
-    keys: Tensor,
-    ids: Tensor,
-    layout: TokenLayout,
-    window: CopyWindow | None,
-    *,
-    span: int,
-    vocab_size: int,
-) -> tuple[Tensor, CopyWindow | None]:
-    """`sparse_copy_logits`, with the term as a (batch, tokens, vocabulary) tensor."""
-    term, window = sparse_copy_logits(queries, keys, ids, layout, window, span=span, vocab_size=vocab_size)
+def copy_logits(*inputs: Any, vocab_size: int, **options: Any) -> tuple[Tensor, CopyWindow | None]:
+    """Call `sparse_copy_logits`, and return its term as a (batch, tokens, vocab) tensor."""
+    term, window = sparse_copy_logits(*inputs, vocab_size=vocab_size, **options)
     return term.dense(vocab_size), window
 
 
 def _join_in_time(parts: tuple[Tensor, ...]) -> Tensor:
-    """Shorter windows are padded with entries that add 0 to token 0."""
+    """Concatenate chunks along time. Those with fewer entries are padded with entries that add 0 to token 0."""
     if len(parts) == 1:
         return parts[0]
     entries = max(part.shape[2] for part in parts)

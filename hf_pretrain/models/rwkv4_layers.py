@@ -21,23 +21,24 @@ except ImportError:
     from .plain_wkv import plain_wkv as wkv  # type: ignore[assignment]
 
 # On a CPU a block takes a long batch in segments, whose widest tensor has about this many elements. The allocator
-# reuses memory of that size, but asks the system anew for anything larger, which doubles the time of a step.
+# reuses memory of that size, but maps fresh pages for anything larger, which doubles the time of a step.
 SEGMENT_ELEMENTS = 2**22
 
 
 def linear(in_features: int, out_features: int, *, init_scale: float) -> nn.Linear:
-    """A plain `nn.Linear`, as adapters and quantisers expect, that notes the scale of its orthogonal initialisation."""
+    """Build a plain `nn.Linear`, as adapters and quantizers expect, and note the scale of its initialization on it."""
     layer = nn.Linear(in_features, out_features, bias=False)
     layer.init_scale = init_scale  # type: ignore[assignment]
     return layer
 
 
 def channel_ramp(width: int, device: torch.device) -> Tensor:
+    """Return values that rise evenly from 0 towards 1, (width,)."""
     return torch.arange(width, dtype=torch.float32, device=device) / width
 
 
 class StreamNorm(nn.LayerNorm):
-    """Reads the residual stream in its own precision, which is at least fp32, and answers in that of the weights."""
+    """A LayerNorm that computes in the residual stream's dtype (fp32 or wider), and returns its weights' dtype."""
 
     def __init__(self, config: Rwkv4Config) -> None:
         super().__init__(config.hidden_size, eps=config.layer_norm_epsilon)
@@ -66,7 +67,7 @@ class TimeMix(nn.Module):
         self.output = linear(inner, width, init_scale=0)
 
     def reset_parameters(self) -> None:
-        """Deeper layers remember for longer, and take less from the previous token."""
+        """Set the original initial values: deeper layers decay more slowly, and take less from the previous token."""
         layers, inner = self.config.num_hidden_layers, self.key.out_features
         depth, remaining = self.layer_idx / max(layers - 1, 1), 1 - self.layer_idx / layers
         channel = torch.arange(inner, dtype=torch.float32, device=self.time_decay.device)
@@ -80,6 +81,7 @@ class TimeMix(nn.Module):
     def forward(
         self, hidden: Tensor, last: Tensor | None, state: Tensor | None, layout: TokenLayout
     ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the update (batch, time, hidden), the last token (batch, 1, hidden) and the new WKV state."""
         mixes = self.time_mix_key, self.time_mix_value, self.time_mix_receptance
         (for_key, for_value, for_gate), last = mix_tokens(hidden, last, layout, mixes)
         key, value, gate = self.key(for_key), self.value(for_value), self.receptance(for_gate)
@@ -114,6 +116,8 @@ class ChannelMix(nn.Module):
 
 
 class Rwkv4Block(GradientCheckpointingLayer):
+    """A time-mix and a channel-mix, each added to the residual stream. The first block also normalizes its input."""
+
     def __init__(self, config: Rwkv4Config, layer_idx: int) -> None:
         super().__init__()
         first = layer_idx == 0
@@ -134,7 +138,11 @@ class Rwkv4Block(GradientCheckpointingLayer):
         *,
         layout: TokenLayout,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """The stream and the state go in and out flat, because reentrant checkpointing sees no nested tensors."""
+        """Return the new stream and state, as a flat tuple because reentrant checkpointing sees no nested tensors.
+
+        `stream` is (batch, time, hidden). `last_ln1` and `last_ln2` are the two norms' outputs for the previous token,
+        (batch, 1, hidden), and `wkv_state` is (batch, 3, attention_hidden_size).
+        """
         state = last_ln1, last_ln2, wkv_state
         length = max(SEGMENT_ELEMENTS // (max(len(stream), 1) * self.feed_forward.key.out_features), 64)
         sharded = hasattr(self.ln1.weight, "ds_id")  # Under ZeRO-3 all processes must call a layer equally often.
@@ -155,6 +163,7 @@ class Rwkv4Block(GradientCheckpointingLayer):
         wkv_state: Tensor | None,
         layout: TokenLayout,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Run the block on one segment, with the arguments and results of `forward`."""
         if self.pre_ln is not None:
             stream = self.pre_ln(stream).to(stream.dtype)
 

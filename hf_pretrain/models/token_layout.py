@@ -1,4 +1,4 @@
-"""Where the padding and the document boundaries of a batch are, and which tokens are therefore neighbours."""
+"""Finds each token's predecessor in a batch that has padding or packed documents."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ IGNORE_INDEX = -100
 
 
 class TokenLayout(NamedTuple):
-    """Worked out once for a forward pass. A field that is None costs the layers nothing."""
+    """A batch's padding and document boundaries, computed once per forward pass. None means there are none."""
 
     mask: Tensor | None  # (batch, time): true at real tokens
     reset: Tensor | None  # (batch, time): true at real tokens that start a document
@@ -18,6 +18,7 @@ class TokenLayout(NamedTuple):
 
     @classmethod
     def of(cls, inputs: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> "TokenLayout":
+        """Compute the layout of `inputs` (batch, time, ...) from the mask and positions that `forward` was given."""
         batch, time = inputs.shape[:2]
         mask = reset = last_real = None
         if attention_mask is not None:
@@ -35,7 +36,7 @@ class TokenLayout(NamedTuple):
         return cls(mask, reset, last_real)
 
     def segment(self, start: int, length: int) -> "TokenLayout":
-        """The layout of these tokens alone. What came before them arrives as a carried state."""
+        """Return the layout of a slice of the time axis. Earlier tokens reach it only through the carried state."""
         stop = start + length
         return TokenLayout(
             None if self.mask is None else self.mask[:, start:stop],
@@ -44,7 +45,11 @@ class TokenLayout(NamedTuple):
         )
 
     def shift(self, hidden: Tensor, carried: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Each token's predecessor in its document (zeros for the first), and the last token, to carry forward."""
+        """Return each token's predecessor in its document (zeros for the first), and the last real token.
+
+        `hidden` and the predecessors are (batch, time, width). `carried`, the last token of the previous call, and the
+        new last token are (batch, 1, width).
+        """
         first = torch.zeros_like(hidden[:, :1]) if carried is None else carried.to(hidden.dtype)
         shifted = torch.cat([first, hidden], dim=1)
         if self.last_real is not None:
@@ -52,14 +57,14 @@ class TokenLayout(NamedTuple):
         previous, last = shifted[:, :-1], shifted[:, -1:]
         if self.reset is not None:
             previous = previous.masked_fill(self.reset.to(hidden.device)[..., None], 0)
-        return previous, last.clone()  # A view would keep the whole sequence alive in the cache.
+        return previous, last.clone()  # A view would keep the full sequence alive in the cache.
 
     def next_labels(self, labels: Tensor) -> Tensor:
-        """What each token predicts: the label of the next real token, if that is in the same document."""
+        """Return each token's target, (batch, time): the label of the next real token if it is in the same document."""
         if self.reset is not None:
             labels = labels.masked_fill(self.reset, IGNORE_INDEX)
         if self.mask is None or self.last_real is None:
             return F.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
-        # Real tokens hand their labels to their predecessors. Column 0 takes those that nobody predicts.
+        # Scatter each real token's label to its predecessor. Column 0 collects those that have none, and is dropped.
         predecessor = self.last_real[:, :-1] * self.mask
         return torch.full_like(self.last_real, IGNORE_INDEX).scatter(1, predecessor, labels)[:, 1:]

@@ -9,25 +9,17 @@ from tokenizers import Tokenizer, decoders
 from tokenizers.models import BPE
 from transformers import BatchEncoding, TokenizersBackend
 
+from .tokenization_sentencepiece import GENERAL_ROUTE_OPTIONS
+
 SPECIAL_TOKENS = {"pad_token": "<pad>", "eos_token": "<eos>", "unk_token": "<unk>"}
 
-# From this many characters on, a call looks its ids up in a table. The general route keeps offsets and a string for
-# every token, which a whole corpus cannot afford.
+# From this many characters on, a call looks its ids up in a table. The stock code keeps offsets and a string for
+# every token, which takes too much memory for a corpus.
 LONG_TEXT = 2**16
-GENERAL_ROUTE_OPTIONS = (
-    "text_pair",
-    "is_split_into_words",
-    "return_token_type_ids",
-    "return_overflowing_tokens",
-    "return_special_tokens_mask",
-    "return_offsets_mapping",
-    "return_length",
-    "sanitize_control_tokens",
-)
 
 
 class CharTokenizer(TokenizersBackend):
-    """Characters come first, then the pad, EOS and unknown tokens.
+    """One token for each character. Characters have the first ids, then the pad, EOS and unknown tokens.
 
     Encoding adds nothing, and text that spells a special token stays text. It is saved as an ordinary
     `tokenizer.json`: a BPE model without merges.
@@ -37,7 +29,7 @@ class CharTokenizer(TokenizersBackend):
 
     @classmethod
     def from_text(cls, text: str | Iterable[str]) -> Self:
-        """A tokenizer for the characters of `text`, or of its chunks, numbered in code-point order."""
+        """Build a tokenizer for the characters of `text`, or of its chunks, numbered in code-point order."""
         seen: set[str] = set()
         for chunk in [text] if isinstance(text, str) else text:
             seen.update(chunk)
@@ -45,7 +37,7 @@ class CharTokenizer(TokenizersBackend):
 
     @classmethod
     def from_characters(cls, characters: Sequence[str]) -> Self:
-        """A tokenizer that numbers `characters` in the order given."""
+        """Build a tokenizer that numbers `characters` in the order given."""
         if not characters or len(set(characters)) < len(characters):
             raise ValueError("A vocabulary needs at least one character, and no character twice.")
         for character in characters:
@@ -64,6 +56,7 @@ class CharTokenizer(TokenizersBackend):
         return "".join(self.convert_ids_to_tokens(list(range(self.vocab_size - len(SPECIAL_TOKENS)))))
 
     def _encode_plus(self, text: Any, **options: Any) -> BatchEncoding:
+        """Encode long plain text with a table from code point to id, and anything else as the base class does."""
         texts = [text] if isinstance(text, str) else text
         if not self._can_look_up(texts, options):
             return super()._encode_plus(text, **options)
@@ -79,6 +72,7 @@ class CharTokenizer(TokenizersBackend):
         return BatchEncoding(data, tensor_type=options.get("return_tensors"))
 
     def _can_look_up(self, texts: Any, options: dict[str, Any]) -> bool:
+        """Return whether the input is long enough for the table, and the options ask only for plain ids."""
         return (
             isinstance(texts, list | tuple)
             and all(isinstance(text, str) for text in texts)
@@ -94,4 +88,5 @@ class CharTokenizer(TokenizersBackend):
 
 
 def code_points(text: str) -> np.ndarray:
+    """Return each character's code point, as an array of shape (len(text),)."""
     return np.frombuffer(text.encode("utf-32-le"), dtype="<u4")

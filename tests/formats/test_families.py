@@ -1,4 +1,4 @@
-"""A family that is defined outside the package gets loading, converting and planning by registering itself."""
+"""A family that is defined outside the package is loaded, converted and split by registering itself."""
 
 import pytest
 import torch

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer, LlamaConfig
 from hf_pretrain import InputError, OpenLlamaConfig, SentencePieceTokenizer
 from hf_pretrain.formats import sentencepiece_training
 from hf_pretrain.formats.sentencepiece_file import NORMALIZER, fields_of
-from hf_pretrain.formats.sentencepiece_stock import to_stock_tokenizer
+from hf_pretrain.formats.sentencepiece_to_json import to_stock_tokenizer
 from hf_pretrain.formats.sentencepiece_training import sample_passages, train_sentencepiece
 from hf_pretrain.formats.tokenizers import load_tokenizer
 

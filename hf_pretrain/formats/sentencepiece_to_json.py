@@ -1,4 +1,4 @@
-"""A sentencepiece tokenizer as a `tokenizer.json`, which loads without this package."""
+"""Converts a sentencepiece tokenizer to a `tokenizer.json`, which loads without this package."""
 
 import random
 
@@ -9,8 +9,8 @@ from hf_pretrain.errors import notify_once
 from hf_pretrain.formats.sentencepiece_file import NORMAL, USER_DEFINED, SentencePieceSettings
 from hf_pretrain.models.tokenization_sentencepiece import SentencePieceTokenizer
 
-SPACE = "\u2581"
-# Where imitations of sentencepiece tend to differ.
+SPACE = "\u2581"  # How sentencepiece writes a space.
+# Texts on which other implementations tend to differ from sentencepiece.
 PROBES = (
     "",
     " ",
@@ -27,7 +27,7 @@ PROBES = (
 
 
 def to_stock_tokenizer(tokenizer: SentencePieceTokenizer) -> PreTrainedTokenizerBase:
-    """The two are compared on probes, and a difference gets a notice."""
+    """Return an equivalent stock tokenizer. The two are compared on probe texts, and a difference gets a notice."""
     settings = SentencePieceSettings.parse(tokenizer.sp_model.serialized_model_proto())
     if settings.algorithm not in ("bpe", "unigram"):
         notify_once(
@@ -51,7 +51,8 @@ def to_stock_tokenizer(tokenizer: SentencePieceTokenizer) -> PreTrainedTokenizer
     stock.backend_tokenizer.post_processor = framing(tokenizer)
 
     probes = probes_for(tokenizer)
-    if differing := [text for text in probes if stock.encode(text) != tokenizer.encode(text)]:
+    differing = [text for text in probes if stock.encode(text) != tokenizer.encode(text)]
+    if differing:
         notify_once(
             f"The written tokenizer.json gives other ids than sentencepiece on {len(differing)} of {len(probes)} probe "
             f"texts, such as {min(differing, key=len)!a}. For sentencepiece's own ids, use the source's tokenizer."
@@ -60,6 +61,7 @@ def to_stock_tokenizer(tokenizer: SentencePieceTokenizer) -> PreTrainedTokenizer
 
 
 def build_backend(tokenizer: SentencePieceTokenizer, settings: SentencePieceSettings) -> Tokenizer:
+    """Build a BPE or unigram `Tokenizer` with the same pieces, normalization and decoding."""
     pieces = tokenizer.sp_model.id_to_piece(list(range(tokenizer.vocab_size)))
     scores = [tokenizer.sp_model.get_score(index) for index in range(len(pieces))]
     typed = list(zip(pieces, scores, settings.piece_types, strict=True))
@@ -76,7 +78,7 @@ def build_backend(tokenizer: SentencePieceTokenizer, settings: SentencePieceSett
             ignore_merges=bool(symbols),  # No merge leads to a user-defined symbol.
         )
     else:
-        # So that text which spells a special or a byte piece matches it only for lack of any other piece.
+        # Special and byte pieces get the lowest score, so text that spells one matches it only as a last resort.
         lowest = min(scores) - 1e3
         vocabulary = [(piece, score if kind in (NORMAL, USER_DEFINED) else lowest) for piece, score, kind in typed]
         model = models.Unigram(vocabulary, unknown, settings.byte_fallback)
@@ -84,8 +86,8 @@ def build_backend(tokenizer: SentencePieceTokenizer, settings: SentencePieceSett
     backend = Tokenizer(model)
     backend.normalizer = normalizer_for(settings)
     if symbols:
-        spelt_out = ("".join(f"\\x{{{ord(character):x}}}" for character in symbol) for symbol in symbols)
-        backend.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(spelt_out)), "isolated")
+        escaped = ("".join(f"\\x{{{ord(character):x}}}" for character in symbol) for symbol in symbols)
+        backend.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(escaped)), "isolated")
     strip = [decoders.Strip(" ", left=1)] if settings.add_dummy_prefix else []
     backend.decoder = decoders.Sequence(
         [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
@@ -94,7 +96,7 @@ def build_backend(tokenizer: SentencePieceTokenizer, settings: SentencePieceSett
 
 
 def merges_of(scores: dict[str, float]) -> list[tuple[str, str]]:
-    """sentencepiece joins any two neighbours that spell a piece, the piece with the best score first."""
+    """Derive BPE merges from piece scores: any two pieces that spell a third, the best-scoring result first."""
     return [
         (piece[:cut], piece[cut:])
         for piece in sorted(scores, key=scores.__getitem__, reverse=True)
@@ -104,6 +106,7 @@ def merges_of(scores: dict[str, float]) -> list[tuple[str, str]]:
 
 
 def normalizer_for(settings: SentencePieceSettings) -> normalizers.Normalizer:
+    """Reproduce sentencepiece's normalization: its character map, whitespace handling and leading space."""
     steps: list[normalizers.Normalizer] = []
     if settings.character_map:
         steps.append(normalizers.Precompiled(settings.character_map))
@@ -115,6 +118,7 @@ def normalizer_for(settings: SentencePieceSettings) -> normalizers.Normalizer:
 
 
 def framing(tokenizer: SentencePieceTokenizer) -> processors.TemplateProcessing:
+    """Return a post-processor that adds BOS and EOS where `tokenizer` does."""
     before = [tokenizer.bos_token] if tokenizer.add_bos_token else []
     after = [tokenizer.eos_token] if tokenizer.add_eos_token else []
     return processors.TemplateProcessing(
@@ -125,7 +129,7 @@ def framing(tokenizer: SentencePieceTokenizer) -> processors.TemplateProcessing:
 
 
 def probes_for(tokenizer: SentencePieceTokenizer) -> list[str]:
-    """The hard cases, each added token in context, and random runs of the tokenizer's own pieces."""
+    """Return the texts to compare on: `PROBES`, each added token in context, and random runs of pieces."""
     draws = random.Random(0)
     runs = [draws.choices(range(tokenizer.vocab_size), k=20) for _ in range(200)]
     added = [f"a{token}b {token} c" for token in tokenizer.get_added_vocab()]
