@@ -34,12 +34,8 @@ from hf_pretrain.runs.presets import (
 
 Names = tuple[str, ...]
 
-_POSITIVE = (
-    "per_device_train_batch_size",
-    "per_device_eval_batch_size",
-    "gradient_accumulation_steps",
-    "num_train_epochs",
-)
+_BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size")
+_POSITIVE = (*_BATCH_SIZES, "gradient_accumulation_steps", "num_train_epochs")
 _NOT_NEGATIVE = ("learning_rate", "weight_decay", "seed", "data_seed", "dataloader_num_workers")
 # Names from other tools, which spelling alone would not match to ours in a "did you mean".
 _USUAL_SHORTHAND = {"lr": "learning_rate", "batch_size": "per_device_train_batch_size", "epochs": "num_train_epochs"}
@@ -97,16 +93,16 @@ def parse_arguments(
     merged = functools.partial(merge, mutually_exclusive=options_class.mutually_exclusive)
     own_recipe = recipe_of(default_config) or recipe
     parser = _Parser(options_class, own_recipe)
-    output = {"output_dir": f"runs/{recipe}"}
+    output, default_files = {"output_dir": f"runs/{recipe}"}, list(lineage(default_config))
     # These defaults are only shown by --help. Those that apply depend on --use_cpu, which is not known yet.
-    parser.set_defaults(**merged([output, *parser.read_layers(lineage(default_config), torch.cuda.is_available())]))
+    parser.set_defaults(**merged([output, *parser.read_layers(default_files, torch.cuda.is_available())]))
     flags = parser.read_flags(argv)
     config_files = list(lineage(flags["config"])) if flags.get("config") else []
     if config_files:
         _check_recipe(flags["config"], config_files[-1], own_recipe)
 
     on_gpu = torch.cuda.is_available() and not parser.asks_for_cpu(flags, config_files)
-    defaults = [output, *parser.read_layers(lineage(default_config), on_gpu)]
+    defaults = [output, *parser.read_layers(default_files, on_gpu)]
     chosen = [*parser.read_layers(config_files, on_gpu), flags]
     for source in filter(None, (deepspeed_layer, translate)):
         layer = {name: parser.convert(name, setting) for name, setting in source(merged(chosen)).items()}
@@ -175,15 +171,15 @@ class _Parser(HfArgumentParser):
         """Check and convert a file's value as the flag of the same name would be."""
         actions = {action.dest: action for action in reversed(self._actions) if action.dest not in ("help", "config")}
         if name not in actions:
-            raise InputError(
-                f"{setting.place}: {name} is not an option.{did_you_mean(_USUAL_SHORTHAND.get(name, name), actions)}"
-            )
+            suggestion = did_you_mean(_USUAL_SHORTHAND.get(name, name), actions)
+            raise InputError(f"{setting.place}: {name} is not an option.{suggestion}")
         action, value = actions[name], setting.value
         hint = next(str(hints[name]) for hints in self._type_hints if name in hints)
         if value is None or (isinstance(value, dict) and "dict" in hint):
             return value
         # Start from the text as written: YAML would read `no` as False, `1.10` as 1.1 and `0100` as 64.
-        written = value if setting.written is None or (isinstance(value, bool) and "bool" in hint) else setting.written
+        is_switch = isinstance(value, bool) and "bool" in hint
+        written = value if is_switch or setting.written is None else setting.written
         try:
             if isinstance(written, list) and "list" in hint:
                 return [_convert_one(action, item) for item in written]

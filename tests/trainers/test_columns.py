@@ -186,7 +186,7 @@ def test_text_starts_with_one_bos(route, trainer_for):
     assert_trains_and_evaluates_on(expected, trainer_for(route, rows))
 
 
-# Entries of the token cache from before masks, boundaries and a repeated BOS were heeded.
+# Entries of the token cache from before masks, boundaries and a repeated BOS were handled.
 
 
 def write_legacy_entry(corpus, tokenizer):

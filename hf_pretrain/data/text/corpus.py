@@ -25,7 +25,7 @@ from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, choose_held
 from hf_pretrain.data.text.tokenizing import Encoder, LengthFilter, map_in_order
 from hf_pretrain.errors import InputError, collecting_notices, notify_once
 from hf_pretrain.files import cache
-from hf_pretrain.files.finding import PathLike
+from hf_pretrain.files.finding import PathLike, as_list
 
 _BATCH_CHARACTERS = 1 << 20
 _KEEP_EVERYTHING = LengthFilter()
@@ -43,7 +43,7 @@ class Corpus:
     def __init__(
         self, paths: PathLike | Sequence[PathLike], *, weights: Sequence[float] | None = None, **reading: Any
     ) -> None:
-        paths = [paths] if isinstance(paths, str | os.PathLike) else paths
+        paths = as_list(paths)
         if not paths:
             raise InputError("No data was given. Name at least one file or folder.")
         if weights is not None and (len(weights) != len(paths) or not all(0 < w < math.inf for w in weights)):

@@ -84,10 +84,8 @@ class _SourcePosition:
 class _Mixture(Reader):
     """Interleaves sources by reading from the one that is furthest behind its weight, which by default is its size."""
 
-    def __init__(
-        self, stream: CorpusStream, worker_shard: WorkerShard, seed: int | None, epoch: int, cursor: Any
-    ) -> None:
-        self.stream, self.worker_shard, self.seed, self.epoch = stream, worker_shard, seed, epoch
+    def __init__(self, stream: CorpusStream, worker: WorkerShard, seed: int | None, epoch: int, cursor: Any) -> None:
+        self.stream, self.worker, self.seed, self.epoch = stream, worker, seed, epoch
         self.positions = [_SourcePosition(**position) for position in cursor or [{}] * len(stream.sources)]
         self.dropped = Counter()
 
@@ -110,9 +108,8 @@ class _Mixture(Reader):
             else:
                 # A weighted source repeats, unless it gave this worker no tokens.
                 again = stream.weights is not None and position.tokens > position.tokens_before_round
-                positions[source] = _SourcePosition(
-                    position.rounds + 1, 0, 0, position.tokens, position.tokens, open=again
-                )
+                rounds_done, tokens = position.rounds + 1, position.tokens
+                positions[source] = _SourcePosition(rounds_done, tokens=tokens, tokens_before_round=tokens, open=again)
                 rounds[source] = self._read_round(source)
 
     def _read_round(self, source: int) -> Iterator[Raw]:
@@ -121,7 +118,7 @@ class _Mixture(Reader):
         if self.seed is not None:
             order = np.random.default_rng([self.seed, self.epoch, source, position.rounds]).permutation(len(shards))
             shards = [shards[index] for index in order]
-        for share in itertools.islice(_shares(shards, self.worker_shard), position.share, None):
+        for share in itertools.islice(_shares(shards, self.worker), position.share, None):
             for number, raw in share.shard.read(self.stream.options, self.dropped, position.entry, share.holds):
                 position.entry = number
                 yield raw

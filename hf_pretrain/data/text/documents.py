@@ -4,7 +4,7 @@ import copy
 import hashlib
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -58,7 +58,7 @@ class Documents:
             parts = [self._arrow_lengths(table) for table in self.dataset.iter(batch_size=10_000)]
         else:
             self.dataset = dataset
-            parts = [self._lengths_of(_checked_examples(dataset))]
+            parts = [self._lengths_of(dataset[index] for index in range(len(dataset)))]
         nothing = np.zeros(0, dtype=np.int64)
         self.lengths = np.concatenate([nothing, *(lengths for lengths, _ in parts)])
 
@@ -128,7 +128,7 @@ class Documents:
         """Return the length of each document, and the number of documents in each example."""
         lengths, counts = [], []
         for example in examples:
-            documents = documents_in(Example.read(example, self._legacy), self._split)
+            documents = read_documents([example], self._split, self._legacy)
             lengths += [len(document.input_ids) for document in documents]
             counts.append(len(documents))
         return np.array(lengths, dtype=np.int64), np.array(counts, dtype=np.int64)
@@ -207,13 +207,6 @@ def open_tokens(entry: Path, digest: str) -> Documents:
         return Documents(Dataset.from_file(str(entry / _TOKENS)), digest)
     except (OSError, ValueError):
         raise InputError(f"{entry}: this entry of the token cache is damaged. Delete the folder.") from None
-
-
-def _checked_examples(dataset: Any) -> Iterator[Any]:
-    for index in range(len(dataset)):
-        example = dataset[index]
-        notify_of_ignored_columns(example)
-        yield example
 
 
 def _is_plain_arrow(dataset: Any) -> bool:

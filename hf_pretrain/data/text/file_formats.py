@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TextIO
 from hf_pretrain.data.text.layouts import BrokenRecord, DamagedFile, Record
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.finding import data_suffix
+from hf_pretrain.files.guesswork import guess_encoding
 from hf_pretrain.files.text import DAMAGED_ARCHIVE, find_fault, open_text
 
 LONGEST_DOCUMENT = 2**25
@@ -39,6 +40,7 @@ def read_entries(path: Path, encoding: str | None, whole_file: bool) -> Entries:
     suffix = data_suffix(path)
     if suffix in (".parquet", ".arrow"):
         return Entries(_table_rows(path, suffix), _decode_row, "row")
+    encoding = guess_encoding(path, encoding)
     if suffix not in (".txt", ".jsonl", ".ndjson"):
         suffix = _guess_suffix(path, encoding, suffix)
     if suffix == ".json":

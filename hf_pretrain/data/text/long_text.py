@@ -17,6 +17,7 @@ from hf_pretrain.data.text.windows import TokenSequence
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.finding import PathLike, data_suffix, find_files
+from hf_pretrain.files.guesswork import guess_encoding
 from hf_pretrain.files.text import read_chunks
 
 _CONTEXT = 512  # Characters on each side of a cut that may influence the tokens next to it.
@@ -77,7 +78,7 @@ class LongText:
         empty = True
         with tqdm(desc=activity, unit=" characters", unit_scale=True, delay=2) as progress:
             for path in self.files:
-                for chunk in read_chunks(path, self.encoding):
+                for chunk in read_chunks(path, guess_encoding(path, self.encoding)):
                     empty = empty and chunk.isspace()
                     progress.update(len(chunk))
                     yield chunk

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from huggingface_hub.errors import StrictDataclassError
 
-from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.errors import InputError, check_range, did_you_mean, notify_once
 from hf_pretrain.files.settings import Setting, read_settings
 from hf_pretrain.formats.reading import explained, require_fit
 from hf_pretrain.models.configuration_open_llama import OpenLlamaConfig
@@ -125,8 +125,10 @@ def _training_settings(path: Path) -> dict[str, Setting]:
     }
     for key, name in [("train.num_training_steps", "max_steps"), ("train.num_warmup_steps", "warmup_steps")]:
         if key in keys:  # The original counts micro-batches.
-            accumulation = _count(keys.get("train.gradient_accumulation_steps", Setting(1, "")), at_least=1)
-            found[name] = math.ceil(_count(keys[key], at_least=0) / accumulation)
+            accumulation = values.get("train.gradient_accumulation_steps", 1)
+            check_range(f"{path}: train.gradient_accumulation_steps", accumulation, float, at_least=1)
+            check_range(f"{keys[key].place}: {key}", values[key], float, at_least=0)
+            found[name] = math.ceil(values[key] / accumulation)
     if ckpt := values.get("train.ckpt"):
         found["ckpt" if Path(str(ckpt)).suffix in (".pth", ".pt", ".bin") else "model_name_or_path"] = ckpt
     if values.get("train.use_lora") and values.get("train.weight_decay"):
@@ -146,13 +148,6 @@ def _read_keys(path: Path) -> dict[str, Setting]:
         if key not in known:
             raise InputError(f"{setting.place}: {key} is not a key of Open-Llama's.{did_you_mean(key, known)}")
     return keys
-
-
-def _count(setting: Setting, at_least: int) -> float:
-    """Return a setting's value, which must be a finite number of `at_least` or more."""
-    if not isinstance(setting.value, int | float) or not at_least <= setting.value < math.inf:
-        raise InputError(f"{setting.place}: {setting.value!r} must be a number, of at least {at_least}.")
-    return setting.value
 
 
 def _long_documents(values: Mapping[str, Any], path: Path) -> str:

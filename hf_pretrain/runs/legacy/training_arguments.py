@@ -10,7 +10,7 @@ from typing import Any
 from transformers import TrainingArguments
 from transformers.integrations import is_tensorboard_available
 
-from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.errors import InputError, check_range, did_you_mean, notify_once
 
 _RENAMED = {
     "evaluation_strategy": "eval_strategy",
@@ -55,8 +55,7 @@ def _translate_names(keywords: dict[str, Any]) -> Iterator[str]:
         _set(keywords, "train_sampling_strategy", "group_by_length", "group_by_length")
         yield 'group_by_length=True is now train_sampling_strategy="group_by_length".'
     if ratio := keywords.pop("warmup_ratio", 0):
-        if not 0 < ratio <= 1:
-            raise InputError(f"warmup_ratio is {ratio}, but must be from 0 to 1.")
+        check_range("warmup_ratio", ratio, at_least=0, at_most=1)
         if keywords.get("warmup_steps"):
             yield "warmup_ratio is left out: warmup_steps overrides it, as it always did."
         else:
