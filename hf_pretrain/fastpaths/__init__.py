@@ -1,1 +1,1 @@
-"""Running a stock model faster, by paths that are first proved exact for it."""
+"""Runs a stock model faster. Each fast path is first checked to be exact for the model, or else it falls back."""

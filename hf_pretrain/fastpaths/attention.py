@@ -1,4 +1,4 @@
-"""Per-document attention in a stock model, through the attention interface, and the proof that it is exact."""
+"""Per-document attention in a stock model, through the attention interface, and the check that it is exact."""
 
 import math
 import re
@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from transformers.masking_utils import sdpa_mask
 
 from hf_pretrain.errors import notify_once
-from hf_pretrain.fastpaths.batches import mask_for_the_loss_alone
+from hf_pretrain.fastpaths.batches import FLASH_KEYWORDS, mask_for_loss_only
+from hf_pretrain.fastpaths.internals import attention_name, registered_mask_function, using_attention
 from hf_pretrain.fastpaths.patching import swapped
 from hf_pretrain.fastpaths.probe import PROBE_LENGTHS, Obstacle, Probe, obstacle_to
 from hf_pretrain.ops import DocumentLayout, document_attention
@@ -23,11 +24,12 @@ IMPLEMENTATION = "per_document"
 FLASH_WITH_DROPOUT = "flash_attention_2"
 _MASKED_WINDOW = "_masked_window"
 _PROBE_ROWS = 2  # Flash attention treats a single row specially.
-_DEFAULT_IMPLEMENTATIONS = (None, "eager", "sdpa")
+_DEFAULT_IMPLEMENTATIONS = ("None", "eager", "sdpa")
+# Config fields for the number of keys that a sparse attention selects.
 _KEY_BUDGETS = ("keep_window_size", "index_topk", "indexer_budget")
 _ATTENTION_DROPOUT = re.compile("(attention|attn).*drop")
-# Models hand their own keywords down to the attention function. These ask nothing of it.
-_BYSTANDERS = {
+# Models pass their own keywords down to the attention function. These do not affect its result.
+_HARMLESS_KEYWORDS = {
     "position_ids",
     "cache_position",
     "use_cache",
@@ -39,77 +41,85 @@ _BYSTANDERS = {
 
 @contextmanager
 def per_document_attention(model: PreTrainedModel, windows: Mapping[nn.Module, int] | None = None) -> Iterator[None]:
-    """While this lasts, the model is called with `document_layout=`, and builds no mask.
+    """Switch the model to per-document attention for a `with` block. Call it with `document_layout=` there.
 
     Args:
-        windows: The sliding window of each attention layer that would learn of it only from its mask.
+        windows: The sliding window of each attention layer that otherwise gets it only through its mask.
     """
     with ExitStack() as stack:
         for layer, window in (windows or {}).items():
             stack.enter_context(swapped(layer, _MASKED_WINDOW, window))
         for config in (model.config, model.config.get_text_config()):
-            stack.enter_context(swapped(config, "_attn_implementation", {"": IMPLEMENTATION}))  # Not its sub-configs.
+            stack.enter_context(using_attention(config, IMPLEMENTATION))
         yield
 
 
 @dataclass(frozen=True)
 class AttentionFindings:
+    """What `examine_attention` found out about a model."""
+
     isolates: bool
-    """Whether the model as it is treats packed documents as separate ones, given their positions."""
+    """Whether the unchanged model treats packed documents as separate ones, given their positions."""
     keeps_own: bool
     """Whether the user chose an attention implementation, which is exact and is therefore not replaced."""
     attends: bool
     """False for a recurrent model, which has no attention to replace."""
-    obstacle: str | None
+    fallback_reason: str | None
+    """Why per-document attention is not exact for the model, or None if it is."""
     window: float
-    """Per-document attention is exact for documents up to this length. A window that it is told of sets no limit."""
-    steady_length: float
-    """In longer rows the model treats a token differently for the row's length, or for its place in the row."""
+    """Per-document attention is exact for documents up to this length. A sliding window that it applies is no limit."""
+    max_packed_length: float
+    """In longer rows, a token's result depends on the row's length or on its place in the row."""
     masked_windows: Mapping[nn.Module, int]
-    """For `per_document_attention`."""
+    """The `windows` to pass to `per_document_attention`."""
 
 
 def examine_attention(probe: Probe, loss_needs_mask: bool = False) -> AttentionFindings:
+    """Probe whether the model keeps packed documents apart, with per-document attention and with its own.
+
+    Args:
+        loss_needs_mask: Whether the model will be given an `attention_mask` for the sake of its loss.
+    """
     layout = DocumentLayout(PROBE_LENGTHS * _PROBE_ROWS, probe.device, row_length=sum(PROBE_LENGTHS))
     requests = _Requests()
-    obstacle = obstacle_to(_record_requests, probe, layout, requests)
+    reason = obstacle_to(_record_requests, probe, layout, requests)
     masked_windows = {layer: window for layer, window in requests.masked_windows.items() if window is not None}
-    switched = per_document_attention(probe.bare, masked_windows)
-    obstacle = requests.obstacle or obstacle
-    obstacle = obstacle or obstacle_to(_check_isolation, probe, switched, {"document_layout": layout})
+    per_document = per_document_attention(probe.bare, masked_windows)
+    reason = requests.fallback_reason or reason
+    reason = reason or obstacle_to(_check_isolation, probe, per_document, {"document_layout": layout})
 
     setting: AbstractContextManager[None] = nullcontext()
     inputs = boundaries_for(probe.bare, layout)
     if loss_needs_mask:
-        setting = mask_for_the_loss_alone(probe.bare, packed=True)
+        setting = mask_for_loss_only(probe.bare, packed=True)
         inputs["attention_mask"] = torch.ones_like(probe.input_ids).repeat(_PROBE_ROWS, 1)
     isolates = obstacle_to(_check_isolation, probe, setting, inputs) is None
     return AttentionFindings(
         isolates=isolates,
-        keeps_own=_keeps_own_attention(probe.bare.config, isolates, can_replace=obstacle is None),
+        keeps_own=_keeps_own_attention(probe.bare.config, isolates, can_replace=reason is None),
         attends=requests.masked or requests.attended,
-        obstacle=obstacle,
+        fallback_reason=reason,
         window=requests.window,
-        steady_length=_steady_length(probe.bare.config.get_text_config()),
+        max_packed_length=_max_packed_length(probe.bare.config.get_text_config()),
         masked_windows=masked_windows,
     )
 
 
 def boundaries_for(model: PreTrainedModel, layout: DocumentLayout) -> dict[str, Any]:
-    """What the model's own attention needs besides the positions, to keep documents apart."""
-    if "flash" not in str(model.config._attn_implementation):
+    """Return the keywords that the model's own attention needs, besides the positions, to keep documents apart."""
+    if "flash" not in attention_name(model.config):
         return {}
-    offsets, longest = layout.offsets, layout.longest
-    return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": longest, "max_length_k": longest}
+    return dict(zip(FLASH_KEYWORDS, (layout.offsets, layout.offsets, layout.longest, layout.longest), strict=True))
 
 
 def _keeps_own_attention(config: PreTrainedConfig, isolates: bool, can_replace: bool) -> bool:
-    name = config._attn_implementation
+    """Whether to keep an attention implementation that the user chose. Gives a notice if it is replaced."""
+    name = attention_name(config)
     if name in _DEFAULT_IMPLEMENTATIONS:
         return False
     settings = config.get_text_config().to_dict()
     has_dropout = any(value for key, value in settings.items() if _ATTENTION_DROPOUT.search(key))
-    # The probe runs without dropout, and transformers leaves it out, without a word, for a kernel that has none.
+    # The probe runs without dropout, and transformers silently leaves it out for a kernel that has none.
     if isolates and (name == FLASH_WITH_DROPOUT or not has_dropout):
         return True
     if can_replace:
@@ -120,58 +130,65 @@ def _keeps_own_attention(config: PreTrainedConfig, isolates: bool, can_replace: 
 
 @torch.no_grad()
 def _record_requests(probe: Probe, layout: DocumentLayout, requests: "_Requests") -> None:
-    """Run the model once, with a mask function that notes what it is asked for.
+    """Run the model once, and record in `requests` what it asks of the mask and attention functions.
 
-    At other times none is registered, since transformers would search the positions on the device before calling it.
+    No mask function is registered at other times, since transformers would then search the positions on the device.
     """
     token = _requests.set(requests)
-    AttentionMaskInterface.register(IMPLEMENTATION, requests.make_mask)
     try:
-        with per_document_attention(probe.bare):
-            ids, positions = (row.repeat(_PROBE_ROWS, 1) for row in (probe.input_ids, probe.position_ids))
-            probe(input_ids=ids, position_ids=positions, document_layout=layout)
+        with registered_mask_function(IMPLEMENTATION, requests.make_mask), per_document_attention(probe.bare):
+            probe(**_packed_rows(probe), document_layout=layout)
     finally:
-        del AttentionMaskInterface._global_mapping[IMPLEMENTATION]
         _requests.reset(token)
 
 
-def _steady_length(config: PreTrainedConfig) -> float:
-    """The probe is too short to see these, so they are read from the config."""
+def _packed_rows(probe: Probe) -> dict[str, Tensor]:
+    """Return the probe's two documents, packed into each of `_PROBE_ROWS` rows."""
+    rows = {"input_ids": probe.input_ids, "position_ids": probe.position_ids}
+    return {name: row.repeat(_PROBE_ROWS, 1) for name, row in rows.items()}
+
+
+def _max_packed_length(config: PreTrainedConfig) -> float:
+    """Return the longest row in which a document is unaffected by its neighbors and padding.
+
+    The probe is too short to find this, so it is read from the config.
+    """
     limits = [config.floor_scale - 1] if getattr(config, "attn_temperature_tuning", False) else []
-    # Attention to the best keys alone breaks ties, and forms its blocks, by a token's place in the row.
-    limits += [budget for name in _KEY_BUDGETS if (budget := getattr(config, name, None))]
+    # Sparse top-k attention breaks ties, and forms its blocks, by a token's place in the row.
+    limits += [getattr(config, name) for name in _KEY_BUDGETS if getattr(config, name, None)]
     rope = getattr(config, "rope_parameters", None) or {}
-    for kind in [rope] if "rope_type" in rope else filter(None, rope.values()):  # One, or one for each type of layer.
-        if isinstance(kind, dict) and kind.get("rope_type") == "longrope":
+    kinds = [rope] if "rope_type" in rope else rope.values()  # One, or one for each type of layer.
+    for kind in kinds:
+        rope_type = kind.get("rope_type", "") if isinstance(kind, dict) else ""
+        if rope_type == "longrope":
             limits.append(kind.get("original_max_position_embeddings") or config.max_position_embeddings)
-        elif isinstance(kind, dict) and "dynamic" in kind.get("rope_type", ""):
+        elif "dynamic" in rope_type:
             limits.append(config.max_position_embeddings)
     return min(limits, default=math.inf)
 
 
 def _check_isolation(probe: Probe, setting: AbstractContextManager[None], inputs: dict[str, Any]) -> None:
-    """Packed under `setting`, the second document must have its own logits, and no gradient for the first.
+    """Check under `setting` that a packed document has the logits it has alone, and no gradient for its neighbor.
 
-    The gradient is exactly zero or it is not, so it shows a leak that is smaller than rounding.
+    That gradient is exactly zero when nothing leaks, so it reveals a leak that is smaller than rounding.
     """
-    first = PROBE_LENGTHS[0]
+    first, rows = PROBE_LENGTHS[0], _packed_rows(probe)
     with setting, probe.graph_from(probe.bare.get_input_embeddings()) as embedded:
-        ids, positions = (row.repeat(_PROBE_ROWS, 1) for row in (probe.input_ids, probe.position_ids))
-        packed = probe(input_ids=ids, position_ids=positions, **inputs).logits[:, first:]
+        packed = probe(**rows, **inputs).logits[:, first:]
     gradient = probe.gradient_by_token((packed * probe.noise(*packed.shape)).mean(-1).sum(), embedded)
     if gradient[:, :first].any():
         raise Obstacle("mixes tokens outside its attention function")
     with torch.no_grad():
-        if not probe.agree(packed, probe(input_ids=ids[:, first:]).logits):
+        if not probe.agree(packed, probe(input_ids=rows["input_ids"][:, first:]).logits):
             raise Obstacle("gives a packed document other logits than it has alone")
 
 
 @dataclass
 class _Requests:
-    """What a model asks of the two functions during the probe."""
+    """What a model asks of the mask and attention functions during the probe."""
 
     masked: bool = False
-    odd_mask: bool = False
+    has_custom_mask: bool = False
     attended: bool = False
     window: float = math.inf
     local_masks: list[tuple[Tensor, int]] = field(default_factory=list)
@@ -179,25 +196,25 @@ class _Requests:
     masked_windows: dict[nn.Module, int | None] = field(default_factory=dict)
 
     @property
-    def obstacle(self) -> str | None:
+    def fallback_reason(self) -> str | None:
         if not self.attended:
             return "does not use transformers' attention interface"
         if self.window < max(PROBE_LENGTHS):
             return f"has a window of {self.window} tokens"
-        return "asks for a mask that is not plainly causal" if self.odd_mask else None
+        return "asks for a mask that is not plainly causal" if self.has_custom_mask else None
 
     def make_mask(self, **request: Any) -> Tensor | None:
-        """Return a real mask only for a window, so as to see which layers it reaches."""
+        """Record a request for a mask. Return a real mask only for a window, to see which layers receive it."""
         self.masked = True
         size = request.get("local_size")
         if size == 0:  # Built by a model whose window is off, and never used.
             return None
         mask = sdpa_mask(**request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
         last = PROBE_LENGTHS[-1]
-        of_last = mask[..., -last:, -last:]
-        expected = torch.ones_like(of_last).tril().triu(1 - min(size or last, last))
+        last_document = mask[..., -last:, -last:]
+        expected = torch.ones_like(last_document).tril().triu(1 - min(size or last, last))
         has_overlay = request.get("use_vmap", False)  # The model's own rule, which may act only at greater lengths.
-        self.odd_mask |= has_overlay or not torch.equal(of_last, expected)
+        self.has_custom_mask |= has_overlay or not torch.equal(last_document, expected)
         if size is None:
             return None
         self.local_masks.append((mask, size))
@@ -210,6 +227,7 @@ class _Requests:
         self, module: nn.Module, states: tuple[Tensor, ...], mask: Any, window: int | None, layout: Any,
         options: dict[str, Any],
     ) -> None:  # fmt: skip
+        """Record a layer's window, and raise an `Obstacle` if it asks for anything that `document_attention` lacks."""
         self.attended = True
         masked_window = next((size for known, size in self.local_masks if known is mask), None)
         only_masked = masked_window if window is None and masked_window in self.sliding_sizes else None
@@ -226,7 +244,9 @@ class _Requests:
         is_causal = options.pop("is_causal", None)
         if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
             raise Obstacle("has attention that is not causal")
-        asked = {name for name, value in options.items() if value is not None and value is not False} - _BYSTANDERS
+        asked = {
+            name for name, value in options.items() if value is not None and value is not False
+        } - _HARMLESS_KEYWORDS
         if asked:
             raise Obstacle(f"passes {', '.join(sorted(asked))} to its attention")
 
@@ -247,8 +267,13 @@ def _attention(
     document_layout: DocumentLayout | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    """Run `document_attention` with the signature of transformers' attention interface.
+
+    It takes states of (batch, heads, time, head size), and returns (batch, time, heads, head size) and no weights.
+    """
     window = sliding_window or getattr(module, _MASKED_WINDOW, None)
-    if not torch.compiler.is_compiling() and (requests := _requests.get()):
+    requests = None if torch.compiler.is_compiling() else _requests.get()
+    if requests is not None:
         requests.check_attention(module, (query, key, value), attention_mask, window, document_layout, options)
     if document_layout is None:
         raise RuntimeError("Inside a training step the model attends per document, so it needs `document_layout=`.")

@@ -1,4 +1,8 @@
-"""What each position of a batch predicts, and where its padding is. All of it is worked out on the host."""
+"""Reads and rearranges a decoder's batch on the host: its targets, its padding, and its packed documents.
+
+Padding is made harmless by moving it to the right, where no causal model sees it. For a model that cannot keep packed
+documents apart, rows are unpacked into buckets in which each document has its own row.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -17,11 +21,16 @@ from hf_pretrain.errors import notify_once
 from hf_pretrain.fastpaths.patching import swapped
 from hf_pretrain.models.token_layout import TokenLayout
 from hf_pretrain.ops import DocumentLayout
-from hf_pretrain.ops.transfers import host_copy, upload
+from hf_pretrain.ops.transfers import host_copy, true_positions, upload
+
+# How flash attention is told of concatenated sequences: the offsets of queries and keys, then their longest lengths.
+FLASH_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+# The ways in which a collator marks packed documents.
+PACKING_COLUMNS = {"position_ids", "seq_idx", *FLASH_KEYWORDS}
 
 
 def targets_of(batch: Mapping[str, Any]) -> Tensor:
-    """(rows, length): the label of the next real token in the same document. Padding predicts nothing."""
+    """Return (rows, length) on the host: the label of the next real token in the same document, or else -100."""
     real = real_tokens(batch)
     if "shift_labels" in batch:
         targets = host_copy(batch["shift_labels"])
@@ -34,18 +43,20 @@ def targets_of(batch: Mapping[str, Any]) -> Tensor:
 
 
 def count_labels(batch: Mapping[str, Any]) -> int:
+    """Return the number of positions that predict a token."""
     return int((targets_of(batch) != IGNORED_LABEL).sum())
 
 
 def real_tokens(batch: Mapping[str, Any]) -> Tensor | None:
-    """(rows, length): false at padding. None if the batch has no mask with one value for each token."""
+    """Return the (rows, length) mask on the host, false at padding, or None without a 2-D `attention_mask`."""
     mask = batch.get("attention_mask")
-    return None if mask is None or has_own_pattern(batch) else host_copy(mask) != 0
+    return None if mask is None or has_pairwise_mask(batch) else host_copy(mask) != 0
 
 
-def has_own_pattern(batch: Mapping[str, Any]) -> bool:
-    """Whether the collator has said for every pair of tokens which sees which."""
-    return (mask := batch.get("attention_mask")) is not None and mask.ndim != 2
+def has_pairwise_mask(batch: Mapping[str, Any]) -> bool:
+    """Whether the `attention_mask` has a value for every pair of tokens, instead of one for each token."""
+    mask = batch.get("attention_mask")
+    return mask is not None and mask.ndim != 2
 
 
 def has_only_token_columns(batch: Mapping[str, Any]) -> bool:
@@ -54,29 +65,30 @@ def has_only_token_columns(batch: Mapping[str, Any]) -> bool:
 
 
 def mask_only_pads(batch: Mapping[str, Any]) -> bool:
-    """Whether causal attention alone gives every real token what it would have with the mask."""
-    if (real := real_tokens(batch)) is None:
-        return not has_own_pattern(batch)
+    """Whether the mask hides only padding on the right, so that causal attention gives the same result without it."""
+    real = real_tokens(batch)
+    if real is None:
+        return not has_pairwise_mask(batch)
     return not (~real[:, :-1] & real[:, 1:]).any()
 
 
 def before_padding(batch: Mapping[str, Any]) -> Tensor:
-    """True up to each row's last label, and at the first token, so that no mean is over nothing."""
+    """Infer a (rows, length) mask from the labels: true up to each row's last label.
+
+    A batch without labels gets one true token, since a mean over no tokens is NaN.
+    """
     predicting = (targets_of(batch) != IGNORED_LABEL).flip(1).cummax(1).values.flip(1)
     real = predicting | F.pad(predicting[:, :-1], (1, 0))
     real[0, 0] |= ~torch.any(real)
     return real
 
 
-# Makes padding harmless: on the right, where no causal model sees it, and with an embedding that is not zero.
-
-
 @contextmanager
-def mask_for_the_loss_alone(model: PreTrainedModel, packed: bool) -> Iterator[None]:
-    """Inside, a mask of padding on the right reaches the model's loss, where a router needs it, but not its layers.
+def mask_for_loss_only(model: PreTrainedModel, packed: bool) -> Iterator[None]:
+    """Keep a right-padding mask from the model's layers for a `with` block. Its loss still gets it, for a router.
 
-    Causal layers have no use for it, and some would take it for padding on the left. They get a mask of ones, or for
-    `packed` rows none, since given any mask transformers does not look for documents.
+    Causal layers do not need the mask, and some would treat it as padding on the left. They get a mask of ones, or none
+    for `packed` rows, since transformers does not look for documents when it is given any mask.
     """
     replacement = _without_mask if packed else _with_mask_of_ones
     with ExitStack() as stack:
@@ -99,7 +111,7 @@ def _with_mask_of_ones(forward: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def with_filled_padding(batch: Mapping[str, Any], padding_id: int, filler_id: int) -> Tensor:
-    """The batch's `input_ids`, with an ordinary token in place of the padding.
+    """Return the batch's `input_ids`, with `filler_id` in place of the padding.
 
     The padding token's embedding is zero. A norm's derivative is infinite there, and makes NaN of a zero gradient.
     """
@@ -114,16 +126,16 @@ def with_filled_padding(batch: Mapping[str, Any], padding_id: int, filler_id: in
 
 @dataclass
 class RightPadding:
-    """A new order for the tokens of each row. Both fields are (rows, length), on the host."""
+    """A reordering of each row that moves its padding to the right. Both fields are (rows, length), on the host."""
 
     order: Tensor
-    """Where each token comes from."""
+    """Each token's column in the original batch."""
     real: Tensor
-    """False at padding, in the batch as it came."""
+    """False at padding, in the original batch."""
 
     @classmethod
     def of(cls, batch: Mapping[str, Any]) -> Self | None:
-        """None if the padding is on the right already, or cannot be moved."""
+        """Return the reordering for `batch`, or None if its padding is already on the right or cannot be moved."""
         real = real_tokens(batch)
         if real is None or mask_only_pads(batch) or not has_only_token_columns(batch):
             return None
@@ -136,6 +148,7 @@ class RightPadding:
         return cls(order, real)
 
     def apply(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a reordered copy of the batch."""
         is_padding = ~self.real.gather(1, self.order)
         moved = dict(batch)
         for name, column in batch.items():
@@ -160,22 +173,17 @@ class RightPadding:
         return values.take_along_dim(places[..., None], dim=1) * upload(self.real, values.device)[..., None]
 
 
-# Unpacks rows, for a model that cannot keep packed documents apart: each document gets a right-padded row.
-
-
-# The ways in which a collator marks packed documents.
-PACKING_COLUMNS = {"position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
-
-
 @dataclass
 class Bucket:
-    """Documents of similar length. Both fields are (documents, the longest one's length), on the host."""
+    """Documents of similar length, one in each row. Both fields are (documents, longest length), on the host."""
 
     index: Tensor
-    """Each token's place in the flattened rows."""
+    """Each token's index in the flattened rows."""
     real: Tensor
+    """False at padding."""
 
     def take(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """Return these documents from the packed `batch`, as a right-padded batch."""
         rows = batch["input_ids"]
         taken = {}
         for name, column in ({"attention_mask": torch.ones_like(rows, device="cpu")} | batch).items():
@@ -189,12 +197,14 @@ class Bucket:
 
 
 def buckets_of(
-    layout: DocumentLayout, wanted: Tensor, steady_length: float, real_tokens: Tensor | None = None
+    layout: DocumentLayout, wanted: Tensor, max_packed_length: float, real_tokens: Tensor | None = None
 ) -> list[Bucket]:
-    """The documents that have a `wanted` token, shortest first. Padding at most doubles a document.
+    """Group documents into buckets, shortest first. Padding at most doubles a document's length.
 
-    A document over `steady_length` is not padded, since the model would notice. Padding that it came with, which
-    `real_tokens` tells, is cut off.
+    Args:
+        wanted: (rows, length). Documents without a true token are left out.
+        max_packed_length: A longer document is not padded, since that would change the model's result.
+        real_tokens: (rows, length), false at the batch's own padding, which is cut off.
     """
     offsets = host_copy(layout.offsets).long()
     starts, lengths = offsets[:-1], offsets.diff()
@@ -205,24 +215,24 @@ def buckets_of(
         lengths = torch.ones_like(lengths).scatter_reduce(0, document_of, ends, "amax")
     owners = document_of[wanted.flatten()].unique().tolist()
     by_size = defaultdict(list)
-    for document in owners or [int(lengths.argmin())]:  # A backward pass needs something to go through.
+    for document in owners or [int(lengths.argmin())]:  # Without labels, run the shortest: backward needs a graph.
         length = int(lengths[document])
-        by_size[length if length > steady_length else min(1 << (length - 1).bit_length(), steady_length)].append(
-            document
-        )
+        next_power_of_two = 1 << (length - 1).bit_length()
+        size = length if length > max_packed_length else min(next_power_of_two, max_packed_length)
+        by_size[size].append(document)
 
     buckets = []
     for _, documents in sorted(by_size.items()):
-        steps = torch.arange(max(int(lengths[documents].max()), 2))  # A loss takes two tokens.
+        steps = torch.arange(max(int(lengths[documents].max()), 2))  # A loss needs at least two tokens.
         real = steps < lengths[documents, None]
         buckets.append(Bucket(starts[documents, None] + steps * real, real))
     return buckets
 
 
 def repacked(buckets: list[Bucket], logits: list[Tensor], shape: torch.Size) -> Tensor:
-    """The buckets' logits, at the places of their tokens in rows of `shape`."""
+    """Put the buckets' logits back into packed rows, and return (*shape, vocabulary)."""
     rows = logits[0].new_zeros(shape.numel(), logits[0].shape[-1])
     for bucket, values in zip(buckets, logits, strict=True):
-        sources, places = bucket.real.flatten().nonzero().squeeze(1), bucket.index[bucket.real]
-        rows[upload(places, rows.device)] = values.flatten(0, 1)[upload(sources, rows.device)]
+        places = upload(bucket.index[bucket.real], rows.device)
+        rows[places] = values.flatten(0, 1)[true_positions(bucket.real, rows.device)]
     return rows.unflatten(0, shape)

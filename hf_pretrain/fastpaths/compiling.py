@@ -1,4 +1,4 @@
-"""`torch_compile`, block by block: all layers share one graph, so a deep model starts as soon as a shallow one."""
+"""`torch_compile`, block by block: all layers share one graph, so a deep model compiles as fast as a shallow one."""
 
 import functools
 import traceback
@@ -10,25 +10,20 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import DynamoBackend, TorchDynamoPlugin, is_compiled_module
 from torch import nn
-from torch._dynamo.exc import TorchDynamoException
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.utils.output_capturing import _active_collector
 
 from hf_pretrain.errors import notify_once
+from hf_pretrain.fastpaths.internals import CompilerError, call_compiled, checkpoint_function, with_traceable_outputs
 from hf_pretrain.fastpaths.patching import swapped
 
-_DYNAMO_SETTINGS = {
-    "optimize_ddp": False,  # DDP already reduces between blocks, and would cut each into more graphs.
-    "recompile_limit": 64,  # Each kind of block has a graph for training and one for evaluation, on shared code.
-}
 _WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
 class Compiler:
-    """Compiles with the settings that Trainer gave accelerate. If that fails, it says so and runs uncompiled.
+    """Compiles with the settings that Trainer gave accelerate. If that fails, it gives a notice and runs uncompiled.
 
     Args:
-        wanted: Whether the trainer uses this. If not, accelerate compiles the whole model as usual.
+        wanted: Whether the trainer compiles through this class. If not, accelerate compiles the entire model.
         gathers_weights: Whether hooks gather each layer's weights as it is called, as under ZeRO-3. They would break a
             block into dozens of graphs, which would keep the gathered weights for the backward pass.
     """
@@ -37,17 +32,18 @@ class Compiler:
         self._gathers_weights = gathers_weights
         self._state = accelerator.state
         plugin = self._state.dynamo_plugin
-        self._is_in_charge = wanted and plugin.backend != DynamoBackend.NO and not is_compiled_module(model)
-        self.enabled = self._is_in_charge
+        self._replaces_accelerate = wanted and plugin.backend != DynamoBackend.NO and not is_compiled_module(model)
+        self.enabled = self._replaces_accelerate
         self._options = plugin.to_kwargs()
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
         if self.enabled and accelerator.device.type == "cuda":
             self._fit_to_cuda()
 
     def _fit_to_cuda(self) -> None:
-        """CUDA graphs take each compiled call for a new step, and reuse the memory of the last one's results.
+        """Turn CUDA graphs off, and make torch's two TF32 switches agree.
 
-        Here those are the next block's input, or gradients that are still being accumulated.
+        CUDA graphs treat each compiled call as a new step, and reuse the memory of the last call's results. Here those
+        are the next block's input, or gradients that are still being accumulated.
         """
         mode = self._options.get("mode", "default")
         if self._options["backend"] == "cudagraphs":
@@ -67,8 +63,8 @@ class Compiler:
         return vars(self) | {"_compiled": {}}  # A hyperparameter search pickles the trainer.
 
     def in_charge(self) -> AbstractContextManager[None]:
-        """Inside, accelerate does not compile the whole model as it prepares it."""
-        if not self._is_in_charge:
+        """Keep accelerate from compiling the entire model when it prepares it, for a `with` block."""
+        if not self._replaces_accelerate:
             return nullcontext()
         return swapped(self._state, "dynamo_plugin", TorchDynamoPlugin(backend="no"))
 
@@ -85,13 +81,15 @@ class Compiler:
 
     @contextmanager
     def compiling_blocks(self, model: nn.Module) -> Iterator[None]:
-        """Inside, each of the model's repeated blocks runs compiled. A CPU gets one graph for the whole model."""
+        """Run the model's repeated blocks compiled, for a `with` block. A CPU gets one graph for the entire model."""
         with ExitStack() as stack:
-            for region in self._regions(model) if self.enabled else ():
-                stack.enter_context(swapped(region, "forward", self._compiled_forward(region)))
+            if self.enabled:
+                for region in self._regions(model):
+                    stack.enter_context(swapped(region, "forward", self._compiled_forward(region)))
             yield
 
     def _regions(self, model: Any) -> list[nn.Module]:
+        """Return the modules to compile, each as a unit."""
         if self._gathers_weights:
             notify_once(
                 "Under ZeRO-3 torch_compile fuses only the norms. For most decoders, use_liger_kernel does more."
@@ -102,30 +100,32 @@ class Compiler:
         return _blocks_of(model) or [model]
 
     def _compiled_forward(self, block: nn.Module) -> Callable[..., Any]:
-        """Checkpointing stays outside the graph, where any side effect in the block would break it."""
+        """Return a compiled `forward` for `block`. Checkpointing stays outside, where side effects cannot break it."""
         forward: Any = block.forward
         if not isinstance(block, GradientCheckpointingLayer) or "forward" in vars(block):
             return lambda *args, **kwargs: self._run(_call, lambda run: run(forward, *args, **kwargs))
 
         def compiled_forward(*args: Any, **kwargs: Any) -> Any:
             def call(run: Callable[..., Any]) -> Any:
-                bound = _collecting(functools.partial(run, forward.__wrapped__, block, **kwargs))
-                if block.gradient_checkpointing and block.training and torch.is_grad_enabled():
-                    return block._gradient_checkpointing_func(bound, *args)
-                return bound(*args)
+                # `__wrapped__` is the layer's own forward pass, without transformers' checkpointing around it.
+                bound = with_traceable_outputs(functools.partial(run, forward.__wrapped__, block, **kwargs))
+                return checkpoint_function(block)(bound, *args)
 
             return self._run(_call, call)
 
         return compiled_forward
 
     def _run(self, function: Callable[..., Any], call: Callable[[Callable[..., Any]], Any]) -> Any:
-        """`call` is given the function to use. It is called anew after a failure, which discards its checkpoint."""
+        """Return `call(compiled function)`, or `call(function)` if the compiler is off or fails.
+
+        After a failure, `call` runs again from its start, which discards any checkpoint that it had begun.
+        """
         if self.enabled:
             try:
                 if function not in self._compiled:
                     self._compiled[function] = torch.compile(function, **self._options)
-                return call(functools.partial(_with_compiler_settings, self._compiled[function]))
-            except TorchDynamoException as error:
+                return call(functools.partial(call_compiled, self._compiled[function]))
+            except CompilerError as error:
                 cause = getattr(error, "inner_exception", error)
                 if isinstance(cause, torch.OutOfMemoryError):
                     raise
@@ -140,52 +140,12 @@ class Compiler:
 
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function`. Compiling this once gives all blocks one cache of graphs."""
     return function(*args, **kwargs)
 
 
-def _collecting(block: Callable[..., Any]) -> Callable[..., Any]:
-    """Let the hooks that collect a block's inner outputs, such as router logits, be traced.
-
-    They find the model's collector in a context variable, which would break the graph. Each call gets an empty one in
-    its place, so that all blocks, and their recomputation, look alike to the compiler.
-    """
-    of_model = _active_collector.get() or {}
-    names = [name for name, outputs in of_model.items() if isinstance(outputs, list) and name != "hidden_states"]
-
-    def call(*args: Any) -> Any:
-        nonlocal of_model
-        of_block: dict[str, list[Any]] = {name: [] for name in names}
-        with swapped(_active_collector, "compiling", True), swapped(_active_collector, "global_var", of_block):
-            result = block(*args)
-        for name in of_model.keys() & names:
-            of_model[name] += of_block[name]
-        of_model = {}  # A recomputation adds nothing.
-        return result
-
-    return call
-
-
-def _with_compiler_settings(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call `compiled`, in a forward pass or in its recomputation, which must save the same tensors.
-
-    So the oldest graph that fits has to run. Dynamo would take the one that it used last, and that may be a graph for
-    any shape, made since the forward pass.
-    """
-    set_lru_cache = torch._C._dynamo.eval_frame._set_lru_cache  # type: ignore[attr-defined]
-    set_lru_cache(False)
-    try:
-        # The backward graph is compiled at once, while a failure can still be answered by running the block again.
-        with (
-            torch._dynamo.config.patch(_DYNAMO_SETTINGS),
-            torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
-        ):
-            return compiled(*args, **kwargs)
-    finally:
-        set_lru_cache(True)
-
-
 def _blocks_of(module: nn.Module) -> list[nn.Module]:
-    """The members of the outermost lists of layers."""
+    """Return the members of the outermost `ModuleList`s, which are the model's layers."""
     if isinstance(module, nn.ModuleList):
         return list(module)
     return [block for child in module.children() for block in _blocks_of(child)]

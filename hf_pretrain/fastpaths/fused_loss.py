@@ -1,8 +1,8 @@
-"""The fused output layer and loss in a stock model, and the proof that it is exact.
+"""The fused output layer and loss in a stock model, and the check that it is exact.
 
-The model's forward runs as usual, but its head only notes the hidden states. When `loss_function` is called with the
-labels and options, they go through the head once more, now for the fused loss. So whatever gathers a sharded weight
-around the head's forward still does, and what the model adds to the loss stays.
+The model's forward pass runs as usual, but its head only records the hidden states. When the model calls
+`loss_function`, the head is called again and computes the fused loss. So hooks that gather a sharded weight around the
+head still run, and whatever the model adds to the loss is kept.
 
 Between its head and its loss a model may add a sparse term to the logits, in a method `add_sparse_logits(logits, term)`
 where the term is ids and values, then scale them, and then cap them with a tanh. The fused loss does the same.
@@ -26,7 +26,7 @@ from hf_pretrain.ops import linear_cross_entropy
 from hf_pretrain.ops.linear_cross_entropy import adjusted_logits, summed_cross_entropy
 
 _SPARSE_HOOK = "add_sparse_logits"
-_TINY, _HUGE = 2.0**-30, 2.0**60  # Logits that any cap leaves alone, and that reach any cap.
+_TINY, _HUGE = 2.0**-30, 2.0**60  # A logit that no cap changes, and one that reaches any cap.
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,15 @@ class LogitTransform:
 
 
 def next_labels(labels: Tensor) -> Tensor:
+    """Shift `labels` (rows, length) one place to the left, ending each row with -100."""
     return F.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL)
 
 
 class FusedLoss:
-    """Stands in for a model's head and loss function during one forward pass.
+    """Replaces a model's head and loss function during one forward pass.
 
     Args:
-        shift_labels: The batch's own targets, which not every model hands to its loss function.
+        shift_labels: The batch's own targets (rows, length), which not every model passes to its loss function.
         penalties: Whether to add the z-loss that the model asks for.
         findings: What `check_fused_loss` returned for this model.
     """
@@ -69,6 +70,7 @@ class FusedLoss:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        """Patch the model for a `with` block."""
         with ExitStack() as stack:
             stack.enter_context(swapped(self.head, "forward", self._head))
             stack.enter_context(swapped(self.model, "loss_function", self._loss_function))
@@ -77,6 +79,7 @@ class FusedLoss:
             yield
 
     def _head(self, hidden: Tensor, targets: Tensor | None = None, **options: Any) -> Tensor:
+        """Record the hidden states when the model calls its head. With `targets`, return the summed fused loss."""
         if targets is None:
             self._hidden = hidden
             # The model goes on to scale or cap what it gets here, perhaps in place.
@@ -90,6 +93,7 @@ class FusedLoss:
         return logits
 
     def _loss_function(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Return the mean loss, as the model's `loss_function` does, and keep the sum in `total`."""
         hidden, targets, z_loss = _read_loss_call(*args, **kwargs)
         if self.transform != LogitTransform() and self._hidden is not None:
             hidden = self._hidden
@@ -105,6 +109,7 @@ class FusedLoss:
 def _read_loss_call(
     logits: Tensor, labels: Any = None, *_: Any, shift_labels: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """Return the logits, the targets and the z-loss options from the arguments of a `loss_function` call."""
     z_loss = {name: options[name] for name in ("z_loss_weight", "report_z_loss") if options.get(name) is not None}
     return logits, next_labels(labels) if shift_labels is None else shift_labels, z_loss
 
@@ -129,13 +134,14 @@ def check_fused_loss(probe: Probe) -> LogitTransform:
 
 @torch.no_grad()
 def check_shift_labels(probe: Probe) -> None:
-    """With no target at all, a model that reads them has a loss of NaN, or of its penalties alone."""
+    """Check that the model reads `shift_labels`: making them all -100 must change its loss."""
     empty = torch.full_like(probe.input_ids, IGNORED_LABEL)
     if probe.agree(probe(labels=probe.input_ids, shift_labels=empty).loss, probe(labels=probe.input_ids).loss):
         raise Obstacle("ignores shift_labels")
 
 
 def _check_head(head: Any) -> None:
+    """Check that the head is a plain linear layer, or one that gives its `effective_weight()`."""
     linear = isinstance(head, nn.Linear) and (
         type(head).forward is nn.Linear.forward or hasattr(head, "effective_weight")
     )
@@ -187,7 +193,7 @@ def _run_with_logits(probe: Probe, head: nn.Linear, injected: Tensor, sparse_siz
 
 @torch.no_grad()
 def _measure_transform(probe: Probe, head: nn.Linear) -> LogitTransform:
-    """Read the scale from a tiny logit, and the cap from a huge one. Models name both in too many ways to look up."""
+    """Measure the scale with a tiny logit, and the cap with a huge one. Their names in configs vary too much."""
     dtype = torch.promote_types(head.weight.dtype, torch.float32)
     injected = torch.full((*probe.input_ids.shape, head.out_features), _TINY, dtype=dtype, device=probe.device)
     injected[:, 1:] = _HUGE
@@ -199,7 +205,7 @@ def _measure_transform(probe: Probe, head: nn.Linear) -> LogitTransform:
 
 
 def _check_path_of_logits(probe: Probe, head: nn.Linear, transform: LogitTransform) -> None:
-    """Logits that the head is made to return must reach the loss function as predicted, and the loss no other way."""
+    """Check that injected logits reach the loss function changed only by `transform`, and the loss in no other way."""
     length = probe.input_ids.shape[1]
     moderate = probe.noise(1, length, head.out_features)
     # The small ones show a shift, and the large ones the shape of a cap.
@@ -207,9 +213,9 @@ def _check_path_of_logits(probe: Probe, head: nn.Linear, transform: LogitTransfo
     trial = _run_with_logits(probe, head, injected, sparse_size=0.01)
     leaves = [injected] if trial.added is None else [injected, trial.added[1]]
     expected = adjusted_logits(injected, trial.added, transform.scale, transform.cap)
-    if _sources(trial.logits) != set(map(id, leaves)) or not _same_function(trial.logits, expected, leaves, transform):
+    if _leaf_ids(trial.logits) != set(map(id, leaves)) or not _same_function(trial.logits, expected, leaves, transform):
         raise Obstacle("changes its logits after the output layer, by more than a constant scale and a tanh cap")
-    if _sources(trial.loss) & set(map(id, leaves)):
+    if _leaf_ids(trial.loss) & set(map(id, leaves)):
         raise Obstacle("uses its logits for a second loss")
     _check_loss_function(probe.bare.loss_function, (3 * moderate).requires_grad_(), trial.args, trial.kwargs)
 
@@ -219,25 +225,33 @@ def _same_function(actual: Tensor, expected: Tensor, leaves: list[Tensor], trans
     if not torch.allclose(actual.to(expected), expected, rtol=1e-5, atol=1e-7 * transform.scale):
         return False
     direction = expected.detach().cos()
-    theirs, ours = (torch.autograd.grad((logits * direction).sum(), leaves) for logits in (actual, expected))
-    return all(torch.allclose(a, b, rtol=0, atol=1e-5 * transform.scale) for a, b in zip(theirs, ours, strict=True))
+    model_result, our_result = (
+        torch.autograd.grad((logits * direction).sum(), leaves) for logits in (actual, expected)
+    )
+    return all(
+        torch.allclose(a, b, rtol=0, atol=1e-5 * transform.scale) for a, b in zip(model_result, our_result, strict=True)
+    )
 
 
 def _check_loss_function(function: Any, logits: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Check that `function` has the value and the gradient of the mean cross-entropy."""
     _, targets, z_loss = _read_loss_call(logits, *args, **kwargs)
-    theirs = function(logits, *args, **kwargs)
-    ours = summed_cross_entropy(logits, targets, **z_loss) / (targets != IGNORED_LABEL).sum()
-    gradients = [torch.autograd.grad(loss, logits)[0] for loss in (theirs, ours)]
-    if not (torch.allclose(theirs, ours) and torch.allclose(gradients[0], gradients[1], rtol=1e-4, atol=1e-7)):
+    model_result = function(logits, *args, **kwargs)
+    our_result = summed_cross_entropy(logits, targets, **z_loss) / (targets != IGNORED_LABEL).sum()
+    gradients = [torch.autograd.grad(loss, logits)[0] for loss in (model_result, our_result)]
+    if not (
+        torch.allclose(model_result, our_result) and torch.allclose(gradients[0], gradients[1], rtol=1e-4, atol=1e-7)
+    ):
         raise Obstacle("has a loss function that is not the mean cross-entropy")
 
 
-def _sources(tensor: Tensor) -> set[int]:
-    """The ids of the leaves that a gradient of `tensor` would reach."""
+def _leaf_ids(tensor: Tensor) -> set[int]:
+    """Return the `id` of each leaf tensor that a gradient of `tensor` would reach."""
     seen: set[Any] = set()
     pending = [tensor.grad_fn]
     while pending:
-        if (node := pending.pop()) is not None and node not in seen:
+        node = pending.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             pending.extend(parent for parent, _ in node.next_functions)
     return {id(node.variable) for node in seen if hasattr(node, "variable")}

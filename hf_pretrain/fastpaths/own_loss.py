@@ -12,14 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from hf_pretrain.data.rows import IGNORED_LABEL
-from hf_pretrain.fastpaths.batches import mask_for_the_loss_alone
+from hf_pretrain.fastpaths.batches import mask_for_loss_only
 from hf_pretrain.fastpaths.fused_loss import check_shift_labels, next_labels
+from hf_pretrain.fastpaths.internals import has_assigned_loss_function
 from hf_pretrain.fastpaths.probe import PROBE_LENGTHS, Obstacle, Probe, obstacle_to
 from hf_pretrain.ops.linear_cross_entropy import summed_cross_entropy
 from hf_pretrain.ops.transfers import host_copy, upload
 
 
-class Labels(Enum):
+class LabelConvention(Enum):
     """How a model is told what each position predicts."""
 
     SHIFT_LABELS = auto()  # It takes the targets as `shift_labels`.
@@ -29,23 +30,26 @@ class Labels(Enum):
 
 @dataclass(frozen=True)
 class OwnLoss:
-    labels: Labels | None = Labels.SHIFTED_BY_MODEL
-    """None if the loss is no cross-entropy of the model's logits, and so is of no use."""
+    """What `examine_own_loss` found out about a model's `loss`."""
+
+    labels: LabelConvention | None = LabelConvention.SHIFTED_BY_MODEL
+    """None if the model's loss is not the cross-entropy of its logits, and so cannot be used."""
     needs_mask: bool = False
     """Whether a penalty covers the padding unless `attention_mask` marks it, as a router loss does."""
     covers_padding: bool = False
-    """Whether one does so even then."""
+    """Whether a penalty covers the padding even where `attention_mask` marks it."""
 
     def mean(
         self, model: Callable[..., Any], inputs: dict[str, Any], labels: Tensor, targets: Tensor, label_smoothing: float
     ) -> tuple[Tensor, Any]:
-        """The mean cross-entropy of `targets` plus the model's penalties, and the model's outputs.
+        """Return the mean cross-entropy of `targets` (rows, length) plus the model's penalties, and its outputs.
 
-        Where the model's cross-entropy is not the one wanted, that part of its loss is exchanged.
+        If the model used other targets, or smoothing is asked for, its cross-entropy is replaced and its penalties
+        kept.
         """
-        if self.labels is Labels.SHIFT_LABELS:
+        if self.labels is LabelConvention.SHIFT_LABELS:
             outputs, used = model(**inputs, labels=labels, shift_labels=targets), targets
-        elif self.labels is Labels.UNSHIFTED:
+        elif self.labels is LabelConvention.UNSHIFTED:
             outputs, used = model(**inputs, labels=targets), targets
         else:
             if (host_copy(labels)[:, 1:] == IGNORED_LABEL).all():  # A mean of nothing is NaN.
@@ -62,46 +66,48 @@ def _mean_cross_entropy(logits: Tensor, targets: Tensor, label_smoothing: float 
 
 
 def examine_own_loss(probe: Probe) -> OwnLoss:
+    """Probe how the model takes its labels, and whether its loss depends on padding."""
     # The config is read as well, since a small router loss has a gradient that fp16 rounds to zero.
     has_router_loss = bool(getattr(probe.bare.config.get_text_config(), "output_router_logits", False))
-    labels = _meaning_of_labels(probe)
+    labels = _find_label_convention(probe)
     if labels is None:
         return OwnLoss(None, has_router_loss)
-    if labels is Labels.SHIFTED_BY_MODEL and obstacle_to(check_shift_labels, probe) is None:
-        labels = Labels.SHIFT_LABELS
+    if labels is LabelConvention.SHIFTED_BY_MODEL and obstacle_to(check_shift_labels, probe) is None:
+        labels = LabelConvention.SHIFT_LABELS
     needs_mask = _padding_has_gradient(probe, OwnLoss(labels), masked=False)
-    with mask_for_the_loss_alone(probe.bare, packed=False):
+    with mask_for_loss_only(probe.bare, packed=False):
         covers_padding = needs_mask and _padding_has_gradient(probe, OwnLoss(labels), masked=True)
     return OwnLoss(labels, needs_mask or has_router_loss, covers_padding)
 
 
-def _meaning_of_labels(probe: Probe) -> Labels | None:
-    # The embeddings serve for a model that uses its head's weight without calling the head.
+def _find_label_convention(probe: Probe) -> LabelConvention | None:
+    """Return how the model aligns `labels` with its logits, or None if its loss is not their cross-entropy."""
+    # The input embeddings are tried for a model that uses its head's weight without calling the head.
     for start in (probe.bare.get_output_embeddings(), probe.bare.get_input_embeddings()):
-        for meaning in (Labels.SHIFTED_BY_MODEL, Labels.UNSHIFTED):
-            if obstacle_to(_check_meaning, probe, start, meaning) is None:
-                return meaning
+        for convention in (LabelConvention.SHIFTED_BY_MODEL, LabelConvention.UNSHIFTED):
+            if obstacle_to(_check_label_convention, probe, start, convention) is None:
+                return convention
     # A function that the user has assigned to `loss_function` is the objective that they want.
-    return Labels.SHIFTED_BY_MODEL if "_loss_function" in vars(probe.bare) else None
+    return LabelConvention.SHIFTED_BY_MODEL if has_assigned_loss_function(probe.bare) else None
 
 
-def _check_meaning(probe: Probe, start: nn.Module, meaning: Labels) -> None:
-    """Other labels must change the model's loss as they change the cross-entropy. Penalties cancel out of that.
+def _check_label_convention(probe: Probe, start: nn.Module, convention: LabelConvention) -> None:
+    """Check that new labels change the model's loss as they change the cross-entropy. Penalties cancel out of that.
 
-    Gradients are compared, since in a new model every choice of labels has about the same loss.
+    It compares gradients at the output of `start`, since a new model has about the same loss for any labels.
     """
     first, second = probe.input_ids, probe.input_ids.roll(2, 1)
     mask = torch.ones_like(first)
     with probe.graph_from(start) as leaves:
-        theirs = probe(labels=first, attention_mask=mask).loss - probe(labels=second, attention_mask=mask).loss
-    actual = sum(torch.autograd.grad(theirs, leaves))
+        loss_change = probe(labels=first, attention_mask=mask).loss - probe(labels=second, attention_mask=mask).loss
+    actual = sum(torch.autograd.grad(loss_change, leaves))
 
-    if meaning is Labels.SHIFTED_BY_MODEL:
+    if convention is LabelConvention.SHIFTED_BY_MODEL:
         first, second = next_labels(first), next_labels(second)
     with probe.graph_from(start) as leaves:
         logits = probe(attention_mask=mask).logits
-    ours = _mean_cross_entropy(logits, first) - _mean_cross_entropy(logits, second)
-    expected = sum(torch.autograd.grad(ours, leaves))
+    cross_entropy_change = _mean_cross_entropy(logits, first) - _mean_cross_entropy(logits, second)
+    expected = sum(torch.autograd.grad(cross_entropy_change, leaves))
     if not probe.agree(torch.as_tensor(actual), torch.as_tensor(expected)):
         raise Obstacle("has another loss")
 

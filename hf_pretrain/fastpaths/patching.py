@@ -1,8 +1,10 @@
-"""The faster CPU products in a stock model's linear layers. They are still called as modules, so hooks apply."""
+"""Temporary changes to one model's modules, such as faster linear layers on a CPU.
 
-import contextlib
+Only a module's `forward` is replaced, so its hooks still run, and sharded weights are still gathered around it.
+"""
+
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import MethodType
 from typing import Any
 
@@ -11,39 +13,35 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from hf_pretrain.ops.cpu_products import linear, onednn_is_faster
+from hf_pretrain.ops.cpu_matmul import linear, onednn_is_faster
 
-
-def _linear(self: nn.Linear, input: Tensor) -> Tensor:
-    return linear(input, self.weight, self.bias)
-
-
-def _conv1d(self: Conv1D, x: Tensor) -> Tensor:
-    return linear(x, self.weight, self.bias, transposed=True)
-
-
-_FASTER: dict[Any, Any] = {nn.Linear.forward: _linear, Conv1D.forward: _conv1d}
+_NARROWEST_WORTH_IT = 256  # Below this width, patching the layers costs more than the matmuls gain.
 
 
 @contextmanager
-def faster_products(model: nn.Module) -> Iterator[None]:
-    """Checkpointed layers must run again as they first ran, so for them this has to last through the backward pass."""
-    with ExitStack() as stack:
-        if onednn_is_faster() and next(model.parameters()).is_cpu:
-            for module in model.modules():
-                if (forward := _FASTER.get(type(module).forward)) and "forward" not in vars(module):
-                    stack.enter_context(swapped(module, "forward", MethodType(forward, module)))
+def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute of one object for a `with` block.
+
+    It restores the object's `__dict__`, so it also works for a property that stores the value under another name.
+    """
+    before, absent = dict(vars(owner)), object()
+    setattr(owner, name, value)
+    changed = [key for key, now in vars(owner).items() if before.get(key, absent) is not now]
+    try:
         yield
-
-
-# Changes one module's forward pass for a while, beneath its hooks, so that sharded weights are still gathered.
-
-
-_NARROWEST_WORTH_IT = 256  # Beneath this width, switching the layers costs more than the products gain.
+    finally:
+        for key in changed:
+            if key in before:
+                vars(owner)[key] = before[key]
+            else:
+                del vars(owner)[key]
 
 
 def run_inside(wrapper: nn.Module, model: nn.Module, work: Callable[[], Any]) -> Any:
-    """Runs `work` as the model's forward pass. DDP and DeepSpeed attend only to what happens within one."""
+    """Run `work` as the forward pass of `model`, called through `wrapper`, and return its result.
+
+    DDP and DeepSpeed synchronize gradients and gather weights only for what happens inside their own forward pass.
+    """
     if wrapper is model:
         return work()
     own_forward = model.forward
@@ -56,24 +54,32 @@ def run_inside(wrapper: nn.Module, model: nn.Module, work: Callable[[], Any]) ->
         return wrapper(None)  # DDP needs at least one argument.
 
 
-def faster_forward(model: PreTrainedModel) -> contextlib.AbstractContextManager[None]:
-    """The faster CPU products. Not for checkpointed layers, whose second pass would run outside, and must match."""
+@contextmanager
+def faster_products(model: nn.Module) -> Iterator[None]:
+    """Run the model's linear layers through oneDNN for a `with` block, on the CPUs where that is faster.
+
+    Checkpointed layers must be recomputed as they first ran, so for them the block must include the recomputation.
+    """
+    replacements: dict[Any, Any] = {nn.Linear.forward: _linear, Conv1D.forward: _conv1d}
+    with ExitStack() as stack:
+        if onednn_is_faster() and next(model.parameters()).is_cpu:
+            for module in model.modules():
+                forward = replacements.get(type(module).forward)
+                if forward and "forward" not in vars(module):
+                    stack.enter_context(swapped(module, "forward", MethodType(forward, module)))
+        yield
+
+
+def faster_forward(model: PreTrainedModel) -> AbstractContextManager[None]:
+    """Apply `faster_products` around a forward pass alone. Skips a narrow model, and one that will recompute layers."""
     recomputes = model.is_activation_checkpointing and torch.is_grad_enabled()
     is_narrow = getattr(model.config.get_text_config(), "hidden_size", _NARROWEST_WORTH_IT) < _NARROWEST_WORTH_IT
-    return contextlib.nullcontext() if recomputes or is_narrow else faster_products(model)
+    return nullcontext() if recomputes or is_narrow else faster_products(model)
 
 
-@contextmanager
-def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute of one object for a while. Its `__dict__` is put back, whatever a property made of the name."""
-    before, absent = dict(vars(owner)), object()
-    setattr(owner, name, value)
-    changed = [key for key, now in vars(owner).items() if before.get(key, absent) is not now]
-    try:
-        yield
-    finally:
-        for key in changed:
-            if key in before:
-                vars(owner)[key] = before[key]
-            else:
-                del vars(owner)[key]
+def _linear(self: nn.Linear, input: Tensor) -> Tensor:
+    return linear(input, self.weight, self.bias)
+
+
+def _conv1d(self: Conv1D, x: Tensor) -> Tensor:
+    return linear(x, self.weight, self.bias, transposed=True)

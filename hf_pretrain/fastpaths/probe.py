@@ -1,4 +1,4 @@
-"""Tries a model on a few tokens to learn what it computes, and leaves no trace in it."""
+"""Runs a model on a few tokens to learn what it computes, such as whether it is causal, and leaves it unchanged."""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -9,27 +9,38 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from hf_pretrain.distributed.shards import is_sharded, local_shard
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.fastpaths.patching import swapped
 
-PROBE_LENGTHS = (3, 5)
+PROBE_LENGTHS = (3, 5)  # The probe's two documents.
 _HIGHEST_ID = 1000
 _KERNEL_PACKAGES = ("hf_pretrain.ops.", "triton.", "liger_kernel.")
+_PREFIX = PROBE_LENGTHS[0]  # The tokens whose logits must not depend on the rest.
+_LEAK_TOLERANCE = 1e-5  # A causal convolution by FFT leaves this much. Attention and recurrences leave exactly zero.
+# Each setting that makes some model causal, with the value that does.
+_CAUSAL_SETTINGS = {
+    "is_decoder": True,
+    "is_causal": True,
+    "causal": True,
+    "use_bidirectional_attention": False,
+}
 
 
 class Obstacle(Exception):
-    """Why a fast path cannot be proved exact. The message goes on from the model's name."""
+    """Raised by a check when a fast path cannot be shown exact. The message reads on from the model's name."""
 
 
 def obstacle_to(check: Callable[..., object], *args: Any) -> str | None:
-    """Why `check` fails, if it does. A model may raise anything when it is run in a way that it does not expect.
+    """Run `check(*args)`, and return why it failed, or None if it passed.
 
-    A failure of a kernel or of the device is raised as it is: a slower path would only hide it.
+    Any exception counts as a reason, since a model may raise anything when it is run in a way that it does not expect.
+    A failure of a kernel or of the device is raised instead, because falling back would hide it.
     """
     try:
         check(*args)
-    except Obstacle as obstacle:
-        return str(obstacle)
+    except Obstacle as reason:
+        return str(reason)
     except Exception as error:
         if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or _arose_in_a_kernel(error):
             raise
@@ -43,12 +54,12 @@ def _arose_in_a_kernel(error: Exception) -> bool:
 
 
 class Probe:
-    """Two documents in one row.
+    """Calls a model on fixed test input: two short documents in one row, with `input_ids` of (1, 8).
 
     Args:
         model: What is called: the transformers model, or an adapter's wrapper around it.
         bare: The transformers model.
-        dtype: The precision of matrix products, where it is lower than the weights'.
+        dtype: The precision of matmuls, where it is lower than the weights'.
     """
 
     def __init__(self, model: nn.Module, bare: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> None:
@@ -71,11 +82,12 @@ class Probe:
         return bool(error <= max(8 * self._epsilon, 1e-4) * expected.float().norm())
 
     def noise(self, *shape: int) -> Tensor:
+        """Return standard normal noise from the probe's own generator."""
         return torch.randn(shape, generator=self._generator).to(self.device)
 
     @contextmanager
     def graph_from(self, module: nn.Module) -> Iterator[list[Tensor]]:
-        """Inside, each output of `module` starts a new graph. Yields the list of those leaves."""
+        """Make each output of `module` a leaf of a new graph, for a `with` block. Yields the list of leaves."""
         leaves: list[Tensor] = []
 
         def start_graph(module: nn.Module, args: Any, output: Tensor) -> Tensor:
@@ -86,7 +98,7 @@ class Probe:
             yield leaves
 
     def gradient_by_token(self, value: Tensor, embedded: list[Tensor]) -> Tensor:
-        """(rows, tokens, width): the gradient of `value` for the embeddings that `graph_from` has collected."""
+        """Return the gradient of `value`, (rows, tokens, width), for the embeddings that `graph_from` collected."""
         length = self.input_ids.shape[1]
         if not embedded or length not in embedded[0].shape[:2]:
             raise Obstacle("does not start from one embedding for each token")
@@ -95,7 +107,10 @@ class Probe:
 
     @contextmanager
     def conditions(self) -> Iterator[None]:
-        """Dropout off, autograd on, and noise in place of zero weights, which would hide what training will bring."""
+        """Turn dropout off and autograd on, and replace zero weights with noise, for a `with` block.
+
+        Weights that start at zero would hide connections that appear once they are trained.
+        """
         with ExitStack() as stack:
             devices = [] if self.device.type == "cpu" else [self.device]
             stack.enter_context(torch.random.fork_rng(devices, device_type=self.device.type))
@@ -103,16 +118,17 @@ class Probe:
             for module in self.model.modules():
                 stack.callback(setattr, module, "training", module.training)
                 module.training = False
-            for whole in self.model.parameters():
-                parameter = getattr(whole, "ds_tensor", whole)  # Under ZeRO-3, this process's shard.
-                if _has_many_zeros(weights := parameter.data):
+            for weight in self.model.parameters():
+                parameter = local_shard(weight) if is_sharded(weight) else weight
+                weights = parameter.data
+                if _has_many_zeros(weights):
                     stack.callback(setattr, parameter, "data", weights)
                     parameter.data = torch.where(weights == 0, 0.02 * self.noise(*weights.shape).to(weights), weights)
             yield
 
 
 def _ordinary_ids(model: PreTrainedModel) -> Tensor:
-    """Ids of no special token, low enough to be labels: some heads predict only part of the vocabulary."""
+    """Return ids that are not special tokens, and low enough to be labels: some heads cover only part of the ids."""
     config = model.config.get_text_config()
     settings = vars(model.config) | vars(config)
     special = [value for name, value in settings.items() if name.endswith(("_token_id", "_token_index", "pad_index"))]
@@ -122,12 +138,13 @@ def _ordinary_ids(model: PreTrainedModel) -> Tensor:
 
 
 def _has_many_zeros(weights: Tensor) -> bool:
+    """Whether over a tenth of a plain, unquantized floating-point tensor is zero."""
     ordinary = type(weights) is Tensor and weights.is_floating_point() and weights.element_size() > 1
     return ordinary and not weights.is_meta and bool(weights.count_nonzero() < 0.9 * weights.numel())
 
 
 def stop_rescaling(model: PreTrainedModel) -> None:
-    """In evaluation mode transformers' own RWKV divides its weights in place, and they would be saved that way."""
+    """Turn off `rescale_every` in transformers' RWKV, which in evaluation divides the weights that get saved."""
     if getattr(model.config, "rescale_every", 0) and hasattr(model.base_model, "_rescale_layers"):
         notify_once("rescale_every is set to 0, so that the weights which are saved are the true ones.")
         with swapped(model.base_model, "training", True):
@@ -135,70 +152,61 @@ def stop_rescaling(model: PreTrainedModel) -> None:
         model.config.rescale_every = 0
 
 
-# Refuses, with the cause, a model that cannot learn to predict the next token.
-
-
-_PREFIX = PROBE_LENGTHS[0]
-_ROUNDING = 1e-5  # A causal convolution by FFT leaves this much. Attention and recurrences leave exactly zero.
-# Each setting that makes some model causal, with the value that does.
-_CURES = {
-    "is_decoder": True,
-    "is_causal": True,
-    "causal": True,
-    "use_bidirectional_attention": False,
-}
-
-
 def require_causal(probe: Probe) -> str | None:
     """Raise an `InputError` if later tokens affect earlier logits. Call it under `probe.conditions()`.
 
     Returns:
-        Why the model cannot run on token ids alone, if so. Nothing is known of it then.
+        Why the model cannot run on token ids alone, in which case it was not checked, or else None.
     """
     leaks: list[bool] = []
     failure = obstacle_to(lambda: leaks.append(_gradient_leaks(probe)))
     if failure is not None:
         failure = obstacle_to(lambda: leaks.append(_values_leak(probe)))
     if any(leaks):
-        cure = _cure(probe.bare.config.get_text_config())
-        raise InputError(f"{type(probe.bare).__name__} is not causal: its predictions depend on later tokens. {cure}")
+        advice = _how_to_make_causal(probe.bare.config.get_text_config())
+        raise InputError(f"{type(probe.bare).__name__} is not causal: its predictions depend on later tokens. {advice}")
     return failure
 
 
 def cannot_run_on_ids(model: PreTrainedModel, failure: str) -> str:
-    """The start of an error message, for the `failure` that `require_causal` returned."""
+    """Return the start of an error message, for the `failure` that `require_causal` returned."""
     name = type(model).__name__
     return f"{name} cannot run on a batch of token ids: it {failure.rstrip('.')}. Choose a text decoder"
 
 
 @contextmanager
-def objections_as_input_errors(model: PreTrainedModel, cure: str) -> Iterator[None]:
-    """Reports a failed check in a model's own code. No probe meets those that apply only in training."""
+def objections_as_input_errors(model: PreTrainedModel, advice: str) -> Iterator[None]:
+    """Turn a failed check in a transformers model's own code into an `InputError` that ends with `advice`.
+
+    The probe runs in evaluation mode, so it misses the checks that apply only in training.
+    """
     try:
         yield
     except (AssertionError, ValueError) as error:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         if not frame.f_globals.get("__name__", "").startswith("transformers.models."):
             raise
-        objection = str(error).rstrip(".")
-        raise InputError(f"{type(model).__name__} rejects the way that it is run: {objection}. {cure}") from error
+        message = str(error).rstrip(".")
+        raise InputError(f"{type(model).__name__} rejects the way that it is run: {message}. {advice}") from error
 
 
 def _early_logits(probe: Probe, ids: Tensor) -> Tensor:
+    """Return the logits of the first `_PREFIX` tokens."""
     rows = ids.repeat(2, 1)  # Some models fail only in a batch.
     return probe(input_ids=rows, attention_mask=torch.ones_like(rows)).logits[:, :_PREFIX]
 
 
 def _gradient_leaks(probe: Probe) -> bool:
+    """Whether the early logits have a gradient for later tokens."""
     with probe.graph_from(probe.bare.get_input_embeddings()) as embedded:
         logits = _early_logits(probe, probe.input_ids)
     gradient = probe.gradient_by_token((logits * probe.noise(*logits.shape)).mean(-1).sum(), embedded).float()
-    return bool(gradient[:, _PREFIX:].norm() > _ROUNDING * gradient[:, :_PREFIX].norm())
+    return bool(gradient[:, _PREFIX:].norm() > _LEAK_TOLERANCE * gradient[:, :_PREFIX].norm())
 
 
 @torch.no_grad()
 def _values_leak(probe: Probe) -> bool:
-    """The coarser test, for a model whose gradient cannot be followed to its tokens."""
+    """Whether the early logits change with later tokens. A coarser test, for when gradients cannot be traced."""
     ids = probe.input_ids
     other_ids = ids.clone()
     other_ids[:, _PREFIX:] = ids[:, :1]
@@ -206,8 +214,9 @@ def _values_leak(probe: Probe) -> bool:
     return bool(original.isfinite().all()) and not probe.agree(changed, original)
 
 
-def _cure(config: PreTrainedConfig) -> str:
-    for name, value in _CURES.items():
+def _how_to_make_causal(config: PreTrainedConfig) -> str:
+    """Return advice for a model that is not causal: the config field to set, if it has one."""
+    for name, value in _CAUSAL_SETTINGS.items():
         current = getattr(config, name, None)
         if current is not None and current != value:
             return f"Build or load it with {name}={value!r} in its config."

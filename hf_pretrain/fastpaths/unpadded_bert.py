@@ -1,18 +1,16 @@
-"""Runs a stock BERT on a padded batch without its padding, and its last layer only where a result is wanted.
+"""Runs a stock BERT on a padded batch without its padding, and its last layer only at the tokens that are wanted.
 
 The real tokens of all rows go end to end through the model's own linear layers and norms. Each is called as a module,
 so adapters apply, and whatever gathers a sharded weight around a forward pass still does. Nothing has to stay in place
 for the backward pass. Lengths and positions come from the batch's copy on the host, so nothing is read from a GPU.
 """
 
-import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from accelerate.utils import is_compiled_module
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -20,16 +18,24 @@ from transformers.models.bert import modeling_bert
 
 from hf_pretrain.errors import notify_once
 from hf_pretrain.fastpaths.attention import FLASH_WITH_DROPOUT
+from hf_pretrain.fastpaths.batches import FLASH_KEYWORDS
 from hf_pretrain.fastpaths.compiling import Compiler
-from hf_pretrain.fastpaths.patching import swapped
+from hf_pretrain.fastpaths.internals import attention_name, checkpoint_function, forward_hooks, is_compiled
+from hf_pretrain.fastpaths.patching import faster_products, swapped
 from hf_pretrain.models.decoder_masks import document_offsets
 from hf_pretrain.ops.bidirectional_attention import SequenceLayout, bidirectional_attention
-from hf_pretrain.ops.cpu_products import faster_linear_layers
 from hf_pretrain.ops.dropout import dropout
 from hf_pretrain.ops.precision import product_dtype
 from hf_pretrain.ops.transfers import host_copy, true_positions
 from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 
+# The submodules whose forward pass `encode` replaces or relies on, and the class that each must run as.
+_PARTS_OF_MODEL = {
+    "": modeling_bert.BertModel,
+    "embeddings": modeling_bert.BertEmbeddings,
+    "embeddings.dropout": nn.Dropout,
+    "encoder": modeling_bert.BertEncoder,
+}
 _PARTS_OF_LAYER = {
     "": modeling_bert.BertLayer,
     "attention": modeling_bert.BertAttention,
@@ -43,8 +49,8 @@ _PARTS_OF_LAYER = {
 }
 _INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids"}
 # The compiler would make other graphs for sizes 0 and 1, so a batch with fewer labels computes some spare tokens.
-_FEWEST_GPU_QUERIES = 2
-# Their hooks gather weights, or do nothing that depends on a tensor's shape.
+_MIN_GPU_QUERIES = 2
+# Hooks from these packages gather weights, or do nothing that depends on a tensor's shape.
 _KNOWN_HOOKS = ("deepspeed.", "peft.", "torch.distributed.", "transformers.modeling_utils", "transformers.utils.")
 
 
@@ -59,7 +65,7 @@ def encode(
     num_layers: int | None = None,
     compiler: Compiler | None = None,
 ) -> Tensor:
-    """A `BertModel`'s hidden states at the real tokens, row after row: (tokens, width).
+    """Return a `BertModel`'s hidden states at the real tokens, row after row: (tokens, width).
 
     Args:
         wanted: (batch, length), true at the real tokens to return. By default all of them.
@@ -81,12 +87,12 @@ def encode(
 
     layers = bert.encoder.layer[:num_layers]
     layout = last_layout = SequenceLayout(lengths, device=hidden.device)
-    rows = kept = None
+    rows = kept = None  # The last layer's queries among all tokens, and the wanted ones among its queries.
     if wanted is not None:
         is_query = host_copy(wanted)[real]
-        if hidden.is_cuda and layers and is_query.sum() < _FEWEST_GPU_QUERIES:
+        if hidden.is_cuda and layers and is_query.sum() < _MIN_GPU_QUERIES:
             is_wanted = is_query.clone()
-            is_query[:_FEWEST_GPU_QUERIES] = True
+            is_query[:_MIN_GPU_QUERIES] = True
             kept = true_positions(is_wanted[is_query], hidden.device)
         rows = true_positions(is_query, hidden.device)
         queries = [int(sequence.sum()) for sequence in is_query.split(lengths)]
@@ -103,9 +109,10 @@ def encode(
 def unpadded(
     bert: Any, *, wanted: Tensor | None = None, flat: bool = False, compiler: Compiler | None = None
 ) -> Iterator[None]:
-    """Inside, a `BertModel` runs through `encode`, whichever model calls it. Ask the two obstacle functions first.
+    """Run a `BertModel` through `encode` for a `with` block, whichever model calls it.
 
-    Its hidden states are zero wherever they are not wanted. With `flat` they are (1, wanted tokens, width) instead.
+    Check `model_obstacle` and `batch_fallback_reason` first. The hidden states are (batch, length, width), and zero
+    wherever they are not wanted. With `flat` they are (1, wanted tokens, width) instead.
     """
 
     def forward(input_ids: Tensor, **inputs: Any) -> BaseModelOutputWithPooling:
@@ -125,9 +132,9 @@ def unpadded(
 
 @contextmanager
 def calling_unpadded(model: nn.Module, bert: Any, compiler: Compiler | None, **options: Any) -> Iterator[None]:
-    """`unpadded`, for a trainer that calls `model`. Only `compiler` may compile it, and only on a GPU."""
+    """Apply `unpadded` for a trainer that calls `model`. Only `compiler` may compile it, and only on a GPU."""
     with ExitStack() as stack:
-        if any(is_compiled_module(part) or part._compiled_call_impl is not None for part in model.modules()):
+        if any(is_compiled(part) for part in model.modules()):
             notify_once("The model's own torch.compile is ignored. Pass it uncompiled, and set torch_compile on a GPU.")
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             compiler = None
@@ -138,39 +145,37 @@ def calling_unpadded(model: nn.Module, bert: Any, compiler: Compiler | None, **o
 
 
 def model_obstacle(bert: Any) -> str | None:
-    """Why `encode` might not compute what this model does."""
-    parts = {"": modeling_bert.BertModel, "embeddings": modeling_bert.BertEmbeddings}
-    parts |= {"embeddings.dropout": nn.Dropout, "encoder": modeling_bert.BertEncoder}
-    if obstacle := changed_part(bert, parts):
-        return obstacle
+    """Return why `encode` might not compute what this `BertModel` does, or None if it will."""
+    if reason := changed_part(bert, _PARTS_OF_MODEL):
+        return reason
     config = bert.config
     if config.is_decoder or getattr(config, "is_causal", False):
         return "its attention is causal"
     if config.output_hidden_states or config.output_attentions:
         return "its config asks for every layer's states or attention weights"
-    if config._attn_implementation not in ("eager", "sdpa", "flex_attention") and "flash" not in str(
-        config._attn_implementation
-    ):
-        return f"its attention is {config._attn_implementation}"
-    return next(
-        filter(None, (changed_part(layer, _PARTS_OF_LAYER) for layer in bert.encoder.layer)), foreign_hook(bert)
-    )
+    name = attention_name(config)
+    if name not in ("eager", "sdpa", "flex_attention") and "flash" not in name:
+        return f"its attention is {name}"
+    for layer in bert.encoder.layer:
+        if reason := changed_part(layer, _PARTS_OF_LAYER):
+            return reason
+    return foreign_hook(bert)
 
 
-def batch_obstacle(inputs: Mapping[str, Any], wanted: Tensor | None = None) -> str | None:
-    """Why `encode` cannot take these inputs, which hold no labels."""
+def batch_fallback_reason(inputs: Mapping[str, Any], wanted: Tensor | None = None) -> str | None:
+    """Return why `encode` cannot take these inputs, which hold no labels, or None if it can."""
     if unknown := inputs.keys() - _INPUTS:
         return f"the batch has {', '.join(sorted(unknown))}"
     mask = inputs.get("attention_mask")
     if mask is not None and mask.shape != inputs["input_ids"].shape:
-        return "the batch's attention_mask has not one value for each token"
+        return "the batch's attention_mask does not have one value for each token"
     if mask is not None and wanted is not None and (host_copy(wanted) & (host_copy(mask) == 0)).any():
         return "the batch has labels on padding"
     return None
 
 
 def changed_part(module: nn.Module, parts: Mapping[str, type[nn.Module]]) -> str | None:
-    """The first of the named submodules whose forward pass is not that of its stock class."""
+    """Return a fallback reason for the first of `parts` whose forward pass is not its stock class's, or else None."""
     for name, stock in parts.items():
         part = module.get_submodule(name)
         # FSDP shards a module by giving it a subclass of its class.
@@ -182,16 +187,17 @@ def changed_part(module: nn.Module, parts: Mapping[str, type[nn.Module]]) -> str
 
 
 def foreign_hook(module: nn.Module, apart_from: nn.Module | None = None) -> str | None:
-    """A hook would see other shapes than it expects, or not be called."""
-    for part in (part for part in module.modules() if part is not apart_from):
-        for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values()):
-            if not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_KNOWN_HOOKS):
+    """Return a fallback reason if a submodule has an unknown forward hook, which would see other shapes or not run."""
+    for part in module.modules():
+        for hook in forward_hooks(part):
+            function = getattr(hook, "func", hook)  # Inside a `functools.partial`.
+            if part is not apart_from and not (getattr(function, "__module__", None) or "").startswith(_KNOWN_HOOKS):
                 return f"its {type(part).__name__} has a forward hook"
     return None
 
 
 def _real_tokens(input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
-    """(batch, length), on the host."""
+    """Return the (batch, length) mask on the host, false at padding."""
     return torch.ones(input_ids.shape, dtype=torch.bool) if attention_mask is None else host_copy(attention_mask) != 0
 
 
@@ -202,16 +208,16 @@ def _run_layer(
     attention = layer.attention.self
     attend: Callable[..., Tensor] = partial(bidirectional_attention, layout=layout)
     if _keeps_chosen_attention(attention, hidden) and any(layout.queries):
-        attend = partial(_chosen_attention, attention, _flash_boundaries(layout))
+        boundaries = *layout.offsets, max(layout.queries), max(layout.keys)
+        attend = partial(_chosen_attention, attention, dict(zip(FLASH_KEYWORDS, boundaries, strict=True)))
     elif hidden.is_cuda and any(layout.queries):
         like = hidden.new_empty(0, attention.attention_head_size, dtype=product_dtype(hidden))
         attend = layout.gpu_attention(like, _attention_dropout(attention))
-    is_checkpointed = layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()
-    checkpoint = layer._gradient_checkpointing_func if is_checkpointed else operator.call
+    checkpoint = checkpoint_function(layer)
     function, inputs = (_layer, (hidden,)) if rows is None else (_layer_at_rows, (hidden, rows))
 
     def call(run: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        return checkpoint(partial(_with_new_shapes, run), *arguments)
+        return checkpoint(partial(_call_layer, run), *arguments)
 
     if compiler is not None and hidden.is_cuda and layer.training:  # Evaluation is too short to pay for more graphs.
         return compiler.run(function, layer, attend, *inputs, checkpoint=call)
@@ -220,7 +226,7 @@ def _run_layer(
 
 def _keeps_chosen_attention(attention: Any, hidden: Tensor) -> bool:
     """Whether the user chose a flash attention that can run here, and that will not leave out the dropout."""
-    chosen = attention.config._attn_implementation
+    chosen = attention_name(attention.config)
     if chosen in ("eager", "sdpa"):
         return False
     if "flash" not in chosen or not hidden.is_cuda or product_dtype(hidden).itemsize != 2:
@@ -232,46 +238,41 @@ def _keeps_chosen_attention(attention: Any, hidden: Tensor) -> bool:
     return True
 
 
-def _flash_boundaries(layout: SequenceLayout) -> dict[str, Any]:
-    queries, keys = layout.offsets
-    longest = {"max_length_q": max(layout.queries), "max_length_k": max(layout.keys)}
-    return {"cu_seq_lens_q": queries, "cu_seq_lens_k": keys, **longest}
-
-
 def _chosen_attention(
     attention: Any, boundaries: dict[str, Any], *states: Tensor, scale: float, dropout: float
 ) -> Tensor:
     """Call transformers' attention function on queries, keys and values of (tokens, heads, head size), as one row."""
-    attend = ALL_ATTENTION_FUNCTIONS[attention.config._attn_implementation]
+    attend = ALL_ATTENTION_FUNCTIONS[attention_name(attention.config)]
     rows = [tensor.transpose(0, 1)[None] for tensor in states]
     output, _ = attend(attention, *rows, None, dropout=dropout, scaling=scale, is_causal=False, **boundaries)
     return output[0]
 
 
-def _with_new_shapes(run: Callable[..., Tensor], layer: Any, attend: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """Call `run`, having told the compiler and SDPA that the numbers of tokens change with every batch."""
+def _call_layer(run: Callable[..., Tensor], layer: Any, attend: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Call `run` with faster CPU matmuls, after telling the compiler and SDPA that token counts change every batch.
+
+    This runs inside the checkpoint, so the recomputation gets the same settings.
+    """
     for tensor, dimension in zip(inputs, (1, 0), strict=False):  # The hidden states, and perhaps the rows.
         torch._dynamo.maybe_mark_dynamic(tensor, dimension)
-    with without_cudnn_attention():
+    with without_cudnn_attention(), faster_products(layer):
         return run(layer, attend, *inputs)
 
 
 def _layer_at_rows(layer: Any, attend: Callable[..., Tensor], hidden: Tensor, rows: Tensor) -> Tensor:
-    """`_layer` for the tokens at `rows` alone."""
+    """Compute `_layer` with only the tokens at `rows` as queries."""
     return _layer(layer, attend, hidden, hidden.index_select(1, rows))
 
 
-def _layer(layer: Any, attend: Callable[..., Tensor], hidden: Tensor, asking: Tensor | None = None) -> Tensor:
-    """A `BertLayer` on (1, tokens, width). All tokens are keys. The queries are `asking`, or else all tokens too."""
+def _layer(layer: Any, attend: Callable[..., Tensor], hidden: Tensor, query_states: Tensor | None = None) -> Tensor:
+    """Compute a `BertLayer` on (1, tokens, width). All tokens are keys, and by default also queries."""
     attention = layer.attention.self
-    asking = hidden if asking is None else asking
-    with faster_linear_layers(hidden):
-        projected = attention.query(asking), attention.key(hidden), attention.value(hidden)
+    query_states = hidden if query_states is None else query_states
+    projected = attention.query(query_states), attention.key(hidden), attention.value(hidden)
     query, key, value = (states.squeeze(0).unflatten(1, (-1, attention.attention_head_size)) for states in projected)
     context = attend(query, key, value, scale=attention.scaling, dropout=_attention_dropout(attention))
-    with faster_linear_layers(hidden):
-        hidden = _add_and_norm(layer.attention.output, context.flatten(1)[None], asking)
-        return _add_and_norm(layer.output, layer.intermediate(hidden), hidden)
+    hidden = _add_and_norm(layer.attention.output, context.flatten(1)[None], query_states)
+    return _add_and_norm(layer.output, layer.intermediate(hidden), hidden)
 
 
 def _attention_dropout(attention: Any) -> float:
@@ -279,6 +280,7 @@ def _attention_dropout(attention: Any) -> float:
 
 
 def _add_and_norm(output: Any, update: Tensor, residual: Tensor) -> Tensor:
+    """Compute a `BertSelfOutput` or `BertOutput`, with the faster dropout."""
     return output.LayerNorm(_drop(output.dropout, output.dense(update)) + residual)
 
 

@@ -1,4 +1,4 @@
-"""Fast paths: tensors in, tensors out."""
+"""Kernels: tensors in, tensors out, each beside a plain PyTorch reference."""
 
 from hf_pretrain.ops.document_attention import DocumentLayout, document_attention
 from hf_pretrain.ops.linear_cross_entropy import linear_cross_entropy

@@ -1,4 +1,4 @@
-"""An encoder's attention inside each of the sequences that lie end to end, for all of their tokens or only some."""
+"""Non-causal attention within each of several concatenated sequences, with all tokens as queries or only some."""
 
 import itertools
 import math
@@ -11,16 +11,21 @@ from torch import Tensor
 
 from hf_pretrain.errors import notify_once
 from hf_pretrain.ops.blocked_attention import blocked_attention
-from hf_pretrain.ops.dropout_pattern import DropoutPattern, suits_kernels
+from hf_pretrain.ops.dropout import DropoutPattern, can_use_cpu_dropout
 from hf_pretrain.ops.precision import product_dtype
-from hf_pretrain.ops.transfers import upload
+from hf_pretrain.ops.transfers import true_positions, upload
 from hf_pretrain.ops.varlen_attention import Offsets, varlen_attention, varlen_fallback_reason, without_cudnn_attention
 
-_MASK_ALIGNMENT = 16  # SDPA copies a mask whose rows have another length than a multiple of this.
+_MASK_ALIGNMENT = 16  # SDPA copies a mask unless its row length is a multiple of this.
 
 
 class SequenceLayout:
-    """The number of keys in each sequence, and of queries where only some of its tokens ask. Either may be 0."""
+    """The lengths of concatenated sequences. A length may be 0.
+
+    Args:
+        keys: The number of tokens in each sequence.
+        queries: The number of those tokens that are queries. By default all of them.
+    """
 
     def __init__(
         self, keys: Sequence[int], queries: Sequence[int] | None = None, device: torch.device | str = "cpu"
@@ -30,13 +35,14 @@ class SequenceLayout:
 
     @cached_property
     def spans(self) -> list[tuple[slice, slice]]:
-        """The queries and the keys of each sequence that has queries."""
-        ends = (itertools.pairwise(itertools.accumulate(counts, initial=0)) for counts in (self.queries, self.keys))
-        return [(slice(*queries), slice(*keys)) for queries, keys in zip(*ends, strict=True) if queries[0] < queries[1]]
+        """The slice of queries and the slice of keys for each sequence that has queries."""
+        queries = itertools.pairwise(itertools.accumulate(self.queries, initial=0))
+        keys = itertools.pairwise(itertools.accumulate(self.keys, initial=0))
+        return [(slice(*q), slice(*k)) for q, k in zip(queries, keys, strict=True) if q[0] < q[1]]
 
     @cached_property
     def offsets(self) -> Tensor:
-        """Where each sequence starts and the last one ends: a row for the queries, and one for the keys."""
+        """(2, sequences + 1) int32: the cumulative query lengths, and the cumulative key lengths."""
         return upload(F.pad(torch.tensor([self.queries, self.keys]).cumsum(1), (1, 0)).int(), self.device)
 
     def gpu_attention(self, like: Tensor, dropout: float = 0.0) -> Callable[..., Tensor]:
@@ -65,7 +71,7 @@ def bidirectional_attention(
     scale: float | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """Each query attends to all the keys of its sequence.
+    """Attend from each query to all the keys of its sequence.
 
     Args:
         query: (queries, heads, head size), and so is the result.
@@ -81,7 +87,9 @@ def bidirectional_attention(
         return query + key[:0] + value[:0]
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     query, key, value = (tensor.to(product_dtype(value)) for tensor in (query, key, value))
-    if suits_kernels(query, dropout):  # With dropout, PyTorch's CPU attention stores every score several times over.
+    if can_use_cpu_dropout(
+        query, dropout
+    ):  # With dropout, PyTorch's CPU attention stores every score several times over.
         return blocked_attention(query, key, value, layout.spans, scale, _draw_pattern(query, key, dropout))
     if query.is_cuda:
         with without_cudnn_attention():
@@ -98,10 +106,10 @@ def plain_bidirectional_attention(
     scale: float | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """The reference, with a score for every pair. On a CPU it drops the same ones from the same generator state."""
-    of_query, of_key = (torch.repeat_interleave(offsets.diff()) for offsets in layout.offsets)
+    """The reference, which scores every pair. On a CPU it drops the same weights, given the same generator state."""
+    query_sequence, key_sequence = (torch.repeat_interleave(offsets.diff()) for offsets in layout.offsets)
     scores = torch.einsum("qhd,khd->hqk", query, key) * (query.shape[-1] ** -0.5 if scale is None else scale)
-    weights = scores.masked_fill(of_query[:, None] != of_key, -math.inf).softmax(-1)
+    weights = scores.masked_fill(query_sequence[:, None] != key_sequence, -math.inf).softmax(-1)
     if dropout:
         weights = weights * _draw_pattern(query, key, dropout).kept().to(query.device) / (1 - dropout)
     return torch.einsum("hqk,khd->qhd", weights, value)
@@ -114,6 +122,7 @@ def _draw_pattern(query: Tensor, key: Tensor, rate: float) -> DropoutPattern:
 def _separate_attention(
     query: Tensor, key: Tensor, value: Tensor, layout: SequenceLayout, scale: float, dropout: float
 ) -> Tensor:
+    """Attend with one SDPA call for each sequence."""
     outputs = []
     for sequence in zip(query.split(layout.queries), key.split(layout.keys), value.split(layout.keys), strict=True):
         if len(sequence[0]):
@@ -123,7 +132,7 @@ def _separate_attention(
 
 
 class _VarlenAttention:
-    """FlashAttention on the tokens as they lie."""
+    """Attends with one call of variable-length FlashAttention, without padding."""
 
     def __init__(self, layout: SequenceLayout, device: torch.device) -> None:
         self.queries, self.keys = Offsets(layout.queries, device), Offsets(layout.keys, device)
@@ -134,7 +143,7 @@ class _VarlenAttention:
 
 
 class _PaddedAttention:
-    """One masked SDPA call, with a padded row for each sequence."""
+    """Attends with one masked SDPA call, on a padded row for each sequence."""
 
     def __init__(self, layout: SequenceLayout, device: torch.device) -> None:
         query_rows, is_query = _padded_rows(layout.queries)
@@ -142,7 +151,7 @@ class _PaddedAttention:
         is_key[:, 0] = True  # A softmax over no keys would be NaN. No query of such a row is real.
         self.query_rows, self.key_rows = upload(query_rows, device), upload(key_rows, device)
         self.is_key = upload(is_key, device)
-        self.real_queries = upload(is_query.flatten().nonzero().squeeze(1), device)
+        self.real_queries = true_positions(is_query, device)
         for tensor in self.query_rows, self.key_rows, self.is_key, self.real_queries:
             torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.ndim)))
 
@@ -156,7 +165,7 @@ class _PaddedAttention:
 
 
 def _padded_rows(lengths: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """The token in each place of (sequences, padded length), and whether it is real. Padding repeats other tokens."""
+    """Return token indices and a mask of real tokens, both (sequences, padded length). Padding repeats other tokens."""
     counts = torch.tensor(lengths)[:, None]
     columns = torch.arange(math.ceil(max(lengths) / _MASK_ALIGNMENT) * _MASK_ALIGNMENT)
     starts = counts.cumsum(0) - counts

@@ -11,15 +11,17 @@ import torch
 from torch import Tensor
 
 from hf_pretrain.models.token_layout import IGNORE_INDEX
-from hf_pretrain.ops.cpu_memory import on_huge_pages
-from hf_pretrain.ops.cpu_products import Product
-from hf_pretrain.ops.triton_support import can_use_triton
+from hf_pretrain.ops.cpu_matmul import Matmul
+from hf_pretrain.ops.cpu_runtime import on_huge_pages
+from hf_pretrain.ops.transfers import can_use_triton
 
 _ROW_ALIGNMENT = 16  # A GPU's fastest loads and matmuls need aligned rows, which many vocabularies do not give.
 _ELEMENTS_PER_BLOCK = 2**22
 
 
 class LossOptions(NamedTuple):
+    """`linear_cross_entropy`'s options of the same names."""
+
     label_smoothing: float
     z_loss_weight: float
     report_z_loss: bool
@@ -29,14 +31,14 @@ class LossOptions(NamedTuple):
 
 def chunked_cross_entropy(
     rows: Tensor, weight: Tensor, bias: Tensor | None, added: Tensor | None, added_ids: Tensor | None, targets: Tensor,
-    options: LossOptions, wanted: Sequence[bool], gain: float, chunk_size: int, product: Product,
+    options: LossOptions, wanted: Sequence[bool], gain: float, chunk_size: int, matmul: Matmul,
 ) -> tuple[Tensor, list[Tensor | None]]:  # fmt: skip
-    """Return the summed loss, and `gain` times the `wanted` ones of its gradients for the first four arguments.
+    """Return the summed loss, and the `wanted` gradients of the first four arguments, times `gain`.
 
     `rows` (rows, width) and `weight` (vocabulary, width) have the matmuls' dtype, and the results at least fp32.
     `added` and `added_ids` are (rows, entries). On a CPU, no target may be -100.
     """
-    narrow, wide = rows.dtype, torch.promote_types(rows.dtype, torch.float32)
+    narrow, wide = rows.dtype, torch.promote_types(rows.dtype, torch.float32)  # For matmuls, and for sums.
     vocab_size = stride = len(weight)
     step, logits_dtype = plain_losses_and_gradient, wide
     if narrow != torch.float64 and can_use_triton(rows.device, "the fused loss"):
@@ -63,16 +65,16 @@ def chunked_cross_entropy(
         logits = gradient = matmul_buffer[: len(chunk)]
         if bias is not None:
             logits.copy_(bias)
-        _matmul_into(logits, chunk, weight.T, product, accumulate=bias is not None)
+        _matmul_into(logits, chunk, weight.T, matmul, accumulate=bias is not None)
         if logits_dtype != narrow:
             logits = logits_buffer[: len(chunk)].copy_(logits)
         if added is not None and added_ids is not None:
             logits.scatter_add_(1, added_ids[span], added[span].to(wide))
         step(logits, targets[span], options, gain, losses[span], gradient if any(wanted) else None)
         if grad_rows is not None:
-            _matmul_into(grad_rows[span], gradient, weight, product)
+            _matmul_into(grad_rows[span], gradient, weight, matmul)
         if grad_weight is not None:
-            _matmul_into(grad_weight, gradient.T, chunk, product, accumulate=start > 0)
+            _matmul_into(grad_weight, gradient.T, chunk, matmul, accumulate=start > 0)
         if grad_bias is not None and start == 0:
             torch.sum(gradient, 0, dtype=wide, out=grad_bias)
         elif grad_bias is not None:
@@ -98,39 +100,39 @@ def plain_losses_and_gradient(
 
     row, ignored = torch.arange(len(logits), device=logits.device), targets == IGNORE_INDEX
     targets = targets.masked_fill(ignored, 0)
-    aimed_at = logits.gather(1, targets[:, None]).squeeze(1)
+    target_logit = logits.gather(1, targets[:, None]).squeeze(1)
     if smoothing:
-        aimed_at = aimed_at.lerp(logits.mean(1), smoothing)
+        target_logit = target_logit.lerp(logits.mean(1), smoothing)
     peak, peak_at = logits.max(1) if z_weight else (logits.amax(1), None)
 
-    # One fused softmax is faster than its steps, and its largest value, which cannot underflow, gives the normaliser.
-    slopes = torch.softmax(logits, 1, out=logits)
-    torch.sub(peak - aimed_at, slopes.amax(1).log(), out=losses)
+    # One fused softmax is faster than its steps, and its largest value, which cannot underflow, gives the normalizer.
+    grad_logits = torch.softmax(logits, 1, out=logits)
+    torch.sub(peak - target_logit, grad_logits.amax(1).log(), out=losses)
     if z_weight and report_z_loss:
         losses += z_weight * peak.square()
     losses.masked_fill_(ignored, 0)
     if gradient is None:
         return
 
-    slopes[row, targets] -= 1 - smoothing
+    grad_logits[row, targets] -= 1 - smoothing
     if smoothing:
-        slopes -= smoothing / logits.shape[1]
+        grad_logits -= smoothing / logits.shape[1]
     if z_weight:
-        slopes[row, peak_at] += 2 * z_weight * peak
+        grad_logits[row, peak_at] += 2 * z_weight * peak
     if cap is not None:
-        slopes.addcmul_(slopes, squashed.square_(), value=-1)
+        grad_logits.addcmul_(grad_logits, squashed.square_(), value=-1)
     if gain * scale != 1:
-        slopes *= gain * scale
+        grad_logits *= gain * scale
     if not logits.is_cpu:
-        slopes.masked_fill_(ignored[:, None], 0)
-    if gradient.dtype != slopes.dtype:
-        gradient.copy_(slopes)
+        grad_logits.masked_fill_(ignored[:, None], 0)
+    if gradient.dtype != grad_logits.dtype:
+        gradient.copy_(grad_logits)
 
 
-def _matmul_into(out: Tensor, left: Tensor, right: Tensor, product: Product, accumulate: bool = False) -> None:
+def _matmul_into(out: Tensor, left: Tensor, right: Tensor, matmul: Matmul, accumulate: bool = False) -> None:
     """Write or add `left @ right` to `out`, which may be fp32 for 16-bit factors, with no temporary of its size."""
     widens = out.dtype != left.dtype
-    if product is torch.mm and (not widens or _has_fp32_output(left)):
+    if matmul is torch.mm and (not widens or _has_fp32_output(left)):
         out_dtype = (out.dtype,) if widens else ()
         if accumulate:
             torch.addmm(out, left, right, *out_dtype, out=out)
@@ -143,10 +145,10 @@ def _matmul_into(out: Tensor, left: Tensor, right: Tensor, product: Product, acc
     write = Tensor.add_ if accumulate else Tensor.copy_
     if len(out) >= out.shape[1]:
         for block, factor in zip(out.split(size), left.split(size), strict=True):
-            write(block, product(factor, right))
+            write(block, matmul(factor, right))
     else:
         for block, factor in zip(out.split(size, 1), right.split(size, 1), strict=True):
-            write(block, product(left, factor))
+            write(block, matmul(left, factor))
 
 
 def _has_fp32_output(factor: Tensor) -> bool:

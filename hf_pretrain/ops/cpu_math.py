@@ -1,4 +1,7 @@
-"""What the CPU kernels are built from: the compiler's settings, and an exponential that vectorises."""
+"""Shared parts of the numba kernels: the compiler's settings, and an exponential that vectorizes.
+
+Importing this loads numba, so only the kernel modules do, and they are imported on first use.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +27,7 @@ inline = numba.njit(forceinline=True, **_OPTIONS)
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
-    """Compile on first call, and keep the code beside the source or else in the user's cache folder."""
+    """Decorate a numba kernel. It compiles on first call, and is cached beside the source or in the user's cache."""
     try:
         return numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:  # neither is writable
@@ -34,6 +37,8 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
 
 @intrinsic
 def _low_bits_as_exponent(typing_context: Any, x: Any) -> Any:
+    """Return the float32 whose exponent field holds the low bits of `x`: 2**n, for `x = n + _ROUNDER`."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         int32 = context.get_value_type(numba.int32)
         shifted = builder.shl(builder.bitcast(arguments[0], int32), int32(23))
@@ -44,7 +49,7 @@ def _low_bits_as_exponent(typing_context: Any, x: Any) -> Any:
 
 @inline
 def exp_of_negative(x: float32) -> float32:
-    """exp(x) for x <= 0, as 2**n * 2**r. `math.exp` is a scalar call, which would keep its loop scalar too."""
+    """Compute exp(x) for x <= 0, as 2**n * 2**r. `math.exp` is a scalar call, which would stop vectorization."""
     rounded = x * _LOG2_E + _ROUNDER
     r = x * _LOG2_E - (rounded - _ROUNDER)
     polynomial = (ONE + r * _C1) + r * r * ((_C2 + r * _C3) + r * r * (_C4 + r * _C5))

@@ -1,6 +1,6 @@
 """The fused loss's Triton kernel, which turns rows of logits into their losses and their gradient.
 
-A program owns whole rows and reads them twice: for the softmax's normaliser, and then to write the gradient. No address
+A program owns whole rows and reads them twice: for the softmax's normalizer, and then to write the gradient. No address
 depends on a target, so a wrong one cannot reach other memory.
 """
 
@@ -22,7 +22,10 @@ _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 def losses_and_gradient(
     logits: Tensor, targets: Tensor, options: LossOptions, gain: float, losses: Tensor, gradient: Tensor | None
 ) -> None:
-    """The kernel for `plain_losses_and_gradient`. `logits` and `gradient` have one row stride, and own any padding."""
+    """Compute `plain_losses_and_gradient` in Triton.
+
+    `logits` and `gradient` must have the same row stride. The kernel may overwrite the padding between their rows.
+    """
     rows, vocab_size = logits.shape
     columns = min(triton.next_power_of_2(logits.stride(0)), _TILE)
     with torch.cuda.device_of(logits):
@@ -40,6 +43,7 @@ def cross_entropy_rows(
     VOCAB: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     SMOOTHING: tl.constexpr, Z_WEIGHT: tl.constexpr, REPORT_Z: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Write the losses of `ROWS` rows, and their gradient unless `gradient` is None, `COLUMNS` logits at a time."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     target = tl.load(targets + row, row < rows, other=_IGNORED)
     labelled = target != _IGNORED
@@ -49,13 +53,13 @@ def cross_entropy_rows(
     peak = tl.full((ROWS, 1), _LOWEST, tl.float32)  # Finite, since a whole tile may be -inf.
     peak_at = tl.zeros((ROWS, 1), tl.int32)
     total = tl.zeros((ROWS, 1), tl.float32)
-    aimed_at = tl.zeros((ROWS, COLUMNS), tl.float32)
+    target_logit = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, VOCAB, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         scores = _load_scores(logits, row, column, labelled, VOCAB, STRIDE, SCALE, CAP)
-        aimed_at += tl.where(column == target, (1 - SMOOTHING) * scores, 0.0)
+        target_logit += tl.where(column == target, (1 - SMOOTHING) * scores, 0.0)
         if SMOOTHING != 0:
-            aimed_at += (SMOOTHING / VOCAB) * scores
+            target_logit += (SMOOTHING / VOCAB) * scores
         scores = tl.where(column < VOCAB, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
         if Z_WEIGHT != 0:  # Of equal logits the first counts, as in `torch.max`.
@@ -65,7 +69,7 @@ def cross_entropy_rows(
         peak = new_peak
 
     total = tl.where(in_range, total, float("nan"))
-    loss = peak - tl.sum(aimed_at, 1, keep_dims=True) + tl.log(total)
+    loss = peak - tl.sum(target_logit, 1, keep_dims=True) + tl.log(total)
     if Z_WEIGHT != 0 and REPORT_Z:
         loss += Z_WEIGHT * peak * peak
     tl.store(losses + row, tl.where(labelled, loss, 0.0), row < rows)
@@ -76,15 +80,15 @@ def cross_entropy_rows(
         for start in range(0, VOCAB, COLUMNS):
             column = start + tl.arange(0, COLUMNS)[None, :]
             scores = _load_scores(logits, row, column, labelled, VOCAB, STRIDE, SCALE, CAP)
-            slope = tl.exp(tl.where(column < VOCAB, scores - peak, 0.0)) * inverse_total
-            slope -= tl.where(column == target, 1.0 - SMOOTHING, 0.0) + SMOOTHING / VOCAB
+            grad_logit = tl.exp(tl.where(column < VOCAB, scores - peak, 0.0)) * inverse_total
+            grad_logit -= tl.where(column == target, 1.0 - SMOOTHING, 0.0) + SMOOTHING / VOCAB
             if Z_WEIGHT != 0:
-                slope += tl.where(column == peak_at, 2 * Z_WEIGHT * peak, 0.0)
+                grad_logit += tl.where(column == peak_at, 2 * Z_WEIGHT * peak, 0.0)
             if CAP is not None:
                 squashed = scores * (1 / CAP)
-                slope *= 1 - squashed * squashed
-            slope = tl.where(labelled, slope * (gain * SCALE), 0.0)
-            store_float(gradient + row * STRIDE + column, slope, (row < rows) & (column < STRIDE))
+                grad_logit *= 1 - squashed * squashed
+            grad_logit = tl.where(labelled, grad_logit * (gain * SCALE), 0.0)
+            store_float(gradient + row * STRIDE + column, grad_logit, (row < rows) & (column < STRIDE))
 
 
 @triton.jit
@@ -92,8 +96,8 @@ def _load_scores(
     logits: tl.tensor, row: tl.tensor, column: tl.tensor, labelled: tl.tensor,
     VOCAB: tl.constexpr, STRIDE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A tile of what the softmax sees, with zeros past the vocabulary."""
-    # Reading a row's padding too keeps the mask aligned, and so the loads vectorised.
+    """Load a tile of logits, scaled and capped, with zeros past the vocabulary."""
+    # Reading a row's padding too keeps the mask aligned, and so the loads vectorized.
     scores = load_float(logits + row * STRIDE + column, labelled & (column < STRIDE))
     scores = tl.where(column < VOCAB, scores, 0.0)
     return scores * SCALE if CAP is None else CAP * _tanh(scores * (SCALE / CAP))
@@ -101,7 +105,7 @@ def _load_scores(
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    """Triton's own comes from a vendor's library, which the interpreter lacks. Near 0 the quotient loses digits."""
+    """Compute tanh, by a series near 0, where the quotient loses digits. Triton's interpreter has no tanh."""
     decayed = tl.exp(-2 * tl.abs(x))
     far = (1 - decayed) / (1 + decayed)
     square = tl.minimum(x * x, 1.0)

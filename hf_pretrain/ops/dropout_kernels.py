@@ -5,13 +5,14 @@ import numpy as np
 from numpy import float32, int32, ndarray, uint32
 
 from hf_pretrain.ops.cpu_math import ZERO, exp_of_negative, inline, kernel
-from hf_pretrain.ops.dropout_pattern import FIRST_FACTOR, SECOND_FACTOR, SHIFT
+from hf_pretrain.ops.dropout import FIRST_FACTOR, SECOND_FACTOR, SHIFT
 
 
 @kernel
 def drop_rows(
     values: ndarray, output: ndarray, row_seeds: ndarray, column_seeds: ndarray, threshold: int, factor: float
 ) -> None:
+    """Write `values * factor` to `output`, both (rows, columns), with zeros where dropped."""
     for row in range(len(values)):
         source, target, seed = values[row], output[row], row_seeds[row]
         for column in range(len(source)):
@@ -39,7 +40,7 @@ def scores_to_gradients(
     scores: ndarray, grads: ndarray, row_seeds: ndarray, column_seeds: ndarray, threshold: int,
     peaks: ndarray, means: ndarray,
 ) -> None:  # fmt: skip
-    """Replace the scores with the same weights as above, and the weights' gradients with those of the scores."""
+    """Replace the scores with `scores_to_weights`' weights, and `grads` of the weights with those of the scores."""
     for row in range(len(scores)):
         line, grad, seed, peak, mean = scores[row], grads[row], row_seeds[row], peaks[row], means[row]
         for column in range(len(line)):
@@ -51,7 +52,7 @@ def scores_to_gradients(
 
 @inline
 def _is_kept(row_seed: int32, column_seed: int32, threshold: int) -> bool:
-    """`DropoutPattern.kept` for one element. numba widens every result, and the casts keep the lanes at 32 bits."""
+    """Compute `DropoutPattern.kept` for one element. numba widens every result, so casts keep it at 32 bits."""
     mixed = uint32(uint32(row_seed ^ column_seed) * uint32(FIRST_FACTOR))
     mixed = uint32(uint32(mixed ^ (mixed >> uint32(SHIFT))) * uint32(SECOND_FACTOR))
     return bool(mixed >= uint32(threshold))
@@ -64,7 +65,7 @@ def _add_in_any_order(total: float32, term: float32) -> float32:
 
 @inline
 def _largest(line: ndarray) -> float32:
-    """Compares the bits as integers, since a loop for the largest float does not vectorise."""
+    """Return the maximum. It compares the bits as integers, since a loop over floats would not vectorize."""
     bits = line.view(np.int32)
     largest = _ordered(bits[0])
     for column in range(len(bits)):
@@ -74,5 +75,5 @@ def _largest(line: ndarray) -> float32:
 
 @inline
 def _ordered(bits: int32) -> int32:
-    """Between a float's bits and an integer that sorts as the float does, in either direction."""
+    """Convert a float's bits to an integer that sorts as the float does, or back."""
     return int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))

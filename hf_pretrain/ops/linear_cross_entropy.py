@@ -15,16 +15,16 @@ from torch import Tensor
 
 from hf_pretrain.models.token_layout import IGNORE_INDEX
 from hf_pretrain.ops.chunked_cross_entropy import LossOptions, chunked_cross_entropy
-from hf_pretrain.ops.cpu_memory import on_huge_pages
-from hf_pretrain.ops.cpu_products import choose_product
+from hf_pretrain.ops.cpu_matmul import choose_matmul
+from hf_pretrain.ops.cpu_runtime import on_huge_pages
 from hf_pretrain.ops.precision import product_dtype
-from hf_pretrain.ops.tiled_cross_entropy import TiledSweep
-from hf_pretrain.ops.transfers import host_copy, is_on_host, upload
+from hf_pretrain.ops.tiled_cross_entropy import TiledCrossEntropy
+from hf_pretrain.ops.transfers import host_copy, is_on_host, true_positions, upload
 
 _CPU_LOGITS_PER_CHUNK = 2**24
 _GPU_LOGITS_PER_CHUNK = 2**27
 _ROW_MULTIPLE = 128
-_SHARE_WORTH_SKIPPING = 1 / 16  # With fewer ignored rows, a GPU would spend more on gathering the others.
+_MIN_IGNORED_FRACTION = 1 / 16  # With fewer ignored rows, skipping them costs a GPU more than it saves.
 
 
 def linear_cross_entropy(
@@ -41,7 +41,7 @@ def linear_cross_entropy(
     logit_scale: float = 1.0,
     logit_cap: float | None = None,
 ) -> Tensor:
-    """The cross-entropy of `F.linear(hidden, weight, bias)`, summed over the labelled positions, in at least fp32.
+    """Return the cross-entropy of `F.linear(hidden, weight, bias)`, summed over the labels, in at least fp32.
 
     Args:
         hidden: (..., width).
@@ -88,7 +88,7 @@ def plain_linear_cross_entropy(
     logit_cap: float | None = None,
     **options: Any,
 ) -> Tensor:
-    """The reference, with full logits."""
+    """The reference, which computes the full logits."""
     logits = adjusted_logits(F.linear(hidden, weight, bias), added_logits, logit_scale, logit_cap)
     return summed_cross_entropy(logits, targets, **options)
 
@@ -112,6 +112,7 @@ def summed_cross_entropy(
     z_loss_weight: float = 0.0,
     report_z_loss: bool = True,
 ) -> Tensor:
+    """Return the cross-entropy of `logits` (..., vocabulary) for `targets` (...), summed, in at least fp32."""
     logits = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
     targets = targets.flatten().to(logits.device)
     loss = F.cross_entropy(logits, targets, ignore_index=IGNORE_INDEX, reduction="sum", label_smoothing=label_smoothing)
@@ -122,18 +123,20 @@ def summed_cross_entropy(
 
 
 def rows_per_chunk(vocab_size: int, on_cpu: bool, width: int = 0) -> int:
-    """Every chunk reads the weight and rewrites its gradient, so a chunk needs enough rows to pay for that.
+    """Return the default chunk size.
 
-    On a GPU it has at least `width` rows, which makes its logits as large as the weight.
+    Every chunk reads the weight and rewrites its gradient, so it needs enough rows to repay that. On a GPU it has at
+    least `width` rows, which makes its logits as large as the weight.
     """
     rows = _CPU_LOGITS_PER_CHUNK // vocab_size if on_cpu else max(_GPU_LOGITS_PER_CHUNK // vocab_size, width)
     return max(rows // _ROW_MULTIPLE, 1) * _ROW_MULTIPLE
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
-    """Small probabilities underflow in fp16 without the loss scale, which only the backward pass knows.
+    """Computes the gradients in the forward pass, and scales them in the backward pass.
 
-    A GPU's matmuls write fp32, so there a fixed gain stands in for it. Elsewhere the gradients wait for that pass.
+    In fp16, small probabilities underflow without the loss scale, which only the backward pass knows. A GPU's matmuls
+    write fp32, so a fixed gain can replace that scale. Other devices compute fp16 gradients in the backward pass.
     """
 
     @staticmethod
@@ -166,13 +169,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
 
 def _fp16_gain(options: LossOptions) -> float:
-    """The largest power of two by which no logit's gradient can overflow."""
+    """Return the largest power of two by which the logits' gradient can be multiplied without overflow in fp16."""
     largest, scale = torch.finfo(torch.float16).max, max(abs(options.logit_scale), 1.0)
     steepest = scale * (1 + 2 * abs(options.z_loss_weight) * scale * largest)
     return 2.0 ** math.floor(math.log2(largest / steepest))
 
 
 def _scaled(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `gradient * scale`, written straight into `dtype` outside compiled code."""
     if torch.compiler.is_compiling():
         return gradient * scale
     return torch.mul(gradient, scale, out=on_huge_pages(torch.empty_like(gradient, dtype=dtype)))
@@ -187,19 +191,19 @@ def _loss_and_gradients(
     gain: float = 1.0,
     loss_scale: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """The loss, and the `wanted` ones of its gradients for the first four inputs, times `gain` and `loss_scale`."""
-    run: Any = _opaque_at_labels if torch.compiler.is_compiling() else _at_labels
+    """Return the loss, and the `wanted` gradients of the first four inputs, times `gain` and `loss_scale`."""
+    run: Any = _opaque_loss_and_gradients if torch.compiler.is_compiling() else _flat_loss_and_gradients
     loss, *gradients = run(*inputs, loss_scale, gain, list(wanted), chunk_size, dtype, *options)
     in_order = iter(gradients)
     return loss, [next(in_order) if want else None for want in wanted]
 
 
-def _at_labels(
+def _flat_loss_and_gradients(
     rows: Tensor, weight: Tensor, bias: Tensor | None, added: Tensor | None, added_ids: Tensor | None, targets: Tensor,
     loss_scale: Tensor | None, gain: float, wanted: Sequence[bool], chunk_size: int | None, dtype: torch.dtype,
     label_smoothing: float, z_loss_weight: float, report_z_loss: bool, logit_scale: float, logit_cap: float | None,
 ) -> list[Tensor]:  # fmt: skip
-    """The same, with the flat arguments and results that an operator must have."""
+    """Compute `_loss_and_gradients` on the labelled rows, with the flat arguments and results of a custom operator."""
     options = LossOptions(label_smoothing, z_loss_weight, report_z_loss, logit_scale, logit_cap)
     if loss_scale is not None:
         gain *= loss_scale.item()
@@ -211,15 +215,15 @@ def _at_labels(
             added, added_ids = added.index_select(0, kept), added_ids.index_select(0, kept)
 
     rows, weight = rows.to(dtype), weight.to(dtype)
-    product = choose_product(len(rows) * weight.numel()) if weight.is_cpu and dtype == torch.float32 else torch.mm
+    matmul = choose_matmul(len(rows) * weight.numel()) if weight.is_cpu and dtype == torch.float32 else torch.mm
     with torch.autocast(rows.device.type, enabled=False):
-        if product is not torch.mm and added is None and logit_scale == 1 and logit_cap is None:
-            tiled = TiledSweep(rows, weight, bias, wanted[:3], product)
+        if matmul is not torch.mm and added is None and logit_scale == 1 and logit_cap is None:
+            tiled = TiledCrossEntropy(rows, weight, bias, wanted[:3], matmul)
             loss, gradients = tiled.run(targets, label_smoothing, z_loss_weight, report_z_loss, chunk_size)
         else:
             chunk_size = chunk_size or rows_per_chunk(len(weight), weight.is_cpu, weight.shape[1])
             inputs = rows, weight, bias, added, added_ids, targets
-            loss, gradients = chunked_cross_entropy(*inputs, options, wanted, gain, chunk_size, product)
+            loss, gradients = chunked_cross_entropy(*inputs, options, wanted, gain, chunk_size, matmul)
 
     results = [loss]
     for gradient, per_row in zip(gradients, (True, False, False, True), strict=False):
@@ -231,20 +235,22 @@ def _at_labels(
 
 
 def _rows_to_keep(targets: Tensor, device: torch.device) -> Tensor | None:
-    """The indices of the labelled rows, or None to run all rows. This never waits for a GPU."""
+    """Return the indices of the labelled rows, or None to run all rows. This never waits for a GPU."""
     on_cpu = device.type == "cpu"
     if not (on_cpu or is_on_host(targets)):
         return None
-    labelled = (host_copy(targets).flatten() != IGNORE_INDEX).nonzero().squeeze(1)
-    tolerated = 0 if on_cpu else _SHARE_WORTH_SKIPPING * targets.numel()
-    return upload(labelled, device) if targets.numel() - len(labelled) > tolerated else None
+    labelled = host_copy(targets) != IGNORE_INDEX
+    tolerated = 0 if on_cpu else _MIN_IGNORED_FRACTION * targets.numel()
+    return true_positions(labelled, device) if targets.numel() - int(labelled.sum()) > tolerated else None
 
 
-# The number of labels differs from batch to batch, and inside an operator the compiler does not see it.
-_opaque_at_labels = torch.library.custom_op("hf_pretrain::linear_cross_entropy", _at_labels, mutates_args=())
+# A custom operator hides the number of labels, which differs from batch to batch, from the compiler.
+_opaque_loss_and_gradients = torch.library.custom_op(
+    "hf_pretrain::linear_cross_entropy", _flat_loss_and_gradients, mutates_args=()
+)
 
 
-@_opaque_at_labels.register_fake
+@_opaque_loss_and_gradients.register_fake
 def _empty_results(
     rows: Tensor, weight: Tensor, bias: Any, added: Any, added_ids: Any, targets: Tensor,
     loss_scale: Any, gain: float, wanted: Sequence[bool], chunk_size: int | None, dtype: torch.dtype, *options: Any,

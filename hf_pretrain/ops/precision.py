@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def product_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype in which a matrix product with `tensor` would run here."""
+    """Return the dtype in which a matmul with `tensor` would run, under the current autocast setting."""
     device = tensor.device.type
     if torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
         return torch.get_autocast_dtype(device)

@@ -15,9 +15,9 @@ from torch.autograd.forward_ad import unpack_dual
 
 from hf_pretrain.models.plain_elementwise import plain_mix_tokens, plain_sigmoid_gate, plain_squared_relu
 from hf_pretrain.models.token_layout import TokenLayout
-from hf_pretrain.ops.cpu_threads import run_in_parallel
+from hf_pretrain.ops.cpu_runtime import run_in_parallel
 from hf_pretrain.ops.precision import product_dtype
-from hf_pretrain.ops.triton_support import can_use_triton
+from hf_pretrain.ops.transfers import can_use_triton
 
 _ELEMENTS_PER_THREAD = 2**17  # With less than one thread's worth, a kernel saves less than its call costs.
 _TOKENS_PER_SUM = 32  # Threads take whole runs of these, so results do not depend on how many there are.
@@ -28,17 +28,17 @@ _TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 def mix_tokens(
     hidden: Tensor, carried: Tensor | None, layout: TokenLayout, mixes: Sequence[Tensor]
 ) -> tuple[list[Tensor], Tensor]:
-    """Each token blended with its predecessor by each of `mixes`, and the last token, to carry forward.
+    """Return each token blended with its predecessor by each of `mixes`, and the last token, to carry forward.
 
     `hidden` is (batch, time, channels), `carried` (batch, 1, channels), and each mix (1, 1, channels). The GPU's kernel
     writes the blends in autocast's dtype, ready for the matmuls that follow.
     """
     floats = hidden, *mixes, *([] if carried is None else [carried])
-    if layout.mask is None and _suits_triton(*floats) and _fits_mix_kernel(hidden, carried, layout.reset, mixes):
+    if layout.mask is None and _can_use_triton(*floats) and _fits_mix_kernel(hidden, carried, layout.reset, mixes):
         reset = None if layout.reset is None else layout.reset.to(hidden.device)
         blends = _triton().FusedMixes.apply(hidden, carried, reset, product_dtype(hidden), *mixes)
         return list(blends), hidden[:, -1:].clone()
-    if layout.mask is not None or not _suits_numba(*floats):
+    if layout.mask is not None or not _can_use_numba(*floats):
         return plain_mix_tokens(hidden, carried, layout, mixes)
     if carried is None:
         carried = torch.zeros_like(hidden[:, :1])
@@ -47,19 +47,21 @@ def mix_tokens(
 
 
 def sigmoid_gate(gate: Tensor, values: Tensor) -> Tensor:
-    """`sigmoid(gate) * values`."""
-    if _suits_triton(gate, values) and gate.shape == values.shape:
+    """Return `sigmoid(gate) * values`."""
+    if _can_use_triton(gate, values) and gate.shape == values.shape:
         return _triton().FusedGate.apply(gate, values)
     return plain_sigmoid_gate(gate, values)
 
 
 def squared_relu(values: Tensor) -> Tensor:
-    if _suits_triton(values):
+    """Return `relu(values) ** 2`."""
+    if _can_use_triton(values):
         return _triton().FusedSquaredRelu.apply(values)
-    return _SquaredRelu.apply(values) if _suits_numba(values) else plain_squared_relu(values)
+    return _SquaredRelu.apply(values) if _can_use_numba(values) else plain_squared_relu(values)
 
 
-def _suits_triton(*tensors: Tensor) -> bool:
+def _can_use_triton(*tensors: Tensor) -> bool:
+    """Whether these are plain, non-empty tensors on one GPU where Triton works, outside compiled code."""
     if torch.compiler.is_compiling() or not tensors[0].is_cuda or tensors[0].numel() == 0:
         return False
     device = tensors[0].device
@@ -68,24 +70,25 @@ def _suits_triton(*tensors: Tensor) -> bool:
 
 
 def _fits_mix_kernel(hidden: Tensor, carried: Tensor | None, reset: Tensor | None, mixes: Sequence[Tensor]) -> bool:
-    """The kernel neither broadcasts nor checks bounds."""
+    """Whether the shapes are exactly the Triton kernel's, which neither broadcasts nor checks bounds."""
     batch, time, channels = hidden.shape
     return (
         (carried is None or carried.shape == (batch, 1, channels))
         and (reset is None or reset.shape == (batch, time))
-        and 0 < len(mixes) <= _triton().MOST_MIXES
+        and 0 < len(mixes) <= _triton().MAX_MIXES
         and all(mix.shape == (1, 1, channels) for mix in mixes)
     )
 
 
-def _suits_numba(*tensors: Tensor) -> bool:
+def _can_use_numba(*tensors: Tensor) -> bool:
+    """Whether these are plain, large fp32 CPU tensors, outside compiled code."""
     if torch.compiler.is_compiling() or not _HAS_NUMBA or tensors[0].numel() < _ELEMENTS_PER_THREAD:
         return False
     return all(_is_ordinary(x) and x.is_cpu and x.dtype == torch.float32 for x in tensors)
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    """A kernel would bypass a tensor subclass, and drop a forward-mode tangent."""
+    """Whether the tensor is no subclass, which a kernel would bypass, and has no forward-mode tangent."""
     return type(tensor) in (Tensor, nn.Parameter) and unpack_dual(tensor).tangent is None
 
 
@@ -96,6 +99,8 @@ def _triton() -> ModuleType:
 
 
 class _Mix(torch.autograd.Function):
+    """One token mix on a CPU, through the numba kernels."""
+
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, carried: Tensor, reset: Tensor, mix: Tensor) -> Tensor:
         ctx.save_for_backward(hidden, carried, reset, mix)
@@ -116,6 +121,8 @@ class _Mix(torch.autograd.Function):
 
 
 class _SquaredRelu(torch.autograd.Function):
+    """The squared ReLU on a CPU, through the numba kernels."""
+
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
         output = values.new_empty(values.shape)
@@ -132,7 +139,7 @@ class _SquaredRelu(torch.autograd.Function):
 
 
 def _launch(name: str, *arguments: Any) -> None:
-    """Share the first argument's tokens among threads."""
+    """Run the numba kernel `name`, splitting the first argument's tokens among threads."""
     from hf_pretrain.ops import rwkv_elementwise_kernels  # numba is slow to load.
 
     kernel = getattr(rwkv_elementwise_kernels, name)

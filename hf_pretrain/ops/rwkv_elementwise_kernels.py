@@ -14,6 +14,7 @@ _TWO = float32(2)
 def mix_forward(
     start: int, stop: int, hidden: ndarray, carried: ndarray, reset: ndarray, mix: ndarray, output: ndarray
 ) -> None:
+    """Blend each token with the one before it by `mix` (channels,). Where `reset` is true, that one counts as 0."""
     time = len(hidden) // len(carried)
     for t in range(start, stop):
         previous, alone = hidden[t - 1] if t % time else carried[t // time], reset[t]
@@ -27,7 +28,7 @@ def mix_backward(
     start: int, stop: int, hidden: ndarray, carried: ndarray, reset: ndarray, mix: ndarray,
     grad: ndarray, grad_hidden: ndarray, grad_mix: ndarray, tokens_per_sum: int,
 ) -> None:  # fmt: skip
-    """`grad_mix` starts at zero, and has a row for every `tokens_per_sum` tokens."""
+    """Write `grad_hidden`, and add to `grad_mix`, which starts at zero and has a row per `tokens_per_sum` tokens."""
     time = len(hidden) // len(carried)
     for t in range(start, stop):
         previous, alone = hidden[t - 1] if t % time else carried[t // time], reset[t]
@@ -51,6 +52,7 @@ def squared_relu_forward(start: int, stop: int, values: ndarray, output: ndarray
 
 @kernel
 def squared_relu_backward(start: int, stop: int, output: ndarray, grad: ndarray, grad_values: ndarray) -> None:
+    """Write the input's gradient. It needs only the output, whose root is the ReLU of the input."""
     for t in range(start, stop):
         for c in range(output.shape[1]):
             grad_values[t, c] = _TWO * sqrt(output[t, c]) * grad[t, c]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hf_pretrain.ops.triton_common import load_float, store_float
 
-MOST_MIXES = 3
+MAX_MIXES = 3
 _TOKENS, _CHANNELS = tl.constexpr(32), tl.constexpr(64)  # A mixing program's tile.
 _ELEMENTS = tl.constexpr(2048)  # A pointwise program's share.
 _WARPS = 8
@@ -51,6 +51,8 @@ class FusedMixes(torch.autograd.Function):
 
 
 class FusedGate(torch.autograd.Function):
+    """Computes `sigmoid(gate) * values`, for tensors of one shape."""
+
     @staticmethod
     def forward(ctx: Any, gate: Tensor, values: Tensor) -> Tensor:
         ctx.save_for_backward(gate, values)
@@ -68,6 +70,8 @@ class FusedGate(torch.autograd.Function):
 
 
 class FusedSquaredRelu(torch.autograd.Function):
+    """Computes `relu(values) ** 2`."""
+
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
         output = values.new_empty(values.shape)
@@ -84,7 +88,8 @@ class FusedSquaredRelu(torch.autograd.Function):
 
 
 def _padded(tensors: Any) -> list[Tensor | None]:
-    return [*tensors, *[None] * (MOST_MIXES - len(tensors))]
+    """Pad a list with None to `MAX_MIXES` entries, since a kernel has a fixed number of arguments."""
+    return [*tensors, *[None] * (MAX_MIXES - len(tensors))]
 
 
 def _launch_mixes(
@@ -111,6 +116,7 @@ def mix_forward(
     mix_0: tl.tensor, mix_1: tl.tensor, mix_2: tl.tensor, output_0: tl.tensor, output_1: tl.tensor, output_2: tl.tensor,
     tokens: tl.tensor, time: tl.tensor, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Write one tile of each blend."""
     token, channel, inside = _locate_tile(tokens, WIDTH)
     offset = token * WIDTH + channel
     previous = _load_previous(hidden, carried, reset, token, channel, tokens, time, WIDTH)
@@ -137,7 +143,7 @@ def mix_backward(
     sums_0: tl.tensor, sums_1: tl.tensor, sums_2: tl.tensor, grad_hidden: tl.tensor,
     tokens: tl.tensor, time: tl.tensor, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A token gets a gradient from its own outputs, and from those of its successor in the same row and document."""
+    """Write one tile's gradients. A token's comes from its own outputs and its successor's in the same document."""
     token, channel, inside = _locate_tile(tokens, WIDTH)
     offset = token * WIDTH + channel
     previous = _load_previous(hidden, carried, reset, token, channel, tokens, time, WIDTH)
@@ -166,7 +172,7 @@ def _blend_backward(
 
 @triton.jit
 def _locate_tile(tokens: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    """This program's tokens, numbered through the batch, as a column; its channels, as a row; and which exist."""
+    """Return this program's flat token indices (a column), its channels (a row), and the mask of those in bounds."""
     token = tl.program_id(0).to(tl.int64) * _TOKENS + tl.arange(0, _TOKENS)[:, None]
     channel = tl.program_id(1) * _CHANNELS + tl.arange(0, _CHANNELS)[None, :]
     return token, channel, (token < tokens) & (channel < WIDTH)
@@ -186,7 +192,7 @@ def _load_previous(
     hidden: tl.tensor, carried: tl.tensor, reset: tl.tensor, token: tl.tensor, channel: tl.tensor,
     tokens: tl.tensor, time: tl.tensor, WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Each token's predecessor: the carried token at the start of a row, and zeros at the start of a document."""
+    """Load each token's predecessor: the carried token at the start of a row, and zeros at the start of a document."""
     has_previous = _continues(reset, token, tokens) & (channel < WIDTH)
     previous = load_float(hidden + (token - 1) * WIDTH + channel, has_previous & (token % time != 0))
     if carried is not None:

@@ -1,12 +1,16 @@
-"""Copies to a device that do not wait for it, and leave the values readable on the host.
+"""Helpers for running on any device: asynchronous copies, waiting, autocast's dtype, and whether Triton works.
 
-Reading a GPU tensor stalls the host until all queued work is done. A batch is made on the host, so whatever follows
-from its ids, labels or masks can be worked out there, from `host_copy`, and sent after it with `upload`.
+Reading a GPU tensor stalls the host until all queued work is done. A batch is made on the host, so anything derived
+from its ids, labels or masks is computed there, from `host_copy`, and then sent with `upload`.
 """
+
+import functools
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
+
+from hf_pretrain.errors import notify_once
 
 # Each uploaded tensor's source, and its version counter at the time, which any write in place advances.
 _sources = WeakIdKeyDictionary()
@@ -38,7 +42,10 @@ def host_copy(tensor: Tensor) -> Tensor:
 
 
 def true_positions(mask: Tensor, device: torch.device) -> Tensor:
-    """Where a mask on the host is true, once flattened. A GPU is indexed with these, since a mask makes it wait."""
+    """Return the indices, on `device`, where the flattened host `mask` is true.
+
+    Indexing a GPU tensor with these does not stall the host, as indexing it with a mask would.
+    """
     return upload(mask.flatten().nonzero().squeeze(1), device)
 
 
@@ -46,3 +53,31 @@ def wait_for_device(device: torch.device) -> None:
     """Block until the work queued on the accelerator is done, so that a timer includes it. Does nothing on a CPU."""
     if device.type != "cpu" and hasattr(torch, device.type):
         getattr(torch, device.type).synchronize()
+
+
+def can_use_triton(device: torch.device, operation: str) -> bool:
+    """Whether `operation` can run its Triton kernel on `device`. If a GPU cannot, a notice says why."""
+    if device.type != "cuda":
+        return False
+    if reason := _triton_fallback_reason(device):
+        notify_once(f"Plain PyTorch runs {operation}, which is slower: {reason}.")
+    return reason is None
+
+
+@functools.cache
+def _triton_fallback_reason(device: torch.device) -> str | None:
+    """Return why Triton cannot run on `device`, or None if it can.
+
+    It tries a trivial kernel, so that a broken machine falls back while a bug in a real kernel still raises.
+    """
+    try:
+        from hf_pretrain.ops.triton_common import write_zero
+    except ImportError:
+        return "triton is not installed (pip install 'hf_pretrain[triton]')"
+    cell = torch.empty(1, device=device)
+    try:
+        with torch.cuda.device_of(cell):
+            write_zero[(1,)](cell)
+    except Exception as error:  # No C compiler, no Python headers, a GPU that is too old: each has its own type.
+        return f"Triton cannot build kernels here ({type(error).__name__}: {error})"
+    return None

@@ -1,4 +1,4 @@
-"""What the Triton kernels share. Arithmetic is in fp32, whatever the tensors hold."""
+"""Loads and stores shared by the Triton kernels, which compute in fp32 whatever the tensors' dtype."""
 
 import triton
 import triton.language as tl
@@ -25,4 +25,5 @@ def store_float(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None
 
 @triton.jit
 def write_zero(cell: tl.tensor) -> None:
+    """A trivial kernel, launched to find out whether Triton works on this machine."""
     tl.store(cell, 0.0)

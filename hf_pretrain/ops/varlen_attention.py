@@ -1,4 +1,4 @@
-"""PyTorch's variable-length FlashAttention: one call for all the sequences that lie end to end in a batch.
+"""PyTorch's variable-length FlashAttention: one call for all the concatenated sequences of a batch.
 
 The public `varlen_attn` has no dropout, and takes the longest length as a Python number, on which the compiler would
 specialize. So this calls the ATen operator beneath it, inside an operator of our own that reads the lengths itself.
@@ -16,7 +16,7 @@ from torch import Tensor
 from hf_pretrain.ops.transfers import upload
 
 _HEAD_MULTIPLE = 8
-_LARGEST_HEAD = 256
+_MAX_HEAD_SIZE = 256
 
 
 class Offsets:
@@ -58,7 +58,7 @@ def varlen_attention(
     """
     size = _padded_size(max(query.shape[-1], value.shape[-1]))
     output, _, _ = _call(
-        *(_widened(tensor, size) for tensor in (query, key, value)),
+        *(_pad_head(tensor, size) for tensor in (query, key, value)),
         query_offsets.bounds.to(query.device),
         key_offsets.bounds.to(query.device),
         query_offsets.longest,
@@ -72,17 +72,18 @@ def varlen_attention(
 
 
 def varlen_fallback_reason(query: Tensor, value: Tensor | None = None, dropout: float = 0.0) -> str | None:
-    """Say what the kernel would need in order to take these CUDA tensors, or return None if it can."""
+    """Return why the kernel cannot take these CUDA tensors, or None if it can."""
     size = _padded_size(max(query.shape[-1], 0 if value is None else value.shape[-1]))
     if query.dtype not in (torch.float16, torch.bfloat16):
         return "needs bf16 or fp16"
-    if size > _LARGEST_HEAD:
-        return f"takes heads of at most {_LARGEST_HEAD}"
-    return _missing_from_device(query.device, size > 192 and (dropout > 0 or size <= 224))
+    if size > _MAX_HEAD_SIZE:
+        return f"takes heads of at most {_MAX_HEAD_SIZE}"
+    return _device_fallback_reason(query.device, size > 192 and (dropout > 0 or size <= 224))
 
 
 @torch.compiler.assume_constant_result
-def _missing_from_device(device: torch.device, needs_much_shared_memory: bool) -> str | None:
+def _device_fallback_reason(device: torch.device, needs_much_shared_memory: bool) -> str | None:
+    """Return why this GPU cannot run the kernel, or None if it can."""
     major, minor = torch.cuda.get_device_capability(device)
     if not torch.backends.cuda.is_flash_attention_available() or major < 8:
         return "needs FlashAttention, and an Ampere GPU or later"
@@ -111,13 +112,13 @@ def _padded_size(size: int) -> int:
     return -(-size // _HEAD_MULTIPLE) * _HEAD_MULTIPLE
 
 
-def _widened(tensor: Tensor, size: int) -> Tensor:
-    """Zero columns change no score, and add only zero columns to the output."""
+def _pad_head(tensor: Tensor, size: int) -> Tensor:
+    """Pad the head size to `size` with zeros, which change no score and add only zero columns to the output."""
     return tensor if tensor.shape[-1] == size else F.pad(tensor, (0, size - tensor.shape[-1]))
 
 
 def _aligned(tensor: Tensor) -> Tensor:
-    """The kernel loads 16 bytes at a time, and does not check that it may."""
+    """Copy the tensor unless it is aligned to 16 bytes, which the kernel assumes without checking."""
     *outer, last = tensor.stride()
     is_aligned = last == 1 and not any(step % _HEAD_MULTIPLE for step in (*outer, tensor.storage_offset()))
     return tensor if is_aligned else tensor.clone(memory_format=torch.contiguous_format)
@@ -139,6 +140,7 @@ def _forward(
     query: Tensor, key: Tensor, value: Tensor, query_bounds: Tensor, key_bounds: Tensor, longest_query: Tensor,
     longest_key: Tensor, dropout: float, causal: bool, scale: float, window: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """Return the output, each query's log-sum-exp (heads, queries), and the generator state for dropout."""
     output, logsumexp, rng_state, _, _ = torch.ops.aten._flash_attention_forward(
         *map(_aligned, (query, key, value)),
         query_bounds,
@@ -159,6 +161,7 @@ def _gradients(
     longest_query: Tensor, longest_key: Tensor, output: Tensor, logsumexp: Tensor, rng_state: Tensor, dropout: float,
     causal: bool, scale: float, window: int | None,
 ) -> list[Tensor]:  # fmt: skip
+    """Return the gradients of query, key and value."""
     gradients = torch.ops.aten._flash_attention_backward(
         *map(_aligned, (grad, query, key, value, output)),
         logsumexp,

@@ -322,22 +322,22 @@ def test_compiled_equals_eager_in_one_graph_for_all_layouts(name, onednn, argume
 @pytest.mark.parametrize("name", ["llama", "gpt2", "phi", "rwkv-l2-wrap", "baichuan2-13b", "bloom"])
 @pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}])
 def test_onednn_takes_every_linear_layer_and_gives_the_same_step(name, checkpointing, arguments, monkeypatch):
-    products = force_onednn(monkeypatch)
+    matmuls = force_onednn(monkeypatch)
     examples, model, expected = documents(LENGTHS), decoder(name), decoder(name)
     if checkpointing:
         model.activation_checkpointing_enable(checkpointing)
     trainer = train(model, arguments(max_steps=1), examples)
-    assert products.call_count >= 3 * sum(isinstance(module, nn.Linear | Conv1D) for module in model.modules())
+    assert matmuls.call_count >= 3 * sum(isinstance(module, nn.Linear | Conv1D) for module in model.modules())
     assert not any("forward" in vars(module) for module in model.modules())
     assert_stepped_on(trainer, expected, separate_loss(expected, examples))
 
 
 def test_onednn_under_lora(arguments, monkeypatch):
-    products = force_onednn(monkeypatch)
+    matmuls = force_onednn(monkeypatch)
     config = LoraConfig(target_modules=["c_attn"], r=2, init_lora_weights=False, fan_in_fan_out=True)
     examples, (model, expected) = documents(LENGTHS), (get_peft_model(decoder("gpt2"), config) for _ in range(2))
     assert_stepped_on(train(model, arguments(max_steps=1), examples), expected, separate_loss(expected, examples))
-    assert products.called
+    assert matmuls.called
 
 
 def test_onednn_leaves_autocast_alone(arguments, monkeypatch):

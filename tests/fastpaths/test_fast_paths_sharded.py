@@ -18,7 +18,7 @@ def with_large_batches_on_one_process(folder, run, engine):
         return train_and_resume(folder, run, engine, activation_checkpointing=engine == "zero3")
 
 
-@pytest.mark.skipif(not HAS_ONEDNN, reason="oneDNN's products are used only on x86")
+@pytest.mark.skipif(not HAS_ONEDNN, reason="oneDNN's matmuls are used only on x86")
 @pytest.mark.parametrize(
     ("engine", "name"),
     [("zero2", "gpt2"), ("zero2", "rwkv"), ("zero3", "gpt2"), ("zero3", "rwkv"), ("tensor_parallel", "llama")],

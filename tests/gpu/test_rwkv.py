@@ -33,7 +33,7 @@ def test_a_step_makes_the_cpus_update_on_the_fused_kernels(name, precision, chec
     ffn_pre = name == "ffn_pre"
     calls = {"mix": 4 if ffn_pre else 2, "gate": 4 if ffn_pre else 2, "squared_relu": 3 if ffn_pre else 1}
     passes = 1 + checkpointing
-    expected = {"cross_entropy_rows": 1} | dict.fromkeys(("summarise", "chain", "replay"), passes + 1)
+    expected = {"cross_entropy_rows": 1} | dict.fromkeys(("summarize", "chain", "replay"), passes + 1)
     for kernel, count in calls.items():
         expected |= {f"{kernel}_forward": passes * count, f"{kernel}_backward": count}
     assert step.kernels == expected

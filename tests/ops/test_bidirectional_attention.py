@@ -1,14 +1,13 @@
 import pytest
 import torch
 
+from hf_pretrain.fastpaths.patching import faster_products
 from hf_pretrain.ops.bidirectional_attention import (
     SequenceLayout,
     bidirectional_attention,
     plain_bidirectional_attention,
 )
-from hf_pretrain.ops.cpu_products import faster_linear_layers
-from hf_pretrain.ops.dropout import dropout, plain_dropout
-from hf_pretrain.ops.dropout_pattern import DropoutPattern
+from hf_pretrain.ops.dropout import DropoutPattern, dropout, plain_dropout
 from tests.ops.onednn import force_onednn
 
 LAYOUTS = {
@@ -90,18 +89,19 @@ def test_a_score_that_is_not_a_number_shows():
 @pytest.mark.parametrize(("width", "has_bias"), [(5, True), (40, False)])
 def test_a_faster_linear_layer_equals_the_plain_one(width, has_bias, monkeypatch):
     def faster(values, weight, bias=None):
-        with faster_linear_layers(values):
-            return torch.nn.functional.linear(values, weight, bias)
+        with faster_products(layer):
+            return torch.func.functional_call(layer, {"weight": weight, "bias": bias}, values)
 
-    products = force_onednn(monkeypatch)
+    layer = torch.nn.Linear(17, width)
+    matmuls = force_onednn(monkeypatch)
     inputs = [torch.randn(2, 33, 17), torch.randn(width, 17), torch.randn(width)][: 2 + has_bias]
     torch.testing.assert_close(*(result_and_gradients(each, inputs) for each in (faster, torch.nn.functional.linear)))
-    assert products.call_count == 3
+    assert matmuls.call_count == 3
     with torch.autocast("cpu"):
         assert faster(*inputs).dtype == torch.bfloat16
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     faster(*inputs)
-    assert products.call_count == 3
+    assert matmuls.call_count == 3
 
 
 @pytest.mark.parametrize("shape", [(1, 37, 19), (1, 0, 8)])

@@ -3,8 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from hf_pretrain.ops import DocumentLayout, document_attention
-from hf_pretrain.ops.alibi import with_alibi_columns
-from hf_pretrain.ops.document_attention import plain_document_attention
+from hf_pretrain.ops.document_attention import plain_document_attention, with_alibi_columns
 
 SLOPES = torch.tensor([0.5, 0.25, 0.06, 0.004])
 LAYOUTS = {"one": [13], "uneven": [5, 1, 9, 9, 2], "many": [3, 1, 4, 2] * 40, "long": [600, 7]}

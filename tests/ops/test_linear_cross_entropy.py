@@ -18,11 +18,11 @@ OPTIONS = [
 
 @pytest.fixture
 def tiles(monkeypatch):
-    products = force_onednn(monkeypatch)
-    monkeypatch.setattr(tiled_cross_entropy, "_MOST_WORDS_PER_TILE", 10)
+    matmuls = force_onednn(monkeypatch)
+    monkeypatch.setattr(tiled_cross_entropy, "_MAX_TILE_WIDTH", 10)
     monkeypatch.setattr(chunked_cross_entropy, "_ELEMENTS_PER_BLOCK", 100)
     yield
-    assert products.called
+    assert matmuls.called
 
 
 def problem(vocab=37, dtype=torch.float64, size=1.0):
@@ -129,12 +129,12 @@ def test_the_loss_scale_saves_small_probabilities_in_fp16():
     assert relative_error(weight.grad[0], exact) < 0.01
 
 
-@pytest.mark.parametrize(("training", "products"), [(False, 1), (True, 2)])
-def test_only_the_needed_products_are_taken_and_only_at_labels(training, products):
+@pytest.mark.parametrize(("training", "matmuls"), [(False, 1), (True, 2)])
+def test_only_the_needed_products_are_taken_and_only_at_labels(training, matmuls):
     hidden, weight, targets, _ = problem()
     with torch.set_grad_enabled(training), FlopCounterMode(display=False) as counter:
         linear_cross_entropy(hidden, weight.detach(), targets)
-    assert counter.get_total_flops() == products * 2 * (targets != -100).sum() * weight.numel()
+    assert counter.get_total_flops() == matmuls * 2 * (targets != -100).sum() * weight.numel()
 
 
 def test_targets_of_another_shape_are_refused():

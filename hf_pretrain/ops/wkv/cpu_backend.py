@@ -1,57 +1,35 @@
 """The "cpu" back end: hand tensors to the numba kernels, and share the work among threads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hf_pretrain.ops.cpu_threads import run_in_parallel
+from hf_pretrain.ops.cpu_runtime import run_in_parallel
 from hf_pretrain.ops.wkv import cpu_kernels
+from hf_pretrain.ops.wkv.custom_op import Inputs
 
 _ELEMENTS_PER_THREAD = 32_768  # with less to do, waking a thread costs more than it saves
 _LANE_GROUP = 32  # threads split a row on whole vectors, so results do not depend on how many there are
 
 
-def forward(
-    decay: Tensor,
-    bonus: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    reset: Tensor | None,
-    state: Tensor,
-    output: Tensor,
-    new_state: Tensor,
-    checkpoints: Tensor,
-) -> None:
+def forward(inputs: Inputs, state: Tensor, output: Tensor, new_state: Tensor, checkpoints: Tensor) -> None:
+    """Fill in `output`, `new_state` and `checkpoints`."""
     fp32_output = _fp32_buffer(output)
-    results = fp32_output, new_state, checkpoints
-    _launch(cpu_kernels.forward, decay, bonus, key, value, mask, reset, state, *results)
+    _launch(cpu_kernels.forward, inputs, state, fp32_output, new_state, checkpoints)
     output.copy_(fp32_output)
 
 
 def backward(
-    decay: Tensor,
-    bonus: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    reset: Tensor | None,
-    checkpoints: Tensor,
-    grad_output: Tensor,
-    grad_new_state: Tensor,
-    grad_decay: Tensor,
-    grad_bonus: Tensor,
-    grad_key: Tensor,
-    grad_value: Tensor,
-    grad_state: Tensor,
+    inputs: Inputs, checkpoints: Tensor, grad_output: Tensor, grad_new_state: Tensor, gradients: Sequence[Tensor]
 ) -> None:
-    row_grad_decay, row_grad_bonus = decay.new_zeros(2, key.shape[0], key.shape[2])
+    """Fill in `gradients`: those of the decay, bonus, key, value and state."""
+    grad_decay, grad_bonus, grad_key, grad_value, grad_state = gradients
+    row_grad_decay, row_grad_bonus = grad_decay.new_zeros(2, grad_key.shape[0], grad_key.shape[2])
     fp32_grad_key, fp32_grad_value = _fp32_buffer(grad_key), _fp32_buffer(grad_value)
-    inputs = checkpoints, grad_output, grad_new_state
     results = row_grad_decay, row_grad_bonus, fp32_grad_key, fp32_grad_value, grad_state
-    _launch(cpu_kernels.backward, decay, bonus, key, value, mask, reset, *inputs, *results)
+    _launch(cpu_kernels.backward, inputs, checkpoints, grad_output, grad_new_state, *results)
     torch.sum(row_grad_decay, 0, out=grad_decay)
     torch.sum(row_grad_bonus, 0, out=grad_bonus)
     grad_key.copy_(fp32_grad_key)
@@ -59,21 +37,13 @@ def backward(
 
 
 def _fp32_buffer(result: Tensor) -> Tensor:
-    """`result` itself if it is fp32, in which case copying back does nothing."""
+    """Return an fp32 tensor to compute `result` in: `result` itself if it is fp32, so that copying back is free."""
     return result if result.dtype == torch.float32 else torch.empty_like(result, dtype=torch.float32)
 
 
-def _launch(
-    kernel: Callable[..., None],
-    decay: Tensor,
-    bonus: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    reset: Tensor | None,
-    *others: Tensor,
-) -> None:
-    """Give each thread an equal run of (row, channel) lanes, which are independent of one another."""
+def _launch(kernel: Callable[..., None], inputs: Inputs, *others: Tensor) -> None:
+    """Run `kernel`, giving each thread an equal range of lanes. A lane is one channel of one row, and independent."""
+    decay, bonus, key, value, mask, reset = inputs
     batch, time, channels = key.shape
     arrays = [tensor.detach().float().numpy() for tensor in (decay, bonus, key, value, *others)]
     real = np.ones((batch, time), bool) if mask is None else mask.numpy()

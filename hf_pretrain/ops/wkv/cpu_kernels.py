@@ -1,4 +1,4 @@
-"""WKV in numba. Time is the outer loop, and the inner loops, over neighbouring channels, vectorise.
+"""WKV in numba. Time is the outer loop, and the inner loops, over neighbouring channels, vectorize.
 
 The arithmetic follows `plain_wkv`. A call covers a run of lanes, where lane `row * channels + channel` is one channel
 of one batch row. All arrays are contiguous, and fp32 apart from `mask` and `reset`.
@@ -22,6 +22,7 @@ def forward(
     decay: ndarray, bonus: ndarray, key: ndarray, value: ndarray, state: ndarray,
     output: ndarray, new_state: ndarray, checkpoints: ndarray,
 ) -> None:  # fmt: skip
+    """Run the recurrence over a range of lanes, saving the state every `CHUNK` tokens and at the end."""
     _, time, channels = key.shape
     running = np.empty((4, channels), float32)
     for row in range(first_lane // channels, (end_lane - 1) // channels + 1):
@@ -58,7 +59,10 @@ def backward(
     checkpoints: ndarray, grad_output: ndarray, grad_new_state: ndarray,
     grad_decay: ndarray, grad_bonus: ndarray, grad_key: ndarray, grad_value: ndarray, grad_state: ndarray,
 ) -> None:  # fmt: skip
-    """`grad_decay` and `grad_bonus` are (batch, channels), and start at zero."""
+    """Replay each chunk from its checkpoint, last chunk first, and walk back through its tokens.
+
+    `grad_decay` and `grad_bonus` are (batch, channels), and start at zero.
+    """
     _, time, channels = key.shape
     running = np.empty((4, channels), float32)
     # Field first: LLVM checks for overlap once for a whole chunk, and interleaved fields would send it to scalar code.
@@ -101,6 +105,7 @@ def backward(
 
 @inline
 def _weights(lead: float32) -> tuple[float32, float32]:
+    """Return the weights of the past and of a term whose score is higher by `lead`, scaled so that the larger is 1."""
     smaller = exp_of_negative(-abs(lead))
     return (smaller if lead > ZERO else ONE), (ONE if lead > ZERO else smaller)
 
@@ -171,7 +176,7 @@ def _forget(running: ndarray) -> None:
 
 @inline
 def _channels_in_row(row: int, first_lane: int, end_lane: int, channels: int) -> range:
-    """Unsigned, because the check for negative indices would stop loops from vectorising."""
+    """Return the row's channels among the lanes. Unsigned, since checks for negative indices stop vectorization."""
     return range(uint64(max(first_lane - row * channels, 0)), uint64(min(end_lane - row * channels, channels)))
 
 

@@ -11,7 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-CHUNK = 16
+CHUNK = 16  # Tokens between checkpoints.
+
+# What both passes read, all contiguous: decay and bonus (channels,), key and value (batch, time, channels), and mask
+# and reset (batch, time) or None.
+Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
 
 
 @torch.library.custom_op("hf_pretrain::wkv", mutates_args=())
@@ -31,7 +35,7 @@ def fused_wkv(
         new_state.copy_(state)
         checkpoints.zero_()
     else:
-        _load(backend).forward(*_contiguous(decay, bonus, key, value, mask, reset, state), *results)
+        _load(backend).forward(_contiguous(decay, bonus, key, value, mask, reset), state.contiguous(), *results)
     return output, new_state, checkpoints
 
 
@@ -52,8 +56,8 @@ def fused_wkv_backward(
     grad_decay, grad_bonus, grad_key, grad_value, grad_state = gradients = _allocate_gradients(decay, bonus, key, value)
     if key.numel() == 0:
         return grad_decay.zero_(), grad_bonus.zero_(), grad_key, grad_value, grad_state.copy_(grad_new_state)
-    inputs = _contiguous(decay, bonus, key, value, mask, reset, checkpoints, grad_output, grad_new_state)
-    _load(backend).backward(*inputs, *gradients)
+    inputs = _contiguous(decay, bonus, key, value, mask, reset)
+    _load(backend).backward(inputs, *_contiguous(checkpoints, grad_output, grad_new_state), gradients)
     return gradients
 
 
@@ -104,7 +108,7 @@ fused_wkv.register_autograd(_backward, setup_context=_save_for_backward)
 
 
 def _load(backend: str) -> ModuleType:
-    """Imported on first use, because numba and triton are slow to load."""
+    """Import a back end on first use, because numba and triton are slow to load."""
     return importlib.import_module(f"hf_pretrain.ops.wkv.{backend}_backend")
 
 

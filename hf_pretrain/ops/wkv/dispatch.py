@@ -27,7 +27,7 @@ def wkv(
     reset: Tensor | None = None,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """RWKV-4's attention: at each token, a mean of the values so far, weighted by their keys and their distance.
+    """Compute RWKV-4's attention: at each token, a mean of the values so far, weighted by their keys and distance.
 
     Args:
         time_decay: (channels,), as stored. Earlier weights shrink by `exp(-exp(time_decay))` a token.
@@ -54,7 +54,7 @@ def wkv(
 
 
 def choose_backend(device: torch.device) -> str:
-    """The back end that "auto" uses for fp32, bf16 and fp16 tensors on `device`."""
+    """Return the back end that "auto" uses for fp32, bf16 and fp16 tensors on `device`."""
     kernel = _KERNEL_FOR_DEVICE.get(device.type, "reference")
     return kernel if kernel in _INSTALLED else "reference"
 
@@ -62,6 +62,7 @@ def choose_backend(device: torch.device) -> str:
 # torch.compile runs this while tracing instead of tracing it, so the notice does not break the graph.
 @torch.compiler.assume_constant_result
 def _resolve_backend(backend: str, device: torch.device, fp64: bool, has_tangent: bool) -> str:
+    """Return the back end to run. "auto" falls back with a notice, and a named kernel that cannot run is an error."""
     if backend not in BACKENDS:
         choices = ", ".join(BACKENDS)
         raise InputError(f"wkv: unknown backend {backend!r}; choose from {choices}.{did_you_mean(backend, BACKENDS)}")
@@ -70,22 +71,22 @@ def _resolve_backend(backend: str, device: torch.device, fp64: bool, has_tangent
 
     kernel = _KERNEL_FOR_DEVICE.get(device.type) if backend == "auto" else backend
     if kernel is None:
-        obstacle = f"there is no kernel for {device.type} tensors"
+        reason = f"there is no kernel for {device.type} tensors"
     elif fp64:
-        obstacle = "the kernels do not compute in fp64"
+        reason = "the kernels do not compute in fp64"
     elif has_tangent:  # a custom operator would silently drop it
-        obstacle = "the kernels have no forward-mode derivative"
+        reason = "the kernels have no forward-mode derivative"
     elif kernel not in _INSTALLED:
         package, command = _REQUIREMENTS[kernel]
-        obstacle = f"{package} is not installed ({command})"
+        reason = f"{package} is not installed ({command})"
     elif kernel != _KERNEL_FOR_DEVICE.get(device.type) and not (kernel == "triton" and _triton_is_interpreted()):
-        obstacle = f"the tensors are on {device}"
+        reason = f"the tensors are on {device}"
     else:
         return kernel
 
     if backend != "auto":
-        raise InputError(f"wkv: cannot use backend={backend!r}: {obstacle}.")
-    notify_once(f"WKV is using its slow PyTorch loop: {obstacle}.")
+        raise InputError(f"wkv: cannot use backend={backend!r}: {reason}.")
+    notify_once(f"WKV is using its slow PyTorch loop: {reason}.")
     return "reference"
 
 
@@ -104,7 +105,7 @@ def _check_tensors(
     mask: Tensor | None,
     reset: Tensor | None,
 ) -> None:
-    """The kernels check no bounds, so nothing of a wrong shape may reach them."""
+    """Raise an `InputError` for a wrong shape, device or dtype, since the kernels check no bounds."""
     if key.dim() != 3:
         raise InputError(f"wkv: key must be (batch, time, channels), but its shape is {tuple(key.shape)}.")
     batch, time, channels = key.shape

@@ -31,11 +31,12 @@ SUMMARY_FIELDS = tl.constexpr(8)
 
 
 @kernel
-def summarise(
+def summarize(
     decays: tl.tensor, bonuses: tl.tensor, keys: tl.tensor, values: tl.tensor, mask: tl.tensor, reset: tl.tensor,
     checkpoints: tl.tensor, grad_output: tl.tensor, summaries: tl.tensor,
     batch: tl.tensor, time: tl.tensor, chunks: tl.tensor, channels: tl.tensor,
 ) -> None:  # fmt: skip
+    """Write each chunk's summary: how it maps the adjoint at its end to the adjoint at its start."""
     row, chunk, channel, live = locate(batch, chunks, channels)
     decay = tl.load(decays + channel)
     bonus = tl.load(bonuses + channel)

@@ -1,4 +1,4 @@
-"""WKV's forward pass in three launches: summarise every chunk, chain the summaries, and replay every chunk."""
+"""WKV's forward pass in three launches: summarize every chunk, chain the summaries, and replay every chunk."""
 
 import triton.language as tl
 
@@ -26,10 +26,11 @@ SUMMARY_FIELDS = tl.constexpr(6)
 
 
 @kernel
-def summarise(
+def summarize(
     decays: tl.tensor, keys: tl.tensor, values: tl.tensor, mask: tl.tensor, reset: tl.tensor, summaries: tl.tensor,
     batch: tl.tensor, time: tl.tensor, chunks: tl.tensor, channels: tl.tensor,
 ) -> None:  # fmt: skip
+    """Run each chunk from an empty state, and write its summary."""
     row, chunk, channel, live = locate(batch, chunks, channels)
     decay = tl.load(decays + channel)
     state = empty_state()
@@ -55,7 +56,7 @@ def chain(
     decays: tl.tensor, old_state: tl.tensor, summaries: tl.tensor, checkpoints: tl.tensor, new_state: tl.tensor,
     batch: tl.tensor, chunks: tl.tensor, channels: tl.tensor,
 ) -> None:  # fmt: skip
-    """The only serial part: one lane for each row and channel walks over the chunks."""
+    """Combine the summaries into the state at each chunk's start. This is the only serial pass over the chunks."""
     row, _, channel, live = locate(batch, 1, channels)
     decay = tl.load(decays + channel)
     numerator, denominator, anchor = load_fields(old_state, row, channel, channels, live, 3)
@@ -88,6 +89,7 @@ def replay(
     checkpoints: tl.tensor, output: tl.tensor,
     batch: tl.tensor, time: tl.tensor, chunks: tl.tensor, channels: tl.tensor,
 ) -> None:  # fmt: skip
+    """Run each chunk again from its true starting state, and write the outputs."""
     row, chunk, channel, live = locate(batch, chunks, channels)
     decay = tl.load(decays + channel)
     bonus = tl.load(bonuses + channel)

@@ -24,7 +24,7 @@ kernel = triton.jit(do_not_specialize=["batch", "time", "chunks", "channels"])
 
 @triton.jit
 def locate(batch: tl.tensor, chunks: tl.tensor, channels: tl.tensor) -> tl.tuple:
-    """This lane's row, chunk and channel, and whether it exists."""
+    """Return this lane's row, chunk and channel, and whether it is in bounds."""
     lane = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
     row = lane // channels // chunks
     return row, lane // channels % chunks, lane % channels, row < batch
@@ -34,7 +34,7 @@ def locate(batch: tl.tensor, chunks: tl.tensor, channels: tl.tensor) -> tl.tuple
 def load_fields(
     array: tl.tensor, record: tl.tensor, channel: tl.tensor, channels: tl.tensor, live: tl.tensor, FIELDS: tl.constexpr
 ) -> tl.tuple:
-    """`array[record, :, channel]` of an fp32 array shaped (records, FIELDS, channels)."""
+    """Load `array[record, :, channel]` from an fp32 array of (records, FIELDS, channels)."""
     fields: tl.tuple = ()
     for field in tl.static_range(FIELDS):
         fields += (tl.load(array + (record * FIELDS + field) * channels + channel, live, other=0.0),)
@@ -51,7 +51,7 @@ def store_fields(
 
 @triton.jit
 def load_flags(mask: tl.tensor, reset: tl.tensor, token: tl.tensor, inside: tl.tensor) -> tl.tuple:
-    """Whether the token is real, and whether it starts afresh. Past the end of its row it counts as padding."""
+    """Return whether the token is real, and whether it resets the state. Past its row's end it counts as padding."""
     real = inside
     fresh = tl.zeros_like(inside)
     if mask is not None:
@@ -63,7 +63,7 @@ def load_flags(mask: tl.tensor, reset: tl.tensor, token: tl.tensor, inside: tl.t
 
 @triton.jit
 def load_token(array: tl.tensor, offset: tl.tensor, inside: tl.tensor, real: tl.tensor) -> tl.tensor:
-    """In fp32, and 0 for padding. Masking the load by `real` would make it wait for the mask's own load."""
+    """Load in fp32, with 0 for padding. Masking the load by `real` would make it wait for the mask's own load."""
     return tl.where(real, tl.load(array + offset, inside, other=0.0).to(tl.float32), 0.0)
 
 
@@ -75,6 +75,7 @@ def empty_state() -> tl.tuple:
 
 @triton.jit
 def forget(state: tl.tuple, fresh: tl.tensor) -> tl.tuple:
+    """Return an empty state where `fresh`, and `state` elsewhere."""
     numerator, denominator, anchor, age = state
     return (
         tl.where(fresh, 0.0, numerator),
@@ -86,24 +87,26 @@ def forget(state: tl.tuple, fresh: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def weights(lead: tl.tensor) -> tl.tuple:
-    """Weights of the past and of what outscores it by `lead`, scaled so that the larger is 1."""
+    """Return the weights of the past and of a term whose score is higher by `lead`, scaled so that the larger is 1."""
     smaller = tl.exp(-tl.abs(lead))
     return tl.where(lead > 0, smaller, 1.0), tl.where(lead > 0, 1.0, smaller)
 
 
 @triton.jit
 def lead_over(state: tl.tuple, k: tl.tensor, decay: tl.tensor) -> tl.tensor:
+    """Return by how much the key `k` exceeds the state's decayed score."""
     return (k - state[2]) - state[3] * decay
 
 
 @triton.jit
 def split_lead(lead: tl.tensor, real: tl.tensor, decay: tl.tensor, bonus: tl.tensor) -> tl.tuple:
-    """A token's lead in its own output, and in the next state. Padding takes all of the first and none of the other."""
+    """Return a token's lead in its own output, and in the next state. For padding they are +inf and -inf."""
     return tl.where(real, lead + bonus, INFINITY), tl.where(real, lead - decay, -INFINITY)
 
 
 @triton.jit
 def absorb(state: tl.tuple, k: tl.tensor, v: tl.tensor, real: tl.tensor, state_lead: tl.tensor) -> tl.tuple:
+    """Return the state after adding one token."""
     numerator, denominator, anchor, age = state
     past, present = weights(state_lead)
     return (
@@ -118,13 +121,13 @@ def absorb(state: tl.tuple, k: tl.tensor, v: tl.tensor, real: tl.tensor, state_l
 def sums_by_lead(
     numerator: tl.tensor, denominator: tl.tensor, v: tl.tensor, state_lead: tl.tensor, kept: tl.tensor, added: tl.tensor
 ) -> tl.tuple:
-    """Derivatives of `absorb`'s two sums by `state_lead`. Only the smaller weight moves, since the larger is 1."""
+    """Return the derivatives of `absorb`'s two sums by `state_lead`. Only the smaller weight varies."""
     return tl.where(state_lead > 0, -kept * numerator, added * v), tl.where(state_lead > 0, -kept * denominator, added)
 
 
 @triton.jit
 def attend(numerator: tl.tensor, denominator: tl.tensor, v: tl.tensor, output_lead: tl.tensor) -> tl.tuple:
-    """The output, and its derivatives by `numerator`, `v` and `output_lead`."""
+    """Return the output, and its derivatives by `numerator`, `v` and `output_lead`."""
     past, present = weights(output_lead)
     inverse = 1.0 / (past * denominator + present)
     by_numerator, by_value = past * inverse, present * inverse
@@ -135,7 +138,7 @@ def attend(numerator: tl.tensor, denominator: tl.tensor, v: tl.tensor, output_le
 
 @triton.jit
 def fold_age(state: tl.tuple, decay: tl.tensor) -> tl.tuple:
-    """The state's score, and the factor by which its sums make up for the rounding of that score."""
+    """Return the state's score, and the factor that corrects its sums for the rounding of that score."""
     _, denominator, anchor, age = state
     score = anchor + age * decay
     correction = tl.exp((anchor - score) + age * decay)

@@ -47,7 +47,7 @@ def resources(compiled):
         "registers": int(re.search(registers, report)[1]),
         "spilled": max(int(count) for count in re.findall(spills, report)),
         "uses_fp64": "f64" in compiled.asm["ttir"],
-        "vectorised": "ld.global.v4" in compiled.asm.get("ptx", ""),
+        "vectorized": "ld.global.v4" in compiled.asm.get("ptx", ""),
     }
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from hf_pretrain.ops import cpu_math, cpu_threads, wkv
+from hf_pretrain.ops import cpu_math, cpu_runtime, wkv
 from hf_pretrain.ops.wkv import cpu_kernels
 from tests.ops.wkv.definition import assert_matches_definition, random_inputs, results_and_gradients
 
@@ -24,7 +24,7 @@ def set_threads():
 @pytest.fixture(params=["openmp", "python"])
 def pool(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(cpu_threads, "_omp_parallel", None)
+        monkeypatch.setattr(cpu_runtime, "_omp_parallel", None)
 
 
 def test_long_sequence():
@@ -52,7 +52,7 @@ def test_thread_count_changes_no_bit(shape, pool, set_threads):
 
 def test_an_error_in_a_thread_reaches_the_caller(pool):
     with pytest.raises(ZeroDivisionError):
-        cpu_threads.run_in_parallel(lambda index: 1 / index, 2)
+        cpu_runtime.run_in_parallel(lambda index: 1 / index, 2)
 
 
 def test_calls_from_several_threads(set_threads):

@@ -3,7 +3,7 @@ import platform
 import pytest
 
 from benchmarks.harness.memory import used_bytes
-from hf_pretrain.ops.cpu_memory import release_freed_memory
+from hf_pretrain.ops.cpu_runtime import release_freed_memory
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left alone")
