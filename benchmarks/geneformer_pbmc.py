@@ -30,7 +30,7 @@ SETTINGS = "--max_length 2048 --per_device_train_batch_size 8 --max_steps 900 --
 
 
 def fold_accuracies(features: np.ndarray, labels: np.ndarray) -> list[float]:
-    """Logistic regression on standardised features, with a unit L2 penalty. The folds keep the classes' shares."""
+    """Logistic regression on standardized features, with a unit L2 penalty. The folds keep the classes' shares."""
     order = np.random.default_rng(0).permutation(len(labels))
     folds = np.empty(len(labels), int)
     folds[order[labels[order].argsort(kind="stable")]] = np.arange(len(labels)) % FOLDS

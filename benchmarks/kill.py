@@ -38,7 +38,7 @@ class Outcome:
     exact: int = 0
     kills: int = 0
     half_written: int = 0
-    """Kills that left a checkpoint which was not whole."""
+    """Kills that left a checkpoint which was incomplete."""
 
 
 def variety(outputs: list[str]) -> list[int]:

@@ -16,13 +16,13 @@ from hf_pretrain.data.text.documents import Documents
 from hf_pretrain.data.text.packing import PackingPlan
 from hf_pretrain.formats.tokenizers import load_tokenizer
 from hf_pretrain.runs import parse_arguments
-from hf_pretrain.runs.text import load_text
+from hf_pretrain.runs.text import load_documents
 
 
 def targets(documents: Documents, max_length: int) -> np.ndarray:
     """Every token but the first of each piece, as in training."""
-    whole = documents.read(range(len(documents)), [0] * len(documents), documents.lengths)
-    return np.concatenate([np.delete(document.input_ids, np.s_[::max_length]) for document in whole])
+    pieces = documents.read(range(len(documents)), [0] * len(documents), documents.lengths)
+    return np.concatenate([np.delete(document.input_ids, np.s_[::max_length]) for document in pieces])
 
 
 def main() -> None:
@@ -36,7 +36,7 @@ def main() -> None:
 
     preset = f"{name.replace('_', '-')}-tiny"
     options, args = parse_arguments(recipe.Options, recipe=name, default_config=preset, argv=[*flags, "--streaming=no"])
-    train, held_out, _ = load_text(options, args, tokenizer)
+    train, held_out, _ = load_documents(options, args, tokenizer)
     counts = np.bincount(targets(train, options.max_length), minlength=len(tokenizer)) + 0.5
     unigram = -np.log(counts / counts.sum())[targets(held_out, options.max_length)].mean()
 

@@ -7,7 +7,7 @@ import numpy as np
 from datasets import Dataset, load_from_disk
 from transformers import BertConfig, BertForMaskedLM, DataCollatorForLanguageModeling, Trainer, TrainingArguments
 
-from benchmarks.harness.products import LIMIT, Product, attention, multiply_alone, trained
+from benchmarks.harness.matmuls import LIMIT, Matmul, attention, multiply_alone, trained
 from benchmarks.harness.report import Headline, Report, against_peers
 from benchmarks.harness.settings import Settings, real_data
 from benchmarks.harness.training import OURS, STOCK, Training
@@ -64,17 +64,17 @@ def build(sizes: Sizes, collator: Any, dictionary: dict[str, int] | None, keywor
     return GeneformerTrainer(**common, token_dictionary=dictionary)
 
 
-def products(sizes: Sizes) -> list[Product]:
+def matmuls(sizes: Sizes) -> list[Matmul]:
     """But for its keys and values, the last layer is needed only at the masked genes. So is the output layer."""
     layers, width, lengths = sizes.layers, sizes.width, [len(cell) for cell in choose_cells(sizes.genes)]
     tokens, masked = sum(lengths), round(MASKED * sum(lengths))
-    forward = [Product(tokens, width, width, 4 * layers - 2), Product(masked, width, width, 3)]
+    forward = [Matmul(tokens, width, width, 4 * layers - 2), Matmul(masked, width, width, 3)]
     for rows, count in (tokens, layers - 1), (masked, 1):
-        forward += [Product(rows, width, 2 * width, count), Product(rows, 2 * width, width, count)]
+        forward += [Matmul(rows, width, 2 * width, count), Matmul(rows, 2 * width, width, count)]
     for length in lengths:
         forward += attention(length, length, width // HEADS, HEADS, layers - 1)
         forward += attention(round(MASKED * length), length, width // HEADS, HEADS, 1)
-    return trained([*forward, Product(masked, width, VOCAB)])
+    return trained([*forward, Matmul(masked, width, VOCAB)])
 
 
 def sides(settings: Settings) -> dict[str, Side]:
@@ -87,7 +87,7 @@ def sides(settings: Settings) -> dict[str, Side]:
         OURS: Training(partial(build, sizes, None, dictionary), settings),
         OURS_COLLATED: Training(partial(build, sizes, collator, dictionary), settings),
         STOCK: Training(partial(build, sizes, collator, None), settings),
-        LIMIT: partial(multiply_alone, products(sizes), settings),
+        LIMIT: partial(multiply_alone, matmuls(sizes), settings),
     }
 
 

@@ -19,7 +19,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from benchmarks.harness.products import LIMIT, Product, attention, multiply_alone, trained
+from benchmarks.harness.matmuls import LIMIT, Matmul, attention, multiply_alone, trained
 from benchmarks.harness.report import Headline, Report, against_peers
 from benchmarks.harness.settings import Settings, install_peer, real_data
 from benchmarks.harness.training import OURS, STOCK, Training
@@ -96,13 +96,13 @@ def trl(sizes: Sizes, keywords: dict[str, Any]) -> Trainer:
     return trainer
 
 
-def products(sizes: Sizes) -> list[Product]:
+def matmuls(sizes: Sizes) -> list[Matmul]:
     layers, width, inner, vocab, lengths = sizes
     forward = [
-        Product(sizes.row, width, width, 4 * layers),
-        Product(sizes.row, width, inner, 2 * layers),
-        Product(sizes.row, inner, width, layers),
-        Product(sizes.row - len(lengths), width, vocab),
+        Matmul(sizes.row, width, width, 4 * layers),
+        Matmul(sizes.row, width, inner, 2 * layers),
+        Matmul(sizes.row, inner, width, layers),
+        Matmul(sizes.row - len(lengths), width, vocab),
     ]
     for length in lengths:
         forward += attention(length, length, width // HEADS, HEADS, layers, causal=True)
@@ -119,7 +119,7 @@ def sides(settings: Settings) -> dict[str, Side]:
     if has_liger(settings):
         builders[f"{STOCK} with Liger's kernels"] = partial(stock, liger=True)
     trainers = {name: Training(partial(build, sizes), settings) for name, build in builders.items()}
-    return {**trainers, LIMIT: partial(multiply_alone, products(sizes), settings)}
+    return {**trainers, LIMIT: partial(multiply_alone, matmuls(sizes), settings)}
 
 
 def compare(settings: Settings) -> Report:

@@ -22,7 +22,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from benchmarks.harness.products import LIMIT, Product, attention, multiply_alone, trained
+from benchmarks.harness.matmuls import LIMIT, Matmul, attention, multiply_alone, trained
 from benchmarks.harness.report import Headline, Report, against_peers
 from benchmarks.harness.settings import Settings, install_peer, real_data
 from benchmarks.harness.training import OURS, Training
@@ -122,28 +122,28 @@ def trl(task: Task, unfrozen: int | None, keywords: dict[str, Any]) -> Trainer:
     return ppo.PPOTrainer(args, tokenizer, **models, train_dataset=prompts, eval_dataset=prompts)
 
 
-def products(task: Task, unfrozen: int | None) -> list[Product]:
+def matmuls(task: Task, unfrozen: int | None) -> list[Matmul]:
     """Sampling, one pass of the reward model, one of the reference's own layers, and the epochs."""
     config = AutoConfig.from_pretrained(task.folder)
     width, heads, layers, batch, new = config.n_embd, config.n_head, config.n_layer, len(task.prompts), task.new_tokens
     length, top = PROMPT_TOKENS + new - 1, unfrozen or layers
 
-    def linear(rows: int, count: int) -> list[Product]:
-        widening = [Product(rows, width, factor * width, count) for factor in (3, 1, 4)]
-        return [*widening, Product(rows, 4 * width, width, count)]
+    def linear(rows: int, count: int) -> list[Matmul]:
+        widening = [Matmul(rows, width, factor * width, count) for factor in (3, 1, 4)]
+        return [*widening, Matmul(rows, 4 * width, width, count)]
 
-    def attending(count: int) -> list[Product]:
+    def attending(count: int) -> list[Matmul]:
         return attention(length, length, width // heads, batch * heads, count, causal=True)
 
-    def blocks(count: int) -> list[Product]:
+    def blocks(count: int) -> list[Matmul]:
         return linear(batch * length, count) + attending(count)
 
     sampling = linear(batch * PROMPT_TOKENS, layers) + linear(batch, (new - 1) * layers) + attending(layers)
-    sampling += [Product(batch, width, config.vocab_size, new), Product(batch, width, 2 * width, new)]
-    scoring = [*blocks(layers + top), Product(batch * new, width, config.vocab_size)]
-    epochs = trained([*blocks(EPOCHS * top), Product(batch * new, width, 2 * width, EPOCHS)])
+    sampling += [Matmul(batch, width, config.vocab_size, new), Matmul(batch, width, 2 * width, new)]
+    scoring = [*blocks(layers + top), Matmul(batch * new, width, config.vocab_size)]
+    epochs = trained([*blocks(EPOCHS * top), Matmul(batch * new, width, 2 * width, EPOCHS)])
     # The output layer is tied to the embeddings, and frozen with them.
-    output = Product(batch * new, width, config.vocab_size, EPOCHS).with_gradients(of_weight=not unfrozen)
+    output = Matmul(batch * new, width, config.vocab_size, EPOCHS).with_gradients(of_weight=not unfrozen)
     return sampling + scoring + epochs + output
 
 
@@ -152,7 +152,7 @@ def sides(settings: Settings, task: Task | None = None, unfrozen: int | None = N
     return {
         OURS: Training(partial(ours, task, unfrozen), settings, steps_per_lap=EPOCHS),
         TRL: Training(partial(trl, task, unfrozen), settings),
-        LIMIT: partial(multiply_alone, products(task, unfrozen), settings),
+        LIMIT: partial(multiply_alone, matmuls(task, unfrozen), settings),
     }
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import RwkvConfig, RwkvForCausalLM, Trainer, TrainingArguments
 
-from benchmarks.harness.products import LIMIT, Product, multiply_alone, trained
+from benchmarks.harness.matmuls import LIMIT, Matmul, multiply_alone, trained
 from benchmarks.harness.report import Headline, Report, against_peers
 from benchmarks.harness.settings import Settings, real_data
 from benchmarks.harness.training import OURS, STOCK, Training
@@ -44,10 +44,10 @@ def build(ours: bool, sizes: Sizes, keywords: dict[str, Any]) -> Trainer:
     return CausalLMTrainer(model=model, args=args, train_dataset=dataset, max_length=sizes.length)
 
 
-def products(sizes: Sizes) -> list[Product]:
+def matmuls(sizes: Sizes) -> list[Matmul]:
     tokens, width, layers = BATCH * sizes.length, sizes.width, sizes.layers
-    feed_forward = [Product(tokens, width, 4 * width, layers), Product(tokens, 4 * width, width, layers)]
-    return trained([Product(tokens, width, width, 5 * layers), *feed_forward, Product(tokens, width, VOCAB)])
+    feed_forward = [Matmul(tokens, width, 4 * width, layers), Matmul(tokens, 4 * width, width, layers)]
+    return trained([Matmul(tokens, width, width, 5 * layers), *feed_forward, Matmul(tokens, width, VOCAB)])
 
 
 def sides(settings: Settings) -> dict[str, Side]:
@@ -55,7 +55,7 @@ def sides(settings: Settings) -> dict[str, Side]:
     return {
         OURS: Training(partial(build, True, sizes), settings),
         STOCK: Training(partial(build, False, sizes), settings),
-        LIMIT: partial(multiply_alone, products(sizes), settings),
+        LIMIT: partial(multiply_alone, matmuls(sizes), settings),
     }
 
 

@@ -1,4 +1,4 @@
-"""Whether the time of tokenising grows no faster than the number of cells, and its memory hardly at all."""
+"""Whether the time of tokenizing grows no faster than the number of cells, and its memory hardly at all."""
 
 from dataclasses import replace
 from functools import partial

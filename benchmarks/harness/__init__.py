@@ -1,1 +1,1 @@
-"""What the comparisons share: settings, taking turns, the limit set by matrix products, and keeping the results."""
+"""What the comparisons share: settings, taking turns, the limit set by matmuls, and keeping the results."""

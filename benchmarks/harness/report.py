@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from benchmarks.harness.products import LIMIT
+from benchmarks.harness.matmuls import LIMIT
 from benchmarks.harness.turns import Measurement
 from benchmarks.timing import markdown_table
 

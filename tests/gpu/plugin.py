@@ -1,9 +1,10 @@
 """The pytest plugin that gives `tests/gpu` a CUDA device, and keeps every other test off it.
 
 A session that names only paths in `tests/gpu` runs on the card, or else on the simulated device. Any other session sees
-no device, and runs each file of `tests/gpu` in a session of its own. It loads before any conftest imports torch.
+no device, and runs the files of `tests/gpu` in a few child sessions. It loads before any conftest imports torch.
 """
 
+import math
 import os
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from tests.gpu import simulated
 from tests.gpu.simulated import build
 
 FOLDER = Path(__file__).parent.resolve()
+_MAX_SESSIONS = 3  # Each spends about 8 seconds on imports. Several let xdist's workers share the files.
 _IN_PROCESS = pytest.StashKey[bool]()
 
 
@@ -61,6 +63,18 @@ def pytest_pycollect_makemodule(module_path, parent):
     return None if torch.cuda.is_available() else FileWithoutDevice.from_parent(parent, path=module_path)
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Merge the selected files of `tests/gpu` into at most `_MAX_SESSIONS` items."""
+    files = [item for item in items if isinstance(item, OwnProcess)]
+    size = max(math.ceil(len(files) / _MAX_SESSIONS), 1)
+    for start in range(0, len(files), size):
+        first, *others = files[start : start + size]
+        first.other_paths = [item.path for item in others]
+        for item in others:
+            items.remove(item)
+
+
 class FileWithoutDevice(pytest.File):
     def collect(self):
         pytest.skip(f"no CUDA card, and {build.why_unavailable()}")
@@ -72,10 +86,21 @@ class FileForOwnProcess(pytest.File):
 
 
 class OwnProcess(pytest.Item):
-    """All the tests of one file, as one item. Its failure is the report of their session."""
+    """All the tests of a file and of `other_paths`, as one item. Its failure is the report of their session."""
+
+    other_paths = ()
 
     def runtest(self):
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-pno:cacheprovider", self.path]
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "--tb=short",
+            "-pno:cacheprovider",
+            self.path,
+            *self.other_paths,
+        ]
         cards = os.environ.get("HF_PRETRAIN_TEST_CARDS", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": cards}
         session = subprocess.run(command, cwd=self.config.rootpath, env=environment, capture_output=True, text=True)

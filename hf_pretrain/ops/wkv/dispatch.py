@@ -41,7 +41,7 @@ def wkv(
     Returns:
         The output, shaped and typed like `value`, and the new state, whose first dimension is the batch.
     """
-    _check_tensors(time_decay, time_first, key, value, state, mask, reset)
+    _check_tensors(key, value=value, time_decay=time_decay, time_first=time_first, state=state, mask=mask, reset=reset)
     floats = time_decay, time_first, key, value, state
     has_tangent = any(x is not None and unpack_dual(x).tangent is not None for x in floats)
     backend = _resolve_backend(backend, key.device, torch.float64 in (key.dtype, value.dtype), has_tangent)
@@ -96,28 +96,15 @@ def _triton_is_interpreted() -> bool:
     return triton.knobs.runtime.interpret
 
 
-def _check_tensors(
-    time_decay: Tensor,
-    time_first: Tensor,
-    key: Tensor,
-    value: Tensor,
-    state: Tensor | None,
-    mask: Tensor | None,
-    reset: Tensor | None,
-) -> None:
+def _check_tensors(key: Tensor, **others: Tensor | None) -> None:
     """Raise an `InputError` for a wrong shape, device or dtype, since the kernels check no bounds."""
     if key.dim() != 3:
         raise InputError(f"wkv: key must be (batch, time, channels), but its shape is {tuple(key.shape)}.")
     batch, time, channels = key.shape
-    for name, tensor, shape in (
-        ("key", key, key.shape),
-        ("value", value, key.shape),
-        ("time_decay", time_decay, (channels,)),
-        ("time_first", time_first, (channels,)),
-        ("state", state, (batch, 3, channels)),
-        ("mask", mask, (batch, time)),
-        ("reset", reset, (batch, time)),
-    ):
+    shapes = {"key": key.shape, "value": key.shape, "time_decay": (channels,), "time_first": (channels,)}
+    shapes |= {"state": (batch, 3, channels), "mask": (batch, time), "reset": (batch, time)}
+    for name, tensor in {"key": key, **others}.items():
+        shape = shapes[name]
         if tensor is None:
             continue
         if tensor.shape != shape:
