@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if run.finished:
         return
 
-    reward_fn, metric_fn = task.reward_fn(), task.metric_fn()  # A mistake in these shows before a policy is built.
+    reward_fn, metric_fn = task.reward_fn(), task.metric_fn()  # Load these first, so that a mistake shows early.
     policy = task.policy()
     trainer = PPOTrainer(
         model=policy,

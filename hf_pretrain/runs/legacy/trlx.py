@@ -1,4 +1,4 @@
-"""trlX's settings, dotted or nested, as the PPO recipe's options. Every key is honoured, or explained in a notice."""
+"""Translates trlX's settings into the PPO recipe's options. Each key either takes effect or gets a notice."""
 
 import json
 import math
@@ -9,15 +9,16 @@ from typing import Any
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.files.settings import Setting, read_settings
+from hf_pretrain.trainers.rl.ppo.config import SAMPLING_OPTIONS
 
-Keys = dict[str, Setting]
+Keys = dict[str, Setting]  # By dotted name, such as "method.gamma".
 
-SAMPLING_OPTIONS = ("max_new_tokens", "min_new_tokens", "do_sample", "temperature", "top_k", "top_p")
 _METHOD = (
     *("num_rollouts", "chunk_size", "ppo_epochs", "init_kl_coef", "target", "horizon", "gamma", "lam", "cliprange"),
     *("cliprange_value", "vf_coef", "scale_reward", "ref_mean", "ref_std", "cliprange_reward"),
     "num_value_layers_unfrozen",
 )
+# Keys whose value goes unchanged to one of the recipe's options.
 _RENAMED = {
     **{f"method.{name}": name for name in _METHOD},
     **{f"method.gen_kwargs.{name}": name for name in SAMPLING_OPTIONS},
@@ -44,6 +45,7 @@ _RENAMED = {
     "optimizer.kwargs.weight_decay": "weight_decay",
     "scheduler.kwargs.warmup_steps": "warmup_steps",
 }
+# Keys that a logger reads from an environment variable.
 _ENVIRONMENT = {
     "train.project_name": "WANDB_PROJECT",
     "train.entity_name": "WANDB_ENTITY",
@@ -56,6 +58,7 @@ _OPTIMIZERS = {
     **dict.fromkeys(["adamw_8bit_bnb", "adam_8bit_bnb"], "adamw_bnb_8bit"),
     "sgd": "sgd",
 }
+# Keys that allow only these values.
 _CHOICES = {
     "train.trainer": ("AcceleratePPOTrainer", "NeMoPPOTrainer"),
     "train.pipeline": ("PromptPipeline",),
@@ -68,8 +71,9 @@ _CHOICES = {
     "scheduler.name": ("cosine_annealing", "CosineAnnealing", "linear"),
     "method.name": ("PPOConfig",),
 }
+# Keys that are accepted and ignored, with the reason for the notice.
 _WITHOUT_EFFECT = {
-    "train.trainer": "there is one trainer, and --deepspeed or --tensor_parallel_size spreads it",
+    "train.trainer": "there is one trainer, and --deepspeed or --tensor_parallel_size distributes it",
     "train.trainer_kwargs": "the model comes from --model_name_or_path or a preset",
     "train.rollout_logging_dir": "rollouts are not logged, but a reward function sees each one and can save it",
     "model.model_extra_configs": "the model loads with its saved configuration",
@@ -82,17 +86,18 @@ _WITHOUT_EFFECT = {
         "linear decay goes from the full rate to 0, over the whole run",
     ),
 }
+# Keys that the functions below convert.
 _TRANSLATED = (
     *("train.batch_size", "train.minibatch_size", "optimizer.kwargs.betas"),
     *(f"scheduler.kwargs.{name}" for name in ("T_max", "eta_min", "constant_steps", "min_lr")),
     *(f"method.gen_experience_kwargs.{name}" for name in SAMPLING_OPTIONS),
 )
 _KNOWN = sorted({*_RENAMED, *_ENVIRONMENT, *_CHOICES, *_WITHOUT_EFFECT, *_TRANSLATED})
-_FOR_EVER = 1e9
+_ENDLESS = 1e9  # A decay over at least this many steps counts as a constant learning rate.
 
 
 def read_trlx_keys(argument: str) -> Keys:
-    """The dotted keys of a JSON object, or of a YAML or JSON file."""
+    """Read `argument`, which is JSON text or a YAML or JSON file, and flatten it to dotted keys."""
     if argument.lstrip().startswith("{"):
         try:
             pairs = json.loads(argument, object_pairs_hook=_without_repeats)
@@ -111,7 +116,11 @@ def read_trlx_keys(argument: str) -> Keys:
 
 
 def trlx_settings(keys: Keys, current: Mapping[str, Any]) -> Keys:
-    """The options that `keys` stand for. `current` has the batch's size and accumulation as they are without them."""
+    """Return the options that `keys` translate to, and set the environment variables that loggers read.
+
+    Args:
+        current: The options as they would be without `keys`, which gives the batch size and the logger.
+    """
     keys = {key: _among_choices(key, setting) for key, setting in keys.items()}
     values = {key: setting.value for key, setting in keys.items()}
     for key, value in values.items():
@@ -126,14 +135,15 @@ def trlx_settings(keys: Keys, current: Mapping[str, Any]) -> Keys:
     found = _batch(keys, current) | _optimizer(keys) | _schedule(values) | _adapter(values) | _saving(values)
     if values.get("method.cliprange_reward", 0) is None:
         found["cliprange_reward"] = 0  # None would mean the default.
-    if "method.gen_experience_kwargs" in values or _under("method.gen_experience_kwargs", values):
-        found["gen_experience_kwargs"] = _under("method.gen_experience_kwargs", values) or None
+    training_only = _under("method.gen_experience_kwargs", values)
+    if training_only or "method.gen_experience_kwargs" in values:
+        found["gen_experience_kwargs"] = training_only or None
     settings = {_RENAMED[key]: setting for key, setting in keys.items() if key in _RENAMED}
     return settings | {name: Setting(value, "trlX's settings") for name, value in found.items()}
 
 
 def _among_choices(key: str, setting: Setting) -> Setting:
-    """trlX looks names up in lower case, and its own files spell them either way."""
+    """Check a value against its key's choices, ignoring case as trlX does, and return it in the usual spelling."""
     if setting.value is None or key not in _CHOICES:
         return setting
     for choice in _CHOICES[key]:
@@ -144,6 +154,7 @@ def _among_choices(key: str, setting: Setting) -> Setting:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return the pairs as a dictionary, and refuse a key that occurs twice."""
     found = {}
     for key, value in pairs:
         if key in found:
@@ -153,7 +164,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _leaves(key: str, value: Any, place: str) -> Iterator[tuple[str, Setting]]:
+    """Yield the dotted keys and values under `key`, and refuse an unknown key."""
     is_section = any(known.startswith(f"{key}.") for known in _KNOWN)
+    ignored_sections = [known for known in _WITHOUT_EFFECT if key.startswith(f"{known}.")]
     if is_section and isinstance(value, dict):
         for name, inner in value.items():
             yield from _leaves(f"{key}.{name}", inner, place)
@@ -161,8 +174,8 @@ def _leaves(key: str, value: Any, place: str) -> Iterator[tuple[str, Setting]]:
         yield key, Setting(value, place)
     elif is_section:
         raise InputError(f"{place}: {key} is {value!r}, but must be a mapping.")
-    elif free := next((known for known in _WITHOUT_EFFECT if key.startswith(f"{known}.")), None):
-        notify_once(f"{key} has no effect: {_WITHOUT_EFFECT[free]}.")
+    elif ignored_sections:
+        notify_once(f"{key} has no effect: {_WITHOUT_EFFECT[ignored_sections[0]]}.")
     elif key.startswith(("method.gen_kwargs.", "method.gen_experience_kwargs.")):
         section, _, name = key.rpartition(".")
         hint = did_you_mean(name, SAMPLING_OPTIONS).replace("mean ", f"mean {section}.")
@@ -175,10 +188,12 @@ def _leaves(key: str, value: Any, place: str) -> Iterator[tuple[str, Setting]]:
 
 
 def _under(section: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values inside `section`, without its prefix."""
     return {key.removeprefix(f"{section}."): value for key, value in values.items() if key.startswith(f"{section}.")}
 
 
 def _batch(keys: Keys, current: Mapping[str, Any]) -> dict[str, Any]:
+    """Translate trlX's batch and minibatch sizes into a per-device batch size and accumulation steps."""
     batch, minibatch = _count(keys, "train.batch_size"), _count(keys, "train.minibatch_size")
     if batch is None and "train.minibatch_size" not in keys:
         return {}
@@ -192,6 +207,7 @@ def _batch(keys: Keys, current: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _count(keys: Keys, key: str) -> int | None:
+    """Return a key's value as a positive integer, or None if it is not set."""
     value, place, _ = keys.get(key, Setting(None, ""))
     if isinstance(value, str) and value.isdecimal():
         value = int(value)
@@ -201,12 +217,14 @@ def _count(keys: Keys, key: str) -> int | None:
 
 
 def _optimizer(keys: Keys) -> dict[str, Any]:
+    """Translate the optimizer's name and betas."""
     found: dict[str, Any] = {}
-    if (name := keys.get("optimizer.name")) and name.value:
+    name, betas = keys.get("optimizer.name"), keys.get("optimizer.kwargs.betas")
+    if name and name.value:
         found["optim"] = _OPTIMIZERS[name.value]
         if "adam" in name.value and "adamw" not in name.value:
             notify_once(f"optimizer.name {name.value} runs as AdamW, whose weight decay is decoupled.")
-    if betas := keys.get("optimizer.kwargs.betas"):
+    if betas:
         if not (isinstance(betas.value, list) and len(betas.value) == 2):
             raise InputError(f"{betas.place}: optimizer.kwargs.betas is {betas.value!r}, but must be two numbers.")
         found["adam_beta1"], found["adam_beta2"] = betas.value
@@ -214,6 +232,7 @@ def _optimizer(keys: Keys) -> dict[str, Any]:
 
 
 def _schedule(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Translate the `scheduler` section into the closest of Trainer's schedules."""
     name = values.get("scheduler.name")
     given = {key: value for key, value in _under("scheduler.kwargs", values).items() if value is not None}
     for key, value in given.items():
@@ -221,12 +240,12 @@ def _schedule(values: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(f"scheduler.kwargs.{key} is {value!r}, but must be a number.")
     if name is None and not given:
         return {}
-    # trlX's way to a constant rate, and its default, is a cosine that takes 1e12 steps.
-    length = given.get("T_max", given.get("constant_steps", 0 if name == "CosineAnnealing" else _FOR_EVER))
+    # trlX gets a constant learning rate, its default, from a cosine over 1e12 steps.
+    length = given.get("T_max", given.get("constant_steps", 0 if name == "CosineAnnealing" else _ENDLESS))
     floor = given.get("eta_min", given.get("min_lr"))
     if name == "linear":
         return {"lr_scheduler_type": "linear"}
-    if length >= _FOR_EVER:
+    if length >= _ENDLESS:
         notify_once("With these scheduler settings trlX's rate never falls, so the rate is constant here too.")
         return {"lr_scheduler_type": "constant_with_warmup"}
     for key in sorted(given.keys() & {"T_max", "constant_steps"}):
@@ -237,13 +256,15 @@ def _schedule(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _adapter(values: Mapping[str, Any]) -> dict[str, Any]:
-    if "model.peft_config" in values:
+    """Return `lora_rank` where `model.peft_config` implies one without giving it."""
+    if "model.peft_config" in values:  # The section itself is a key only if it is null.
         return {"lora_rank": 0}
     given = _under("model.peft_config", values)
     return {"lora_rank": 8} if given and given.get("r") is None else {}  # peft's default
 
 
 def _saving(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Translate the settings for checkpoints, evaluation and the best model."""
     found: dict[str, Any] = {}
     for key, strategy in [("train.checkpoint_interval", "save_strategy"), ("train.eval_interval", "eval_strategy")]:
         if values.get(key):

@@ -1,4 +1,4 @@
-"""What `recipes/train_ppo.py` needs around the trainer: its command line, and the task that it stands for."""
+"""What `recipes/train_ppo.py` needs around the trainer: its options, and the tasks that they describe."""
 
 from hf_pretrain.runs.ppo.command_line import parse_ppo_arguments
 from hf_pretrain.runs.ppo.options import PPOOptions

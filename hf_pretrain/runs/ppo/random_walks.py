@@ -30,13 +30,13 @@ _EVALUATION_WALKS_FROM_A_NODE = 20
 
 
 class RandomWalks:
-    """The default seed draws trlX's graph, on which uniform walks score 0.35."""
+    """A random graph and its reward. The default seed draws trlX's graph, on which uniform walks score 0.35."""
 
     def __init__(self, seed: int = 1000) -> None:
         generator = np.random.RandomState(seed)
         self.shortest: dict[str, int] = {}
-        """The nodes on the shortest walk from each node, both ends included."""
-        while len(self.shortest) < len(NODES):  # A start that cannot reach the goal would have no optimum.
+        """The length in nodes of the shortest walk from each node to the goal, both ends included."""
+        while len(self.shortest) < len(NODES):  # Draw graphs until every node can reach the goal.
             edges = generator.rand(len(NODES), len(NODES)) > 1 - _EDGE_PROBABILITY
             np.fill_diagonal(edges, False)
             self.exits = {node: [NODES[to] for to in row.nonzero()[0]] for node, row in zip(NODES, edges, strict=True)}
@@ -46,17 +46,18 @@ class RandomWalks:
         self.tokenizer = CharTokenizer.from_characters(NODES)
 
     def reward(self, samples: Sequence[str], **_: object) -> list[float]:
-        """1 for a shortest walk, and 0 for one that makes an illegal move or does not arrive."""
+        """Score each walk, from 1 for a shortest one to 0 for one that makes an illegal move or never arrives."""
         return [(LONGEST_WALK - self._length(walk)) / (LONGEST_WALK - self.shortest[walk[0]]) for walk in samples]
 
     def uniform_walk(self, generator: np.random.Generator) -> str:
+        """Draw a walk that takes a random exit at each node, up to the goal or the length limit."""
         walk = str(generator.choice(self.starts))
         while walk[-1] != GOAL and len(walk) < LONGEST_WALK:
             walk += generator.choice(self.exits[walk[-1]])
         return walk
 
     def pretrain(self, seed: int, steps: int = 120) -> LlamaForCausalLM:
-        """A policy that imitates uniform walks. It depends on the seed alone, so a resumed run gets the same one."""
+        """Train a tiny Llama to imitate uniform walks. It depends only on the seed, so a resumed run gets the same."""
         generator, eos, pad = np.random.default_rng(seed), self.tokenizer.eos_token_id, self.tokenizer.pad_token_id
         walks = [self.uniform_walk(generator) for _ in range(_PRETRAINING_WALKS)]
         rows = [[*map(NODES.index, walk), eos][:LONGEST_WALK] for walk in walks]
@@ -86,6 +87,7 @@ class RandomWalks:
         return model.eval()
 
     def _distances(self) -> dict[str, int]:
+        """Return the length of the shortest walk from each node that reaches the goal within the length limit."""
         distances = {GOAL: 1}
         for length in range(2, LONGEST_WALK):
             reached = [node for node in NODES if any(to in distances for to in self.exits[node])]
@@ -93,6 +95,7 @@ class RandomWalks:
         return distances
 
     def _length(self, walk: str) -> int:
+        """Return the walk's length up to the goal, or `LONGEST_WALK` if it does not legally get there."""
         for length, (node, following) in enumerate(itertools.pairwise(walk[:LONGEST_WALK]), 2):
             if following not in self.exits[node]:
                 break
@@ -102,7 +105,7 @@ class RandomWalks:
 
 
 class RandomWalksTask(Task):
-    """Needs no files and no network: the policy is a tiny Llama that is pretrained on the spot."""
+    """The default task, which needs no files and no network. Its policy is a tiny Llama, pretrained at the start."""
 
     @functools.cached_property
     def _walks(self) -> RandomWalks:

@@ -1,64 +1,55 @@
-"""The policy, the prompts and the reward that the PPO recipe's options name."""
+"""Loads the policy, prompts and reward that the PPO recipe's options name, and prints the run's summary."""
 
 import functools
 import hashlib
-import importlib
-import importlib.util
 import json
 import statistics
-import sys
-import traceback
 from collections.abc import Callable
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
-from transformers import (
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-    TrainerCallback,
-    TrainerControl,
-    TrainerState,
-    TrainingArguments,
-)
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback, TrainerState, TrainingArguments
 
 from hf_pretrain.data.prompts import Prompt, read_prompts
-from hf_pretrain.distributed.shards import unsharded
-from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.runs.ppo.options import PPOOptions
+from hf_pretrain.runs.ppo.user_functions import load_function, split_name
 from hf_pretrain.runs.record import digest_of_weights
-from hf_pretrain.runs.starting_point import load_starting_point
+from hf_pretrain.runs.starting_point import load_model_and_tokenizer
+from hf_pretrain.trainers.rl.meters import PHASES
 from hf_pretrain.trainers.rl.rewards import classifier_reward
 
 Function = Callable[..., Any]
+History = list[dict[str, float]]
 
 _DEFAULT_ROUNDS = 100
 
 
 class Task:
-    """A saved policy, with the user's prompts and reward. A subclass brings stand-ins for what is not given.
+    """Trains a saved policy on the user's prompts and reward. Subclasses supply substitutes for what is not given.
 
-    Rewards and new policies are made on request, so that a run which is finished or refused does not wait for them.
+    Rewards and new policies are built on request, so that a finished or refused run does not wait for them.
     """
 
     def __init__(self, options: PPOOptions, args: TrainingArguments) -> None:
         self.options, self.args = options, args
         self._check_options()
-        self._saved_policy, tokenizer = load_starting_point(options, options.tokenizer_path)
+        self._saved_policy, tokenizer = load_model_and_tokenizer(options, options.tokenizer_path)
         self.tokenizer = self._new_tokenizer() if tokenizer is None else tokenizer
         if options.truncation_side:
             self.tokenizer.truncation_side = options.truncation_side
 
     @functools.cached_property
     def prompts(self) -> list[Prompt]:
+        """The training prompts, as rows with `prompt` and any metadata."""
         if self.options.prompts:
             return self._read(self.options.prompts)
         return [{"prompt": prompt} for prompt in self.options.inline_prompts or self._new_prompts()]
 
     @functools.cached_property
     def eval_prompts(self) -> list[Prompt] | None:
+        """The held-out prompts, or else some training prompts. None if there are none and the run never evaluates."""
         if self.options.eval_prompts:
             held_out, trained_on = self._read(self.options.eval_prompts), {row["prompt"] for row in self.prompts}
             if shared := sum(row["prompt"] in trained_on for row in held_out):
@@ -68,7 +59,7 @@ class Task:
 
     @property
     def fingerprints(self) -> dict[str, Any]:
-        """For `Run`. A function goes by its name, so that a run resumes once a fault in it is mended."""
+        """What identifies the task to `Run`. A function counts only by name, so a run can resume after a fix to it."""
         options, digest = self.options, hashlib.sha256()
         for prompt in self.prompts:
             digest.update(json.dumps(prompt, sort_keys=True, default=str).encode())
@@ -81,26 +72,31 @@ class Task:
 
     @property
     def max_steps(self) -> int:
-        """As in trlX, the lower of `max_steps` and `num_rounds`. It is -1 where `num_train_epochs` decides."""
+        """The run's length: as in trlX, the lower of `max_steps` and `num_rounds`. -1 if `num_train_epochs` decides."""
         limits = [self.args.max_steps] if self.args.max_steps > 0 else []
         if self.options.num_rounds:
-            limits.append(steps := self.options.num_rounds * self._steps_per_round)
+            steps = self.options.num_rounds * self._steps_per_round
+            limits.append(steps)
             if steps < self.args.max_steps or "num_train_epochs" in self.options.chosen:
                 notify_once(f"num_rounds (trlX's train.epochs) ends the run after {steps:,} steps.")
         return min(limits, default=-1 if "num_train_epochs" in self.options.chosen else self._default_steps())
 
     def policy(self) -> PreTrainedModel:
+        """Return the saved policy, or build a new one."""
         return self._new_policy() if self._saved_policy is None else self._saved_policy
 
     def reward_fn(self) -> Function:
+        """Load the user's reward function, or else the reward model."""
         return load_function(self.options.reward_fn, "reward_fn") if self.options.reward_fn else self._default_reward()
 
     def metric_fn(self) -> Function | None:
+        """Load the user's metric function, if there is one."""
         return load_function(self.options.metric_fn, "metric_fn") if self.options.metric_fn else None
 
-    # What a subclass changes
+    # Hooks for subclasses. The `_new_` ones are called only for what the options do not name.
 
     def _check_options(self) -> None:
+        """Raise unless the options name everything that this task needs."""
         options = self.options
         if not options.model_name_or_path:
             raise InputError("There is no policy to train. Name one in --model_name_or_path.")
@@ -138,7 +134,7 @@ class Task:
     def _default_steps(self) -> int:
         return _DEFAULT_ROUNDS * self._steps_per_round
 
-    # What they share
+    # Shared helpers
 
     def _read(self, sources: list[str]) -> list[Prompt]:
         options = self.options
@@ -158,99 +154,24 @@ class Task:
 
     @property
     def _precision(self) -> torch.dtype:
-        return torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else torch.float32
-
-
-# Imports the function that a user names as `module:function` or `file.py:function`.
-
-
-def load_function(name: str, option: str) -> Callable[..., Any]:
-    """Without `:function`, it is the one with the name of the `option`. Models that the module loads stay whole."""
-    source, function = split_name(name, option)
-    try:
-        with unsharded():
-            found: Any = _import_file(Path(source).expanduser()) if source.endswith(".py") else _import_module(source)
-    except Exception as error:  # The user's module may raise anything.
-        raise InputError(f"--{option} {name}: {_describe(error, source)}") from error
-    for part in function.split("."):
-        if not hasattr(found, part):
-            hint = did_you_mean(part, dir(found)) or f" Name the function, as in {source}:my_function."
-            raise InputError(f"--{option} {name}: {source} has no {function}.{hint}")
-        found = getattr(found, part)
-    if not callable(found) or isinstance(found, type):
-        raise InputError(f"--{option} {name}: {function} is {found!r:.40}. Name a function.")
-    return found
-
-
-def split_name(name: str, option: str) -> tuple[str, str]:
-    source, colon, function = name.rpartition(":")
-    return (source, function) if colon and not name.endswith(".py") else (name, option)
-
-
-def _import_module(name: str) -> ModuleType:
-    if not all(part.isidentifier() for part in name.split(".")):
-        raise InputError("not a module's name or a .py file. Write module:function or file.py:function.")
-    _search_too(Path.cwd())  # `python -m` looks there, and `python script.py` does not.
-    return importlib.import_module(name)
-
-
-def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise InputError(f"no such file.{did_you_mean(str(path), map(str, path.parent.glob('*.py')))}")
-    path = path.resolve()
-    # One file may hold both functions, and should load its models once. It must not replace a library of its name.
-    for name in (path.stem, f"user_{path.stem}"):
-        if getattr(sys.modules.get(name), "__file__", None) == str(path):
-            return sys.modules[name]
-    _search_too(path.parent)
-    spec = importlib.util.spec_from_file_location(f"user_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[spec.name]
-        raise
-    return module
-
-
-def _search_too(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-    importlib.invalidate_caches()
-
-
-def _describe(error: Exception, source: str) -> str:
-    if isinstance(error, InputError):
-        return str(error)
-    if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
-        return f"no module {error.name}, installed or in this folder. Write module:function or file.py:function."
-    if isinstance(error, SyntaxError):
-        return f"{error.filename}, line {error.lineno}: {error.msg}. Mend the file."
-    frames = traceback.extract_tb(error.__traceback__)
-    frame = next((frame for frame in frames if frame.name == "<module>"), frames[-1])
-    return f"{frame.filename}, line {frame.lineno}: importing it raised {type(error).__name__}: {error}"
-
-
-# The lines that end a run of the PPO recipe: what it learnt, and how fast.
-
-
-History = list[dict[str, float]]
-
-_PHASES = ("generate", "score", "reference", "update")
+        if self.args.bf16:
+            return torch.bfloat16
+        return torch.float16 if self.args.fp16 else torch.float32
 
 
 class Summary(TrainerCallback):
-    """Prints before the final save, which for a large model takes long."""
+    """Prints the run's speed and its change in reward, before the final save, which can take long."""
 
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: Any, **_: Any) -> None:
         if state.is_world_process_zero:
             for line in *describe_speed(state.log_history), *describe_reward(state.log_history):
                 tqdm.write(line)
 
 
 def describe_reward(history: History) -> list[str]:
-    if not (evaluations := [entry for entry in history if "eval_reward" in entry]):
+    """Return a line with the first and the last evaluation's reward, or no line if there was no evaluation."""
+    evaluations = [entry for entry in history if "eval_reward" in entry]
+    if not evaluations:
         return []
     first, last = evaluations[0], evaluations[-1]
     start = "before training" if first["step"] == 0 else f"at step {first['step']}"
@@ -259,10 +180,11 @@ def describe_reward(history: History) -> list[str]:
 
 
 def describe_speed(history: History) -> list[str]:
-    """Medians over the logs in which a phase ran, less the first, which includes warming up."""
+    """Return a line with each phase's median speed. The first log is left out, since it includes warming up."""
     rates = {}
-    for phase in _PHASES:
-        if not (logged := [entry[f"{phase}_samples_per_second"] for entry in history if entry.get(f"{phase}_seconds")]):
+    for phase in PHASES:
+        logged = [entry[f"{phase}_samples_per_second"] for entry in history if entry.get(f"{phase}_seconds")]
+        if not logged:
             return []
         rates[phase] = statistics.median(logged[1:] or logged)
     rates["in all"] = 1 / sum(1 / rate for rate in rates.values())

@@ -1,6 +1,6 @@
-"""A run that only measures speed: a policy with random weights, random prompts, and a reward that only takes time.
+"""A task that only measures speed: a policy with random weights, random prompts, and a constant reward.
 
-The new models are StarCoder2's, which has GPT-3's proportions, rotary positions and a plan for tensor parallelism.
+The random models are StarCoder2s, which have GPT-3's proportions, rotary positions and a tensor-parallel plan.
 """
 
 import sys
@@ -10,21 +10,25 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase, Starcoder2Config
 
+from hf_pretrain.distributed.launching import casts_weights
 from hf_pretrain.distributed.shards import unsharded
 from hf_pretrain.errors import InputError
 from hf_pretrain.formats import load_pretrained
 from hf_pretrain.models.tokenization_char import SPECIAL_TOKENS, CharTokenizer
 from hf_pretrain.runs.ppo.task import Function, Task
-from hf_pretrain.trainers.rl.rewards import padded, visiting
+from hf_pretrain.trainers.rl.rewards import moved_to, padded
 
 _REWARD = 0.5
 _DEFAULT_LENGTH = 512
 _REWARD_HEAD_SIZE = 64
-_FIRST_CHARACTER = 0x20000  # From here on there are no spaces, controls or surrogates.
+_FIRST_CHARACTER = 0x20000  # From this code point on there are no spaces, controls or surrogates.
 
 
 class ThroughputTask(Task):
-    """`max_steps` defaults to the prompts over the global batch, and `reward_model` names a causal LM to time."""
+    """Measures speed. The reward function runs a causal LM to take realistic time, and returns a constant.
+
+    `reward_model` may name that LM. `max_steps` defaults to the number of prompts divided by the global batch size.
+    """
 
     def _check_options(self) -> None:
         options = self.options
@@ -43,7 +47,7 @@ class ThroughputTask(Task):
             raise InputError(f"max_new_tokens leaves no room for a prompt in {self._length} tokens. Set seq_length.")
 
     def _new_tokenizer(self) -> PreTrainedTokenizerBase:
-        """With a character for each token, a prompt's length is exact."""
+        """Make a tokenizer with one character for each token, so that a prompt's length in tokens is exact."""
         fewest, most = len(SPECIAL_TOKENS) + 1, sys.maxunicode - _FIRST_CHARACTER
         if not fewest <= self.options.vocab_size <= most:
             raise InputError(f"vocab_size is {self.options.vocab_size}, but must be from {fewest} to {most:,}.")
@@ -52,8 +56,8 @@ class ThroughputTask(Task):
 
     def _new_policy(self) -> PreTrainedModel:
         options = self.options
-        # DeepSpeed would cast it anyway. Without DeepSpeed, mixed precision keeps float32 weights.
-        dtype = self._precision if self.args.deepspeed_plugin else torch.float32
+        # Weights that will be cast anyway are built in low precision, which halves the host memory.
+        dtype = self._precision if casts_weights(self.args) else torch.float32
         return self._random_model(options.num_hidden_layers, options.hidden_size, options.num_attention_heads, dtype)
 
     def _new_prompts(self) -> list[str]:
@@ -69,7 +73,7 @@ class ThroughputTask(Task):
         @torch.no_grad()
         def reward(samples: Sequence[str]) -> list[float]:
             rows = [row[-length:] or [0] for row in tokenizer(list(samples), verbose=False)["input_ids"]]
-            with visiting(model, device, options.park_reward_model):
+            with moved_to(model, device, options.park_reward_model):
                 for start in range(0, len(rows), options.reward_batch_size):
                     inputs = padded(rows[start : start + options.reward_batch_size], 0, device)
                     model(**inputs, use_cache=False).logits[0, 0, 0].item()  # Reading a value waits for the device.
@@ -81,6 +85,7 @@ class ThroughputTask(Task):
         return max(1, len(self.prompts) // (self._batch_size * self._replicas))
 
     def _timed_model(self) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+        """Load or build the causal LM that the reward function runs, unsharded, with its tokenizer."""
         options = self.options
         with unsharded():
             if not options.reward_model:
@@ -103,7 +108,7 @@ class ThroughputTask(Task):
             bos_token_id=self.tokenizer.bos_token_id,
             eos_token_id=self.tokenizer.eos_token_id,
         )
-        return AutoModelForCausalLM.from_config(config, dtype=dtype)  # Under ZeRO-3, this builds it in shards.
+        return AutoModelForCausalLM.from_config(config, dtype=dtype)  # Built in shards if the engine shards on loading.
 
     @property
     def _length(self) -> int:

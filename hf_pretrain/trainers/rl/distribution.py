@@ -1,4 +1,4 @@
-"""The distribution that a model's logits stand for, the same in sampling, in the reference and in training."""
+"""Turns a model's logits into token probabilities, in the same way for sampling, the reference and training."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,18 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Few enough to stay in a CPU's cache, and enough to keep a GPU busy.
+# Logits per chunk: few enough to stay in a CPU's cache, and enough to keep a GPU busy.
 _CPU_LOGITS_AT_ONCE = 2**19
 _GPU_LOGITS_AT_ONCE = 2**26
 
 
 @dataclass(frozen=True)
 class Distribution:
-    """`top_k` and `top_p` narrow only the draw: under new weights, the drawn token could fall outside them.
+    """The distribution over next tokens that the sampling settings define.
+
+    `top_k` and `top_p` apply only to `draw`, not to log-probabilities: after an update, a sampled token could fall
+    outside them and have probability 0.
 
     Args:
-        end_tokens: Any of these ends a response. They are impossible among its first `min_new_tokens`.
-        vocab_size: The tokenizer's. A model's spare rows beyond it are impossible.
+        end_tokens: Any of these ends a response. They have probability 0 among its first `min_new_tokens`.
+        vocab_size: The tokenizer's size. Any further rows of the model's output layer have probability 0.
     """
 
     max_new_tokens: int
@@ -30,17 +33,26 @@ class Distribution:
     end_tokens: tuple[int, ...] = ()
     vocab_size: int | None = None
 
-    def scores(self, logits: Tensor, places: Tensor) -> Tensor:
-        """A new tensor, in at least fp32. `places` says how many tokens of its response come before each row."""
+    def scores(self, logits: Tensor, offsets: Tensor) -> Tensor:
+        """Apply the temperature and mask the impossible tokens. Returns a new tensor, in at least fp32.
+
+        Args:
+            logits: (rows, vocab).
+            offsets: (rows,), how many response tokens come before each row's token.
+        """
         scores = logits.to(torch.promote_types(logits.dtype, torch.float32)) / (self.temperature or 1.0)
         if self.vocab_size is not None:
             scores[:, self.vocab_size :] = -torch.inf
-        for token in self.end_tokens if self.min_new_tokens else ():
-            scores[:, token].masked_fill_(places < self.min_new_tokens, -torch.inf)
+        if self.min_new_tokens:
+            for token in self.end_tokens:
+                scores[:, token].masked_fill_(offsets < self.min_new_tokens, -torch.inf)
         return scores
 
     def draw(self, logprobs: Tensor, uniforms: Tensor) -> Tensor:
-        """One token for each row, by a search in the cumulative sum, which is far faster than `torch.multinomial`."""
+        """Sample a token for each row of `logprobs` (rows, vocab), given `uniforms` (rows,) from [0, 1).
+
+        It searches the cumulative sum, which is far faster than `torch.multinomial`.
+        """
         if not (self.do_sample and self.temperature):
             return logprobs.argmax(1)
         weights, tokens = logprobs.exp(), None
@@ -53,33 +65,40 @@ class Distribution:
         chosen = torch.searchsorted(sums, uniforms[:, None] * sums[:, -1:], right=True).clamp(max=sums.shape[1] - 1)
         return (chosen if tokens is None else tokens.gather(1, chosen)).squeeze(1)
 
-    def logprobs(self, logits: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
-        """Each row's log-probability of its token. The backward pass overwrites `logits` with their gradient."""
-        return _Logprobs.apply(logits, tokens, places, self)
+    def logprobs(self, logits: Tensor, tokens: Tensor, offsets: Tensor) -> Tensor:
+        """Return the log-probabilities (rows,) of `tokens` (rows,) under `logits` (rows, vocab).
 
-    def plain_logprobs(self, logits: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
-        """The reference, which holds four more tensors of the logits' size."""
-        return self.scores(logits, places).log_softmax(1).gather(1, tokens[:, None]).squeeze(1)
+        To save memory, the backward pass overwrites `logits` with their gradient.
+        """
+        return _Logprobs.apply(logits, tokens, offsets, self)
+
+    def plain_logprobs(self, logits: Tensor, tokens: Tensor, offsets: Tensor) -> Tensor:
+        """The plain version of `logprobs`. It holds four more tensors of the logits' size."""
+        return self.scores(logits, offsets).log_softmax(1).gather(1, tokens[:, None]).squeeze(1)
 
 
 class _Logprobs(torch.autograd.Function):
+    """Computes `plain_logprobs` and its gradient a chunk of rows at a time."""
+
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, tokens: Tensor, places: Tensor, distribution: Distribution) -> Tensor:
-        ctx.save_for_backward(logits, tokens, places)
+    def forward(ctx: Any, logits: Tensor, tokens: Tensor, offsets: Tensor, distribution: Distribution) -> Tensor:
+        ctx.save_for_backward(logits, tokens, offsets)
         ctx.distribution = distribution
-        return torch.cat([distribution.plain_logprobs(*part) for part in _in_parts(logits, tokens, places)])
+        return torch.cat([distribution.plain_logprobs(*chunk) for chunk in _chunks(logits, tokens, offsets)])
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         logits, *rest = ctx.saved_tensors
         logits, scale = logits.detach(), upstream[:, None] / (ctx.distribution.temperature or 1.0)
-        for part, tokens, places, weight in _in_parts(logits, *rest, scale):
-            gradient = ctx.distribution.scores(part, places).softmax(1).mul_(-weight)
-            part.copy_(gradient.scatter_add_(1, tokens[:, None], weight))
+        for chunk, tokens, offsets, weight in _chunks(logits, *rest, scale):
+            # The gradient of a log-softmax is the one-hot token minus the softmax.
+            gradient = ctx.distribution.scores(chunk, offsets).softmax(1).mul_(-weight)
+            chunk.copy_(gradient.scatter_add_(1, tokens[:, None], weight))
         return logits, None, None, None
 
 
-def _in_parts(logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
+def _chunks(logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Split the logits and the other tensors into matching chunks of rows."""
     rows = max((_CPU_LOGITS_AT_ONCE if logits.is_cpu else _GPU_LOGITS_AT_ONCE) // logits.shape[1], 1)
     return zip(*(tensor.split(rows) for tensor in (logits, *others)), strict=True)

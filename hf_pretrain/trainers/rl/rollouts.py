@@ -1,4 +1,4 @@
-"""A sampled response with what is known about it, and several of them as one batch."""
+"""Sampled responses: one as a `Rollout`, several as a `RolloutBatch`, and as the text that a reward function reads."""
 
 import dataclasses
 import functools
@@ -13,38 +13,37 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.ops.transfers import upload
 
+_CONTEXT = 4  # Tokens decoded ahead of a text: enough to cover a character that is split into bytes.
+
 
 @dataclass
 class Rollout:
-    """`tokens` is the prompt and the response. `trunk` has a row for each of them but the last, if layers are frozen.
+    """One sampled response and its per-token data. Checkpoints store these fields by name."""
 
-    The rest have an entry for each token of the response. `logprobs` differs from `sampled_logprobs` only in low
-    precision, where it is computed again as training will compute it.
-    """
-
-    tokens: Tensor
-    trunk: Tensor | None
-    sampled_logprobs: Tensor
-    logprobs: Tensor
+    tokens: Tensor  # (length,): the prompt, then the response.
+    trunk: Tensor | None  # (length - 1, hidden): the frozen layers' output, if there are any.
+    sampled_logprobs: Tensor  # (response,), as are the fields below.
+    logprobs: Tensor  # The same, except in low precision, where they are recomputed as training computes them.
     values: Tensor
     advantages: Tensor | None = None
 
     def tensors(self) -> dict[str, Tensor]:
+        """Return the fields that are set, by name."""
         return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
 
 
 @dataclass
 class RolloutBatch:
-    """Padded on the right, where a causal model cannot see it. Per-token fields list the responses end to end.
+    """Rollouts collated for a forward pass. Padding is on the right, where a causal model cannot see it.
 
-    It is not a dictionary, because Trainer would cast the numbers in one to DeepSpeed's low precision.
+    It is not a dictionary, because Trainer may cast the floats in a dictionary to the run's low precision.
     """
 
-    input_ids: Tensor
-    predicts: Tensor  # True at the positions that predict a token of the response.
-    trunk: Tensor | None
-    targets: Tensor
-    places: Tensor  # Of each target in its response.
+    input_ids: Tensor  # (batch, length), without each rollout's last token.
+    predicts: Tensor  # (batch, length): true at the positions that predict a response token.
+    trunk: Tensor | None  # (batch, length, hidden)
+    targets: Tensor  # (tokens,), as are the fields below: all responses' tokens, concatenated.
+    offsets: Tensor  # Each target's index in its response.
     sampled_logprobs: Tensor
     logprobs: Tensor
     values: Tensor
@@ -53,6 +52,8 @@ class RolloutBatch:
 
     @classmethod
     def of(cls, rollouts: Sequence[Rollout], device: torch.device) -> "RolloutBatch":
+        """Collate the rollouts and copy the batch to `device`. Missing advantages become zeros."""
+
         def joined(name: str) -> Tensor:
             return torch.cat([getattr(rollout, name) for rollout in rollouts])
 
@@ -69,7 +70,7 @@ class RolloutBatch:
             predicts=predicts,
             trunk=pad_sequence(trunks, batch_first=True) if trunks else None,
             targets=tokens[:, 1:][predicts],
-            places=(columns - starts)[predicts],
+            offsets=(columns - starts)[predicts],
             sampled_logprobs=joined("sampled_logprobs"),
             logprobs=joined("logprobs"),
             values=values,
@@ -79,15 +80,13 @@ class RolloutBatch:
         return dataclasses.replace(batch, **{k: upload(v, device) for k, v in vars(batch).items() if v is not None})
 
 
-# From sampled tokens to what a reward function reads. Text never turns back into tokens.
-
-
-_CONTEXT = 4  # Enough tokens to begin a character that is spelt in bytes.
-
-
 @dataclass(frozen=True)
-class Texts:
-    """Without a tokenizer, the lists of token ids stand for the texts."""
+class ResponseDecoder:
+    """Decodes prompts and responses, and finds where a response ends.
+
+    Training uses the sampled tokens, and never tokenizes this text again. Without a tokenizer, lists of token ids take
+    the place of the texts.
+    """
 
     tokenizer: PreTrainedTokenizerBase | None
     stop_sequences: Sequence[str] = ()
@@ -97,6 +96,7 @@ class Texts:
         return ids if self.tokenizer is None else self._decode(ids)
 
     def output(self, prompt: list[int], response: list[int]) -> Any:
+        """Return the response's text, without its end token and cut before the first stop sequence."""
         if response[-1] in self.end_tokens:
             response = response[:-1]
         if self.tokenizer is None:
@@ -106,7 +106,7 @@ class Texts:
         return text[: min(stops)].rstrip() if stops else text
 
     def has_ended(self, prompt: list[int], response: list[int]) -> bool:
-        """Whether the newest token ends the response."""
+        """Whether the last token is an end token or completes a stop sequence."""
         if response[-1] in self.end_tokens:
             return True
         if not self.stop_sequences:
@@ -118,15 +118,16 @@ class Texts:
 
     @functools.cached_property
     def _stops_at_special_tokens(self) -> bool:
+        """Whether a stop sequence contains a special token, which decoding must then keep."""
         assert self.tokenizer is not None
         specials = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         return any(special in stop for special in specials for stop in self.stop_sequences)
 
     def _continuation(self, before: list[int], ids: list[int], **options: bool) -> str:
-        """SentencePiece drops the space at the start of whatever it decodes, so this decodes some context too."""
+        """Decode `ids` as they read after `before`. Without context, SentencePiece would drop a leading space."""
         context = before[-_CONTEXT:]
-        start, whole = self._decode(context, **options), self._decode(context + ids, **options)
-        return whole.removeprefix(start) if whole.startswith(start) else self._decode(ids, **options)
+        start, full = self._decode(context, **options), self._decode(context + ids, **options)
+        return full.removeprefix(start) if full.startswith(start) else self._decode(ids, **options)
 
     def _decode(self, ids: list[int], skip_special_tokens: bool = True) -> str:
         assert self.tokenizer is not None

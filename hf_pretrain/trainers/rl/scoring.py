@@ -13,11 +13,13 @@ from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 from hf_pretrain.trainers.rl.prompts import KEYWORDS, Prompt
 
-_IF_NAMED = ("output_ids", "finished")
+_IF_NAMED = ("output_ids", "finished")  # Passed only to a function that names them, and not to `**kwargs`.
 
 
 @dataclass(frozen=True)
 class Sample:
+    """A prompt and its response as text, or as lists of token ids if there is no tokenizer."""
+
     source: Prompt
     prompt: Any
     output: Any
@@ -29,7 +31,7 @@ class Sample:
 
 
 class UserFunction:
-    """Gives a function those of trlX's keywords that it takes."""
+    """Wraps `reward_fn` or `metric_fn`, and passes it only the keywords that it accepts. They are trlX's."""
 
     def __init__(self, function: Callable[..., Any], name: str, tokenizer: Any) -> None:
         if not callable(function):
@@ -38,23 +40,22 @@ class UserFunction:
         signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
         parameters = signature.parameters.values()
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        self._named = {
-            each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-        }
+        variadic = inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL
+        self._named = {each.name: each for each in parameters if each.kind not in variadic}
 
     def check_keywords(self, columns: Sequence[str]) -> None:
+        """Raise if the function requires an argument that is neither a standard keyword nor one of `columns`."""
         offered = [*KEYWORDS, *_IF_NAMED, *columns]
         for name, parameter in self._named.items():
-            if parameter.default is parameter.empty and (
-                name not in offered or parameter.kind is parameter.POSITIONAL_ONLY
-            ):
+            can_be_passed = name in offered and parameter.kind is not parameter.POSITIONAL_ONLY
+            if parameter.default is parameter.empty and not can_be_passed:
                 hint = "" if name in offered else did_you_mean(name, offered)
                 raise InputError(
                     f"{self._name} needs {name}, but is called by keyword with {', '.join(offered)}.{hint}"
                 )
 
     def rewards(self, samples: Sequence[Sample]) -> list[np.ndarray]:
-        """One reward for each token of each response. A single number is paid at the last token."""
+        """Return each sample's rewards, one for each response token. A single number goes to the last token."""
         entries = self._one_for_each(self._call(samples), samples, "rewards")
         is_scalar = all(entry.size == 1 for entry in entries)
         rewards = [np.zeros(len(sample.output_ids)) for sample in samples]
@@ -66,7 +67,7 @@ class UserFunction:
                 reward[-1] = entry.item()
             elif entry.ndim == 1 and len(entry) <= len(reward):
                 reward[: len(entry)] = entry
-            elif entry.ndim == 1 and len(entry) <= self._length_tokenized_anew(sample):  # trlX's way to count them.
+            elif entry.ndim == 1 and len(entry) <= self._retokenized_length(sample):  # trlX counts tokens this way.
                 notify_once(
                     f"{self._name} gave more rewards than tokens were sampled, so the last token gets the rest. Text "
                     "may tokenize another way than it was sampled: the keyword output_ids has the sampled tokens."
@@ -81,33 +82,31 @@ class UserFunction:
         return rewards
 
     def metrics(self, samples: Sequence[Sample]) -> dict[str, float | list[float]]:
-        """Each is one number, or one for each sample."""
+        """Return the function's metrics by name. Each is one number, or a list with one for each sample."""
         result = self._call(samples)
         if not isinstance(result, Mapping):
             raise InputError(f"{self._name} must return a dictionary of names and numbers, not {result!r:.60}.")
         metrics: dict[str, float | list[float]] = {}
         for name, values in result.items():
-            if (single := _numbers(values)) is not None and single.ndim == 0:
-                metrics[name] = single.item()
+            array = _numbers(values)
+            if array is not None and array.ndim == 0:
+                metrics[name] = array.item()
             else:
-                metrics[name] = [
-                    float(entry.mean()) for entry in self._one_for_each(values, samples, f"values of {name}")
-                ]
+                entries = self._one_for_each(values, samples, f"values of {name}")
+                metrics[name] = [float(entry.mean()) for entry in entries]
         return metrics
 
-    def _length_tokenized_anew(self, sample: Sample) -> int:
+    def _retokenized_length(self, sample: Sample) -> int:
         return 0 if self._tokenizer is None else len(self._tokenizer.encode(sample.output))
 
     def _one_for_each(self, result: Any, samples: Sequence[Sample], what: str) -> list[np.ndarray]:
+        """Check that `result` has a numeric entry for each sample, and return the entries as arrays."""
         if isinstance(result, str | Mapping) or not np.iterable(result):
             raise InputError(f"{self._name} must give a list of {what}, one for each sample, not {result!r:.60}.")
         entries = list(result)
         if len(entries) != len(samples):
-            where = (
-                f"None is left for {samples[len(entries)]}"
-                if len(entries) < len(samples)
-                else f"The last is {samples[-1]}"
-            )
+            too_few = len(entries) < len(samples)
+            where = f"None is left for {samples[len(entries)]}" if too_few else f"The last is {samples[-1]}"
             raise InputError(f"{self._name} gave {len(entries)} {what} for {len(samples)} samples. {where}.")
         arrays = []
         for sample, entry in zip(samples, entries, strict=True):
@@ -117,6 +116,7 @@ class UserFunction:
         return arrays
 
     def _call(self, samples: Sequence[Sample]) -> Any:
+        """Run the function. If it raises, raise an `InputError` that names the line and the sample."""
         try:
             with without_cudnn_attention():  # A model behind the function sees new lengths in every call.
                 return self._run(samples)
@@ -126,10 +126,11 @@ class UserFunction:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             raise InputError(
                 f"{self._name} raised {type(error).__name__} ({error}) at {frame.filename}, line {frame.lineno}, on "
-                f"{self._culprit(samples, type(error))}."
+                f"{self._find_failing(samples, type(error))}."
             ) from error
 
     def _run(self, samples: Sequence[Sample]) -> Any:
+        """Build the keywords and call the function. A lazy result is evaluated here, so that its errors are caught."""
         keywords = {
             "samples": [sample.prompt + sample.output for sample in samples],
             "prompts": [sample.prompt for sample in samples],
@@ -142,16 +143,16 @@ class UserFunction:
             keywords["finished"] = [sample.finished for sample in samples]
         for column in samples[0].source.metadata:
             keywords[column] = [sample.source.metadata[column] for sample in samples]
-        result = self._function(
-            **{key: each for key, each in keywords.items() if self._takes_any or key in self._named}
-        )
+        accepted = {key: value for key, value in keywords.items() if self._takes_any or key in self._named}
+        result = self._function(**accepted)
         return list(result) if inspect.isgenerator(result) or isinstance(result, map) else result
 
-    def _culprit(self, samples: Sequence[Sample], kind: type[Exception]) -> str:
-        """Halves the samples for as long as one half fails in the same way."""
+    def _find_failing(self, samples: Sequence[Sample], kind: type[Exception]) -> str:
+        """Describe the sample that makes the function raise `kind`, found by bisection."""
         while len(samples) > 1:
             halves = samples[: len(samples) // 2], samples[len(samples) // 2 :]
-            if not (failing := next((half for half in halves if self._raises(half, kind)), None)):
+            failing = next((half for half in halves if self._raises(half, kind)), None)
+            if failing is None:
                 return f"{len(samples)} samples, of which the first is {samples[0]}"
             samples = failing
         return str(samples[0])
@@ -165,6 +166,7 @@ class UserFunction:
 
 
 def _numbers(value: Any) -> np.ndarray | None:
+    """Convert `value` to a float64 array, or return None if it is ragged or not numeric."""
     if isinstance(value, torch.Tensor):
         return value.detach().cpu().double().numpy()
     if isinstance(value, list | tuple):

@@ -72,7 +72,7 @@ def test_changed_settings_are_named_and_applied(make, tmp_path, caplog):
     make(max_steps=3).train()
     resumed = make(settings={"init_kl_coef": 0.7, "target": None}, max_steps=4, save_strategy="no")
     resumed.train(True)
-    assert "init_kl_coef was 0.3 and is 0.7" in caplog.text
+    assert "init_kl_coef was 0.3, now 0.7" in caplog.text
     assert logged(resumed, "kl_coef")[-1] == 0.7
     with pytest.raises(InputError, match="other frozen layers"):
         make("top").train(True)

@@ -9,18 +9,18 @@ from torch import nn, tensor
 
 from hf_pretrain import InputError, PPOConfig
 from hf_pretrain.trainers.rl.distribution import Distribution
-from hf_pretrain.trainers.rl.ppo.heads import CentredProduct
-from hf_pretrain.trainers.rl.ppo.losses import (
+from hf_pretrain.trainers.rl.ppo.algorithm import (
     Moments,
     adapted_kl_coef,
     generalized_advantages,
-    kl_estimate,
     policy_losses,
     reward_divisor,
     value_losses,
     whitened,
 )
+from hf_pretrain.trainers.rl.precision import CenteredLinear
 from hf_pretrain.trainers.rl.rollouts import Rollout, RolloutBatch
+from hf_pretrain.trainers.rl.sampling import kl_estimate
 
 
 def test_advantages_by_hand():
@@ -123,20 +123,20 @@ def test_an_impossible_token_is_never_drawn():
     assert Distribution(1).draw(logprobs, tensor([0, 1 - 2**-24])).tolist() == [1, 2]
 
 
-def test_a_centred_head_is_the_same_function_and_rounds_less():
+def test_a_centered_head_is_the_same_function_and_rounds_less():
     torch.manual_seed(0)
     layer, hidden = nn.Linear(16, 50), (torch.randn(8, 16) + 2).requires_grad_()
     layer.weight.data -= 3  # Logits near -100.
     results = [
         (logits, torch.autograd.grad(logits.sin().sum(), (hidden, *layer.parameters())))
-        for logits in (CentredProduct(layer)(hidden), layer(hidden))
+        for logits in (CenteredLinear(layer)(hidden), layer(hidden))
     ]
     torch.testing.assert_close(*results, atol=2e-3, rtol=0)
 
     exact = layer(hidden).log_softmax(1)
     with torch.autocast("cpu", torch.bfloat16):
-        centred, plain = CentredProduct(layer)(hidden), layer(hidden).float()
-    assert (centred.log_softmax(1) - exact).abs().max() < 0.1 * (plain.log_softmax(1) - exact).abs().max()
+        centered, plain = CenteredLinear(layer)(hidden), layer(hidden).float()
+    assert (centered.log_softmax(1) - exact).abs().max() < 0.1 * (plain.log_softmax(1) - exact).abs().max()
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,15 @@
-"""PPO's settings, under trlX's names and with its defaults."""
+"""PPO's settings, with trlX's names and defaults. The recipe's flags take their defaults and help from here."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from numbers import Integral, Real
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.errors import InputError, check_range, did_you_mean, notify_once
+from hf_pretrain.files.resumable import OnChange
 
 _SAMPLING = {"max_new_tokens": 40, "min_new_tokens": 0, "do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
+SAMPLING_OPTIONS = tuple(_SAMPLING)
 _WITHOUT_EFFECT = {
     "eos_token_id": "responses end at the EOS of the tokenizer and of the model's generation_config",
     "pad_token_id": "masks come from lengths",
@@ -17,60 +18,57 @@ _WITHOUT_EFFECT = {
 _NO_SCALING = (None, False, "none", "ignored")
 
 
+def _number(default: float | None, help: str, **bounds: float) -> Any:
+    """Declare a numeric field, with its help and the `bounds` that `check_range` holds it to."""
+    return field(default=default, metadata={"help": help, "bounds": bounds})
+
+
+def _other(default: Any, help: str) -> Any:
+    """Declare a field that `__post_init__` checks in its own way."""
+    return field(default=default, metadata={"help": help})
+
+
 @dataclass(kw_only=True)
 class PPOConfig:
-    """A round samples `num_rollouts` responses in each process, and then trains on them `ppo_epochs` times.
+    """The settings of `PPOTrainer`. A round samples `num_rollouts` responses, and trains on them `ppo_epochs` times.
+
+    Most fields are described by their help below. The others:
 
     Args:
-        chunk_size: The most responses that a process samples and scores at once.
-        init_kl_coef: The weight of the per-token KL penalty.
-        target: The KL per response that the weight adapts to reach, over about `horizon` samples. None fixes it.
-        scale_reward: Divide rewards by a standard deviation: that of all so far ("running"), or `ref_std` ("ref").
-        ref_mean: Never subtracted, here as in trlX.
-        ref_std: By default that of the first round.
-        cliprange_reward: Rewards are clipped to plus or minus this before scaling. None or 0 turns it off.
         gen_kwargs: Any of `max_new_tokens`, `min_new_tokens`, `do_sample`, `temperature`, `top_k` and `top_p`.
-        gen_experience_kwargs: What differs from `gen_kwargs` in training. Evaluation does not use it.
-        num_layers_unfrozen: Train only this many of the top layers. -1 trains the whole model.
-        seq_length: Prompts are cut to this, less `max_new_tokens`. By default it is the model's context.
+        gen_experience_kwargs: Overrides `gen_kwargs` in training. Evaluation does not use it.
         stop_sequences: A response ends with the token that completes one of these.
     """
 
     name: str = "PPOConfig"
-    num_rollouts: int = 128
-    chunk_size: int = 128
-    ppo_epochs: int = 4
-    init_kl_coef: float = 0.001
-    target: float | None = None
-    horizon: float = 10000
-    gamma: float = 1.0
-    lam: float = 0.95
-    cliprange: float = 0.2
-    cliprange_value: float = 0.2
-    vf_coef: float = 1.0
-    scale_reward: str | None = None
-    ref_mean: float | None = None
-    ref_std: float | None = None
-    cliprange_reward: float | None = 10.0
+    num_rollouts: int = _number(128, "Responses that each process samples in a round.", at_least=1)
+    chunk_size: int = _number(128, "Most responses that a process samples and scores at once.", at_least=1)
+    ppo_epochs: int = _number(4, "Training passes over each round's responses.", at_least=1)
+    init_kl_coef: float = _number(0.001, "Initial weight of the per-token KL penalty.", at_least=0)
+    target: float | None = _number(None, "Adapt the KL penalty's weight to reach this KL per response.", at_least=0)
+    horizon: float = _number(10000, "Samples over which the KL penalty's weight adapts to `target`.", at_least=1)
+    gamma: float = _number(1.0, "Discount factor per token.", at_least=0, at_most=1)
+    lam: float = _number(0.95, "Lambda of generalized advantage estimation.", at_least=0, at_most=1)
+    cliprange: float = _number(0.2, "Clip the policy's probability ratio to within this of 1.", at_least=0)
+    cliprange_value: float = _number(0.2, "Clip each value to within this of its value at sampling.", at_least=0)
+    vf_coef: float = _number(1.0, "Weight of the value loss.", at_least=0)
+    scale_reward: str | None = _other(None, "Divide rewards by a standard deviation: running, ref (ref_std) or none.")
+    ref_mean: float | None = _number(None, "A reward mean, accepted for trlX's files. As in trlX, it is never used.")
+    ref_std: float | None = _number(None, "Divisor for scale_reward=ref. By default, the first round's.", at_least=0)
+    cliprange_reward: float | None = _number(10.0, "Clip rewards to plus or minus this. 0 turns it off.", at_least=0)
     gen_kwargs: dict[str, Any] = field(default_factory=dict)
     gen_experience_kwargs: dict[str, Any] | None = None
-    num_value_layers_unfrozen: int = 0
-    num_layers_unfrozen: int = -1
-    seq_length: int | None = None
+    num_value_layers_unfrozen: int = _other(0, "Transformer layers of the critic's own. Only 0 is supported.")
+    num_layers_unfrozen: int = _number(-1, "Train only this many top layers. -1 trains the full model.", at_least=-1)
+    seq_length: int | None = _other(None, "Most tokens in a prompt plus its response. By default, the model's context.")
     stop_sequences: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for name in ("num_rollouts", "chunk_size", "ppo_epochs"):
-            _require(name, getattr(self, name), Integral, 1)
-        for name in ("init_kl_coef", "cliprange", "cliprange_value", "vf_coef"):
-            _require(name, getattr(self, name), Real, 0)
-        for name in ("gamma", "lam"):
-            _require(name, getattr(self, name), Real, 0, 1)
-        _require("horizon", self.horizon, Real, 1)
-        _require("num_layers_unfrozen", self.num_layers_unfrozen, Integral, -1)
-        for name, lowest in {"target": 0, "ref_std": 0, "cliprange_reward": 0, "ref_mean": -math.inf}.items():
-            if getattr(self, name) is not None:
-                _require(name, getattr(self, name), Real, lowest)
+        for setting in fields(PPOConfig):
+            value, hint = getattr(self, setting.name), setting.type
+            is_unset = value is None and hint == float | None
+            if "bounds" in setting.metadata and not is_unset:
+                check_range(setting.name, value, int if hint is int else float, **setting.metadata["bounds"])
         if self.target == 0:
             raise InputError("target must be above 0. Use None for a fixed KL coefficient.")
         if self.num_value_layers_unfrozen != 0:
@@ -95,18 +93,33 @@ class PPOConfig:
             )
         if self.seq_length is not None:
             longest = max(training["max_new_tokens"], self.gen_kwargs["max_new_tokens"])
-            _require(f"seq_length, to hold a prompt and {longest} new tokens,", self.seq_length, Integral, longest + 1)
+            name = f"seq_length, to hold a prompt and {longest} new tokens,"
+            check_range(name, self.seq_length, int, at_least=longest + 1)
 
     @property
     def training_gen_kwargs(self) -> dict[str, Any]:
+        """The sampling settings for training: `gen_kwargs`, overridden by `gen_experience_kwargs`."""
         return _merged("gen_experience_kwargs", self.gen_kwargs, self.gen_experience_kwargs or {})
 
     def steps_per_round(self, batch_size: int) -> int:
-        """`batch_size` is one process's: `per_device_train_batch_size` times `gradient_accumulation_steps`."""
+        """Return the optimizer steps in a round.
+
+        Args:
+            batch_size: Rollouts in one process's step: `per_device_train_batch_size` x `gradient_accumulation_steps`.
+        """
         return self.ppo_epochs * math.ceil(self.num_rollouts / batch_size)
 
 
+# PPO's rows of the table in `files/resumable.py`. `chunk_size` has none, because it only affects speed.
+PPO_ON_CHANGE = {
+    **{setting.name: OnChange.APPLY for setting in fields(PPOConfig) if setting.name != "chunk_size"},
+    **dict.fromkeys(SAMPLING_OPTIONS, OnChange.APPLY),
+    "num_layers_unfrozen": OnChange.REFUSE,
+}
+
+
 def _merged(name: str, defaults: Mapping[str, Any], changes: Any) -> dict[str, Any]:
+    """Return the sampling settings `defaults` with `changes` applied, after checking their names and ranges."""
     if not isinstance(changes, Mapping):
         raise InputError(f"{name} must be a dictionary, not {changes!r}.")
     for key in changes:
@@ -116,21 +129,11 @@ def _merged(name: str, defaults: Mapping[str, Any], changes: Any) -> dict[str, A
             hint = did_you_mean(str(key), defaults) or f" It takes {', '.join(defaults)}."
             raise InputError(f"{name} has no setting {key!r}.{hint}")
     merged = {key: default if changes.get(key) is None else changes[key] for key, default in defaults.items()}
-    _require(f"{name}.max_new_tokens", merged["max_new_tokens"], Integral, 1)
-    _require(f"{name}.min_new_tokens", merged["min_new_tokens"], Integral, 0, merged["max_new_tokens"])
-    _require(f"{name}.temperature", merged["temperature"], Real, 0)
-    _require(f"{name}.top_k", merged["top_k"], Real, 0)  # trlX's examples write it as 0.0.
-    _require(f"{name}.top_p", merged["top_p"], Real, 0, 1)
+    check_range(f"{name}.max_new_tokens", merged["max_new_tokens"], int, at_least=1)
+    check_range(f"{name}.min_new_tokens", merged["min_new_tokens"], int, at_least=0, at_most=merged["max_new_tokens"])
+    check_range(f"{name}.temperature", merged["temperature"], float, at_least=0)
+    check_range(f"{name}.top_k", merged["top_k"], float, at_least=0)  # trlX's examples write it as 0.0.
+    check_range(f"{name}.top_p", merged["top_p"], float, at_least=0, at_most=1)
     if not isinstance(merged["do_sample"], bool):
         raise InputError(f"{name}.do_sample must be true or false, not {merged['do_sample']!r}.")
     return merged | {"top_k": int(merged["top_k"])}
-
-
-def _require(name: str, value: Any, kind: type, lowest: float, highest: float = math.inf) -> None:
-    number: Any = value
-    if isinstance(value, bool) or not (
-        isinstance(value, kind) and math.isfinite(number) and lowest <= number <= highest
-    ):
-        bounds = f" from {lowest} to {highest}" if highest < math.inf else f" of at least {lowest}"
-        what = "a whole number" if kind is Integral else "a number"
-        raise InputError(f"{name} must be {what}{bounds if lowest > -math.inf else ''}, not {value!r}.")

@@ -1,8 +1,16 @@
-"""PPO in Trainer's own loop: the rollout buffer is the data loader, and one step is one optimizer update."""
+"""PPO inside Trainer's own loop. The rollout buffer is the data loader, and a step is one optimizer update.
+
+A step goes through these:
+
+1. `RolloutBuffer` (buffer.py) samples and scores a round if it is empty, computes advantages, and yields batches.
+2. `get_batch_samples` whitens the advantages over the step's batches.
+3. `compute_loss` runs the policy (../policy.py) and applies the clipped losses (algorithm.py).
+"""
 
 import contextlib
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,34 +33,35 @@ from hf_pretrain.trainers.base.checks import check_keywords
 from hf_pretrain.trainers.base.flops import FlopCounter
 from hf_pretrain.trainers.callbacks.figures import Figures
 from hf_pretrain.trainers.rl.distribution import Distribution
-from hf_pretrain.trainers.rl.meters import Epochs, Meters
-from hf_pretrain.trainers.rl.ppo import setting_up
-from hf_pretrain.trainers.rl.ppo.buffer import RolloutBuffer
+from hf_pretrain.trainers.rl.evaluation import Result, evaluate_prompts, summarize, table
+from hf_pretrain.trainers.rl.meters import Meters
+from hf_pretrain.trainers.rl.policy import Policy
+from hf_pretrain.trainers.rl.ppo import checks
+from hf_pretrain.trainers.rl.ppo.algorithm import ValueHead, policy_losses, value_losses, whitened
+from hf_pretrain.trainers.rl.ppo.buffer import Epochs, RolloutBuffer
 from hf_pretrain.trainers.rl.ppo.config import PPOConfig
-from hf_pretrain.trainers.rl.ppo.evaluation import Result, evaluate_prompts, summarize, table
-from hf_pretrain.trainers.rl.ppo.losses import kl_estimate, policy_losses, value_losses, whitened
-from hf_pretrain.trainers.rl.ppo.policy import Policy
-from hf_pretrain.trainers.rl.ppo.sampling import Experience
-from hf_pretrain.trainers.rl.prompts import PromptSet
-from hf_pretrain.trainers.rl.rollouts import RolloutBatch, Texts
+from hf_pretrain.trainers.rl.prompts import PromptSet, end_tokens, longest_prompt, start_token
+from hf_pretrain.trainers.rl.rollouts import ResponseDecoder, RolloutBatch
+from hf_pretrain.trainers.rl.sampling import Experience, kl_estimate
 from hf_pretrain.trainers.rl.scoring import UserFunction
 
-_WORRYING_GAP = 0.05
+_LARGEST_GAP = 0.05  # Nats per token between sampling and training. A larger mean gap gets a notice.
 
 
 class PPOTrainer(BaseTrainer):
-    """Trains a causal LM to earn a reward, with a penalty for straying from where it started.
+    """Trains a causal LM to maximize a reward, with a KL penalty for moving away from the initial model.
 
     A dataset holds prompts: strings, or rows with `prompt` (or `input_ids`) and any metadata.
 
     Args:
-        reward_fn: Called with those that it takes of `samples`, `prompts`, `outputs`, `tokenizer` and the metadata
-            columns. It returns a number for each sample, or a list with one for each token.
-        metric_fn: Called in the same way in evaluation. It returns names, each with a number or one for each sample.
+        reward_fn: Called by keyword with whichever it accepts of `samples`, `prompts`, `outputs`, `tokenizer` and the
+            metadata columns. For each sample it returns a number, or a list with one for each token.
+        metric_fn: Called in the same way in evaluation. It returns a dictionary, whose values are each one number or
+            one for each sample.
         peft_config: Train this adapter. The reference is then the model without it.
     """
 
-    _compiles_itself = True  # It compiles nothing, and says so.
+    _compiles_itself = True  # Stops Trainer from compiling the model. PPO ignores `torch_compile`.
     _samples_its_batches = True
     figures = Figures(
         objective="reward",
@@ -89,40 +98,43 @@ class PPOTrainer(BaseTrainer):
         if not isinstance(ppo_config, PPOConfig | None):
             raise InputError(f"ppo_config must be a PPOConfig, not a {type(ppo_config).__name__}.")
         self.ppo_config, self._peft_config = copy.copy(ppo_config) or PPOConfig(), peft_config
-        self.ppo_config.__post_init__()  # Its fields may have been set since it was made.
+        self.ppo_config.__post_init__()  # Check it again, in case a field was set after it was made.
         if model is not None:
-            model = setting_up.prepared_model(model, peft_config, args.seed if args else TrainingArguments.seed)
+            model = checks.prepared_model(model, peft_config, args.seed if args else TrainingArguments.seed)
         super().__init__(model, args, data_collator, *trainer_args, **trainer_kwargs)
-        setting_up.check_trainer(self, self._engine, self.ppo_config, has_collator=data_collator is not None)
+        checks.check_trainer(self, self._engine, self.ppo_config, has_collator=data_collator is not None)
+        for name, value in checks.best_metric_settings(self.args).items():
+            setattr(self.args, name, value)
         if peft_config is not None and self.optimizer is not None:
-            raise InputError(
-                "The optimizer was made before the adapter. Call get_peft_model first, without peft_config."
-            )
+            raise InputError("The optimizer was made before the adapter. Use get_peft_model in place of peft_config.")
 
         is_tokenizer = isinstance(self.processing_class, PreTrainedTokenizerBase)
         self._tokenizer = self.processing_class if is_tokenizer else None
         self._reward_fn = UserFunction(reward_fn, "reward_fn", self._tokenizer)
         self._metric_fn = None if metric_fn is None else UserFunction(metric_fn, "metric_fn", self._tokenizer)
-        self._meters = Meters()
+        self._meters = Meters(self.args.device)
         self.add_callback(self._meters)
-        self.callback_handler.callbacks.insert(0, Epochs())  # Ahead of all that read the epoch.
-        self._adopt(self.model)
+        self.callback_handler.callbacks.insert(0, Epochs())  # First, since other callbacks read the epoch.
+        self._set_up_policy(self.model)
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
-        model = setting_up.prepared_model(super().call_model_init(trial), self._peft_config, self.args.seed)
+        """Prepare a model from `model_init`. If `train` asked for it, also rebuild the value head and the reference."""
+        model = checks.prepared_model(super().call_model_init(trial), self._peft_config, self.args.seed)
         if getattr(self, "is_in_train", False):
             self.optimizer = None
-            self._adopt(model)
+            self._set_up_policy(model)
         return model
 
-    def _adopt(self, model: nn.Module) -> None:
-        self._policy = policy = Policy(model, self.ppo_config.num_layers_unfrozen, self.args.seed)
+    def _set_up_policy(self, model: nn.Module) -> None:
+        """Give the model a value head and a reference, and have the checkpointer save them beside it."""
+        make_value_head = functools.partial(ValueHead, seed=self.args.seed)
+        self._policy = policy = Policy(model, self.ppo_config.num_layers_unfrozen, make_value_head)
         self._is_probed = False
         self._flop_counter = FlopCounter(model, causal=True)
-        if self._engine.owns_model:  # It wants one dtype throughout.
-            policy.value_head.to(policy.bare.dtype)
-        frozen = {} if policy.reference is None else {setting_up.REFERENCE: policy.reference}
-        self._checkpointer.add_side_modules(model, {setting_up.VALUE_HEAD: policy.value_head}, frozen)
+        if self._engine.owns_model:  # Such an engine needs one dtype for the full model.
+            policy.value_head.to(policy.base.dtype)
+        frozen = {} if policy.reference is None else {checks.REFERENCE: policy.reference}
+        self._checkpointer.add_side_modules(model, {checks.VALUE_HEAD: policy.value_head}, frozen)
 
     def card_settings(self) -> dict[str, Any]:
         return {name: value for name, value in dataclasses.asdict(self.ppo_config).items() if name != "name"}
@@ -131,47 +143,49 @@ class PPOTrainer(BaseTrainer):
 
     @contextlib.contextmanager
     def _inference(self) -> Iterator[nn.Module]:
-        """It passes by DDP, whose forward pass would wait for the other processes."""
+        """Yield the module to call for passes without gradients, with autocast on."""
         self._require_causal_policy()
         with torch.no_grad(), self.accelerator.autocast(), self._kernels():
             yield self._policy.model if self._engine.wrapper is None else self._engine.wrapper
 
     def _require_causal_policy(self) -> None:
-        """Once, before the first sample, when the model is on its device and ready to run."""
+        """Check that the model is causal. This runs once, before the first sample, when it is on its device."""
         if self._is_probed:
             return
         policy = self._policy
         with torch.inference_mode(False), self._engine.from_shards(), self.accelerator.autocast():
-            probe = Probe(policy.model, policy.bare, self.args.device, policy.dtype)
+            probe = Probe(policy.model, policy.base, self.args.device, policy.dtype)
             with probe.conditions(), without_cudnn_attention():
                 failure = require_causal(probe)
         if failure is not None:
-            raise InputError(f"{cannot_run_on_ids(policy.bare, failure)}.")
+            raise InputError(f"{cannot_run_on_ids(policy.base, failure)}.")
         self._is_probed = True
 
     @contextlib.contextmanager
     def _kernels(self) -> Iterator[None]:
-        """The choice of kernels for every pass. SDPA meets a new shape in nearly each, which rules out cuDNN."""
-        with without_cudnn_attention(), liger_layers(self._policy.bare, self.args):
+        """Select the kernels for a pass. cuDNN's attention is off, because it builds a plan for each new shape."""
+        with without_cudnn_attention(), liger_layers(self._policy.base, self.args):
             yield
 
     def _experience(self, training: bool) -> Experience:
+        """Return what samples and scores responses, with the settings for training or for evaluation."""
         config, policy, tokenizer = self.ppo_config, self._policy, self._tokenizer
         if policy.reference is None and not has_adapter(self._checkpointer.model):
             raise InputError(
                 "The reference was the model without its adapter, which is now merged. Evaluate before "
                 "merge_adapter(), or make a new PPOTrainer with trainer.model.requires_grad_()."
             )
-        ends = setting_up.end_tokens(policy.bare, tokenizer, policy.vocab_size)
+        ends = end_tokens(policy.base, tokenizer, policy.vocab_size)
         distribution = Distribution(
             **config.training_gen_kwargs if training else config.gen_kwargs,
             end_tokens=ends,
             vocab_size=None if tokenizer is None else max(tokenizer.get_vocab().values()) + 1,
         )
-        texts, seed = Texts(tokenizer, config.stop_sequences, ends), (self.args.seed, int(training))
-        return Experience(policy, self._inference, distribution, texts, self._reward_fn, self._engine.processes, seed)
+        decoder, seed = ResponseDecoder(tokenizer, config.stop_sequences, ends), (self.args.seed, int(training))
+        return Experience(policy, self._inference, distribution, decoder, self._reward_fn, self._engine.processes, seed)
 
     def build_rows(self, dataset: Any, seed: int | None, training: bool) -> PromptSet:
+        """Tokenize a dataset's prompts, and check that the user's functions can be called with its columns."""
         config, policy = self.ppo_config, self._policy
         max_new_tokens = (config.training_gen_kwargs if training else config.gen_kwargs)["max_new_tokens"]
         prompts = PromptSet(
@@ -179,8 +193,8 @@ class PPOTrainer(BaseTrainer):
             "train_dataset" if training else "eval_dataset",
             self._tokenizer,
             seed=seed,
-            longest=setting_up.longest_prompt(policy.bare, config, max_new_tokens),
-            start_token=setting_up.start_token(policy.bare, self._tokenizer, policy.vocab_size),
+            longest=longest_prompt(policy.base, config.seq_length, max_new_tokens),
+            start_token=start_token(policy.base, self._tokenizer, policy.vocab_size),
             vocab_size=policy.vocab_size,
         )
         self._reward_fn.check_keywords(prompts.columns)
@@ -189,12 +203,14 @@ class PPOTrainer(BaseTrainer):
         return prompts
 
     def get_train_dataloader(self) -> RolloutBuffer:
+        """Return a new rollout buffer."""
         if self.train_dataset is None:
             raise InputError("Training needs a train_dataset of prompts.")
         prompts, experience = self._loaders.rows(self.train_dataset, training=True), self._experience(training=True)
-        for held_out in self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]:
+        eval_datasets = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        for held_out in eval_datasets:
             if held_out is not None:
-                self._loaders.rows(held_out, training=False)  # So that a fault in them shows now.
+                self._loaders.rows(held_out, training=False)  # Report a mistake in them before training starts.
 
         self._distribution = experience.distribution
         self._meters.restore({})
@@ -205,7 +221,7 @@ class PPOTrainer(BaseTrainer):
         return self._buffer
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: RolloutBuffer) -> Any:
-        """Without `max_steps`, there are as many rounds as it takes to use each prompt `num_train_epochs` times."""
+        """Without `max_steps`, train for enough rounds to use each prompt `num_train_epochs` times."""
         if args.max_steps <= 0:
             args = copy.copy(args)
             args.max_steps = dataloader.steps_for(args.num_train_epochs)
@@ -217,13 +233,13 @@ class PPOTrainer(BaseTrainer):
         return len(batch["rollouts"].targets)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Batch], float]:
+        """Fetch a step's batches, and whiten their advantages over all of its tokens in all replicas."""
         batches, count = super().get_batch_samples(*args, **kwargs)
         if batches:
             parts = [batch["rollouts"] for batch in batches]
             advantages = torch.cat([host_copy(part.advantages) for part in parts]).double()
-            sums = self._engine.processes.sum_over_replicas(
-                total=advantages.sum().item(), squares=advantages.square().sum().item()
-            )
+            total, squares = advantages.sum().item(), advantages.square().sum().item()
+            sums = self._engine.processes.sum_over_replicas(total=total, squares=squares)
             for part in parts:
                 part.advantages = whitened(part.advantages, count, sums["total"], sums["squares"])
             self._meters.start_update(sum(len(part.input_ids) for part in parts) / self.ppo_config.ppo_epochs)
@@ -231,13 +247,14 @@ class PPOTrainer(BaseTrainer):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         cure = "PPO differentiates the policy in evaluation mode, so choose another model."
-        # Around the backward pass too, in which checkpointed layers run again.
-        with objections_as_input_errors(self._policy.bare, cure), self._kernels():
+        # This covers the backward pass too, in which checkpointed layers run again.
+        with objections_as_input_errors(self._policy.base, cure), self._kernels():
             return super().training_step(*args, **kwargs)
 
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Tensor:
+        """Return the batch's share of the step's mean of policy loss + `vf_coef` x value loss."""
         config, wrapper = self.ppo_config, getattr(model, "_orig_mod", model)
         batch: RolloutBatch = inputs["rollouts"]
         with self.accelerator.autocast():
@@ -262,30 +279,33 @@ class PPOTrainer(BaseTrainer):
         return loss * self.share_of_step(len(logprobs), num_items_in_batch)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Add PPO's metrics to each training log."""
         if "loss" in logs:
             logs.update(self._meters.report(self._engine.processes) | self._buffer.progress.counts)
-            if logs.get("logprob_gap", 0) > _WORRYING_GAP:
-                notify_once(f"Sampling and training disagree by over {_WORRYING_GAP} nats a token. See logprob_gap.")
+            if logs.get("logprob_gap", 0) > _LARGEST_GAP:
+                notify_once(f"Sampling and training disagree by over {_LARGEST_GAP} nats a token. See logprob_gap.")
         super().log(logs, start_time)
 
     # Evaluation
 
     def evaluation_loop(self, dataloader: DataLoader, *args: Any, **kwargs: Any) -> EvalLoopOutput:
-        """Its predictions are a dictionary for each prompt, with the output, the reward, the KL and any metrics."""
+        """Evaluate, and print some samples. Each prediction is a dictionary: prompt, output, reward, KL, metrics."""
         self._results: list[Result] = []
-        self._evaluating = self._experience(training=False)
+        self._eval_experience = self._experience(training=False)
         output = super().evaluation_loop(dataloader, *args, **kwargs)
         if self.is_world_process_zero():
             tqdm.write(f"Samples at step {self.state.global_step}:\n{table(self._samples)}")
         return output._replace(predictions=self._samples)
 
     def prediction_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        self._results += evaluate_prompts(self._evaluating, inputs["prompts"], inputs["count"], self._train_batch_size)
+        """Sample and score a batch of prompts, and keep the results for `summarize_evaluation`."""
+        prompts, count = inputs["prompts"], inputs["count"]
+        self._results += evaluate_prompts(self._eval_experience, prompts, count, self._train_batch_size)
         return None, None, None
 
     def summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
-        results = sorted(
-            self._engine.processes.from_all_replicas(self._results), key=lambda result: result.sample.source.position
-        )
-        metrics, self._samples = self._engine.processes.once(lambda: summarize(results, self._metric_fn))
+        """Gather all replicas' results in the prompts' order, and compute the metrics on the first process."""
+        processes = self._engine.processes
+        results = sorted(processes.from_all_replicas(self._results), key=lambda result: result.sample.source.position)
+        metrics, self._samples = processes.once(lambda: summarize(results, self._metric_fn))
         return metrics

@@ -1,4 +1,4 @@
-"""The value head, and an output layer that stays accurate in low precision."""
+"""Makes the policy's passes accurate in bf16 and fp16, and saves casts that autocast would repeat for every token."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,50 +14,34 @@ from hf_pretrain.fastpaths.patching import swapped
 from hf_pretrain.ops.precision import product_dtype
 
 
-class ValueHead(nn.Module):
-    """trlX's two layers. It starts at zero, so that the first advantages are the rewards and not noise."""
+class CenteredLinear:
+    """Replaces the forward pass of a linear output layer. Valid only while the layer's weights do not change.
 
-    def __init__(self, width: int, seed: int) -> None:
-        super().__init__()
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            self.hidden, self.output = nn.Linear(width, 2 * width), nn.Linear(2 * width, 1)
-        nn.init.zeros_(self.output.weight)
-        nn.init.zeros_(self.output.bias)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        with torch.autocast(hidden.device.type, enabled=False):
-            hidden = hidden.to(next(self.parameters()).dtype)
-            return self.output(self.hidden(hidden).relu()).squeeze(-1).float()
-
-
-class CentredProduct:
-    """Stands in for the forward pass of a linear output layer, for as long as its weights stay the same.
-
-    A model's logits may share a large offset (near -100 in GPT-2), at which bf16 has steps of 0.5. So the mean row is
-    taken out of the low-precision product, and its part is added back in fp32.
+    A model's logits may share a large offset (near -100 in GPT-2), at which bf16 has steps of 0.5. So the mean row of
+    the weight is left out of the low-precision matmul, and its contribution is added back in fp32.
     """
 
     def __init__(self, layer: nn.Linear) -> None:
         self._layer = layer
-        self._parts: tuple[Tensor, Tensor] | None = None
+        self._split_weight: tuple[Tensor, Tensor] | None = None
 
     def __call__(self, hidden: Tensor) -> Tensor:
+        """Map hidden states (..., hidden) to fp32 logits (..., vocab)."""
         weight, bias = self._layer.weight, self._layer.bias
-        if self._parts is None:
+        if self._split_weight is None:
             mean = weight.detach().mean(0)
-            self._parts = (weight - mean).to(product_dtype(weight)), mean.float()
-        centred, mean = self._parts
+            self._split_weight = (weight - mean).to(product_dtype(weight)), mean.float()
+        centered, mean = self._split_weight
         offset = (hidden.float() * mean).sum(-1, keepdim=True)
-        return F.linear(hidden.to(centred.dtype), centred, bias) + offset
-
-
-# Saves the casts that autocast would repeat for every sampled token on a GPU. Neither changes a result.
+        return F.linear(hidden.to(centered.dtype), centered, bias) + offset
 
 
 @contextmanager
 def casting_frozen_weights_once(model: nn.Module) -> Iterator[None]:
-    """Autocast keeps its copy of a weight only if that requires a gradient, so under `no_grad` all of them say so."""
+    """Make autocast cache its casts of frozen weights on a GPU. This changes no result.
+
+    Autocast caches a cast only if the weight requires a gradient. Under `no_grad` it is harmless to set that flag.
+    """
     with ExitStack() as stack:
         if torch.is_autocast_enabled("cuda") and not torch.is_grad_enabled():
             for weight in model.parameters():

@@ -1,4 +1,4 @@
-"""Evaluation's figures and its table of samples."""
+"""Evaluates a policy on held-out prompts, and formats a table of its samples."""
 
 import textwrap
 from collections.abc import Sequence
@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from hf_pretrain.trainers.rl.ppo.losses import kl_estimate
-from hf_pretrain.trainers.rl.ppo.sampling import Experience
 from hf_pretrain.trainers.rl.prompts import Prompt
+from hf_pretrain.trainers.rl.sampling import Experience, kl_estimate
 from hf_pretrain.trainers.rl.scoring import Sample, UserFunction
 
 _ROWS_SHOWN = 5
@@ -20,19 +19,24 @@ _TEXT_WIDTHS = {"prompt": 32, "output": 56}
 
 @dataclass(frozen=True)
 class Result:
+    """One evaluated sample, with its reward and its KL from the reference, each summed over the response."""
+
     sample: Sample
     reward: float
     kl: float
 
 
 def evaluate_prompts(experience: Experience, prompts: Sequence[Prompt], count: int, batch_size: int) -> list[Result]:
-    """Results for the first `count`. The reference sees `batch_size` at a time, which training shows to fit."""
+    """Sample a response to each prompt, and return the results of the first `count`. The rest are padding.
+
+    Args:
+        batch_size: Rows in a pass of the reference. The training batch size is known to fit in memory.
+    """
     rollouts, samples = experience.generate(prompts)
     scores = experience.score(samples[:count])
     indices = range(len(prompts))
-    log_ratios = experience.log_ratios(
-        rollouts, [indices[start : start + batch_size] for start in indices[::batch_size]]
-    )
+    batches = [indices[start : start + batch_size] for start in indices[::batch_size]]
+    log_ratios = experience.log_ratios(rollouts, batches)
     return [
         Result(sample, float(score.sum()), kl_estimate(log_ratio).sum().item())
         for sample, score, log_ratio in zip(samples, scores, log_ratios, strict=False)
@@ -42,7 +46,7 @@ def evaluate_prompts(experience: Experience, prompts: Sequence[Prompt], count: i
 def summarize(
     results: Sequence[Result], metric_fn: UserFunction | None
 ) -> tuple[dict[str, float], list[dict[str, Any]]]:
-    """The metrics, and a row for each sample."""
+    """Return the mean of each metric, and a table row for each sample."""
     samples = [result.sample for result in results]
     columns: dict[str, Any] = {"reward": [result.reward for result in results], "kl": [result.kl for result in results]}
     figures = columns | {
@@ -52,8 +56,9 @@ def summarize(
         "empty_outputs": sum(not sample.output for sample in samples),
         "truncated_prompts": sum(sample.source.was_cut for sample in samples),
     }
-    for name, values in metric_fn.metrics(samples).items() if metric_fn else ():
-        name = f"metric_{name}" if name in figures or name in _TEXT_WIDTHS else name
+    user_metrics = metric_fn.metrics(samples) if metric_fn else {}
+    for name, values in user_metrics.items():
+        name = f"metric_{name}" if name in figures or name in _TEXT_WIDTHS else name  # Keep the built-in one too.
         figures[name] = values
         if isinstance(values, list):
             columns[name] = values
@@ -65,7 +70,8 @@ def summarize(
 
 
 def table(rows: Sequence[dict[str, Any]]) -> str:
-    """The first few rows."""
+    """Format the first few rows as a text table."""
+    # `cells[row][column]` is a list of lines.
     cells = [[[str(name)] for name in rows[0]]]
     cells += [[_lines(name, value) for name, value in row.items()] for row in rows[:_ROWS_SHOWN]]
     widths = [max(len(line) for cell in column for line in cell) for column in zip(*cells, strict=True)]
@@ -75,8 +81,9 @@ def table(rows: Sequence[dict[str, Any]]) -> str:
 
 
 def _lines(name: str, value: Any) -> list[str]:
+    """Format one cell as lines of text."""
     if name not in _TEXT_WIDTHS:
         return [f"{value:.3f}"]
-    # A model may write anything, a terminal's control codes included.
+    # Escape control characters, which a model may write and a terminal would obey.
     text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(value))
     return textwrap.wrap(text, _TEXT_WIDTHS[name], max_lines=_LINES_IN_A_CELL, placeholder=" ...") or [""]

@@ -1,0 +1,281 @@
+"""The model that is trained, and its three kinds of forward pass: sampling, training and the reference."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import DynamicCache, GradientCheckpointingLayer, PreTrainedModel
+from transformers.generation.utils import ALL_CACHE_NAMES
+
+from hf_pretrain.distributed.shards import full_shape, is_sharded
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.fastpaths.patching import faster_forward, run_inside, swapped
+from hf_pretrain.fastpaths.probe import Obstacle, obstacle_to, stop_rescaling
+from hf_pretrain.ops.precision import product_dtype
+from hf_pretrain.ops.transfers import host_copy, true_positions
+from hf_pretrain.trainers.rl.distribution import Distribution
+from hf_pretrain.trainers.rl.precision import CenteredLinear, casting_frozen_weights_once, low_precision_cache
+from hf_pretrain.trainers.rl.reference import freeze_lower_layers, frozen_copy, some_tokens, trunk_can_be_replayed
+from hf_pretrain.trainers.rl.rollouts import RolloutBatch
+
+
+class Step(NamedTuple):
+    """The result of one sampling pass, for the position after each row's last token."""
+
+    logits: Tensor  # (batch, vocab)
+    values: Tensor  # (batch,)
+    cache: dict[str, Any]  # Keyed by the model's own name for its cache. Empty if the model has none.
+
+
+class Policy:
+    """A causal LM together with its value head and its reference model.
+
+    All logits come from the model's own forward pass, so that any capping, scaling or special output layer applies.
+    Each pass takes a `wrapper`, which is the model itself or the engine's module around it.
+
+    Args:
+        model: A causal LM, or a peft model around one. `base` is the causal LM in either case.
+        num_layers_unfrozen: Train only this many top layers, or the full model if it is -1.
+        make_value_head: Given the hidden size, builds a module from hidden states (rows, hidden) to values (rows,).
+    """
+
+    def __init__(self, model: Any, num_layers_unfrozen: int, make_value_head: Callable[[int], nn.Module]) -> None:
+        self.model = model
+        has_adapter = hasattr(model, "disable_adapter")
+        self.base: PreTrainedModel = model.get_base_model() if has_adapter else model
+        head, generates = self.base.get_output_embeddings(), hasattr(self.base, "prepare_inputs_for_generation")
+        if head is None or not generates or self.base.config.is_encoder_decoder:
+            raise InputError(f"{self.name} is not a causal LM. Load it with AutoModelForCausalLM.")
+        self.vocab_size, width = full_shape(head.weight)
+        self.value_head = make_value_head(width)
+        stop_rescaling(self.base)
+
+        keywords = inspect.signature(self.base.forward).parameters
+        self._takes_positions = "position_ids" in keywords
+        # Remote code may be old, and then takes no mask as `logits_to_keep`.
+        is_maintained = type(self.base).forward.__module__.startswith(("transformers.", "hf_pretrain."))
+        self._selects_logits = is_maintained and "logits_to_keep" in keywords
+        # With this setting, the model adds scores for copying earlier tokens to the output layer's logits.
+        self._copies_tokens = bool(getattr(self.base.config, "head_qk_dim", 0))
+        self._mask_is_optional = is_maintained and self._takes_positions
+
+        self.trunk = None
+        if has_adapter and num_layers_unfrozen >= 0:
+            notify_once("num_layers_unfrozen is ignored: with an adapter, the adapter is what trains.")
+        elif num_layers_unfrozen >= 0:
+            self.trunk = freeze_lower_layers(self.base, num_layers_unfrozen)
+        if not any(weight.requires_grad for weight in model.parameters()):
+            cure = "Load the adapter with is_trainable=True" if has_adapter else "Leave some layers unfrozen"
+            raise InputError(f"None of the policy's weights can train. {cure}.")
+        self.reference = None if has_adapter else frozen_copy(self.base, self.trunk)
+        can_run = not is_sharded(head.weight)  # A sharded model cannot run until its engine has started.
+        if self.trunk and can_run and not trunk_can_be_replayed(self.base, self.reference, self.trunk, self.vocab_size):
+            notify_once(f"{self.name}'s layers share more than hidden states, so the frozen ones run in every pass.")
+            self.trunk = self.reference = None  # Free the first copy before making the second.
+            self.reference = frozen_copy(self.base, None)
+        self._takes_padding: bool | None = None  # None until `_try_shortcuts` has run.
+        self._uses_cache = True
+
+    @property
+    def name(self) -> str:
+        return type(self.base).__name__
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the model's matmuls under the current autocast."""
+        return product_dtype(self.base.get_input_embeddings().weight)
+
+    @property
+    def is_low_precision(self) -> bool:
+        return self.dtype.itemsize < 4
+
+    def takes_padding(self, wrapper: nn.Module, device: torch.device) -> bool:
+        """Whether left padding leaves the logits unchanged. Some models ignore the mask or the position ids."""
+        if self._takes_padding is None:
+            with self.sampling([]):
+                self._try_shortcuts(wrapper, some_tokens(self.vocab_size, device))
+            if not self._takes_padding:
+                notify_once(
+                    f"Padding changes {self.name}'s logits, so only prompts of one length are sampled together."
+                )
+        return bool(self._takes_padding)
+
+    @contextlib.contextmanager
+    def sampling(self, trunk_outputs: list[Tensor]) -> Iterator[None]:
+        """Set the model up for a series of `step` calls. If layers are frozen, each appends to `trunk_outputs`."""
+        self.model.eval()
+        recording = self.trunk.recording(self.base, trunk_outputs) if self.trunk else contextlib.nullcontext()
+        with recording, self._accurate_head(self.base), casting_frozen_weights_once(self.model):
+            yield
+
+    def step(
+        self, wrapper: nn.Module, input_ids: Tensor, attention_mask: Tensor, cache: dict[str, Any], padded: bool = True
+    ) -> Step:
+        """Run one sampling pass.
+
+        Args:
+            input_ids: (batch, length), padded on the left, and `attention_mask` likewise.
+            cache: The previous step's cache, which covers all tokens but the last. Empty at the first step.
+            padded: Whether any row has padding.
+        """
+        inputs = {"attention_mask": attention_mask, "use_cache": self._uses_cache, **cache}
+        if self._takes_positions and self._takes_padding is not False:
+            inputs["position_ids"] = (attention_mask.cumsum(1) - 1).clamp(min=0)
+        gpu_cache = self._gpu_cache(cache) if input_ids.is_cuda else None
+        if gpu_cache is not None and self._mask_is_optional and not padded:
+            inputs["attention_mask"] = None  # transformers would wait for the device to learn that it is all ones.
+        if self._uses_cache:
+            inputs = self.base.prepare_inputs_for_generation(
+                input_ids, next_sequence_length=1 if cache else None, is_first_iteration=not cache, **inputs
+            )
+        else:  # Exactly the pass that training makes. Some models add tokens of their own for generation.
+            inputs["input_ids"] = input_ids
+        caches: dict[str, Any] = {}
+
+        def work() -> tuple[Tensor, Tensor]:
+            output, hidden = self._forward(self.model, self.base, inputs, None)
+            caches.update({name: output[name] for name in ALL_CACHE_NAMES if name in output.keys()})  # noqa: SIM118
+            return output.logits.flatten(0, -2), self.value_head(hidden)
+
+        with contextlib.nullcontext() if gpu_cache is None else low_precision_cache(gpu_cache):
+            logits, values = run_inside(wrapper, self.model, work)
+        return Step(logits, values, caches if self._uses_cache else {})
+
+    def logprobs_and_values(
+        self, wrapper: nn.Module, batch: RolloutBatch, distribution: Distribution
+    ) -> tuple[Tensor, Tensor]:
+        """Return the policy's log-probability and value for each response token, both (tokens,)."""
+
+        def work() -> tuple[Tensor, Tensor]:
+            with _checkpointing_in_eval_mode(self.base):
+                logprobs, hidden = self._logprobs(self.model, self.base, batch, distribution)
+            return logprobs, self.value_head(hidden)
+
+        with self._sparse_tied_embeddings():  # Inside the pass, looking at a sharded weight would gather it.
+            return run_inside(wrapper, self.model, work)
+
+    def reference_logprobs(self, wrapper: nn.Module, batch: RolloutBatch, distribution: Distribution) -> Tensor:
+        """Return the reference's log-probability for each response token, (tokens,)."""
+
+        def work() -> Tensor:
+            if self.reference is not None:
+                return self._logprobs(self.reference, self.reference, batch, distribution)[0]
+            with self.model.disable_adapter():
+                return self._logprobs(self.model, self.base, batch, distribution)[0]
+
+        return run_inside(wrapper, self.model, work)
+
+    def _try_shortcuts(self, wrapper: nn.Module, ids: Tensor) -> None:
+        """Turn on the cache and padding where they leave the logits unchanged. The cache has priority."""
+        ids = torch.cat([ids, ids.flip(1)])  # Two rows, since some caches are correct only for one.
+        mask = torch.ones_like(ids)
+        self._uses_cache = self._takes_padding = False
+        plain = self.step(wrapper, ids, mask, {}).logits
+
+        def check(ids: Tensor, mask: Tensor) -> None:
+            cache = self.step(wrapper, ids[:, :-1], mask[:, :-1], {}).cache
+            logits = self.step(wrapper, ids, mask, cache).logits
+            if plain.isfinite().all() and not _logits_agree(logits, plain, self.is_low_precision):
+                raise Obstacle("gives other logits")
+
+        config = self.base.config.get_text_config()
+        # Padding shifts the blocks of block-sparse attention, which shows only at greater lengths.
+        has_blocks = hasattr(config, "index_block_size") and "indexed_attention" in getattr(config, "layer_types", ())
+        # Padded rows come with their positions, without which some caches are wrong. So both are tried together.
+        for uses_cache, takes_padding in itertools.product([True, False], [False] if has_blocks else [True, False]):
+            self._uses_cache, self._takes_padding = uses_cache, takes_padding
+            padding = (6 if takes_padding else 0, 0)
+            if obstacle_to(check, F.pad(ids, padding), F.pad(mask, padding)) is None:
+                return
+
+    def _gpu_cache(self, caches: dict[str, Any]) -> DynamicCache | None:
+        """Return the model's cache if it is a plain `DynamicCache` and attention is SDPA, or else None."""
+        if self.base.config._attn_implementation != "sdpa":
+            return None
+        return next((cache for cache in caches.values() if type(cache) is DynamicCache), None)
+
+    def _logprobs(
+        self, model: nn.Module, base: PreTrainedModel, batch: RolloutBatch, distribution: Distribution
+    ) -> tuple[Tensor, Tensor]:
+        """Return the response tokens' log-probabilities (tokens,) and last hidden states (tokens, hidden)."""
+        model.eval()  # Dropout would make the ratio differ from 1 before anything is learned.
+        inputs = {"input_ids": batch.input_ids, "attention_mask": torch.ones_like(batch.input_ids), "use_cache": False}
+        with contextlib.ExitStack() as context:
+            context.enter_context(self._accurate_head(base))
+            if self.trunk and batch.trunk is not None:
+                context.enter_context(self.trunk.replaying(base, batch.trunk.clone()))
+            output, hidden = self._forward(model, base, inputs, batch.predicts)
+        return distribution.logprobs(output.logits.flatten(0, -2), batch.targets, batch.offsets), hidden
+
+    def _forward(
+        self, model: nn.Module, base: PreTrainedModel, inputs: dict[str, Any], wanted: Tensor | None
+    ) -> tuple[Any, Tensor]:
+        """Run the model with logits only where needed. Return its output, and the hidden states (rows, hidden) there.
+
+        Args:
+            wanted: A mask (batch, length) of the positions that need logits. None means each row's last position.
+        """
+        seen: list[Tensor] = []
+        # Indexing with a mask makes the host wait for a GPU, forward and backward. So there the hook uses indices.
+        model_selects = self._selects_logits and (wanted is None or wanted.is_cpu or self._copies_tokens)
+
+        def select(head: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            hidden = arguments[0]
+            if not model_selects and wanted is None:
+                hidden = hidden[:, -1:]
+            elif not model_selects and wanted is not None:
+                hidden = hidden.flatten(0, 1).index_select(0, true_positions(host_copy(wanted), hidden.device))[None]
+            seen.append(hidden.flatten(0, -2))
+            return hidden, *arguments[1:]
+
+        if model_selects:
+            inputs = inputs | {"logits_to_keep": 1 if wanted is None else wanted}
+        # The policy's own hooks have run already, in `run_inside`.
+        forward: Callable[..., Any] = model.forward if model is self.model else model
+        with base.get_output_embeddings().register_forward_pre_hook(select, prepend=True), faster_forward(base):
+            output = forward(**inputs, return_dict=True)
+        return output, seen[0]
+
+    def _sparse_tied_embeddings(self) -> contextlib.AbstractContextManager[None]:
+        """Give tied embeddings a sparse gradient on a CPU, which saves filling a dense one with zeros."""
+        table, head = self.base.get_input_embeddings(), self.base.get_output_embeddings()
+        plain = type(table) is nn.Embedding and type(head) is nn.Linear and not table.scale_grad_by_freq
+        if plain and table.weight is head.weight and table.weight.is_cpu and not self.is_low_precision:
+            return swapped(table, "sparse", True)
+        return contextlib.nullcontext()
+
+    def _accurate_head(self, base: PreTrainedModel) -> contextlib.AbstractContextManager[None]:
+        """Run the output layer as a `CenteredLinear` in low precision, unless its forward is already replaced."""
+        head = base.get_output_embeddings()
+        if self.is_low_precision and type(head) is nn.Linear and "forward" not in vars(head):
+            return swapped(head, "forward", CenteredLinear(head))
+        return contextlib.nullcontext()
+
+
+def _logits_agree(logits: Tensor, expected: Tensor, low_precision: bool) -> bool:
+    """Whether two sets of logits are equal up to rounding, and up to a constant in each row."""
+    logits, expected = (each.float() - each.float().mean(-1, keepdim=True) for each in (logits, expected))
+    return bool((logits - expected).norm() <= (0.1 if low_precision else 0.005) * expected.norm())
+
+
+@contextlib.contextmanager
+def _checkpointing_in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Apply activation checkpointing in the block. transformers does so only in training mode, which has dropout."""
+
+    def checkpointed(layer: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        if args and args[0].is_leaf:  # Otherwise reentrant checkpointing gives the layer's weights no gradient.
+            args = args[0].detach().requires_grad_(), *args[1:]
+        return layer._gradient_checkpointing_func(functools.partial(forward, **kwargs), *args)
+
+    with contextlib.ExitStack() as stack:
+        layers = model.modules() if torch.is_grad_enabled() else ()
+        for layer in layers:
+            if isinstance(layer, GradientCheckpointingLayer) and getattr(layer, "gradient_checkpointing", False):
+                stack.enter_context(swapped(layer, "forward", functools.partial(checkpointed, layer, layer.forward)))
+        yield
