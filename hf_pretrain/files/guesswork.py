@@ -11,9 +11,8 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.finding import data_suffix
@@ -29,6 +28,10 @@ _ROW_NUMBER_HEADING = re.compile(r"|x|n|no\.?|nr\.?|number|idx|index|row.*|unnam
 _MAX_ROWS_ABOVE_HEADER = 10
 _LINES_THAT_VOTE = 200
 _CHUNK_CHARACTERS = 1 << 18
+
+# The line number and the cells, by column name, of each row of a table.
+Records = Iterator[tuple[int, dict[str, str]]]
+Rows = Iterator[list[str]]
 
 
 # Encodings
@@ -92,10 +95,8 @@ def repair_yaml(text: str) -> str:
 # Tables of prompts
 
 
-def find_records(
-    path: Path, encoding: str | None, is_header: Callable[[list[str]], bool]
-) -> Iterator[tuple[int, dict[str, str]]] | None:
-    """Return the line number and the record of each row under a CSV or TSV file's header, or None if it has no header.
+def find_records(path: Path, encoding: str | None, is_header: Callable[[list[str]], bool]) -> Records | None:
+    """Return the records under a CSV or TSV file's header, or None if it has no header.
 
     Each usual delimiter is tried in turn, until `is_header` accepts one of the first rows.
     """
@@ -108,16 +109,15 @@ def find_records(
                 if not is_header(header):
                     continue
                 if above:
-                    notify_once(
-                        f"{path}: line {line} is taken for the header, and the rows above it ({above}) are skipped."
-                    )
+                    skipped = f"the rows above it ({above}) are skipped"
+                    notify_once(f"{path}: line {line} is taken for the header, and {skipped}.")
                 return _records_under(header, line, rows, delimiter, path)
     return None
 
 
 def _numbered_rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
     """Yield the first line and the cells of each row that is not blank."""
-    reader, line = _csv_reader(io.StringIO(text), delimiter, strict=True), 1
+    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True), 1
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
@@ -128,10 +128,8 @@ def _numbered_rows(text: str, delimiter: str, path: Path) -> Iterator[tuple[int,
         raise InputError(f"{path}, line {line}: {error}. {advice}") from None
 
 
-def _records_under(
-    header: list[str], header_line: int, rows: Iterator[tuple[int, list[str]]], delimiter: str, path: Path
-) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yield each row's line number and its cells by column name. Short rows are filled with empty cells."""
+def _records_under(header: list[str], header_line: int, rows: Iterator, delimiter: str, path: Path) -> Records:
+    """Yield a record for each of the numbered `rows`. Short rows are filled with empty cells."""
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise InputError(f"{path}, line {header_line}: two columns are called {repeated[0]}. Rename one.")
     repeats = []
@@ -154,16 +152,10 @@ def _records_under(
         notify_once(f"{path}: rows that repeat the header ({len(repeats):,}) are skipped, from line {repeats[0]} on.")
 
 
-def _csv_reader(lines: Iterable[str], delimiter: str, strict: bool) -> Any:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-
-
 # Tables of genes and barcodes
 
 
-def read_gene_table(
-    path: Path, *, spaces_separate: bool = True, numbers_may_be_ids: bool = True
-) -> Iterator[list[str]]:
+def read_gene_table(path: Path, *, spaces_separate: bool = True, numbers_may_be_ids: bool = True) -> Rows:
     """Yield the rows of a table of genes or barcodes, with trimmed cells and without comments or row numbers.
 
     Args:
@@ -181,14 +173,15 @@ def read_gene_table(
         yield row[1:] if is_numbered and len(row) > 1 else row
 
 
-def _split_lines(path: Path, spaces_separate: bool, strict: bool = False) -> Iterator[list[str]]:
+def _split_lines(path: Path, spaces_separate: bool, strict: bool = False) -> Rows:
     """Yield each row's cells. The delimiter is the first that most of the first lines contain, or else a tab."""
     with open_text(path, guess_gene_file_encoding(path)) as file:
         lines = itertools.filterfalse(str.isspace, file)
         head = list(itertools.islice(lines, _LINES_THAT_VOTE))
         marks = ["\t", ";", ",", " " if spaces_separate else '" "']
         winner = next((mark for mark in marks if 2 * sum(mark in line for line in head) > len(head)), "\t")
-        reader, count = _csv_reader(itertools.chain(head, lines), winner.strip('"'), strict), 0
+        delimiter, count = winner.strip('"'), 0
+        reader = csv.reader(itertools.chain(head, lines), delimiter=delimiter, skipinitialspace=True, strict=strict)
         try:
             for row in reader:
                 count += 1

@@ -4,7 +4,6 @@ A file that no row matches belongs to the user, and is never deleted or publishe
 own adds rows with `register_files`.
 """
 
-import os
 import pkgutil
 import re
 from collections.abc import Callable, Collection
@@ -98,7 +97,7 @@ _table = [
     RunFile(r"latest|global_step\d+/\w+_states\.pt", "training_state", output=False),
     RunFile(r"(optimizer|pytorch_model_fsdp)(\.bin|_\d+/(\.metadata|\w+\.distcp))", "training_state", output=False),
 ]
-_lazy_rows = ["hf_pretrain.trainers.rl.ppo:FILES"]
+_lazy_rows: list[str] = []
 
 
 def register_files(*rows: RunFile | str) -> None:
@@ -130,35 +129,15 @@ def published_names(names: Collection[str], roles: Collection[Role]) -> list[str
 
 def published_files(folder: Path, roles: Collection[Role]) -> list[str]:
     """Return the files in `folder` that a push uploads in one of `roles`, as paths from `folder`."""
-    return published_names(_file_names(folder), roles)
+    return [name for name in published_names(_names_in(folder), roles) if (folder / name).is_file()]
 
 
 def stale_files(folder: Path, roles: Collection[Role]) -> list[Path]:
     """Return the files in `folder` that must not stay when new ones of these roles are written there."""
     stale = [row for row in rows(roles) if row.stale]
-    return [folder / name for name in _file_names(folder) if any(row.matches(name) for row in stale)]
+    paths = [folder / name for name in _names_in(folder) if any(row.matches(name) for row in stale)]
+    return [path for path in paths if path.is_file()]
 
 
-def _file_names(folder: Path) -> list[str]:
-    paths = [*folder.glob("*"), *folder.glob("*/*")]
-    # Unlike `Path.is_file`, this does not raise for a subfolder that may be listed but not entered.
-    return sorted(path.relative_to(folder).as_posix() for path in paths if os.path.isfile(path))  # noqa: PTH113
-
-
-STALE_TOKENIZER_FILES = (
-    *TOKENIZER_FILES,
-    "added_tokens.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-    "special_tokens_map.json",
-    "tokenization_sentencepiece.py",
-)
-CODE_FILES = tuple(sorted(path.name for path in Path(models.__file__).parent.glob("[!_]*.py")))
-STALE_FILES = (
-    "model*.safetensors*",
-    "pytorch_model*.bin*",
-    "adapter_config.json",
-    "adapter_model.*",
-    *CODE_FILES,
-    *STALE_TOKENIZER_FILES,
-)
+def _names_in(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in [*folder.glob("*"), *folder.glob("*/*")])

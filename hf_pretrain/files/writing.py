@@ -99,7 +99,8 @@ def move_into_place(staged: Path, folder: Path, stale: Iterable[str] = (), repla
         folder.parent.mkdir(parents=True, exist_ok=True)
         staged.rename(folder)
         return
-    older = {*stale_files(folder, replaces), *(file for pattern in stale for file in folder.glob(pattern))}
+    older = {file for pattern in stale for file in folder.glob(pattern)}
+    older.update(stale_files(folder, replaces) if replaces else ())
     written = {file.replace(folder / file.name) for file in list(staged.iterdir())}
     for file in older - written:
         file.unlink()

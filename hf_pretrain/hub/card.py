@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import yaml
 from huggingface_hub import ModelCard, ModelCardData
@@ -18,8 +18,7 @@ from huggingface_hub import ModelCard, ModelCardData
 from hf_pretrain.errors import notify_once
 from hf_pretrain.files.run_files import CARD_NAME, CURVES_NAME, TOKENIZER_FILES
 from hf_pretrain.files.writing import atomic_write
-from hf_pretrain.formats.adapters import CONFIG_NAME as ADAPTER_CONFIG_NAME
-from hf_pretrain.formats.adapters import hub_base_of, is_adapter, saved_classes, saved_embedding_rows
+from hf_pretrain.formats.adapters import CONFIG_NAME, hub_base_of, is_adapter, saved_classes, saved_embedding_rows
 from hf_pretrain.formats.model_folder import count_weights, has_code, read_config
 from hf_pretrain.hub.scrubbing import without_paths
 
@@ -86,11 +85,11 @@ class Card:
 
     def _metadata(self, folder: Path) -> dict[str, Any]:
         """Return the card's own metadata, with what follows from the model's files."""
-        example = _example_input(folder)
+        _, data_tags = _example_input(folder)
         code_tags = [CUSTOM_CODE_TAG] if has_code(folder) else []
-        tags = dict.fromkeys(["hf_pretrain", *self.metadata.get("tags", []), *code_tags, *example.tags])
+        tags = dict.fromkeys(["hf_pretrain", *self.metadata.get("tags", []), *code_tags, *data_tags])
         metadata = self.metadata | {"library_name": "transformers", "tags": list(tags)}
-        if example.is_text and _holds_model(folder):  # The Hub's pipelines and widgets take text.
+        if _holds_model(folder) and not data_tags:  # The Hub's pipelines and widgets take only text.
             metadata.setdefault("pipeline_tag", task_of(folder)[1])
         if is_adapter(folder):
             metadata |= {"library_name": "peft", "base_model": hub_base_of(folder)}
@@ -150,7 +149,7 @@ def tables(sections: Mapping[str, Mapping[str, Any]]) -> str:
 def task_of(folder: Path) -> tuple[str, str]:
     """Return the name of the Auto class that loads the folder, and the Hub's pipeline tag."""
     if is_adapter(folder):
-        adapter = read_config(folder, ADAPTER_CONFIG_NAME)
+        adapter = read_config(folder, CONFIG_NAME)
         name = adapter.get("task_type") or (adapter.get("auto_mapping") or {}).get("base_model_class", "")
     else:
         name = (read_config(folder).get("architectures") or [""])[0]
@@ -174,7 +173,7 @@ def usage_snippet(folder: Path, name: str, revision: str | None, trust_code: boo
     else:
         lines += [f"model = {auto_class}.from_pretrained({place}{trust})"]
 
-    inputs = _example_input(folder).lines if has_tokenizer else ["input_ids = torch.tensor([[1, 2, 3]])"]
+    inputs = _example_input(folder)[0] if has_tokenizer else ["input_ids = torch.tensor([[1, 2, 3]])"]
     return "\n".join([*lines, "", *inputs, *_run_model(folder, pipeline, has_tokenizer)])
 
 
@@ -221,28 +220,22 @@ def _load_base(adapter: Path, auto_class: str, trust: str) -> list[str]:
     return [line, f"base.resize_token_embeddings({rows})"] if rows else [line]
 
 
-class _Example(NamedTuple):
-    """The snippet's lines that set `input_ids`, and what the kind of input means for the card's metadata."""
+def _example_input(folder: Path) -> tuple[list[str], list[str]]:
+    """Return the snippet's lines that set `input_ids`, and the Hub's tags for that kind of input unless it is text.
 
-    lines: list[str]
-    is_text: bool = True
-    tags: tuple[str, ...] = ()
-
-
-def _example_input(folder: Path) -> _Example:
-    """Return an input that the folder's tokenizer can encode, judging by its vocabulary alone."""
+    The input is chosen from the tokenizer's vocabulary alone, whatever the model is and however it was trained.
+    """
     model = read_config(folder, "tokenizer.json").get("model", {})
     vocabulary = model.get("vocab")
     # A vocabulary of genes has an entry for each complete word and, unlike one for text, none for unknown words.
     if model.get("type") == "WordLevel" and "<mask>" in vocabulary and model["unk_token"] not in vocabulary:
         genes = " ".join([token for token in vocabulary if not token.startswith("<")][:3])
         cell = f"cell = {_literal(genes)}  # Its genes, by falling rank value."
-        encode = 'input_ids = tokenizer(cell, return_tensors="pt").input_ids'
-        return _Example([cell, encode], is_text=False, tags=("biology", "single-cell"))
+        return [cell, 'input_ids = tokenizer(cell, return_tensors="pt").input_ids'], ["biology", "single-cell"]
     prompt = "The"
     if isinstance(vocabulary, dict) and prompt not in vocabulary and not set(prompt) <= vocabulary.keys():
         prompt = next((token for token in vocabulary if token.isalnum()), prompt)  # It cannot spell the word.
-    return _Example([f'input_ids = tokenizer({_literal(prompt)}, return_tensors="pt").input_ids'])
+    return [f'input_ids = tokenizer({_literal(prompt)}, return_tensors="pt").input_ids'], []
 
 
 def _run_model(folder: Path, pipeline: str, has_tokenizer: bool) -> list[str]:
@@ -254,10 +247,8 @@ def _run_model(folder: Path, pipeline: str, has_tokenizer: bool) -> list[str]:
         return [generate, "print(tokenizer.decode(output[0]))" if has_tokenizer else "print(output[0])"]
     if pipeline == "text-classification":
         return ["output = model(input_ids=input_ids)", "print(model.config.id2label[output.logits.argmax().item()])"]
-    return [
-        "output = model(input_ids=input_ids, output_hidden_states=True)",
-        "print(output.hidden_states[-1].mean(dim=1))  # One embedding for each input.",
-    ]
+    embed = "print(output.hidden_states[-1].mean(dim=1))  # One embedding for each input."
+    return ["output = model(input_ids=input_ids, output_hidden_states=True)", embed]
 
 
 def _literal(text: str) -> str:

@@ -33,7 +33,7 @@ class PushQueue:
     def __init__(self) -> None:
         self._waiting: list[_Job] = []
         self._changed = threading.Condition()
-        self._working = self._finishing = False
+        self.is_busy = self._finishing = False
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """Pickle as an empty queue. A hyperparameter search with Ray pickles the trainer."""
@@ -62,13 +62,9 @@ class PushQueue:
             self._finishing = True
             self._changed.notify_all()
             try:
-                self._changed.wait_for(lambda: not self._working)
+                self._changed.wait_for(lambda: not self.is_busy)
             finally:
                 self._finishing = False
-
-    @property
-    def is_busy(self) -> bool:
-        return self._working
 
     def _add(self, job: _Job) -> None:
         """Queue a job in place of any replaceable ones, and start the thread. The caller holds the lock."""
@@ -76,9 +72,9 @@ class PushQueue:
             self._drop(older)
         self._waiting.append(job)
         self._changed.notify_all()
-        if not self._working:
+        if not self.is_busy:
             threading.Thread(target=self._work, name="hf_pretrain push", daemon=True).start()
-            self._working = True
+            self.is_busy = True
 
     def _make_room(self, newest: CheckpointPush) -> None:
         """Drop waiting checkpoints while the disk is nearly full, since their snapshots keep rotated files on it."""
@@ -107,7 +103,7 @@ class PushQueue:
         with self._changed:
             if self._waiting:
                 return self._waiting.pop(0)
-            self._working = False
+            self.is_busy = False
             self._changed.notify_all()
             return None
 

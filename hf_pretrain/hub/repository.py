@@ -5,6 +5,7 @@ It also adds what the Hub's client lacks: a time limit on requests, and a test o
 
 import contextlib
 import email.utils
+import functools
 import json
 import tempfile
 import time
@@ -13,15 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import (
-    CommitInfo,
-    CommitOperationAdd,
-    CommitOperationDelete,
-    HfApi,
-    get_token,
-    is_offline_mode,
-    set_client_factory,
-)
+import huggingface_hub
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import _http, parse_ratelimit_headers, validate_repo_id
 
@@ -55,10 +49,9 @@ class Repository:
         try:
             validate_repo_id(self.name)
         except HFValidationError:
-            raise InputError(
-                f"{self.name!r} cannot name a repository. Give NAME or OWNER/NAME, in letters, digits and any of -_."
-            ) from None
-        if is_offline_mode():
+            advice = "Give NAME or OWNER/NAME, in letters, digits and any of -_."
+            raise InputError(f"{self.name!r} cannot name a repository. {advice}") from None
+        if huggingface_hub.is_offline_mode():
             raise InputError(f"Cannot push to {self.name} while HF_HUB_OFFLINE is set. Unset it, or push later.")
         self.token = self.token or get_token()
         if not self.token:
@@ -120,8 +113,10 @@ class Repository:
             raise InputError(f"{self.name} exists and is public. Make it private on the Hub, or choose another name.")
 
     def upload(self, folder: Path, message: str) -> CommitInfo:
-        """Commit everything in `folder`, and delete earlier files that a loader could mix with it, such as shards."""
-        self.connect()
+        """Commit everything in `folder`, and delete earlier files that a loader could mix with it, such as shards.
+
+        `connect` must have succeeded.
+        """
         files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
         for name, path in files.items():
             if path.suffix in _TEXT_SUFFIXES and self._holds_token(path):
@@ -135,12 +130,9 @@ class Repository:
         for roles in _REPLACED_TOGETHER:
             if published_names(files, roles):
                 replaced.update(published_names(remote, roles))
-        stale = replaced - files.keys()
-        operations: list[CommitOperationAdd | CommitOperationDelete] = [
-            *(CommitOperationAdd(name, path) for name, path in files.items()),
-            *(CommitOperationDelete(name) for name in sorted(stale)),
-        ]
-        return self._api.create_commit(self.name, operations, commit_message=message, revision=self.revision)
+        additions = [CommitOperationAdd(name, path) for name, path in files.items()]
+        deletions = [CommitOperationDelete(name) for name in sorted(replaced - files.keys())]
+        return self._api.create_commit(self.name, additions + deletions, commit_message=message, revision=self.revision)
 
     def _holds_token(self, path: Path) -> bool:
         """Return whether the file contains the token. A very short one, as a mirror may accept, is in any text."""
@@ -214,8 +206,8 @@ def time_limit(task: str) -> Iterator[None]:
     factory. The wrapper stays installed, and does nothing outside this context.
     """
     factory = _http._GLOBAL_CLIENT_FACTORY  # There is a public setter, but no getter.
-    if not isinstance(factory, _LimitedClients):
-        set_client_factory(_LimitedClients(factory))
+    if getattr(factory, "func", None) is not _limited_client:
+        huggingface_hub.set_client_factory(functools.partial(_limited_client, factory))
     seconds = _SECONDS_OF_SILENCE[task]
     _time_limits.append(seconds)
     try:
@@ -245,16 +237,11 @@ def _requested_wait(error: BaseException) -> float:
     return rate_limit.reset_in_seconds if rate_limit and rate_limit.remaining == 0 else 0
 
 
-@dataclass
-class _LimitedClients:
-    """A client factory whose clients apply the open `time_limit` to each request."""
-
-    factory: Callable[[], Any]
-
-    def __call__(self) -> Any:
-        client = self.factory()
-        client.event_hooks["request"].append(_apply_time_limit)
-        return client
+def _limited_client(factory: Callable[[], Any]) -> Any:
+    """Return a client from `factory` that applies the open `time_limit` to each request."""
+    client = factory()
+    client.event_hooks["request"].append(_apply_time_limit)
+    return client
 
 
 def _apply_time_limit(request: Any) -> None:

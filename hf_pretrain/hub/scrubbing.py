@@ -15,9 +15,7 @@ from hf_pretrain.errors import notify_once
 from hf_pretrain.files import run_files
 from hf_pretrain.files.side_files import strip_side_file
 from hf_pretrain.files.writing import atomic_write, write_json
-from hf_pretrain.formats import sentencepiece_file
-from hf_pretrain.formats.adapters import CONFIG_NAME as ADAPTER_CONFIG_NAME
-from hf_pretrain.formats.adapters import hub_base_of
+from hf_pretrain.formats import adapters, sentencepiece_file
 
 _ABSOLUTE_PATH = re.compile(r"(~?/|[A-Za-z]:[\\/]|file://)[^\n]*\w[^\n]*")
 _FOLDERS_IN_TEXT = re.compile(r"""(?<![^\s"'=(\[,:_])~?/([^/\s]+/)+""")
@@ -31,7 +29,6 @@ def scrub(folder: Path) -> None:
 
     Files are replaced and never written into, so the originals of hard links stay as they are.
     """
-    rows = run_files.rows()
     for file in sorted(folder.rglob("*")):
         if file.suffix == ".json" and not _VOCABULARIES.fullmatch(file.name):
             _scrub_json(file)
@@ -42,7 +39,7 @@ def scrub(folder: Path) -> None:
                 _scrub_sentencepiece(file)
         elif file.match("stream_*.safetensors"):
             _scrub_stream_position(file)
-        for row in rows:
+        for row in run_files.rows():
             if row.scrub and row.matches(file.name):
                 row.scrub(file)
 
@@ -69,8 +66,8 @@ def _scrub_json(file: Path) -> None:
     """Remove the paths from a JSON file."""
     stored = json.loads(file.read_bytes())
     clean = without_paths(stored)
-    if file.name == ADAPTER_CONFIG_NAME:  # A folder's last name would be taken for a name on the Hub.
-        clean["base_model_name_or_path"] = hub_base_of(file.parent)
+    if file.name == adapters.CONFIG_NAME:  # A folder's last name would be taken for a name on the Hub.
+        clean["base_model_name_or_path"] = adapters.hub_base_of(file.parent)
     elif file.name == "config.json":
         clean.pop("_name_or_path", None)
     if clean != stored:

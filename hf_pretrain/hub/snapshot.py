@@ -11,15 +11,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from hf_pretrain.errors import notify_once
-from hf_pretrain.files.run_files import (
-    CARD_NAME,  # noqa: F401
-    SAVED_MODEL,
-    published_files,
-)
-from hf_pretrain.formats.model_folder import (
-    code_files,
-    require_model,  # noqa: F401
-)
+from hf_pretrain.files.run_files import SAVED_MODEL, published_files
+from hf_pretrain.formats.model_folder import code_files
 
 # Nobody expects these on the Hub, so leaving them out needs no notice.
 _SILENTLY_LEFT_OUT = re.compile(r"[._].*|checkpoint-\d+|global_step\d+|training_args\.bin|zero_to_fp32\.py")

@@ -11,18 +11,9 @@ from typing import Any
 from hf_pretrain.errors import InputError
 from hf_pretrain.files.checkpoints import checkpoints_in, discard, fault_of
 from hf_pretrain.files.finding import matching_paths
-from hf_pretrain.files.run_files import (  # noqa: F401
-    ADAPTER_FOLDER,
-    CURVES_NAME,
-    RECORD_NAME,
-    SAMPLES_NAME,
-    SAVED_MODEL,
-    outputs_in,
-    published_files,
-)
+from hf_pretrain.files.run_files import SAVED_MODEL, outputs_in, published_files
 from hf_pretrain.files.writing import nearest_existing
 
-REPORTS = (RECORD_NAME, CURVES_NAME, SAMPLES_NAME)
 # An earlier run is either entirely in the first, or partly in the second and partly in the output folder.
 _REPLACED_FOLDER, _MOVING_FOLDER = ".replaced", ".moving"
 
