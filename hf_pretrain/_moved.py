@@ -5,6 +5,7 @@ when it is first used.
 """
 
 import importlib
+import inspect
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -18,17 +19,29 @@ _PACKAGE = "hf_pretrain."
 # Each old path under `hf_pretrain`, with today's `module` or `module:name`.
 MOVED = {
     "cell_embeddings": "cells.embeddings",
+    "cell_embeddings.check_choice": "cells.embeddings:check_mode_and_layer",
+    "data.cells.attributes": "data.cells.corpus",
     "data.cells.dataset_folder": "data.cells.tokenized",
     "data.cells.lengths": "data.cells.checks",
+    "data.cells.lengths.Piece": "data.cells.checks:CellSample",
     "data.cells.masking": "data.cells.rows",
+    "data.cells.medians": "data.cells.ranking",
+    "data.cells.progress": "data.cells.report",
     "data.cells.sampler": "data.cells.rows",
     "data.fingerprint": "data.rows",
+    "data.text.blocks.LanePosition": "data.text.blocks:WorkerPosition",
     "data.text.cache": "files.cache",
     "data.text.cache.open_tokens": "data.text.documents:open_tokens",
     "data.text.cache.write_tokens": "data.text.documents:write_tokens",
     "data.text.collator": "data.text.packing",
+    "data.text.demo": "data.text.long_text",
     "data.text.dropped": "data.rows",
+    "data.text.encoder": "data.text.tokenizing",
     "data.text.files": "files.finding",
+    "data.text.held_out": "data.text.shards",
+    "data.text.lanes": "data.text.blocks",
+    "data.text.lanes.Lane": "data.text.blocks:WorkerShard",
+    "data.text.parallel": "data.text.tokenizing",
     "data.text.token_bytes": "data.text.tokens",
     "formats.baichuan_settings": "runs.legacy.baichuan",
     "formats.card_usage": "hub.card",
@@ -36,21 +49,37 @@ MOVED = {
     "formats.cell_picture": "cells.outputs",
     "formats.deepspeed_settings": "distributed.deepspeed_files",
     "formats.embedding_file": "cells.outputs",
+    "formats.llama_stock": "formats.llama_variants",
     "formats.model_card": "hub.card",
     "formats.open_llama_settings": "runs.legacy.open_llama",
     "formats.publishable": "hub.snapshot",
+    "formats.publishable.CURVES_NAME": "files.run_files:CURVES_NAME",
+    "formats.publishable.count_weights": "formats.model_folder:count_weights",
+    "formats.publishable.read_settings": "files.settings:read_settings",
     "formats.pushing": "hub.push",
-    "formats.rwkv_vocab": "formats.rwkv_pth",
+    "formats.pushing.failure": "hub.push:push_error",
+    "formats.rwkv_pth": "formats.rwkv4_pth",
+    "formats.rwkv_pth.load_tensors": "formats.loading:load_tensors",
+    "formats.rwkv_pth.read_pth": "formats.loading:read_pth",
+    "formats.rwkv_stock": "formats.rwkv4",
+    "formats.rwkv_vocab": "formats.rwkv4_pth",
     "formats.scrubbing": "hub.scrubbing",
+    "formats.sentencepiece_stock": "formats.sentencepiece_to_json",
     "formats.settings": "files.settings",
     "formats.tokenizers.TOKENIZER_FILES": "files.run_files:TOKENIZER_FILES",
     "formats.trlx_settings": "runs.legacy.trlx",
     "formats.uploading": "hub.repository",
+    "formats.uploading.expecting_answers": "hub.repository:time_limit",
+    "formats.uploading.may_pass": "hub.repository:is_retryable",
     "formats.weight_checks": "formats.reading",
     "formats.writing": "files.writing",
     "formats.writing.CODE_FILES": "files.run_files:CODE_FILES",
     "formats.writing.STALE_FILES": "files.run_files:STALE_FILES",
     "formats.writing.STALE_TOKENIZER_FILES": "files.run_files:STALE_TOKENIZER_FILES",
+    "ops.cpu_memory": "ops.cpu_runtime",
+    "ops.cpu_products": "ops.cpu_matmul",
+    "ops.cpu_threads": "ops.cpu_runtime",
+    "ops.dropout_pattern": "ops.dropout",
     "signals": "distributed.signals",
     "textfile": "files.text",
     "trainers.CellOptions": "runs.cells:CellOptions",
@@ -60,12 +89,22 @@ MOVED = {
     "trainers.SampleGeneration": "trainers.callbacks.samples:SampleGeneration",
     "trainers.TextData": "runs.text:TextData",
     "trainers.arguments": "runs.arguments",
+    "trainers.base.publishing": "trainers.base.publisher",
+    "trainers.base.recovery": "trainers.base.watchdog",
+    "trainers.base.resuming": "trainers.base.resumption",
+    "trainers.base.saving": "trainers.base.checkpointer",
+    "trainers.base.sharding": "distributed.deepspeed_engine",
+    "trainers.base.side_modules": "trainers.base.checkpointer",
+    "trainers.base.side_modules.FORMAT_VERSION": "files.side_files:FORMAT_VERSION",
+    "trainers.base.side_modules.read_side_file": "files.side_files:read_side_file",
     "trainers.cell_model": "runs.cells:cell_model",
     "trainers.changes": "optim.settings",
     "trainers.changes.describe_changes": "files.resumable:describe_changes",
     "trainers.checkpoints": "files.checkpoints",
     "trainers.checks": "trainers.base.checks",
+    "trainers.checks.blaming": "trainers.base.checks:as_input_error",
     "trainers.curves": "trainers.callbacks.curves",
+    "trainers.curves.draw_curves": "trainers.callbacks.curves:plot_log",
     "trainers.decoder_paths": "fastpaths",
     "trainers.decoder_paths.attention_switch": "fastpaths.attention",
     "trainers.decoder_paths.decoder": "fastpaths.decoder",
@@ -80,23 +119,30 @@ MOVED = {
     "trainers.geneformer.classifier": "trainers.cells.classifier",
     "trainers.geneformer.masked_lm": "fastpaths.masked_lm",
     "trainers.geneformer.recipe": "runs.cells",
-    "trainers.geneformer.splits": "runs.cells",
+    "trainers.geneformer.recipe.load_cells": "runs.legacy.side_effects:load_cells",
+    "trainers.geneformer.splits": "data.cells.splits",
+    "trainers.geneformer.splits.hold_out_cells": "runs.legacy.side_effects:hold_out_cells",
     "trainers.geneformer.trainer": "trainers.cells.pretraining",
     "trainers.geneformer.unpadded": "fastpaths.unpadded_bert",
     "trainers.geneformer.vocabulary_search": "data.cells.vocabulary_search",
-    "trainers.hold_out_cells": "runs.cells:hold_out_cells",
-    "trainers.label_cells": "runs.cells:label_cells",
+    "trainers.hold_out_cells": "runs.legacy.side_effects:hold_out_cells",
+    "trainers.label_cells": "data.cells.splits:label_cells",
     "trainers.launching": "distributed.launching",
     "trainers.launching.first_process_first": "distributed.processes:first_process_first",
-    "trainers.load_cells": "runs.cells:load_cells",
-    "trainers.load_starting_point": "runs.starting_point:load_starting_point",
-    "trainers.load_text": "runs.text:load_text",
+    "trainers.launching.quieten_deepspeed": "distributed.deepspeed_config:silence_deprecations",
+    "trainers.load_cells": "runs.legacy.side_effects:load_cells",
+    "trainers.load_starting_point": "runs.legacy.side_effects:load_starting_point",
+    "trainers.load_text": "runs.legacy.side_effects:load_text",
     "trainers.new_config": "runs.text:new_config",
     "trainers.older_arguments": "runs.legacy.training_arguments",
     "trainers.parse_arguments": "runs.arguments:parse_arguments",
     "trainers.planning": "runs.planning",
     "trainers.planning.job": "runs.planning.job",
+    "trainers.planning.job.read_job": "runs.planning.reading:read_job",
     "trainers.planning.memory": "runs.planning.memory",
+    "trainers.planning.memory.ENGINES": "runs.planning.memory:STRATEGIES",
+    "trainers.planning.memory.Engine": "runs.planning.memory:Strategy",
+    "trainers.planning.memory.engines_for": "runs.planning.memory:strategies_for",
     "trainers.planning.report": "runs.planning.report",
     "trainers.ppo": "trainers.rl.ppo",
     "trainers.ppo.buffer": "trainers.rl.ppo.buffer",
@@ -139,16 +185,31 @@ MOVED = {
     "trainers.run_card": "trainers.base.card",
     "trainers.run_folder": "runs.folder",
     "trainers.run_record": "runs.record",
-    "trainers.samples": "trainers.callbacks.samples",
+    "trainers.samples": "files.run_files",
+    "trainers.samples.SampleGeneration": "trainers.callbacks.samples:SampleGeneration",
     "trainers.schedule": "optim.schedules",
     "trainers.starting_point": "runs.starting_point",
-    "trainers.tensor_parallel": "formats.tensor_parallel",
+    "trainers.tensor_parallel": "formats.llama_variants",
+    "trainers.tensor_parallel.plan_tensor_parallelism": "formats.tensor_parallel:plan_tensor_parallelism",
     "trainers.text_recipe": "runs.text",
     "trainers.throughput": "trainers.callbacks.throughput",
+    "trainers.throughput.FlopCounter": "trainers.base.flops:FlopCounter",
 }
+_HOOKS = ("build_rows", "count_labels", "summarize_evaluation", "share_of_step", "add_to_evaluation", "on_device")
+
+
+def keep_underscored_hooks(trainer: type) -> None:
+    """Let a trainer class define or call each hook with a leading underscore too, as release 0.1.0 spelt them."""
+    for hook in _HOOKS:
+        spellings = hook, f"_{hook}"
+        nearest = next(vars(base)[name] for base in trainer.__mro__ for name in spellings if name in vars(base))
+        for name in spellings:
+            if inspect.getattr_static(trainer, name, None) is not nearest:
+                setattr(trainer, name, nearest)
 
 
 def install() -> None:
+    """Make the old paths importable."""
     sys.meta_path.insert(0, _Finder())
 
 

@@ -1,4 +1,4 @@
-"""DeepSpeed files. What one says about the batch, precision or Adam moves into TrainingArguments, which decide."""
+"""Reads DeepSpeed files. Their batch size, precision and Adam settings move into TrainingArguments, which decide."""
 
 import copy
 import difflib
@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.files.guesswork import read_settings_text
 from hf_pretrain.files.settings import Setting
-from hf_pretrain.files.text import read_text
 
 _ARGUMENTS = {
     "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
@@ -34,6 +34,8 @@ _LARGEST_FILE = 1 << 20
 
 
 class DeepSpeedFile(NamedTuple):
+    """A DeepSpeed config, with its name for messages and the `TrainingArguments` values that were taken out of it."""
+
     place: str
     config: dict[str, Any]
     """With "auto" wherever `arguments` has taken a value."""
@@ -44,14 +46,14 @@ class DeepSpeedFile(NamedTuple):
 
 
 def read_deepspeed(source: str | os.PathLike[str] | Mapping[str, Any]) -> DeepSpeedFile:
-    """`source` is a file, the name of a shipped one, JSON text or a mapping."""
+    """Read a config from a file, the name of a shipped one, JSON text or a mapping."""
     if isinstance(source, Mapping):
         place, config = "deepspeed", copy.deepcopy(dict(source))
     elif str(source).lstrip().startswith("{"):
         place, config = "deepspeed", _parse(str(source), "deepspeed")
     else:
         path = _find(str(source))
-        place, config = str(path), _parse(read_text(path), str(path))
+        place, config = str(path), _parse(read_settings_text(path), str(path))
     update_old_sections(config)
     _check_keys(config, place)
 
@@ -86,6 +88,7 @@ def tensor_parallel_size(config: Mapping[str, Any]) -> int:
 
 
 def _find(name: str) -> Path:
+    """Return the file with this path, or else the shipped one with this name."""
     shipped = {path.stem: path for path in sorted(Path(str(files("hf_pretrain.ds_configs"))).glob("*.json"))}
     if (path := Path(name).expanduser()).is_file():
         if path.stat().st_size > _LARGEST_FILE:
@@ -122,7 +125,7 @@ def _without_repeats(pairs: list[tuple[str, Any]], place: str) -> dict[str, Any]
 
 
 def _check_keys(config: dict[str, Any], place: str) -> None:
-    """DeepSpeed passes over a top-level key that it does not know."""
+    """Refuse a misspelt top-level key, which DeepSpeed would ignore."""
     for key in sorted(config.keys() - _SPELT_RIGHT):
         if difflib.get_close_matches(key, _SPELT_RIGHT, cutoff=0.9):
             raise InputError(f"{place}: {key} is not a key of DeepSpeed's.{did_you_mean(key, _SPELT_RIGHT)}")
@@ -132,6 +135,7 @@ def _check_keys(config: dict[str, Any], place: str) -> None:
 
 
 def _take(section: Any, dotted_key: str) -> Any:
+    """Return the value under a dotted key, or None, and put "auto" in its place."""
     *parents, key = dotted_key.split(".")
     for parent in parents:
         section = section.get(parent) if isinstance(section, dict) else None

@@ -30,7 +30,7 @@ _PROCESS_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_W
 
 
 def launched_processes() -> int:
-    """How many processes the launcher started, whether or not they know of each other."""
+    """Count the processes that the launcher started, whether or not they have joined each other."""
     return get_int_from_env(_PROCESS_COUNTS, 1)
 
 
@@ -195,6 +195,6 @@ def _start_deepspeed(settings: Mapping[str, Any]) -> None:
 
 
 def global_batch_size(args: TrainingArguments) -> int:
-    """The rows in one optimizer step, over all processes."""
+    """Count the rows in one optimizer step, over all processes."""
     replicas = args.world_size // (tensor_parallel_size(args.deepspeed) if isinstance(args.deepspeed, dict) else 1)
     return args.per_device_train_batch_size * args.gradient_accumulation_steps * replicas

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate.utils import gather, gather_object, reduce
+from accelerate import Accelerator
+from accelerate.utils import gather, gather_object, recursively_apply, reduce
 from torch import Tensor
 
 from hf_pretrain.errors import InputError
@@ -67,6 +68,16 @@ class ProcessGroup:
         if self.size == 1:
             return items
         return gather_object(items if self.process % self.replica_size == 0 else [])
+
+    def gather_for_metrics(self, accelerator: Accelerator, outputs: Any) -> Any:
+        """Gather as the accelerator's method does, but take the rows that a replica's processes share only once."""
+        state = accelerator.gradient_state
+
+        def gather_rows(rows: Tensor) -> Tensor:
+            rows = self.gather(rows)[:: self.replica_size].flatten(0, 1)
+            return rows[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else rows
+
+        return recursively_apply(gather_rows, outputs)
 
     def anyone_needs_a_pass(self, needed: bool) -> bool:
         """Whether to run another forward pass: this process needs one, or one that it is in lockstep with does."""

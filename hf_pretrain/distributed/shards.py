@@ -55,7 +55,7 @@ def loads_in_shards() -> bool:
 
 @contextlib.contextmanager
 def unsharded() -> Iterator[None]:
-    """A model made in here is whole in every process, whatever ZeRO-3 or FSDP will do to the policy."""
+    """Build or load a model in full on every process, whatever the engine does to the one that trains."""
     reference = deepspeed_integration._hf_deepspeed_config_weak_ref  # Its public getter gives only the dictionary.
     deepspeed_config = reference and reference()
     deepspeed_integration.unset_hf_deepspeed_config()

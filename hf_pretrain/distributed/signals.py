@@ -14,12 +14,14 @@ _SECONDS_OF_ECHO = 1  # A launcher passes on the Ctrl-C that the terminal has ju
 
 
 class StopRequest:
+    """Holds the number of the first signal that arrives while it listens, or 0."""
+
     def __init__(self) -> None:
         self.signal = 0
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """Only the main thread can listen. A second Ctrl-C stops the program at once."""
+        """Catch Ctrl-C and SIGTERM inside the block, if this is the main thread. A second Ctrl-C stops at once."""
         self.signal = 0
         if threading.current_thread() is not threading.main_thread():
             yield
@@ -41,7 +43,7 @@ class StopRequest:
 
 
 def worker_context(start_method: str | None) -> Any:
-    """The `multiprocessing_context` that goes with `obey_only_the_parent`."""
+    """Return the `multiprocessing_context` for loader workers that use `obey_only_the_parent`."""
     if (start_method or multiprocessing.get_start_method()) != "fork":
         return start_method
     return _WorkerContext()
@@ -60,7 +62,10 @@ if hasattr(multiprocessing.context, "ForkContext"):
 
 
 def obey_only_the_parent(worker_id: int) -> None:
-    """A `worker_init_fn`. A loader worker that died of a signal to the whole job would end the run before it saves."""
+    """Make a loader worker ignore all signals but its parent's SIGTERM. Use it as a `worker_init_fn`.
+
+    A worker that died of a signal to the entire job would end the run before it saves.
+    """
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])

@@ -1,4 +1,4 @@
-"""Checkpoints on disk: which are whole, which is the newest, and which may go.
+"""Checkpoints on disk: which are complete, which is the newest, and which may be deleted.
 
 A checkpoint's `checkpoint.json` is written before anything else, and again once everything else is on the disk, now
 with the size of each file. A checkpoint without one is the stock Trainer's, and its files are inspected.
@@ -46,6 +46,7 @@ class Manifest:
 
     @classmethod
     def read(cls, checkpoint: Path) -> Self:
+        """Read a checkpoint's manifest. One without gets the defaults."""
         stored = read_json(checkpoint / MANIFEST_NAME)
         if not isinstance(stored, dict) or "format_version" not in stored:
             return cls()
@@ -54,12 +55,14 @@ class Manifest:
         return cls(**stored)
 
     def begin(self, checkpoint: Path) -> None:
+        """Create the folder, in place of any that is there, and mark it as being written."""
         if checkpoint.exists():
             discard(checkpoint)
         checkpoint.mkdir(parents=True)
         write_json(checkpoint / MANIFEST_NAME, dataclasses.asdict(self))
 
     def seal(self, checkpoint: Path) -> None:
+        """Flush the checkpoint's files to the disk, and mark it as complete by recording their sizes."""
         files = [path for path in sorted(checkpoint.rglob("*")) if path.is_file() and path.name not in _INESSENTIAL]
         for path in files:
             flush(path)
@@ -68,7 +71,7 @@ class Manifest:
 
 
 def fault_of(checkpoint: Path) -> str | None:
-    """Why the checkpoint is not whole, or None if it is."""
+    """Return why the checkpoint is not complete, or None if it is."""
     if not checkpoint.is_dir():
         return "there is no such folder"
     if not (checkpoint / MANIFEST_NAME).exists():
@@ -86,16 +89,17 @@ def fault_of(checkpoint: Path) -> str | None:
 
 
 def _fault_by_inspection(checkpoint: Path) -> str | None:
+    """Check a stock Trainer's checkpoint, which has no manifest, for missing and truncated files."""
     needed = [TRAINER_STATE_NAME]
     if any(checkpoint.glob("rng_state*")) or any((checkpoint / n).exists() for n in (OPTIMIZER_NAME, SCHEDULER_NAME)):
         sharded = any(path.is_dir() for path in checkpoint.glob("*_*"))  # DeepSpeed's or FSDP's own folder.
         needed += ["rng_state*"] if sharded else ["rng_state*", OPTIMIZER_NAME, SCHEDULER_NAME, "*model*.safetensors"]
     if missing := next((pattern for pattern in needed if not any(checkpoint.glob(pattern))), None):
         return f"{missing} is missing"
-    return next((f"{path.name} is cut short" for path in sorted(checkpoint.rglob("*")) if _is_cut(path)), None)
+    return next((f"{path.name} is cut short" for path in sorted(checkpoint.rglob("*")) if _is_truncated(path)), None)
 
 
-def _is_cut(path: Path) -> bool:
+def _is_truncated(path: Path) -> bool:
     if path.suffix == ".safetensors":
         try:
             with safe_open(path, "numpy"):
@@ -112,12 +116,13 @@ def _is_json(path: Path) -> bool:
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """Newest first."""
+    """List the folder's checkpoints, newest first: by run, and then by step."""
     found = [path for path in folder.glob("checkpoint-*") if _NAME.fullmatch(path.name) and path.is_dir()]
     return sorted(found, key=lambda path: (Manifest.read(path).run, _step_of(path)), reverse=True)
 
 
 def newest_whole(folder: Path) -> Path | None:
+    """Return the folder's newest complete checkpoint, with a notice for each newer one that is skipped."""
     checkpoints = checkpoints_in(folder)
     newest = next((path for path in checkpoints if fault_of(path) is None), None)
     skipped = checkpoints[: checkpoints.index(newest)] if newest else checkpoints
@@ -133,9 +138,12 @@ def _step_of(checkpoint: Path) -> int:
 
 
 def require_resumable(checkpoint: Path) -> None:
+    """Refuse a checkpoint that is incomplete, or that holds only weights."""
     if fault := fault_of(checkpoint):
         other = newest_whole(checkpoint.parent)
-        raise InputError(f"{checkpoint}: not a whole checkpoint ({fault})." + (f" {other} is whole." if other else ""))
+        raise InputError(
+            f"{checkpoint}: not a complete checkpoint ({fault})." + (f" {other} is complete." if other else "")
+        )
     if not any(checkpoint.glob("rng_state*")):
         raise InputError(
             f"{checkpoint}: holds only weights, so the run cannot go on from it. Start a new run from those weights "
@@ -144,7 +152,7 @@ def require_resumable(checkpoint: Path) -> None:
 
 
 def run_number(folder: Path, resumed: Path | None) -> int:
-    """The number under which a run that starts now saves in `folder`."""
+    """Return the number under which a run that starts now saves in `folder`."""
     checkpoints = checkpoints_in(folder)
     newest = next((path for path in checkpoints if fault_of(path) is None), None)
     if resumed and newest and newest.samefile(resumed):
@@ -158,18 +166,19 @@ def run_number(folder: Path, resumed: Path | None) -> int:
 
 
 def rotate(folder: Path, run: int, limit: int, best: str | None) -> None:
-    """Keep the run's newest whole checkpoint, its best, and as many more as `limit` allows. Other runs' all stay."""
+    """Delete the run's checkpoints but for its newest complete one, its best, and as many more as `limit` allows."""
     own = [path for path in checkpoints_in(folder) if Manifest.read(path).run == run]
-    whole = [path for path in own if fault_of(path) is None]
-    kept = {*whole[:1], *(path for path in own if best and path.name == Path(best).name)}
-    kept.update([path for path in whole if path not in kept][: max(0, limit - len(kept))])
+    complete = [path for path in own if fault_of(path) is None]
+    kept = {*complete[:1], *(path for path in own if best and path.name == Path(best).name)}
+    others = [path for path in complete if path not in kept]
+    kept.update(others[: max(0, limit - len(kept))])
     for path in own:
         if path not in kept:
             discard(path)
 
 
 def discard(checkpoint: Path) -> None:
-    """Renamed first, so that a crash leaves no part of a checkpoint under a checkpoint's name."""
+    """Delete a folder. It is renamed first, so that a crash leaves no part of it under a checkpoint's name."""
     aside = checkpoint.with_name(_DISCARDED_FOLDER)
     shutil.rmtree(aside, ignore_errors=True)
     try:
@@ -189,7 +198,7 @@ def explaining_a_failed_write(folder: Path, newest: Callable[[], Path | None]) -
         if cause is None:
             raise
         free, checkpoint = shutil.disk_usage(nearest_existing(folder)).free, newest()
-        safe = f" {checkpoint} is whole." if checkpoint else ""
+        safe = f" {checkpoint} is complete." if checkpoint else ""
         raise WriteFailed(
             f"{folder}: cannot be written ({cause}; {free / 1e6:,.0f} MB are free).{safe} Make room, and resume."
         ) from error

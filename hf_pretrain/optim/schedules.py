@@ -1,4 +1,4 @@
-"""RWKV's learning-rate schedule."""
+"""Learning-rate schedules that transformers lacks."""
 
 import functools
 
@@ -7,7 +7,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 
 def exponential_decay(optimizer: Optimizer, final_ratio: float, warmup_steps: int, total_steps: int) -> LambdaLR:
-    """Rise in a line from the final rate to the peak, then fall back to it by a constant factor per step."""
+    """Warm up linearly from the final rate to the peak, then decay back to it by a constant factor per step."""
     return LambdaLR(optimizer, functools.partial(_ratio, final_ratio, warmup_steps, total_steps))
 
 

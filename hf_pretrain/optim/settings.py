@@ -1,4 +1,4 @@
-"""What has changed since a checkpoint was saved, and how new optimizer settings take effect."""
+"""Applies new optimizer and scheduler settings to a run that resumes."""
 
 import copy
 import warnings
@@ -29,13 +29,13 @@ class OptimizerSettings:
         return {name: getattr(args, name, None) for name in cls.NAMES}
 
     def loaded_and_wanted(self, optimizer: Optimizer) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The settings of the first group of parameters in which they differ."""
+        """Return the loaded and the new settings of the first parameter group in which they differ."""
         pairs = [(_named(old), _named(new)) for old, new in zip(optimizer.param_groups, self._groups, strict=True)]
         return next((pair for pair in pairs if pair[0] != pair[1]), pairs[0])
 
     def apply(self, optimizer: Optimizer, scheduler: Any, rate_changed: bool) -> None:
-        """Go on as if the run had had these settings from its start, but with the moments that it has."""
-        follows_a_metric = hasattr(scheduler, "patience")
+        """Put the new settings into the loaded optimizer, which keeps its moments, and replay the new schedule."""
+        follows_a_metric = hasattr(scheduler, "patience")  # As ReduceLROnPlateau does, which cannot be replayed.
         for group, wanted in zip(optimizer.param_groups, self._groups, strict=True):
             rate = group["lr"]
             group.update(wanted)
@@ -51,6 +51,7 @@ class OptimizerSettings:
 
 
 def _named(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a parameter group's settings under the names that `TrainingArguments` has for them."""
     values = [group.get("initial_lr"), *group.get("betas", (None, None))[:2], *map(group.get, _GROUP_KEYS[2:])]
     return {name: value for name, value in zip(OptimizerSettings.NAMES, values, strict=True) if value is not None}
 

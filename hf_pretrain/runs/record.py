@@ -1,4 +1,4 @@
-"""`run.json`: what makes a run the run it is, and whether it has finished. It gets published, so it has no paths."""
+"""`run.json`: the settings that identify a run, and whether it has finished. It is published, so it has no paths."""
 
 import dataclasses
 import hashlib
@@ -26,6 +26,8 @@ _SAMPLES_OF_A_FILE = 64
 
 @dataclass
 class RunRecord:
+    """The contents of `run.json`."""
+
     settings: dict[str, Any]
     finished: bool = False
     resumed_from: str | None = None
@@ -34,6 +36,7 @@ class RunRecord:
 
     @classmethod
     def of(cls, args: TrainingArguments, options: "RecipeOptions", fingerprints: dict[str, Any]) -> Self:
+        """Describe the run that these arguments, options and fingerprints ask for."""
         settings = {name: getattr(args, name) for name in ON_CHANGE if hasattr(args, name)}
         settings["global_batch_size"] = global_batch_size(args)
         for name, value in dataclasses.asdict(options).items():
@@ -45,7 +48,7 @@ class RunRecord:
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        """None if there is no such file, or if it is someone else's."""
+        """Read a folder's record. Return None if there is no such file, or if another program wrote it."""
         stored = read_json(folder / RECORD_NAME)
         if not isinstance(stored, dict) or not {"format_version", "settings", "finished"} <= stored.keys():
             return None
@@ -58,10 +61,12 @@ class RunRecord:
 
 
 def digest_of_weights(name: str) -> str:
-    """Of samples spread over the files, which may be hundreds of gigabytes. A Hub model is known by its name."""
+    """Hash samples spread over the weight files, which may be hundreds of gigabytes, or a Hub model's name."""
     path, digest = Path(name).expanduser(), hashlib.sha256()
     files = [path] if path.is_file() else sorted(file for file in path.glob("*") if file.suffix in _WEIGHT_SUFFIXES)
-    for file in (file for file in files if file.name != "training_args.bin"):
+    for file in files:
+        if file.name == "training_args.bin":
+            continue
         with file.open("rb") as contents:
             for sample in range(_SAMPLES_OF_A_FILE):
                 contents.seek(file.stat().st_size * sample // _SAMPLES_OF_A_FILE)

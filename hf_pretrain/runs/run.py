@@ -36,7 +36,7 @@ _CURE = "Use another --output_dir, or pass --overwrite_output_dir to replace it.
 
 
 class Run:
-    """Looks at `args.output_dir` when made, and replaces nothing there until `train`.
+    """The run in `args.output_dir`. The constructor only inspects the folder, and `train` writes to it.
 
     Args:
         fingerprints: What else must stay the same for the run to continue, such as digests of its data.
@@ -85,6 +85,7 @@ class Run:
 
     @property
     def finished(self) -> bool:
+        """Whether the folder already holds the result of this very command."""
         return self._record.finished
 
     def train(self, trainer: BaseTrainer) -> None:
@@ -116,7 +117,7 @@ class Run:
             raise SystemExit(stop.code if isinstance(stop, TrainingInterrupted) else 130) from None
 
     def _save_the_result(self, trainer: BaseTrainer) -> None:
-        """The run counts as finished only once all of this is on the disk."""
+        """Save the model, the state and the card. The run counts as finished only once all are on the disk."""
         if self.args.should_save:
             self._record.write(self.folder)
         trainer.save_state()
@@ -146,12 +147,13 @@ class Run:
             print(text)
 
     def _commit(self) -> None:
-        """Until this command has saved something, the folder still belongs to the one before it."""
+        """Record this command as the folder's run, and delete the run that it replaces. Call it after each save."""
         if self.args.should_save:
             self._record.write(self.folder)
             delete_replaced(self.folder)
 
     def _earlier_run(self) -> RunRecord | None:
+        """Return the record of the run in the folder, or None if no run has saved anything there."""
         earlier, outputs = RunRecord.read(self.folder), outputs_in(self.folder)
         if earlier is None and outputs:
             raise InputError(f"{self.folder}: already holds {outputs[0].name}, which a run would write. {_CURE}")
@@ -166,7 +168,7 @@ class Run:
         # A named checkpoint counts once. After that the same command goes on from where it got to.
         if self._record.resumed_from in (None, earlier.resumed_from):
             self._record.resumed_from, named = earlier.resumed_from, self.checkpoint
-            earlier.finished = earlier.finished and self._holds_a_whole_model()
+            earlier.finished = earlier.finished and self._holds_a_complete_model()
             if earlier.finished and not changes:
                 self._record.finished, self.checkpoint = True, None
                 return
@@ -176,7 +178,7 @@ class Run:
             if earlier.finished:
                 self._require_an_extension(changes)
             if self.checkpoint is None and checkpoints_in(self.folder):
-                notify_once(f"{self.folder} holds no whole checkpoint, so the run starts again at step 0.")
+                notify_once(f"{self.folder} holds no complete checkpoint, so the run starts again at step 0.")
 
         if listed := "; ".join(change for name, change in changes.items() if self._rules[name] is OnChange.CONFIRM):
             if not self._allow_changes:
@@ -186,7 +188,7 @@ class Run:
                 )
             notify_once(f"Going on despite changes: {listed}.")
 
-    def _holds_a_whole_model(self) -> bool:
+    def _holds_a_complete_model(self) -> bool:
         try:
             require_model(self.folder)
         except InputError:
@@ -195,6 +197,7 @@ class Run:
         return True
 
     def _require_an_extension(self, changes: dict[str, str]) -> None:
+        """Refuse to change a finished run, unless the change makes it longer and a checkpoint is there."""
         reached = read_json(self.folder / TRAINER_STATE_NAME) or {}
         if self.args.max_steps > 0:
             longer = self.args.max_steps > reached.get("global_step", 0)

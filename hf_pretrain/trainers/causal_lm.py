@@ -1,6 +1,5 @@
 """Next-token pretraining for any decoder."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -8,12 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate import Accelerator
-from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase, Trainer, TrainingArguments
-from transformers.trainer_utils import EvalLoopOutput, PredictionOutput
+from transformers.trainer_utils import PredictionOutput
 
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
 from hf_pretrain.data.text.document_rows import ExampleRows, example_rows_for, rows_for
@@ -39,7 +36,7 @@ _MIXED_PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch
 
 
 class CausalLMTrainer(BaseTrainer):
-    """Takes Trainer's arguments, and packs documents into rows by itself.
+    """Trains any decoder to predict the next token. Takes Trainer's arguments, and packs documents into rows.
 
     A dataset holds documents: `input_ids`, taken as they are and with optional `labels` or loss masks, or `text`
     when `processing_class` is a tokenizer. Examples that come packed keep their boundaries. Batch sizes count rows.
@@ -96,7 +93,7 @@ class CausalLMTrainer(BaseTrainer):
     # Data
 
     def get_train_dataloader(self) -> Any:
-        """A resumed run reads its data as it began to, since other lengths would pack into another order."""
+        """Read the data as the run began to, since other document lengths would pack into another order."""
         earlier = {} if self.args.ignore_data_skip else self._resumption.earlier
         version = earlier.get("reading_version", 1 if "data" in earlier else _READING_VERSION)
         if version != self._reading_version:
@@ -128,6 +125,7 @@ class CausalLMTrainer(BaseTrainer):
         return PackingCollator(self._row_length(), pad_token_id, self.isolate_documents)
 
     def _row_length(self) -> int:
+        """Return `max_length` after checking it against the model's context, or else a default."""
         config, context = self._bare_model.config, context_length(self._bare_model)
         if self._reading_version == 1:  # The run's data order depends on the length that it began with.
             context = getattr(config, "max_position_embeddings", None)
@@ -164,7 +162,7 @@ class CausalLMTrainer(BaseTrainer):
                 notify_of_repeated_bos(batch, bos_token_id)
 
     def _check_ids(self, input_ids: torch.Tensor, targets: torch.Tensor) -> None:
-        """An id outside the embedding would end a GPU run with an assertion that names nothing."""
+        """Refuse an id outside the embedding, which would end a GPU run with an assertion that names nothing."""
         lowest, highest = map(int, torch.cat([host_copy(input_ids).flatten(), host_copy(targets)]).aminmax())
         if lowest < 0 or highest >= self._vocab_size:
             raise InputError(
@@ -175,7 +173,7 @@ class CausalLMTrainer(BaseTrainer):
     # Loss
 
     def _decoder(self) -> Decoder:
-        """Made on first use, when the model is on its device and ready to run, and again for a new model or engine."""
+        """Return the probed model. It is probed on first use, when it is ready to run, and again if it is replaced."""
         stale = self._probed_wrapper is not self._engine.wrapper  # Tensor parallelism puts layers of its own in.
         if self._probed is None or self._probed.bare is not self._bare_model or stale:
             self._probed_wrapper = self._engine.wrapper
@@ -212,9 +210,9 @@ class CausalLMTrainer(BaseTrainer):
         return_outputs: bool = False,
         num_items_in_batch: float | None = None,
     ) -> Any:
-        """The model's mean loss, weighted by this batch's share of the step's labels.
+        """Return the model's mean loss, weighted by this batch's share of the step's labels.
 
-        Weighing outside the model keeps accumulation exact for one that ignores `num_items_in_batch`.
+        Weighting outside the model keeps accumulation exact for one that ignores `num_items_in_batch`.
         """
         if self.compute_loss_func is not None:
             _, outputs = self._decoder().run(model, inputs, objective=None)
@@ -233,21 +231,16 @@ class CausalLMTrainer(BaseTrainer):
     def predict(
         self, test_dataset: Any, ignore_keys: list[str] | None = None, metric_key_prefix: str = "test"
     ) -> PredictionOutput:
-        """The logits and labels of each example, in order: one row each, padded on the right with -100."""
+        """Return the logits and labels of each example, in order: one row each, padded on the right with -100."""
         if not isinstance(test_dataset, Rows) and isinstance(self._given_collator, PackingCollator | None):
             use_notice_log(self._notice_log)
             test_dataset = example_rows_for(test_dataset, self._tokenizer, self._collator())
         return super().predict(test_dataset, ignore_keys, metric_key_prefix)
 
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
-        if (replicas := self._engine.processes.replicas) < self.args.world_size:
-            self.gather_function = functools.partial(gather_over_replicas, self.accelerator, replicas)
-        return super().evaluation_loop(*args, **kwargs)
-
     def prediction_step(
         self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-        """Cross-entropy alone, without the penalties that a model adds in training."""
+        """Score a batch by cross-entropy alone, without the penalties that a model adds in training."""
         targets = targets_of(inputs)
         predicted = targets[targets != IGNORED_LABEL]
         self._check_batch(inputs, predicted)
@@ -277,11 +270,8 @@ class CausalLMTrainer(BaseTrainer):
         return metrics
 
 
-# Lays a batch's outputs out with one row for each example, as Trainer's `predict` returns them.
-
-
 def by_example(values: Tensor, example_slots: Sequence[np.ndarray]) -> Tensor:
-    """(rows, tokens, ...) -> (examples, the longest one's tokens, ...), padded on the right with -100 like Trainer's.
+    """Give each example a row, padded with -100: (rows, tokens, ...) -> (examples, longest example, ...).
 
     Args:
         example_slots: For each example, the indices of its tokens in the flattened rows.
@@ -292,14 +282,3 @@ def by_example(values: Tensor, example_slots: Sequence[np.ndarray]) -> Tensor:
     taken = values.flatten(0, 1)[upload(index.clamp(min=0), values.device)]
     padding = (index < 0).view(*index.shape, *[1] * (values.ndim - 2))
     return taken.masked_fill_(upload(padding, values.device), IGNORED_LABEL)
-
-
-def gather_over_replicas(accelerator: Accelerator, replicas: int, outputs: Any) -> Any:
-    """`gather_for_metrics` for tensor parallelism, where the processes of one replica all hold the same rows."""
-    state = accelerator.gradient_state
-
-    def gather(rows: Tensor) -> Tensor:
-        rows = accelerator.gather(rows).unflatten(0, (replicas, -1, len(rows)))[:, 0].flatten(0, 1)
-        return rows[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else rows
-
-    return recursively_apply(gather, outputs)

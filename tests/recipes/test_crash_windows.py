@@ -74,7 +74,7 @@ def test_a_final_save_that_fails_keeps_the_model_that_it_was_to_overwrite(failin
 
 def test_a_run_is_not_finished_before_its_card_is_written(monkeypatch, refusal):
     monkeypatch.setattr(CausalLMTrainer, "create_model_card", fill_the_disk)
-    assert "checkpoint-4 is whole" in refusal(run)
+    assert "checkpoint-4 is complete" in refusal(run)
     assert not RunRecord.read(Path("run")).finished
 
 

@@ -48,7 +48,7 @@ def _same_but_for_padding(ids: Tensor, given: Tensor, embeddings: nn.Module) -> 
 
 
 def document_lengths(batch: Mapping[str, Any]) -> Tensor:
-    """(rows, tokens), on the host: the number of real tokens in each token's document."""
+    """Return the number of real tokens in each token's document: (rows, tokens), on the host."""
     shape = batch["input_ids"].shape
     starts = torch.zeros(shape, dtype=torch.bool)
     starts[:, 0] = True

@@ -9,11 +9,15 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from hf_pretrain.data.rows import fingerprint
+from hf_pretrain.distributed.engine import Engine
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.checkpoints import Manifest, newest_whole, require_resumable
 from hf_pretrain.files.resumable import OnChange, describe_changes, find_changes, settings_that
 from hf_pretrain.files.writing import read_json
 from hf_pretrain.optim.settings import OptimizerSettings
+
+_RECORDED_AS_GIVEN = ("seed", "data_seed", "train_sampling_strategy", "learning_rate", "max_grad_norm")
 
 
 class Resumption:
@@ -30,6 +34,8 @@ class Resumption:
         self.step: int | None = None
         self.earlier: dict[str, Any] = {}
         """The settings that the checkpoint records."""
+        self.now: dict[str, Any] = {}
+        """Those of this run, for its own checkpoints to record."""
         if self.checkpoint:
             state = read_json(self.checkpoint / TRAINER_STATE_NAME)
             self.step = state["global_step"]
@@ -39,17 +45,33 @@ class Resumption:
 
     # Changed settings
 
-    def check_engine(self, now: dict[str, Any], fixed: tuple[str, ...]) -> None:
-        if changes := describe_changes(self.earlier, now, fixed):
+    def check_engine(self, engine: Engine) -> None:
+        """Refuse a checkpoint that this engine cannot load."""
+        self.now |= {"engine": engine.name, "processes": engine.processes.size}
+        if changes := describe_changes(self.earlier, self.now, engine.settings_fixed_on_resuming):
             raise InputError(
                 f"{self.checkpoint}: its optimizer state cannot be loaded ({changes}). Set that back, or start a new "
                 "run from its weights."
             )
 
-    def check_data_order(self, now: dict[str, Any], is_streamed: bool) -> None:
+    def note_settings(self, engine: Engine, batch_size: int, max_steps: int, steps_per_epoch: int | None) -> None:
+        """Fill in the rest of `now`, once Trainer has worked out the run's length."""
+        trainer, args = self._trainer, self._trainer.args
+        self.now |= {name: getattr(args, name) for name in _RECORDED_AS_GIVEN} | {
+            "data": fingerprint(trainer.train_dataset),
+            "global_batch_size": batch_size * args.gradient_accumulation_steps * engine.processes.replicas,
+            "steps_per_epoch": steps_per_epoch,
+            "final_learning_rate": trainer.final_learning_rate,
+            "max_steps": max_steps,
+            "warmup_steps": args.get_warmup_steps(max_steps),
+            "lr_scheduler_type": args.lr_scheduler_type.value,
+            "lr_scheduler_kwargs": str(args.lr_scheduler_kwargs or {}),
+        }
+
+    def check_data_order(self, is_streamed: bool) -> None:
         """Refuse settings under which the run would not go on through its data as it began."""
         restarts_data = self._trainer.args.ignore_data_skip
-        changed = find_changes(self.earlier, now, settings_that(OnChange.CONFIRM))
+        changed = find_changes(self.earlier, self.now, settings_that(OnChange.CONFIRM))
         if len(changed) > 1:
             changed.pop("steps_per_epoch", None)  # It follows from the others.
         if changes := "; ".join(changed.values()):
@@ -59,7 +81,7 @@ class Resumption:
                     "that back, or insist with allow_changes."
                 )
             notify_once(f"Resuming regardless ({changes}), so some data may repeat or be passed over.")
-        if changes := describe_changes(self.earlier, now, ["processes"]):
+        if changes := describe_changes(self.earlier, self.now, ["processes"]):
             if is_streamed and not restarts_data:
                 raise InputError(
                     f"{self.checkpoint}: a streamed run must resume on the same number of processes ({changes}). Set "
@@ -73,13 +95,13 @@ class Resumption:
         if self.checkpoint and hasattr(optimizer, "param_groups"):
             self._new_optimizer = OptimizerSettings(optimizer, scheduler)
 
-    def apply_optimizer_settings(self, now: dict[str, Any]) -> None:
+    def apply_optimizer_settings(self) -> None:
         """Put those settings back, if any differ from the checkpoint's."""
         if self._new_optimizer is None:
             return
         trainer = self._trainer
         loaded, wanted = self._new_optimizer.loaded_and_wanted(trainer.optimizer)
-        earlier, now = self.earlier | loaded, now | wanted
+        earlier, now = self.earlier | loaded, self.now | wanted
         if changes := describe_changes(earlier, now, settings_that(OnChange.APPLY)):
             rate_changed = earlier.get("learning_rate") != now["learning_rate"]
             self._new_optimizer.apply(trainer.optimizer, trainer.lr_scheduler, rate_changed)
@@ -87,7 +109,7 @@ class Resumption:
 
     # Trainer's state
 
-    def mend_state(self) -> None:
+    def correct_state(self) -> None:
         """Correct the state that Trainer has loaded: its best checkpoint, and its callbacks."""
         state, callbacks = self._trainer.state, self._trainer.callback_handler.callbacks
         if self.checkpoint is None:
@@ -127,7 +149,7 @@ def _choose_checkpoint(wanted: Any, output_dir: Path) -> Path:
             "that they share, or name one that all have."
         )
     if checkpoint is None:
-        raise InputError(f"{output_dir}: holds no whole checkpoint to resume from.")
+        raise InputError(f"{output_dir}: holds no complete checkpoint to resume from.")
     require_resumable(checkpoint)
     return checkpoint
 

@@ -7,7 +7,6 @@ is done by the collaborators in this folder, and by the engine. The hooks stand 
 import contextlib
 import copy
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -20,7 +19,8 @@ from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, TrainOutput, default_compute_objective
 
-from hf_pretrain.data.rows import Batch, Rows, RowStream, describe_dropped, fingerprint
+from hf_pretrain._moved import keep_underscored_hooks
+from hf_pretrain.data.rows import Batch, Rows, RowStream, describe_dropped
 from hf_pretrain.distributed.launching import check_launch, engine_for
 from hf_pretrain.errors import InputError, NoticeLog, TrainingInterrupted, new_notice_log, notify_once, use_notice_log
 from hf_pretrain.fastpaths.compiling import Compiler
@@ -48,8 +48,6 @@ from hf_pretrain.trainers.callbacks.figures import DEFAULT_FIGURES, Figures
 from hf_pretrain.trainers.callbacks.notices import CompareNotices
 from hf_pretrain.trainers.callbacks.progress import ProgressBar
 from hf_pretrain.trainers.callbacks.throughput import Throughput, peak_flops
-
-_HOOKS = ("build_rows", "count_labels", "summarize_evaluation", "share_of_step", "add_to_evaluation", "on_device")
 
 
 class BaseTrainer(Trainer):
@@ -98,7 +96,7 @@ class BaseTrainer(Trainer):
 
     def _settings_to_record(self) -> dict[str, Any]:
         """Return what a checkpoint records of the run. A resumed run finds it in `_resumption.earlier`."""
-        return self._settings
+        return self._resumption.now
 
     # What a subclass calls
 
@@ -140,7 +138,7 @@ class BaseTrainer(Trainer):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        _give_hooks_both_names(cls)
+        keep_underscored_hooks(cls)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         trainer = super().__new__(cls)
@@ -219,7 +217,7 @@ class BaseTrainer(Trainer):
         ):
             self._resumption = Resumption(self, resume_from_checkpoint, allow_changes)
             checkpoint = self._resumption.checkpoint
-            self._resumption.check_engine(self._engine_settings(), self._engine.settings_fixed_on_resuming)
+            self._resumption.check_engine(self._engine)
             self._checkpointer.start(checkpoint, self._resumption.step)
             self._drop_an_outdated_optimizer()
             self._engine.reset()
@@ -227,9 +225,6 @@ class BaseTrainer(Trainer):
         if left_out := describe_dropped(self._loaders.dropped()):
             notify_once(f"The stream has left out {left_out}.")
         return output
-
-    def _engine_settings(self) -> dict[str, Any]:
-        return {"engine": self._engine.name, "processes": self.args.world_size}
 
     def _drop_an_outdated_optimizer(self) -> None:
         """A second `train()` would keep the first one's optimizer, and so ignore a rate that was lowered since."""
@@ -260,29 +255,17 @@ class BaseTrainer(Trainer):
         return self._loaders.for_training(self._loaders.rows(self.train_dataset, training=True), self._train_batch_size)
 
     def _init_training_state(self, max_steps: int, steps_per_epoch: int, *args: Any, **kwargs: Any) -> tuple[int, int]:
-        self._settings = self._run_settings(max_steps, steps_per_epoch)
-        self._resumption.check_data_order(self._settings, is_streamed=self._loaders.stream is not None)
+        is_streamed = self._loaders.stream is not None
+        self._resumption.note_settings(
+            self._engine, self._train_batch_size, max_steps, None if is_streamed else steps_per_epoch
+        )
+        self._resumption.check_data_order(is_streamed)
         self._checkpointer.claim(Path(self._get_output_dir(self._trial)))  # Each trial of a search has its own folder.
         position = super()._init_training_state(max_steps, steps_per_epoch, *args, **kwargs)
-        self._resumption.mend_state()
+        self._resumption.correct_state()
         self.state.compute_steps(self.args, max_steps)  # Trainer would log and save at the checkpoint's intervals.
         self.state.train_batch_size = self._train_batch_size
         return position
-
-    def _run_settings(self, max_steps: int, steps_per_epoch: int) -> dict[str, Any]:
-        args, replicas = self.args, self._engine.processes.replicas
-        as_given = ("seed", "data_seed", "train_sampling_strategy", "learning_rate", "max_grad_norm")
-        return self._engine_settings() | {
-            **{name: getattr(args, name) for name in as_given},
-            "data": fingerprint(self.train_dataset),
-            "global_batch_size": self._train_batch_size * args.gradient_accumulation_steps * replicas,
-            "steps_per_epoch": steps_per_epoch if self._loaders.stream is None else None,
-            "final_learning_rate": self.final_learning_rate,
-            "max_steps": max_steps,
-            "warmup_steps": args.get_warmup_steps(max_steps),
-            "lr_scheduler_type": args.lr_scheduler_type.value,
-            "lr_scheduler_kwargs": str(args.lr_scheduler_kwargs or {}),
-        }
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         checkpoint = self._resumption.checkpoint
@@ -319,7 +302,7 @@ class BaseTrainer(Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
-        self._resumption.apply_optimizer_settings(self._settings)
+        self._resumption.apply_optimizer_settings()
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         # The first hook after `eval_on_start`, whose evaluation the unbroken run would not have counted.
@@ -481,11 +464,14 @@ class BaseTrainer(Trainer):
         """Evaluate by dividing sums. Trainer averages the batches' means, which overweighs a batch with few labels."""
         self._evaluation_sums.clear()
         self._weight_switch.use_evaluation_weights(self.optimizer)
+        processes = self._engine.processes
+        if processes.replica_size > 1:
+            self.gather_function = functools.partial(processes.gather_for_metrics, self.accelerator)
         with self._compiler.in_charge(), self._engine.evaluating():
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
-        metrics = self.summarize_evaluation(self._engine.processes.sum_over_replicas(**self._evaluation_sums))
+        metrics = self.summarize_evaluation(processes.sum_over_replicas(**self._evaluation_sums))
         output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in metrics.items()})
         return output
 
@@ -590,14 +576,4 @@ class BaseTrainer(Trainer):
         self.publisher.wait()
 
 
-def _give_hooks_both_names(trainer: type) -> None:
-    """Let a subclass define or call each hook with a leading underscore too, as release 0.1.0 spelt them."""
-    for hook in _HOOKS:
-        spellings = hook, f"_{hook}"
-        nearest = next(vars(base)[name] for base in trainer.__mro__ for name in spellings if name in vars(base))
-        for name in spellings:
-            if inspect.getattr_static(trainer, name, None) is not nearest:
-                setattr(trainer, name, nearest)
-
-
-_give_hooks_both_names(BaseTrainer)
+keep_underscored_hooks(BaseTrainer)

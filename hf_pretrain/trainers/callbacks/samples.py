@@ -44,6 +44,7 @@ class SampleGeneration(TrainerCallback):
     def _sample(
         self, args: TrainingArguments, state: TrainerState, model: Any, processing_class: Any, **_: Any
     ) -> None:
+        """Generate, print and store one sample for each prompt."""
         # Every process generates, since a sharded model needs them all. The seed keeps dropout's generator as it was.
         samples = [
             generate_text(model, processing_class, text, seed=args.seed, **self.sampling) for text in self.prompts

@@ -53,7 +53,7 @@ def test_a_damaged_checkpoint_is_skipped_for_the_one_before(name, damage, tmp_pa
     unbroken = trained(tmp_path)
     shutil.rmtree(tmp_path / "checkpoint-6")
     damage(tmp_path / "checkpoint-4" / name)
-    with pytest.raises(InputError, match=rf"not a whole checkpoint \({name}.*checkpoint-2 is whole"):
+    with pytest.raises(InputError, match=rf"not a complete checkpoint \({name}.*checkpoint-2 is complete"):
         trained(tmp_path, resume=tmp_path / "checkpoint-4")
     assert_same_weights(trained(tmp_path, resume=True).model, unbroken.model, atol=0)
     assert f"checkpoint-4 is skipped: {name}" in caplog.text
@@ -69,7 +69,7 @@ def test_empty_and_unfinished_checkpoints_are_skipped(tmp_path, monkeypatch, cap
 
 
 def test_nothing_to_resume_from_is_a_clear_error(tmp_path):
-    with pytest.raises(InputError, match="holds no whole checkpoint"):
+    with pytest.raises(InputError, match="holds no complete checkpoint"):
         trained(tmp_path, resume=True)
     with pytest.raises(InputError, match="there is no such folder"):
         trained(tmp_path, resume=tmp_path / "checkpoint-2")
@@ -125,7 +125,7 @@ def test_a_full_disk_is_a_clear_error_and_the_last_checkpoint_stays(failing, tmp
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     trainer = trainer_in(tmp_path, At("on_step_end", 4, fill_the_disk), save_total_limit=1, logging_steps=100)
     try:
-        with pytest.raises(InputError, match=r"checkpoint-4: cannot be written .*checkpoint-2 is whole\. Make room"):
+        with pytest.raises(InputError, match=r"checkpoint-4: cannot be written .*checkpoint-2 is complete\. Make room"):
             trainer.train()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
