@@ -1,6 +1,8 @@
 """Which part of the package may import which, and what each trainer loads."""
 
+import ast
 import itertools
+import re
 
 import pytest
 
@@ -66,3 +68,29 @@ def test_a_trainer_loads_no_other_trainers_modules():
     for trainer, line in zip(own, lines, strict=True):
         foreign = {f"hf_pretrain.{module}" for other in own.keys() - {trainer} for module in own[other]}
         assert set(line.split()) & {*foreign, "hf_pretrain.runs"} == set(), trainer
+
+
+def names_in(path):
+    """Every identifier in a file's code, and every string that is one, as for `getattr`."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        for field in ("id", "attr", "name", "module", "value"):
+            if isinstance(name := getattr(node, field, None), str) and name.replace(".", "").isidentifier():
+                yield name
+
+
+def test_only_distributed_asks_which_engine_runs():
+    asks = re.compile(r"is_(deepspeed|fsdp)\w*|deepspeed_plugin|deepspeed\..*|ds_(id|shape|numel|tensor)|\w+Engine")
+    # A model's files run without the package, so they have to look for themselves.
+    paths = [path for path in PACKAGE.rglob("*.py") if path.parent.name not in ("distributed", "models")]
+    found = {(path.name, name) for path in paths for name in names_in(path) if asks.fullmatch(name)}
+    assert found - {("unpadded_bert.py", "deepspeed.")} == set()  # That one lists the owners of harmless hooks.
+
+
+def test_shared_code_names_no_trainer_or_family():
+    named = re.compile(r"ppo|geneformer|rwkv|baichuan|open_?llama|causal_?lm_?trainer", re.IGNORECASE)
+    shared = ["trainers/base", "trainers/callbacks", "hub", "fastpaths", "optim", "distributed", "files"]
+    paths = [path for folder in shared for path in (PACKAGE / folder).glob("*.py")]
+    paths += [PACKAGE / f"formats/{name}.py" for name in ("families", "loading", "conversion")]
+    paths += [PACKAGE / f"runs/{name}.py" for name in ("arguments", "presets", "run", "record", "folder")]
+    words = {(path.name, word) for path in paths for name in names_in(path) for word in re.split(r"[._]", name)}
+    assert {(file, word) for file, word in words if named.match(word)} == set()

@@ -24,7 +24,7 @@ _MENTIONED = ["hf_pretrain.data.rows.RowStream"]
 HOOKS = {
     "BaseTrainer": [
         *("build_rows", "count_labels", "summarize_evaluation"),
-        *("share_of_step", "add_to_evaluation", "on_device"),
+        *("share_of_step", "add_to_evaluation", "on_device", "card_settings", "card_data"),
     ],
     "Rows": ["__len__"],
 }
@@ -66,7 +66,9 @@ def public_interface():
     for cls, name in classes.items():
         inherited = {owner for base in cls.__mro__[1:] if base in classes for owner in base.__mro__}
         for owner in filter(_is_ours, set(cls.__mro__) - inherited):
-            for member in [*_methods_of(owner, cls), *HOOKS.get(owner.__name__, ())]:
+            # The release has the hooks with an underscore.
+            hooks = [hook if hasattr(cls, hook) else f"_{hook}" for hook in HOOKS.get(owner.__name__, ())]
+            for member in [*_methods_of(owner, cls), *(hook for hook in hooks if hasattr(cls, hook))]:
                 objects[f"{name}.{member}"] = getattr(cls, member)
     return dict(sorted(objects.items()))
 
@@ -105,6 +107,11 @@ def parameters(value):
 
 def _has_a_custom_new(value):
     return inspect.isclass(value) and not issubclass(value, tuple) and value.__new__ is not object.__new__
+
+
+def module_paths():
+    paths = (path.relative_to(ROOT).with_suffix("") for path in ROOT.glob("hf_pretrain/**/*.py"))
+    return sorted(".".join(path.parts).removesuffix(".__init__") for path in paths if path.name != "__main__")
 
 
 def preset_files():

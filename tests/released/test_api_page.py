@@ -1,7 +1,6 @@
 """docs/api.md has every public name, with the signature that it has today."""
 
 import dataclasses
-import inspect
 import re
 
 from tests.released.interface import HOOKS, ROOT, parameters, public_interface, public_names, resolve
@@ -43,7 +42,7 @@ def test_the_signatures_are_true():
         value = resolve(name)
         found = parameters(value)
         signature = "" if found is None else f"({', '.join(found)})".replace("'", '"')
-        is_flags = inspect.isclass(value) and dataclasses.is_dataclass(value) and name.endswith("Options")
-        if written != ("(...)" if is_flags else signature):
+        stands_for_fields = written == "(...)" and dataclasses.is_dataclass(value)
+        if written != signature and not stands_for_fields:
             wrong[name] = signature
     assert wrong == {}

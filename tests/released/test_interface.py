@@ -1,13 +1,19 @@
 """A program written against release 0.1.0 still runs: its imports, its calls, its flags and its presets."""
 
+import importlib
 import json
+import pkgutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from hf_pretrain import CausalLMTrainer
+from hf_pretrain._moved import MOVED
 from hf_pretrain.ops.document_attention import varlen_obstacle
-from tests.released.interface import command_lines, parameters, preset_files, resolve
+from tests.released.interface import command_lines, module_paths, parameters, preset_files, resolve
+from tests.trainers.decoders import decoder, documents
 
 RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())
 
@@ -88,3 +94,34 @@ def test_varlen_obstacle_gives_its_released_reasons():
     assert varlen_obstacle(half.float(), half.float(), 0, None) == "needs bf16 or fp16"
     assert varlen_obstacle(half, half, 0.1, None) == "has no dropout"
     assert varlen_obstacle(half, half, 0, torch.ones(4)) == "has no ALiBi"
+
+
+def test_every_module_imports_from_its_released_path():
+    for name in set(RELEASED["modules"]) - set(module_paths()):
+        module = importlib.import_module(name)
+        assert module is sys.modules[module.__name__]  # Today's module itself, and no second copy of it.
+        package, _, last = name.rpartition(".")
+        assert getattr(importlib.import_module(package), last) is module
+
+
+def test_every_entry_of_the_table_leads_somewhere():
+    for old, new in MOVED.items():
+        assert resolve(f"hf_pretrain.{old}") is pkgutil.resolve_name(f"hf_pretrain.{new}")
+    with pytest.raises(ImportError):
+        from hf_pretrain.trainers import NeverReleased  # noqa: F401
+
+
+@pytest.mark.parametrize("hook", ["count_labels", "_count_labels"])
+@pytest.mark.parametrize("in_a_mixin", [False, True])
+def test_a_hook_is_overridden_and_called_under_either_name(hook, in_a_mixin, arguments):
+    counts = []
+
+    def count(self, batch):
+        counts.append(getattr(super(owner, self), hook)(batch))
+        return counts[-1]
+
+    owner = type("Owner", () if in_a_mixin else (CausalLMTrainer,), {hook: count})
+    subclass = type("Subclass", (owner, CausalLMTrainer), {})
+    trainer = subclass(decoder("rwkv"), arguments(max_steps=1), train_dataset=documents([12]), max_length=16)
+    trainer.train()
+    assert counts == [11]

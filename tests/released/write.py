@@ -44,6 +44,7 @@ def write_interface(path):
         lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
         parts.append(f'"{title}": {{\n{lines}\n}}')
     parts.append(f'"presets": {json.dumps(interface.preset_files(), indent=2)}')
+    parts.append(f'"modules": {json.dumps(interface.module_paths(), indent=2)}')
     path.write_text("{\n" + ",\n".join(parts) + "\n}\n")
 
 

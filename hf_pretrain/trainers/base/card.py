@@ -81,9 +81,7 @@ def _data(trainer: Any, options: CardOptions, inputs: Mapping[str, Any]) -> dict
             data[f"{role} tokens"] = len(examples.tokens)
         elif hasattr(examples, "__len__") and not isinstance(examples, dict):
             data |= {f"{role} examples": len(examples), f"{role} tokens": getattr(examples, "num_tokens", None)}
-    if type(trainer._bare_model).__name__.endswith("Classification"):
-        data["Classes"] = list(trainer._bare_model.config.id2label.values())
-    return data
+    return data | trainer.card_data()
 
 
 def _shortened(path: str) -> str:

@@ -17,8 +17,8 @@ from hf_pretrain.errors import InputError, did_you_mean, logger, notify_once
 from hf_pretrain.files.run_files import CARD_NAME
 from hf_pretrain.formats import adapters
 from hf_pretrain.formats.model_folder import require_model
-from hf_pretrain.hub.push import Push, push_folder, remove_abandoned_snapshots
-from hf_pretrain.hub.queue import CheckpointPush, PushQueue
+from hf_pretrain.hub.push import CheckpointPush, Push, push_folder, remove_abandoned_snapshots
+from hf_pretrain.hub.queue import PushQueue
 from hf_pretrain.hub.repository import Repository
 from hf_pretrain.trainers.base.card import CardOptions, describe_run
 from hf_pretrain.trainers.callbacks.curves import TrainingCurves

@@ -94,6 +94,10 @@ class BaseTrainer(Trainer):
         """Return this trainer's own settings, for the model card."""
         return {}
 
+    def card_data(self) -> dict[str, Any]:
+        """Return what the model card should say about this trainer's data, besides its size."""
+        return {}
+
     def _settings_to_record(self) -> dict[str, Any]:
         """Return what a checkpoint records of the run. A resumed run finds it in `_resumption.earlier`."""
         return self._resumption.now
