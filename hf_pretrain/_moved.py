@@ -1,4 +1,4 @@
-"""Keeps the import paths of earlier releases working.
+"""Keeps the import paths and hook names of earlier releases working. The package imports this before anything else.
 
 An old module path gives the very module that replaced it. A name that went elsewhere, or was renamed, is looked up
 when it is first used.
@@ -53,9 +53,11 @@ MOVED = {
     "formats.model_card": "hub.card",
     "formats.open_llama_settings": "runs.legacy.open_llama",
     "formats.publishable": "hub.snapshot",
+    "formats.publishable.CARD_NAME": "files.run_files:CARD_NAME",
     "formats.publishable.CURVES_NAME": "files.run_files:CURVES_NAME",
     "formats.publishable.count_weights": "formats.model_folder:count_weights",
     "formats.publishable.read_settings": "files.settings:read_settings",
+    "formats.publishable.require_model": "formats.model_folder:require_model",
     "formats.pushing": "hub.push",
     "formats.pushing.failure": "hub.push:push_error",
     "formats.rwkv_pth": "formats.rwkv4_pth",
@@ -73,9 +75,6 @@ MOVED = {
     "formats.uploading.may_pass": "hub.repository:is_retryable",
     "formats.weight_checks": "formats.reading",
     "formats.writing": "files.writing",
-    "formats.writing.CODE_FILES": "files.run_files:CODE_FILES",
-    "formats.writing.STALE_FILES": "files.run_files:STALE_FILES",
-    "formats.writing.STALE_TOKENIZER_FILES": "files.run_files:STALE_TOKENIZER_FILES",
     "ops.cpu_memory": "ops.cpu_runtime",
     "ops.cpu_products": "ops.cpu_matmul",
     "ops.cpu_threads": "ops.cpu_runtime",
@@ -137,8 +136,7 @@ MOVED = {
     "trainers.older_arguments": "runs.legacy.training_arguments",
     "trainers.parse_arguments": "runs.arguments:parse_arguments",
     "trainers.planning": "runs.planning",
-    "trainers.planning.job": "runs.planning.job",
-    "trainers.planning.job.read_job": "runs.planning.reading:read_job",
+    "trainers.planning.job": "runs.planning.reading",
     "trainers.planning.memory": "runs.planning.memory",
     "trainers.planning.memory.ENGINES": "runs.planning.memory:STRATEGIES",
     "trainers.planning.memory.Engine": "runs.planning.memory:Strategy",
@@ -147,18 +145,23 @@ MOVED = {
     "trainers.ppo": "trainers.rl.ppo",
     "trainers.ppo.buffer": "trainers.rl.ppo.buffer",
     "trainers.ppo.config": "trainers.rl.ppo.config",
-    "trainers.ppo.control": "trainers.rl.ppo.losses",
+    "trainers.ppo.control": "trainers.rl.ppo.algorithm",
     "trainers.ppo.distribution": "trainers.rl.distribution",
-    "trainers.ppo.epochs": "trainers.rl.meters",
-    "trainers.ppo.evaluation": "trainers.rl.ppo.evaluation",
-    "trainers.ppo.experience": "trainers.rl.ppo.sampling",
-    "trainers.ppo.heads": "trainers.rl.ppo.heads",
-    "trainers.ppo.layers": "trainers.rl.layers",
-    "trainers.ppo.losses": "trainers.rl.ppo.losses",
+    "trainers.ppo.epochs": "trainers.rl.ppo.buffer",
+    "trainers.ppo.evaluation": "trainers.rl.evaluation",
+    "trainers.ppo.experience": "trainers.rl.sampling",
+    "trainers.ppo.heads": "trainers.rl.precision",
+    "trainers.ppo.heads.CentredProduct": "trainers.rl.precision:CenteredLinear",
+    "trainers.ppo.heads.ValueHead": "trainers.rl.ppo.algorithm:ValueHead",
+    "trainers.ppo.layers": "trainers.rl.reference",
+    "trainers.ppo.layers.checkpointing_without_dropout": "trainers.rl.policy:_checkpointing_in_eval_mode",
+    "trainers.ppo.losses": "trainers.rl.ppo.algorithm",
+    "trainers.ppo.losses.kl_estimate": "trainers.rl.sampling:kl_estimate",
     "trainers.ppo.meters": "trainers.rl.meters",
     "trainers.ppo.patching": "fastpaths.patching",
-    "trainers.ppo.policy": "trainers.rl.ppo.policy",
-    "trainers.ppo.probes": "trainers.rl.layers",
+    "trainers.ppo.policy": "trainers.rl.policy",
+    "trainers.ppo.probes": "trainers.rl.reference",
+    "trainers.ppo.probes.agree": "trainers.rl.policy:_logits_agree",
     "trainers.ppo.prompt_set": "trainers.rl.prompts",
     "trainers.ppo.recipe": "runs.ppo",
     "trainers.ppo.recipe.command_line": "runs.ppo.command_line",
@@ -167,16 +170,21 @@ MOVED = {
     "trainers.ppo.recipe.summary": "runs.ppo.task",
     "trainers.ppo.recipe.task": "runs.ppo.task",
     "trainers.ppo.recipe.throughput": "runs.ppo.throughput",
-    "trainers.ppo.recipe.user_functions": "runs.ppo.task",
-    "trainers.ppo.reference": "trainers.rl.layers",
+    "trainers.ppo.recipe.user_functions": "runs.ppo.user_functions",
+    "trainers.ppo.reference": "trainers.rl.reference",
     "trainers.ppo.rewards": "trainers.rl.rewards",
+    "trainers.ppo.rewards.visiting": "trainers.rl.rewards:moved_to",
     "trainers.ppo.rollouts": "trainers.rl.rollouts",
-    "trainers.ppo.sampling": "trainers.rl.ppo.sampling",
+    "trainers.ppo.sampling": "trainers.rl.sampling",
     "trainers.ppo.scoring": "trainers.rl.scoring",
-    "trainers.ppo.setting_up": "trainers.rl.ppo.setting_up",
+    "trainers.ppo.setting_up": "trainers.rl.ppo.checks",
+    "trainers.ppo.setting_up.end_tokens": "trainers.rl.prompts:end_tokens",
+    "trainers.ppo.setting_up.longest_prompt": "trainers.rl.prompts:longest_prompt",
+    "trainers.ppo.setting_up.start_token": "trainers.rl.prompts:start_token",
     "trainers.ppo.team": "distributed.processes",
     "trainers.ppo.team.Team": "distributed.processes:ProcessGroup",
     "trainers.ppo.texts": "trainers.rl.rollouts",
+    "trainers.ppo.texts.Texts": "trainers.rl.rollouts:ResponseDecoder",
     "trainers.ppo.trainer": "trainers.rl.ppo.trainer",
     "trainers.presets": "runs.presets",
     "trainers.progress": "trainers.callbacks.progress",
@@ -184,9 +192,9 @@ MOVED = {
     "trainers.run": "runs.run",
     "trainers.run_card": "trainers.base.card",
     "trainers.run_folder": "runs.folder",
+    "trainers.run_folder.ADAPTER_FOLDER": "files.run_files:ADAPTER_FOLDER",
     "trainers.run_record": "runs.record",
-    "trainers.samples": "files.run_files",
-    "trainers.samples.SampleGeneration": "trainers.callbacks.samples:SampleGeneration",
+    "trainers.samples": "trainers.callbacks.samples",
     "trainers.schedule": "optim.schedules",
     "trainers.starting_point": "runs.starting_point",
     "trainers.tensor_parallel": "formats.llama_variants",
@@ -206,11 +214,6 @@ def keep_underscored_hooks(trainer: type) -> None:
         for name in spellings:
             if inspect.getattr_static(trainer, name, None) is not nearest:
                 setattr(trainer, name, nearest)
-
-
-def install() -> None:
-    """Make the old paths importable."""
-    sys.meta_path.insert(0, _Finder())
 
 
 class _Finder(MetaPathFinder):
@@ -253,3 +256,7 @@ class _ForwardingLoader(SourceFileLoader):
         if name not in self._attributes:
             raise AttributeError(f"module {self.name!r} has no attribute {name!r}")
         return pkgutil.resolve_name(self._attributes[name])
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _Finder())
