@@ -32,9 +32,9 @@ from hf_pretrain.fastpaths.own_loss import OwnLoss, examine_own_loss
 from hf_pretrain.fastpaths.patching import faster_products
 from hf_pretrain.fastpaths.probe import (
     Probe,
+    attempt,
     cannot_run_on_ids,
     objections_as_input_errors,
-    obstacle_to,
     require_causal,
     stop_rescaling,
 )
@@ -78,18 +78,14 @@ class Decoder:
         self._padding_id = getattr(self.bare.get_input_embeddings(), "padding_idx", None)
         self._filler_id = int(probe.input_ids[0, 0])
         self._step: ExitStack | None = None
-        self._logit_transform: Any = None
         stop_rescaling(self.bare)
         with probe.conditions(), without_cudnn_attention():
             # First, because tensor parallelism compares the first call's inputs, and a layout cannot be compared.
             self._failure_on_ids = require_causal(probe)
             self._own_loss = OwnLoss() if self._failure_on_ids else examine_own_loss(probe)
             self._attention = examine_attention(probe, self._own_loss.needs_mask)
-            self._loss_fallback_reason = obstacle_to(self._examine_loss, probe)
+            self._logit_transform, self._loss_fallback_reason = attempt(check_fused_loss, probe)
         self.has_router_loss = self._own_loss.needs_mask and not self._own_loss.covers_padding
-
-    def _examine_loss(self, probe: Probe) -> None:
-        self._logit_transform = check_fused_loss(probe)
 
     @contextmanager
     def through_backward(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ from hf_pretrain.data.rows import IGNORED_LABEL
 from hf_pretrain.fastpaths.batches import mask_for_loss_only
 from hf_pretrain.fastpaths.fused_loss import check_shift_labels, next_labels
 from hf_pretrain.fastpaths.internals import has_assigned_loss_function
-from hf_pretrain.fastpaths.probe import PROBE_LENGTHS, Obstacle, Probe, obstacle_to
+from hf_pretrain.fastpaths.probe import PROBE_LENGTHS, Obstacle, Probe, attempt, obstacle_to
 from hf_pretrain.ops.linear_cross_entropy import summed_cross_entropy
 from hf_pretrain.ops.transfers import host_copy, upload
 
@@ -74,10 +74,12 @@ def examine_own_loss(probe: Probe) -> OwnLoss:
         return OwnLoss(None, has_router_loss)
     if labels is LabelConvention.SHIFTED_BY_MODEL and obstacle_to(check_shift_labels, probe) is None:
         labels = LabelConvention.SHIFT_LABELS
-    needs_mask = _padding_has_gradient(probe, OwnLoss(labels), masked=False)
+    needs_mask, _ = attempt(_padding_has_gradient, probe, OwnLoss(labels), False)
+    if not needs_mask:
+        return OwnLoss(labels, has_router_loss)
     with mask_for_loss_only(probe.bare, packed=False):
-        covers_padding = needs_mask and _padding_has_gradient(probe, OwnLoss(labels), masked=True)
-    return OwnLoss(labels, needs_mask or has_router_loss, covers_padding)
+        covers_padding, _ = attempt(_padding_has_gradient, probe, OwnLoss(labels), True)
+    return OwnLoss(labels, needs_mask=True, covers_padding=bool(covers_padding))
 
 
 def _find_label_convention(probe: Probe) -> LabelConvention | None:
@@ -113,17 +115,11 @@ def _check_label_convention(probe: Probe, start: nn.Module, convention: LabelCon
 
 
 def _padding_has_gradient(probe: Probe, loss: OwnLoss, masked: bool) -> bool:
-    """Whether the loss depends on the probe's second document, when that is made the padding."""
-    length, found = PROBE_LENGTHS[0], []
-
-    def differentiate() -> None:
-        real = torch.arange(sum(PROBE_LENGTHS), device=probe.device)[None] < length
-        labels = probe.input_ids.masked_fill(~real, IGNORED_LABEL)
-        inputs = {"attention_mask": real.long()} if masked else {}
-        with probe.graph_from(probe.bare.get_input_embeddings()) as embedded:
-            mean, _ = loss.mean(probe, inputs, labels, next_labels(labels), label_smoothing=0.0)
-        gradient = probe.gradient_by_token(mean, embedded)
-        found.append(bool(gradient[:, length:].any()))
-
-    obstacle_to(differentiate)
-    return any(found)
+    """Whether the loss depends on the probe's second document when that is padding, which a mask marks if `masked`."""
+    length = PROBE_LENGTHS[0]
+    real = torch.arange(sum(PROBE_LENGTHS), device=probe.device)[None] < length
+    labels = probe.input_ids.masked_fill(~real, IGNORED_LABEL)
+    inputs = {"attention_mask": real.long()} if masked else {}
+    with probe.graph_from(probe.bare.get_input_embeddings()) as embedded:
+        mean, _ = loss.mean(probe, inputs, labels, next_labels(labels), label_smoothing=0.0)
+    return bool(probe.gradient_by_token(mean, embedded)[:, length:].any())

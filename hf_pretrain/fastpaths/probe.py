@@ -19,33 +19,32 @@ _KERNEL_PACKAGES = ("hf_pretrain.ops.", "triton.", "liger_kernel.")
 _PREFIX = PROBE_LENGTHS[0]  # The tokens whose logits must not depend on the rest.
 _LEAK_TOLERANCE = 1e-5  # A causal convolution by FFT leaves this much. Attention and recurrences leave exactly zero.
 # Each setting that makes some model causal, with the value that does.
-_CAUSAL_SETTINGS = {
-    "is_decoder": True,
-    "is_causal": True,
-    "causal": True,
-    "use_bidirectional_attention": False,
-}
+_CAUSAL_SETTINGS = {"is_decoder": True, "is_causal": True, "causal": True, "use_bidirectional_attention": False}
 
 
 class Obstacle(Exception):
     """Raised by a check when a fast path cannot be shown exact. The message reads on from the model's name."""
 
 
-def obstacle_to(check: Callable[..., object], *args: Any) -> str | None:
-    """Run `check(*args)`, and return why it failed, or None if it passed.
+def attempt(check: Callable[..., Any], *args: Any) -> tuple[Any, str | None]:
+    """Run `check(*args)`, and return its result and None, or else None and why it failed.
 
     Any exception counts as a reason, since a model may raise anything when it is run in a way that it does not expect.
     A failure of a kernel or of the device is raised instead, because falling back would hide it.
     """
     try:
-        check(*args)
+        return check(*args), None
     except Obstacle as reason:
-        return str(reason)
+        return None, str(reason)
     except Exception as error:
         if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or _arose_in_a_kernel(error):
             raise
-        return f"fails in a trial with {type(error).__name__}: {error}"
-    return None
+        return None, f"fails in a trial with {type(error).__name__}: {error}"
+
+
+def obstacle_to(check: Callable[..., object], *args: Any) -> str | None:
+    """Return why `check(*args)` fails, or None if it passes."""
+    return attempt(check, *args)[1]
 
 
 def _arose_in_a_kernel(error: Exception) -> bool:
@@ -158,11 +157,10 @@ def require_causal(probe: Probe) -> str | None:
     Returns:
         Why the model cannot run on token ids alone, in which case it was not checked, or else None.
     """
-    leaks: list[bool] = []
-    failure = obstacle_to(lambda: leaks.append(_gradient_leaks(probe)))
+    leaks, failure = attempt(_gradient_leaks, probe)
     if failure is not None:
-        failure = obstacle_to(lambda: leaks.append(_values_leak(probe)))
-    if any(leaks):
+        leaks, failure = attempt(_values_leak, probe)
+    if leaks:
         advice = _how_to_make_causal(probe.bare.config.get_text_config())
         raise InputError(f"{type(probe.bare).__name__} is not causal: its predictions depend on later tokens. {advice}")
     return failure

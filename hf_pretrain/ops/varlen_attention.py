@@ -57,17 +57,9 @@ def varlen_attention(
         (queries, heads, the value's head size).
     """
     size = _padded_size(max(query.shape[-1], value.shape[-1]))
-    output, _, _ = _call(
-        *(_pad_head(tensor, size) for tensor in (query, key, value)),
-        query_offsets.bounds.to(query.device),
-        key_offsets.bounds.to(query.device),
-        query_offsets.longest,
-        key_offsets.longest,
-        dropout,
-        causal,
-        scale,
-        window,
-    )
+    states = [_pad_head(tensor, size) for tensor in (query, key, value)]
+    bounds = query_offsets.bounds.to(query.device), key_offsets.bounds.to(query.device)
+    output, _, _ = _call(*states, *bounds, query_offsets.longest, key_offsets.longest, dropout, causal, scale, window)
     return output[..., : value.shape[-1]]
 
 
@@ -95,17 +87,14 @@ def _device_fallback_reason(device: torch.device, needs_much_shared_memory: bool
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
     """Keep SDPA from choosing cuDNN, which builds a plan, for up to a second, for each shape that it meets."""
-    enabled = torch.backends.cuda.cudnn_sdp_enabled()
-    others = (
-        torch.backends.cuda.flash_sdp_enabled(),
-        torch.backends.cuda.mem_efficient_sdp_enabled(),
-        torch.backends.cuda.math_sdp_enabled(),
-    )
-    torch.backends.cuda.enable_cudnn_sdp(enabled and not any(others))  # A caller may have left it the only choice.
+    cuda = torch.backends.cuda
+    enabled = cuda.cudnn_sdp_enabled()
+    has_other_choice = cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.math_sdp_enabled()
+    cuda.enable_cudnn_sdp(enabled and not has_other_choice)
     try:
         yield
     finally:
-        torch.backends.cuda.enable_cudnn_sdp(enabled)
+        cuda.enable_cudnn_sdp(enabled)
 
 
 def _padded_size(size: int) -> int:
@@ -141,17 +130,10 @@ def _forward(
     longest_key: Tensor, dropout: float, causal: bool, scale: float, window: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Return the output, each query's log-sum-exp (heads, queries), and the generator state for dropout."""
+    sequences = query_bounds, key_bounds, int(longest_query), int(longest_key)
     output, logsumexp, rng_state, _, _ = torch.ops.aten._flash_attention_forward(
-        *map(_aligned, (query, key, value)),
-        query_bounds,
-        key_bounds,
-        int(longest_query),
-        int(longest_key),
-        dropout,
-        causal,
-        False,  # return_debug_mask
-        **_kernel_options(scale, window),
-    )
+        *map(_aligned, (query, key, value)), *sequences, dropout, causal, False, **_kernel_options(scale, window)
+    )  # The False is `return_debug_mask`.
     return output.contiguous(), logsumexp, rng_state
 
 
@@ -162,18 +144,11 @@ def _gradients(
     causal: bool, scale: float, window: int | None,
 ) -> list[Tensor]:  # fmt: skip
     """Return the gradients of query, key and value."""
+    states = map(_aligned, (grad, query, key, value, output))
+    sequences = query_bounds, key_bounds, int(longest_query), int(longest_key)
+    unused = rng_state.new_empty(0)
     gradients = torch.ops.aten._flash_attention_backward(
-        *map(_aligned, (grad, query, key, value, output)),
-        logsumexp,
-        query_bounds,
-        key_bounds,
-        int(longest_query),
-        int(longest_key),
-        dropout,
-        causal,
-        rng_state,
-        rng_state.new_empty(0),  # unused
-        **_kernel_options(scale, window),
+        *states, logsumexp, *sequences, dropout, causal, rng_state, unused, **_kernel_options(scale, window)
     )
     return [gradient.contiguous() for gradient in gradients]
 

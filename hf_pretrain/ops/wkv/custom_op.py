@@ -20,15 +20,9 @@ Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
 
 @torch.library.custom_op("hf_pretrain::wkv", mutates_args=())
 def fused_wkv(
-    decay: Tensor,
-    bonus: Tensor,
-    key: Tensor,
-    value: Tensor,
-    state: Tensor,
-    mask: Tensor | None,
-    reset: Tensor | None,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor]:
+    decay: Tensor, bonus: Tensor, key: Tensor, value: Tensor, state: Tensor,
+    mask: Tensor | None, reset: Tensor | None, backend: str,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Return the output, the new state and the checkpoints. `decay`, `bonus` and `state` are fp32."""
     output, new_state, checkpoints = results = _allocate_results(decay, bonus, key, value, state)
     if key.numel() == 0:
@@ -41,17 +35,9 @@ def fused_wkv(
 
 @torch.library.custom_op("hf_pretrain::wkv_backward", mutates_args=())
 def fused_wkv_backward(
-    decay: Tensor,
-    bonus: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    reset: Tensor | None,
-    checkpoints: Tensor,
-    grad_output: Tensor,
-    grad_new_state: Tensor,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    decay: Tensor, bonus: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, reset: Tensor | None,
+    checkpoints: Tensor, grad_output: Tensor, grad_new_state: Tensor, backend: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """Return the gradients of `decay`, `bonus`, `key`, `value` and `state`."""
     grad_decay, grad_bonus, grad_key, grad_value, grad_state = gradients = _allocate_gradients(decay, bonus, key, value)
     if key.numel() == 0:
@@ -75,13 +61,8 @@ def _allocate_gradients(
     decay: Tensor, bonus: Tensor, key: Tensor, value: Tensor, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     batch, _time, channels = key.shape
-    return (
-        decay.new_empty(channels),
-        bonus.new_empty(channels),
-        key.new_empty(key.shape),
-        value.new_empty(value.shape),
-        decay.new_empty(batch, 3, channels),
-    )
+    grad_decay, grad_bonus, grad_key, grad_value = (each.new_empty(each.shape) for each in (decay, bonus, key, value))
+    return grad_decay, grad_bonus, grad_key, grad_value, decay.new_empty(batch, 3, channels)
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
