@@ -18,6 +18,8 @@ from hf_pretrain.files.guesswork import find_records
 from hf_pretrain.files.text import find_fault
 
 Prompt = dict[str, Any]
+# Numbered items, a function that decodes one, and what an error calls an item, such as "line".
+_Items = tuple[Iterable[tuple[int, Any]], Callable[[Any], Any], str]
 
 # The fields that may hold the prompt, in order of preference.
 _USUAL_FIELDS = ("prompt", "query", "question", "instruction", "text")
@@ -72,10 +74,8 @@ def _read_shard(
             raise InputError(f"{shard.name}, {unit} {number}: {fault}") from None
 
 
-def _entries(
-    shard: Shard, field: str | None, encoding: str | None
-) -> tuple[Iterable[tuple[int, Any]], Callable[[Any], Any], str]:
-    """Return the numbered items, a function that decodes one, and what an error calls an item, such as "line"."""
+def _entries(shard: Shard, field: str | None, encoding: str | None) -> _Items:
+    """Open a file or dataset with the reader for its format."""
     if not isinstance(shard.origin, Path):
         return enumerate(shard.origin, 1), dict, "row"
     if data_suffix(shard.origin) in (".csv", ".tsv"):

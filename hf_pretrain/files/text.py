@@ -6,12 +6,11 @@ gzip and zstd files are known by their signatures, and are unpacked while readin
 import codecs
 import contextlib
 import io
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError
 
 DAMAGED_ARCHIVE = "the archive is cut short or damaged. Copy it again."
 
@@ -28,7 +27,6 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-_CODE_FENCE = re.compile(r"\A(\s*)```\w* *$(.*)^```\s*\Z", re.DOTALL | re.MULTILINE)
 _HEAD_BYTES = 4096
 _CHUNK_CHARACTERS = 1 << 18
 
@@ -44,16 +42,6 @@ def read_chunks(path: Path, encoding: str | None = None) -> Iterator[str]:
                 raise InputError(f"{path}, line {line}: {cause}")
             line += chunk.count("\n")
             yield chunk
-
-
-def read_text(path: Path) -> str:
-    """A file of settings, less any code fence that was pasted with it. No option names such a file's encoding."""
-    with open_text(path) as file:
-        text = file.read()
-    if fault := find_fault(text):
-        line = text.count("\n", 0, fault[0]) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 or UTF-16 text. Save the file as UTF-8.")
-    return _CODE_FENCE.sub(r"\1\2", text)
 
 
 def find_fault(text: str) -> tuple[int, str] | None:
@@ -72,7 +60,7 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     Bytes that do not decode raise nothing here, so the caller must check what it reads with `find_fault`.
     """
     try:
-        encoding = _choose_encoding(path, read_head(path), encoding)
+        encoding = _choose_encoding(read_head(path), "utf-8" if encoding is None else encoding)
         with io.TextIOWrapper(_open_bytes(path), encoding, errors="hf_pretrain.mark") as text:
             yield text
     except OSError as error:
@@ -105,24 +93,12 @@ def _open_bytes(path: Path) -> BinaryIO:
     return path.open("rb")
 
 
-def _choose_encoding(path: Path, head: bytes, requested: str | None) -> str:
-    if requested is not None:
-        try:
-            b"a".decode(requested, errors="ignore")
-        except LookupError:
-            raise InputError(f"--encoding {requested}: no such encoding. Try utf-8, cp1252 or gb18030.") from None
-    if marked := marked_encoding(head):
-        return marked
-    if requested is not None:
-        # Without a mark these two would refuse to choose a byte order.
-        return {"utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(codecs.lookup(requested).name, requested)
-    for encoding, high_bytes in [("utf-16-le", head[1::2]), ("utf-16-be", head[::2])]:
-        if high_bytes.count(0) > 0.6 * len(high_bytes) and _is_prose(head.decode(encoding, errors="ignore")):
-            notify_once(f"{path} has no byte-order mark and is read as {encoding}.")
-            return encoding
-    return "utf-8"
-
-
-def _is_prose(text: str) -> bool:
-    """Tells UTF-16 from an array of small 16-bit numbers, such as a file of token ids."""
-    return all(character >= " " or character in "\t\n\r\f" for character in text)
+def _choose_encoding(head: bytes, requested: str) -> str:
+    """Return the encoding that a byte-order mark names, or else `requested`, which must be a text encoding."""
+    try:
+        b"a".decode(requested, errors="ignore")
+    except LookupError:
+        raise InputError(f"--encoding {requested}: no such encoding. Try utf-8, cp1252 or gb18030.") from None
+    # Without a mark, these two would refuse to choose a byte order.
+    unmarked = {"utf-16": "utf-16-le", "utf-32": "utf-32-le"}.get(codecs.lookup(requested).name, requested)
+    return marked_encoding(head) or unmarked

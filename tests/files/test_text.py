@@ -7,6 +7,7 @@ import pytest
 from hf_pretrain import InputError
 from hf_pretrain.files.guesswork import guess_encoding
 from hf_pretrain.files.text import read_chunks
+from tests.test_imports import PACKAGE, imports_of
 
 TEXT = "Où est le café ?\n\nIci, à côté.\n" * 20_000  # Longer than one chunk.
 
@@ -51,3 +52,23 @@ def test_archives_are_read_whole_or_refused(compress, tmp_path):
 def test_what_is_not_text_is_refused(data, encoding, message, tmp_path):
     with pytest.raises(InputError, match=message):
         read(tmp_path, data, encoding)
+
+
+def test_plain_reading_makes_no_guess(tmp_path):
+    (tmp_path / "text").write_bytes(TEXT.encode("utf-16-le"))
+    with pytest.raises(InputError, match=r"line 1: .*--encoding"):
+        next(read_chunks(tmp_path / "text"))
+
+
+def test_no_new_reader_guesses():
+    """This list may shrink, but not grow."""
+    importers = {
+        path.relative_to(PACKAGE).as_posix()
+        for path in PACKAGE.rglob("*.py")
+        if any(name.startswith("hf_pretrain.files.guesswork") for name in imports_of(path))
+    }
+    assert importers == {
+        *("data/cells/dictionary_files.py", "data/cells/gene_matching.py", "data/cells/matrix_market.py"),
+        *("data/prompts.py", "data/text/file_formats.py", "data/text/long_text.py"),
+        *("distributed/deepspeed_files.py", "files/settings.py", "hub/push.py"),
+    }
