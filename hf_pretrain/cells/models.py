@@ -67,19 +67,15 @@ def load_cell_model(
 
     With `new_head`, that is allowed for the parts above the encoder, which are then initialised afresh.
     """
+    location = _path_or_hub_name(name)
+    # With `use_kernels`, transformers would download code from the Hub on a GPU, and fail offline.
+    # Mismatched sizes are reported below, with the other mismatches.
+    keywords |= {"use_kernels": False, "ignore_mismatched_sizes": True, "output_loading_info": True}
     with explained(f"{name}: cannot read the weights"):
-        model, report = model_class.from_pretrained(
-            _path_or_hub_name(name),
-            config=config,
-            dtype=torch.float32,
-            use_kernels=False,  # On a GPU, transformers would download code from the Hub, and fail offline.
-            ignore_mismatched_sizes=True,  # Reported below, with the other mismatches.
-            output_loading_info=True,
-            **keywords,
-        )
+        model, report = model_class.from_pretrained(location, config=config, dtype=torch.float32, **keywords)
     # After a sharded load, transformers would save the norms under their legacy names, gamma and beta.
     vars(model).pop("_weight_conversions", None)
-    complete_loading_report(report, model, _path_or_hub_name(name))
+    complete_loading_report(report, model, location)
     heads = _HEADS if new_head else ()
     require_fit(
         name,

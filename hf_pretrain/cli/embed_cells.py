@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     import numpy as np
     from transformers import BertForSequenceClassification, BertModel
 
-    from hf_pretrain.cells.embeddings import check_mode_and_layer, embed_cells, principal_components
+    from hf_pretrain.cells.embeddings import CountsSource, check_mode_and_layer, embed_cells, principal_components
     from hf_pretrain.cells.models import load_cell_model, read_cell_config, read_cell_vocabulary
     from hf_pretrain.cells.outputs import add_results, cell_table, draw_cells, require_anndata, write_embeddings
     from hf_pretrain.files.writing import check_destination, move_into_place, staging_for
@@ -85,8 +85,8 @@ def run(args: argparse.Namespace) -> None:
         draw_cells(staged / picture.name, points[embedded], shares, table[color_by][embedded] if color_by else None)
         move_into_place(staged, output.parent, stale=())
 
-    if report := getattr(source, "report", None):
-        print(report)
+    if isinstance(source, CountsSource):
+        print(source.corpus.report)
     if dropped := np.count_nonzero(~embedded):
         notify_once(f"Cells without an embedding: {dropped:,}. Their rows hold NaN, and obs['embedded'] is False.")
     print(f"Wrote {output}: {len(embeddings):,} cells by {embeddings.shape[1]:,} dimensions.\nPicture: {picture}")
@@ -94,8 +94,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _open_source(args: argparse.Namespace, vocabulary: Any, max_length: int, output: Path, scratch: Path) -> Any:
     """Return a `DatasetSource` or a `CountsSource`, depending on what the inputs are."""
+    from hf_pretrain.cells.embeddings import CountsSource, DatasetSource
     from hf_pretrain.data.cells.inputs import find_count_files
-    from hf_pretrain.data.cells.sources import CountsSource, DatasetSource
     from hf_pretrain.data.cells.tokenized import open_tokenized, tokenized_folder
 
     options = CountOptions.among(vars(args))

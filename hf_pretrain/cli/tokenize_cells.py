@@ -15,14 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max_length", type=int, help="Maximum tokens in a cell. Default: --vocabulary's, or 2048 (4096 with <cls>)."
     )
-    parser.add_argument(
-        "--attributes",
-        metavar="NAME[=NEW]",
-        nargs="+",
-        action="extend",
-        default=[],
-        help="Cell attributes to keep as columns. The attribute source_file names each cell's file.",
-    )
+    kept = "Cell attributes to keep as columns. The attribute source_file names each cell's file."
+    parser.add_argument("--attributes", metavar="NAME[=NEW]", nargs="+", action="extend", default=[], help=kept)
     group = add_vocabulary_arguments(parser, "With none given, a vocabulary and medians are fitted to the cells.")
     group.add_argument("--vocabulary", metavar="DIR", help="Use the token ids and medians of a saved model or dataset.")
     group.add_argument("--cls_and_eos", action="store_true", help="Add V2's <cls> and <eos> to a fitted vocabulary.")

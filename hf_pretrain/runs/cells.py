@@ -11,19 +11,12 @@ from transformers.hf_argparser import HfArg
 from transformers.utils.logging import disable_progress_bar
 
 from hf_pretrain.cells.models import load_cell_model, read_cell_config, read_cell_vocabulary
+from hf_pretrain.data.cells import tokenized
 from hf_pretrain.data.cells.inputs import find_count_files
 from hf_pretrain.data.cells.matrix_market import COMPANION
-from hf_pretrain.data.cells.simulation import write_simulated_cells
 from hf_pretrain.data.cells.splits import label_cells, split_cells
-from hf_pretrain.data.cells.tokenized import (
-    TokenizedCells,
-    count_longer,
-    cut_batches,
-    open_tokenized,
-    tokenized_folder,
-    write_dataset,
-)
-from hf_pretrain.data.cells.tokenizing import check_max_length, tokenize_cells
+from hf_pretrain.data.cells.tokenized import TokenizedCells, open_tokenized, tokenized_folder
+from hf_pretrain.data.cells.tokenizing import check_max_length, tokenize_cells, write_simulated_cells
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary, require_medians
 from hf_pretrain.distributed.processes import first_process_first
 from hf_pretrain.errors import InputError, notify_once
@@ -138,14 +131,14 @@ def _load(
 ) -> TokenizedCells:
     """Open, tokenize or simulate the cells of `inputs`, and cut them to `options.max_length`."""
     if inputs:
-        folder = tokenized_folder(inputs, options) or _tokenized(inputs, options, vocabulary, attributes)
+        folder = tokenized_folder(inputs, options) or _tokenize_into_cache(inputs, options, vocabulary, attributes)
     else:
-        folder = _simulated(vocabulary, options.cls_and_eos)
+        folder = _simulate_into_cache(vocabulary, options.cls_and_eos)
     cells = open_tokenized(folder, vocabulary, is_explicit=bool(options.token_dictionary))
     return _cut(cells, folder, options.max_length)
 
 
-def _simulated(vocabulary: GeneVocabulary | None, cls_and_eos: bool) -> Path:
+def _simulate_into_cache(vocabulary: GeneVocabulary | None, cls_and_eos: bool) -> Path:
     """Return the cached folder of simulated cells."""
     cls_and_eos = cls_and_eos if vocabulary is None else vocabulary.cls_id is not None
 
@@ -160,7 +153,7 @@ def _simulated(vocabulary: GeneVocabulary | None, cls_and_eos: bool) -> Path:
     return folder
 
 
-def _tokenized(
+def _tokenize_into_cache(
     inputs: list[str], options: CellOptions, vocabulary: GeneVocabulary | None, attributes: Sequence[str]
 ) -> Path:
     """Return the cached folder of these files' tokenized cells."""
@@ -186,13 +179,13 @@ def _tokenized(
 
 def _cut(cells: TokenizedCells, folder: Path, max_length: int) -> TokenizedCells:
     """Return the cells, or a cached copy cut to `max_length` if any is longer."""
-    longer = count_longer(cells.dataset, max_length)
+    longer = tokenized.count_longer(cells.dataset, max_length)
     if not longer:
         return cells
     check_max_length(max_length, cls_and_eos=cells.vocabulary.cls_id is not None)
 
     def write(entry: Path) -> cache.Summary:
-        write_dataset(cut_batches(cells.dataset, max_length, cells.vocabulary.eos_id), entry)
+        tokenized.write_dataset(tokenized.cut_batches(cells.dataset, max_length, cells.vocabulary.eos_id), entry)
         return {}
 
     notify_once(f"{folder}: {longer:,} cells are cut to --max_length {max_length}, in a copy in the cache.")

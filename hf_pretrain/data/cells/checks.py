@@ -16,8 +16,7 @@ import torch
 from datasets import Dataset
 from transformers import PreTrainedConfig
 
-from hf_pretrain.data.cells.dictionary_files import DataUnpickler, is_pickle
-from hf_pretrain.data.cells.vocabulary import GeneVocabulary
+from hf_pretrain.data.cells.vocabulary import GeneVocabulary, is_pickle, read_pickle
 from hf_pretrain.errors import InputError, notify_once
 
 _MOST_TOKENS_READ = 2**27
@@ -96,13 +95,8 @@ def check_lengths_file(file: str | os.PathLike[str], lengths: np.ndarray) -> Non
     """Give a notice if a pickled list differs from `lengths`. The original trainer grouped cells by that list."""
     path = Path(file).expanduser()
     is_pickle(path)  # Raises for a file that is unreadable, too large or a Git LFS pointer.
-    with path.open("rb") as stream:
-        try:
-            listed = np.fromiter(DataUnpickler(stream).load(), np.int64)
-        except Exception as error:  # A damaged pickle can raise nearly anything.
-            raise InputError(
-                f"{path}: not a pickled list of lengths: {error}. Leave example_lengths_file out: it is not needed."
-            ) from None
+    advice = "Leave example_lengths_file out: it is not needed."
+    listed = read_pickle(path, "a pickled list of lengths", advice, lambda data: np.fromiter(data, np.int64))
     if len(listed) != len(lengths):
         problem = f"has {len(listed):,} lengths for {len(lengths):,} cells"
     elif (listed == lengths).all():

@@ -1,18 +1,17 @@
 """Reads many files as one stream of cells, with their counts and attributes, and counts all that is dropped."""
 
-import contextlib
 import os
 from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from hf_pretrain.data.cells.count_file import Column, CountFile, reading
+from hf_pretrain.data.cells.count_file import Block, Column, CountFile, reading
 from hf_pretrain.data.cells.gene_matching import GeneMatcher, check_overlap
 from hf_pretrain.data.cells.inputs import open_counts
-from hf_pretrain.data.cells.matrices import Block
 from hf_pretrain.data.cells.ranking import RankedCells, Ranker, sum_by_gene
 from hf_pretrain.data.cells.report import TokenizingReport, progress_bar
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
@@ -38,6 +37,9 @@ class Counts(NamedTuple):
     """(entries,): the total count of each entry's cell, over known and unknown genes."""
 
 
+_CountBlocks = Generator[Counts, None, None]
+
+
 class CellCorpus:
     """The cells of several files. Call `check` once, and then `read` or `rank` for each pass over the counts.
 
@@ -49,35 +51,31 @@ class CellCorpus:
     def __init__(self, paths: list[Path], options: CountOptions, known: Collection[str] | None, scratch: Path) -> None:
         self.paths, self.options, self.scratch = paths, options, scratch
         self.filter_column = None if options.no_filter else options.filter_column
-        self.matcher = GeneMatcher(known, options.gene_names, options.gene_aliases, options.gene_column)
+        self.matcher = GeneMatcher(known, options)
         self.genes: set[str] = set()
-        self.size = 0
+        self.size, self.report = 0, TokenizingReport(files=len(paths))
 
-    def open(self, path: Path) -> contextlib.AbstractContextManager[CountFile]:
+    def open(self, path: Path) -> AbstractContextManager[CountFile]:
         return open_counts(path, self.options.layer, self.options.fractional_counts)
 
-    def check(self, attributes: "CellAttributes", report: TokenizingReport) -> None:
+    def check(self, attributes: "CellAttributes") -> None:
         """Raise the errors that can be found without reading the counts, and collect `genes` and `size`."""
         with progress_bar("Checking", len(self.paths), "files") as progress:
             for path in self.paths:
-                self._check_file(path, attributes, report)
+                self._check_file(path, attributes)
                 progress.update()
 
-    def read(
-        self, activity: str | None, numbers: Mapping[str, int], report: TokenizingReport
-    ) -> Generator[Counts, None, None]:
+    def read(self, activity: str | None, numbers: Mapping[str, int], report: TokenizingReport) -> _CountBlocks:
         """Yield the counts of the cells that pass the filter, in blocks, and add what is dropped to `report`.
 
         Args:
             activity: The label of the progress bar, or None for no bar.
             numbers: The genes to keep, and the number that each gets in the entries.
         """
+        fractional = self.options.fractional_counts
         with progress_bar(activity, self.size, "cells") as progress:
             for path in self.paths:
-                with (
-                    self.open(path) as file,
-                    contextlib.closing(file.blocks(self.scratch, self.options.fractional_counts)) as blocks,
-                ):
+                with self.open(path) as file, closing(file.blocks(self.scratch, fractional)) as blocks:
                     column_numbers = np.array([numbers.get(gene, -1) for gene in self.matcher.match(file)])
                     for block in blocks:
                         counts = self._filter_block(file, block, column_numbers, report)
@@ -85,13 +83,13 @@ class CellCorpus:
                             yield counts
                         progress.update(block.stop - block.start)
 
-    def rank(
-        self, activity: str | None, ranker: Ranker, report: TokenizingReport
-    ) -> Generator[tuple[CountFile, RankedCells], None, None]:
+    def rank(self, activity: str | None, ranker: Ranker) -> Generator[tuple[CountFile, RankedCells], None, None]:
         """Yield blocks of tokenized cells with their file, and complete `report`. It is an error if there are none."""
+        report = self.report
+        report.max_length = ranker.max_length
         report.known_genes = len(self.genes.intersection(ranker.token_ids))
         report.unknown_genes = len(self.genes) - report.known_genes
-        with contextlib.closing(self.read(activity, ranker.token_ids, report)) as blocks:
+        with closing(self.read(activity, ranker.token_ids, report)) as blocks:
             for file, entries, _ in blocks:
                 ranked = ranker.rank(entries)
                 report.cells += len(ranked.cells)
@@ -101,7 +99,7 @@ class CellCorpus:
                 yield file, ranked
         report.require_cells(report.cells)
 
-    def _check_file(self, path: Path, attributes: "CellAttributes", report: TokenizingReport) -> None:
+    def _check_file(self, path: Path, attributes: "CellAttributes") -> None:
         with self.open(path) as file:
             cells, columns = file.matrix.shape
             if not cells or not columns:
@@ -119,8 +117,8 @@ class CellCorpus:
             )
         self.genes |= genes
         self.size += cells
-        report.other_features += columns - len(named)
-        report.repeated_columns += len(named) - len(genes)
+        self.report.other_features += columns - len(named)
+        self.report.repeated_columns += len(named) - len(genes)
 
     def _filter_block(self, file: CountFile, block: Block, numbers: np.ndarray, report: TokenizingReport) -> Counts:
         """Drop the cells that fail the filter and the genes numbered -1, and count both in `report`."""
@@ -154,9 +152,7 @@ class CellAttributes:
             wanted = {name: name for name in wanted}
         for name, column in wanted.items():
             if not column or [*_RESERVED_COLUMNS, *wanted.values()].count(column) > 1:
-                raise InputError(
-                    f"attribute {name}: the name {column!r} is not free. Rename it, as in {name}=my_{name}."
-                )
+                raise InputError(f"attribute {name}: the name {column!r} is not free. Rename it: {name}=my_{name}.")
         self._sources = {column: name for name, column in wanted.items()}
         self._folder = os.path.commonpath([path.absolute().parent for path in paths])
         self.types: dict[str, pa.DataType] = {"cell_name": pa.string()}

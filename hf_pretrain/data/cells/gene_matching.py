@@ -5,8 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from hf_pretrain.data.cells.count_file import CountFile
-from hf_pretrain.data.cells.dictionary_files import DictionarySource, is_pickle, read_dictionary
+from hf_pretrain.data.cells.vocabulary import DictionarySource, is_pickle, read_dictionary
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.files.count_options import CountOptions
 from hf_pretrain.files.guesswork import read_gene_table
 
 # An Ensembl id. It may follow Cell Ranger's genome prefix, and be followed by a version, GENCODE's suffix for a copy on
@@ -28,22 +29,13 @@ class GeneMatcher:
 
     Args:
         known: The vocabulary's genes. With None, a vocabulary is still to be fitted, and any gene is accepted.
-        gene_names: A table from symbols to ids.
-        gene_aliases: A table from other ids to ids.
-        gene_column: The column of labels to use. By default, the one that matches best.
+        options: Name the tables of symbols and aliases, and the column of labels. By default the best one is used.
     """
 
-    def __init__(
-        self,
-        known: Collection[str] | None,
-        gene_names: DictionarySource | None = None,
-        gene_aliases: DictionarySource | None = None,
-        gene_column: str | None = None,
-    ) -> None:
-        self.known = known
-        self._names = _read_names(gene_names, "gene_names", known or ())
-        self._aliases = _read_names(gene_aliases, "gene_aliases", known or ())
-        self._column = gene_column
+    def __init__(self, known: Collection[str] | None, options: CountOptions) -> None:
+        self.known, self._column = known, options.gene_column
+        self._names = _read_names(options.gene_names, "gene_names", known or ())
+        self._aliases = _read_names(options.gene_aliases, "gene_aliases", known or ())
         self._last: tuple[Mapping[str, list[str]], list[str]] | None = None
 
     def match(self, file: CountFile) -> list[str]:

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from hf_pretrain.data.cells.count_file import MAIN_LAYER, Column, CountFile, Layer, choose_layer, reading
-from hf_pretrain.data.cells.matrices import CompressedMatrix, DenseMatrix, Matrix
+from hf_pretrain.data.cells import count_file
+from hf_pretrain.data.cells.count_file import MAIN_LAYER, Column, CompressedMatrix, CountFile, DenseMatrix, Layer
 from hf_pretrain.errors import InputError
 
 _LOOM_CELL_NAMES = ("CellID", "obs_names", "cell_name", "cell_id", "barcode", "Barcode", "index")
@@ -31,7 +31,7 @@ def open_hdf5(path: Path, layer: str | None, fractional_counts: bool) -> Iterato
     except ImportError:
         raise InputError(f"{path}: reading it needs h5py. Run `pip install 'hf_pretrain[cells]'`.") from None
     with contextlib.ExitStack() as stack:
-        with reading(path):
+        with count_file.reading(path):
             file = stack.enter_context(h5py.File(path, "r"))
             if "obs" in file and "var" in file:
                 layers, names, attributes = _read_h5ad(file)
@@ -39,7 +39,7 @@ def open_hdf5(path: Path, layer: str | None, fractional_counts: bool) -> Iterato
                 layers, names, attributes = _read_loom(file)
             else:
                 layers, names, attributes = _read_10x(file, path, layer)
-            matrix, gene_labels = choose_layer(path, layers, layer, fractional_counts)
+            matrix, gene_labels = count_file.choose_layer(path, layers, layer, fractional_counts)
             if {len(labels) for labels in gene_labels.values()} != {matrix.shape[1]}:
                 raise InputError(f"{path}: does not name each of its {matrix.shape[1]:,} genes. Export it again.")
         yield CountFile(path, matrix, gene_labels, names, attributes)
@@ -58,7 +58,7 @@ def _read_h5ad(file: Any) -> _Contents:
     return layers, next(iter(cells.values())), cells
 
 
-def _h5ad_matrix(node: Any) -> Matrix:
+def _h5ad_matrix(node: Any) -> count_file.Matrix:
     """Wrap an AnnData matrix, which is a dataset if dense and a group if sparse."""
     if not _is_group(node):
         return DenseMatrix(node, cells_first=True)

@@ -11,9 +11,8 @@ from typing import TextIO
 import numpy as np
 import pyarrow as pa
 
-from hf_pretrain.data.cells import matrices
-from hf_pretrain.data.cells.count_file import MAIN_LAYER, CountFile, Layer, choose_layer, reading
-from hf_pretrain.data.cells.matrices import Block, as_entries, regroup
+from hf_pretrain.data.cells import count_file
+from hf_pretrain.data.cells.count_file import MAIN_LAYER, Block, CountFile, Layer, as_entries, choose_layer, reading
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.guesswork import guess_encoding, read_gene_table
 from hf_pretrain.files.text import open_text
@@ -37,11 +36,12 @@ class _TextMatrix:
     entries: int
 
     def sample(self) -> np.ndarray:
-        return next(self._pieces(4096), np.empty(0, matrices.ENTRY))["count"]
+        return next(self._pieces(4096), np.empty(0, count_file.ENTRY))["count"]
 
     def blocks(self, scratch: Path) -> Iterator[Block]:
         # The format promises no order, and the last line may belong to the first cell.
-        return regroup(self._pieces(matrices.BLOCK_ENTRIES // 4), range(self.shape[0]), self.entries, scratch)
+        pieces = self._pieces(count_file.BLOCK_ENTRIES // 4)
+        return count_file.regroup(pieces, range(self.shape[0]), self.entries, scratch)
 
     def _pieces(self, size: int) -> Iterator[np.ndarray]:
         """Yield the entries in file order, `size` at a time."""
@@ -123,7 +123,7 @@ def _companion(path: Path, *kinds: str) -> Path:
             candidates[match[1], match[3]] = sibling
     if found := candidates.get((prefix, suffix)):
         return found
-    # GEO often has one list of genes for a series. Barcodes are never shared between two matrices.
+    # GEO often has one list of genes for a series. Barcodes are never shared between two count_file.
     if len(candidates) == 1 and ("genes" in kinds or len(list(path.parent.glob("*.mtx*"))) == 1):
         [found] = candidates.values()
         notify_once(f"The {kinds[0]} of a matrix with no list of its own are read from {found}.")

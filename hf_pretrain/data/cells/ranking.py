@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from hf_pretrain.data.cells.matrices import ENTRY
+from hf_pretrain.data.cells.count_file import ENTRY
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 
 TARGET_SUM = 10_000
@@ -65,7 +65,7 @@ class Ranker:
         self._medians[list(self.token_ids.values())] = list(medians.values())
         ends = np.array([] if vocabulary.cls_id is None else [vocabulary.cls_id, vocabulary.eos_id], self.dtype)
         self._first, self._last = ends[:1], ends[1:]  # Both are empty for V1.
-        self._max_genes = max_length - len(ends)
+        self.max_length, self._max_genes = max_length, max_length - len(ends)
 
     def rank(self, entries: np.ndarray) -> RankedCells:
         """Tokenize the cells in `entries`, which come from `sum_by_gene` with genes numbered by token id.

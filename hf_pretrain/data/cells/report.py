@@ -44,17 +44,14 @@ class TokenizingReport:
             f"{self.cells:,} cells, {self.tokens:,} tokens, from {self.files:,} file{'s' * (self.files != 1)}.",
             f"Genes in the vocabulary: {self.known_genes:,} of {genes:,} ({self.known_genes / (genes or 1):.1%}).",
         ]
+        lost = f"lost their {self.truncated_tokens:,} lowest-ranked genes"
         shown_unless_zero = [
             (self.unknown_genes, f"Genes dropped: {self.unknown_genes:,}, with {dropped:.1%} of the counts."),
             (self.repeated_columns, f"Columns added to another of the same gene: {self.repeated_columns:,}."),
             (self.other_features, f"Columns dropped as unnamed or not genes: {self.other_features:,}."),
             (self.filtered_cells, f"Cells dropped by the filter column: {self.filtered_cells:,}."),
             (self.empty_cells, f"Cells dropped for having no known gene: {self.empty_cells:,}."),
-            (
-                self.truncated_cells,
-                f"Cells cut to {self.max_length:,} tokens: {self.truncated_cells:,}, "
-                f"which lost their {self.truncated_tokens:,} lowest-ranked genes.",
-            ),
+            (self.truncated_cells, f"Cells cut to {self.max_length:,} tokens: {self.truncated_cells:,}, which {lost}."),
         ]
         return "\n".join(lines + [line for count, line in shown_unless_zero if count])
 
@@ -70,13 +67,5 @@ class TokenizingReport:
 def progress_bar(activity: str | None, total: int, unit: str, *, leave: bool = True) -> tqdm:
     """Return a progress bar labelled `activity`, or a disabled one if that is None."""
     interval = 0.1 if sys.stderr.isatty() else 30  # Every update adds a line to a log file.
-    return tqdm(
-        desc=activity,
-        disable=activity is None,
-        total=total,
-        unit=f" {unit}",
-        unit_scale=total >= 1000,
-        leave=leave,
-        delay=QUIET_SECONDS,
-        mininterval=interval,
-    )
+    when_shown = {"disable": activity is None, "delay": QUIET_SECONDS, "mininterval": interval, "leave": leave}
+    return tqdm(desc=activity, total=total, unit=f" {unit}", unit_scale=total >= 1000, **when_shown)

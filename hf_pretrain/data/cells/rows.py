@@ -1,4 +1,7 @@
-"""BERT's masking, for cells."""
+"""Builds batches of cells: their order in an epoch, and the collators that pad, mask or label them.
+
+A collator also takes a seed for each cell, so that a batch is the same after resuming and on any number of processes.
+"""
 
 import contextlib
 import random
@@ -8,53 +11,32 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Sampler
 
 from hf_pretrain.data.cells.checks import tokens_of
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
 from hf_pretrain.errors import InputError
 
-_HIDDEN_SHARE, _REPLACED_SHARE = 0.8, 0.1
-
-
-class Masking:
-    """Chooses each gene with `probability`. Of those, 80% become the mask token, 10% any gene, and 10% stay.
-
-    A special token is never chosen, and never put in a gene's place.
-    """
-
-    def __init__(self, vocab_size: int, mask_id: int, special_ids: Collection[int], probability: float) -> None:
-        if not 0 < probability <= 1:
-            raise InputError(f"mlm_probability is {probability}. Give a share above 0 and up to 1, such as 0.15.")
-        self.mask_id, self.special_ids, self.probability = mask_id, list(special_ids), probability
-        self.gene_ids = np.setdiff1d(np.arange(vocab_size), self.special_ids)
-
-    def __call__(self, cell: np.ndarray, seed: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        """One cell's inputs and labels, which depend on nothing but the cell and `seed`."""
-        generator = np.random.default_rng(seed)
-        draws = generator.random(len(cell)) / self.probability
-        chosen = (draws < 1) & ~np.isin(cell, self.special_ids)
-        hidden = chosen & (draws < _HIDDEN_SHARE)
-        replaced = chosen & ~hidden & (draws < _HIDDEN_SHARE + _REPLACED_SHARE)
-        inputs = np.where(hidden, self.mask_id, cell)
-        inputs[replaced] = generator.choice(self.gene_ids, replaced.sum())
-        return inputs, np.where(chosen, cell, IGNORED_LABEL)
-
-
-# An epoch of cells as masked batches, one cell to a row.
+_MASKED_SHARE, _REPLACED_SHARE = 0.8, 0.1
+_MAX_BATCHES_IN_MEGABATCH = 50
+_MIN_MEGABATCHES = 4
+_ROWS_AT_ONCE = 2**16  # Keeps temporary arrays small, however many rows there are.
 
 
 Seed = tuple[int, int, int]
 """The run's seed, the epoch and a position in the global order."""
 Collate = Callable[[Sequence[Any], Sequence[Seed]], Mapping[str, Any]]
+"""A collator that also takes a seed for each cell."""
 
 
 class CellRows(Rows):
-    """Each cell once an epoch, in any order.
+    """Batches with one cell in each row, using every cell once an epoch.
 
     Args:
-        order: Gives an epoch's row indices. With None they are the dataset's own.
-        seed: For the masks. With None they are those of evaluation, the same in every epoch and every run.
+        order: Returns an epoch's row indices. With None, the dataset's own order is used.
+        seed: The seed of the collator's random draws. With None they are the same in every epoch and run, as evaluation
+            needs.
     """
 
     def __init__(
@@ -68,10 +50,10 @@ class CellRows(Rows):
 
     def batch(self, epoch: int, positions: Sequence[int]) -> Batch:
         real = [position for position in positions if position < len(self)]
-        # Rows past the end borrow a cell and lose its labels, since a model needs some input.
+        # The model needs some input even if every position is past the end, so that gets a cell without its labels.
         taken = real or [len(self) - 1]
         examples = [self.dataset[self._index(epoch, position)] for position in taken]
-        seeds = [(0, 0, at) if self.seed is None else (self.seed, epoch, at) for at in taken]
+        seeds = [(0, 0, position) if self.seed is None else (self.seed, epoch, position) for position in taken]
         batch = Batch(self.collate(examples, seeds))
 
         mask = batch.get("attention_mask")
@@ -82,10 +64,11 @@ class CellRows(Rows):
         else:
             batch.lengths = [len(row) for row in batch["input_ids"]]
         if len(batch["input_ids"]) == len(taken) < len(positions):
-            _fill(batch, len(positions))
+            _add_filler_rows(batch, len(positions))
         return batch
 
     def _index(self, epoch: int, position: int) -> int:
+        """Return the dataset's row at a position of the epoch. The order is computed once for each epoch."""
         if self.order is None:
             return position
         if self._epoch_order is None or self._epoch_order[0] != epoch:
@@ -93,87 +76,18 @@ class CellRows(Rows):
         return int(self._epoch_order[1][position])
 
 
-@dataclass
-class MaskedBatches:
-    """Masks each cell by its own seed, and pads on the right. Without seeds it is a collator that draws from torch."""
-
-    masking: Masking
-    pad_id: int
-
-    def __call__(self, examples: Sequence[Any], seeds: Sequence[Seed] = ()) -> dict[str, torch.Tensor]:
-        seeds = seeds or [(int(torch.randint(2**31, ())), 0, 0) for _ in examples]
-        cells = [tokens_of(example) for example in examples]
-        shape = len(cells), max(1, *map(len, cells))
-        inputs, labels = np.full(shape, self.pad_id), np.full(shape, IGNORED_LABEL)
-        for row, (cell, seed) in enumerate(zip(cells, seeds, strict=True)):
-            # The last number keeps these draws apart from those of the order.
-            inputs[row, : len(cell)], labels[row, : len(cell)] = self.masking(cell, [*seed, 1])
-        columns = {"input_ids": inputs, "attention_mask": inputs != self.pad_id, "labels": labels}
-        return {name: torch.from_numpy(column).long() for name, column in columns.items()}
-
-
-@dataclass
-class CollatedBatches:
-    """A user's collator. The global generators that it may draw from are seeded for each batch, and put back."""
-
-    collator: Callable[[list[Any]], Mapping[str, Any]]
-
-    def __call__(self, examples: Sequence[Any], seeds: Sequence[Seed]) -> Mapping[str, Any]:
-        with _seeded(seeds[0]):
-            batch = self.collator(list(examples))
-        for name in ("input_ids", "labels"):
-            if not isinstance(batch.get(name), torch.Tensor):
-                raise InputError(f"The data_collator returns no tensor of `{name}`. Add it, or pass no collator.")
-        return batch
-
-
-def _fill(batch: Batch, size: int) -> None:
-    """Processes gather their predictions, so every batch needs the same number of rows."""
-    count = len(batch["input_ids"])
-    rows = torch.arange(size).clamp(max=count - 1)
-    for name, column in batch.items():
-        if isinstance(column, torch.Tensor) and column.shape[:1] == (count,):
-            batch[name] = column[rows]
-    batch["labels"][count:] = IGNORED_LABEL
-    if (mask := batch.get("attention_mask")) is not None and mask.ndim == 2:
-        mask[count:, 0], mask[count:, 1:] = 1, 0
-
-
-@contextlib.contextmanager
-def _seeded(seed: Seed) -> Iterator[None]:
-    number = int(np.random.SeedSequence([*seed, 1]).generate_state(1)[0])
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            random.seed(number)
-            np.random.seed(number)
-            torch.default_generator.manual_seed(number)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
-# An order of rows in which each batch holds rows of nearly one length.
-
-
-_MOST_BATCHES_IN_MEGABATCH = 50
-_FEWEST_MEGABATCHES = 4
-_ROWS_AT_ONCE = 2**16  # Keeps temporary arrays small, however many rows there are.
-
-
 def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
-    """torch shuffles in little more than half of numpy's time."""
+    """Return an epoch's random permutation of `range(count)`. torch takes about half of numpy's time for it."""
     generator = torch.Generator().manual_seed(int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0]))
     dtype = torch.int32 if count < 2**31 else torch.int64
     return torch.randperm(count, generator=generator, dtype=dtype, device="cpu").numpy()
 
 
 class LengthGroupedSampler(Sampler[int]):
-    """Shuffles the rows, and sorts each run of up to 50 global batches by falling length.
+    """Shuffles the rows, and sorts each run of up to 50 global batches from longest to shortest.
 
-    The batch with the longest row comes first, so that a lack of memory shows at once. Every process gets the whole
-    order, for accelerate to share out. It depends only on `seed`, the epoch and `batch_size * world_size`.
+    The batch with the longest row comes first, so that running out of memory shows at once. Every process gets the full
+    order, which accelerate splits among them. It depends only on `seed`, the epoch and `batch_size * world_size`.
 
     Args:
         lengths: Each row's length, in the dataset's order.
@@ -201,29 +115,148 @@ class LengthGroupedSampler(Sampler[int]):
         return iter(self.order(self.epoch).data)  # A memoryview yields Python's own integers, one at a time.
 
     def order(self, epoch: int) -> np.ndarray:
-        """Every row's index, once."""
+        """Return an epoch's order: a permutation of the row indices."""
         count, batch = len(self), self.global_batch_size
         order = shuffled(count, self.seed, epoch)
         if count == 0:
             return order
 
-        megabatch = batch * min(max(count // (_FEWEST_MEGABATCHES * batch), 1), _MOST_BATCHES_IN_MEGABATCH)
-        whole = count - count % megabatch
-        megabatches, step = order[:whole].reshape(-1, megabatch), max(_ROWS_AT_ONCE // megabatch, 1)
+        # A megabatch is a run of consecutive batches whose rows are sorted together.
+        megabatch = batch * min(max(count // (_MIN_MEGABATCHES * batch), 1), _MAX_BATCHES_IN_MEGABATCH)
+        num_full = count - count % megabatch
+        megabatches, step = order[:num_full].reshape(-1, megabatch), max(_ROWS_AT_ONCE // megabatch, 1)
         for start in range(0, len(megabatches), step):
             self._sort(megabatches[start : start + step])
-        if whole < count:
-            self._sort(order[None, whole:])
+        if num_full < count:
+            self._sort(order[None, num_full:])
 
+        # Move the batch with the longest row to the front. That row is the first of some megabatch.
         start = int(self.lengths[order[::megabatch]].argmax()) * megabatch
         size = min(batch, count - start)
         order[:size], order[start : start + size] = order[start : start + size].copy(), order[:size].copy()
         return order
 
     def _sort(self, megabatches: np.ndarray) -> None:
+        """Sort each row of `megabatches`, which is (megabatches, row indices), in place from longest to shortest."""
         lengths = self.lengths.take(megabatches)
         longest = lengths.max()
         shortfall = (longest - lengths).astype(np.min_scalar_type(int(longest)))  # Up to 16 bits get a radix sort.
         places = shortfall.argsort(kind="stable")
         places += np.arange(0, megabatches.size, megabatches.shape[1])[:, None]
         megabatches[:] = megabatches.take(places)
+
+
+class Masking:
+    """BERT's masking. Each gene is chosen with `probability`, and then 80% become `<mask>` and 10% a random gene.
+
+    Special tokens are never chosen, and never used as a replacement.
+    """
+
+    def __init__(self, vocab_size: int, mask_id: int, special_ids: Collection[int], probability: float) -> None:
+        if not 0 < probability <= 1:
+            raise InputError(f"mlm_probability is {probability}. Give a share above 0 and up to 1, such as 0.15.")
+        self.mask_id, self.special_ids, self.probability = mask_id, list(special_ids), probability
+        self.gene_ids = np.setdiff1d(np.arange(vocab_size), self.special_ids)
+
+    def __call__(self, cell: np.ndarray, seed: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Return one cell's inputs and labels, both (length,). They depend only on the cell and `seed`."""
+        generator = np.random.default_rng(seed)
+        # A draw below 1 chooses the gene. It is then uniform in [0, 1), and also decides what happens to the gene.
+        draws = generator.random(len(cell)) / self.probability
+        chosen = (draws < 1) & ~np.isin(cell, self.special_ids)
+        masked = chosen & (draws < _MASKED_SHARE)
+        replaced = chosen & ~masked & (draws < _MASKED_SHARE + _REPLACED_SHARE)
+        inputs = np.where(masked, self.mask_id, cell)
+        inputs[replaced] = generator.choice(self.gene_ids, replaced.sum())
+        return inputs, np.where(chosen, cell, IGNORED_LABEL)
+
+
+@dataclass
+class MaskingCollator:
+    """Masks each cell with its own seed, and pads on the right to (batch, length).
+
+    Called without seeds, as a plain collator, it draws them from torch's global generator.
+    """
+
+    masking: Masking
+    pad_id: int
+
+    def __call__(self, examples: Sequence[Any], seeds: Sequence[Seed] = ()) -> dict[str, torch.Tensor]:
+        seeds = seeds or [(int(torch.randint(2**31, ())), 0, 0) for _ in examples]
+        cells = [tokens_of(example) for example in examples]
+        shape = len(cells), max(1, *map(len, cells))
+        inputs, labels = np.full(shape, self.pad_id), np.full(shape, IGNORED_LABEL)
+        for row, (cell, seed) in enumerate(zip(cells, seeds, strict=True)):
+            # The extra 1 makes these draws independent of those that shuffle the cells.
+            inputs[row, : len(cell)], labels[row, : len(cell)] = self.masking(cell, [*seed, 1])
+        columns = {"input_ids": inputs, "attention_mask": inputs != self.pad_id, "labels": labels}
+        return {name: torch.from_numpy(column).long() for name, column in columns.items()}
+
+
+@dataclass
+class ClassCollator:
+    """Pads cells on the right to (batch, length), and collects their class numbers as (batch,)."""
+
+    pad_id: int
+    num_classes: int
+    needs_labels: bool = True
+    """If false, a cell without `labels` gets the ignored label."""
+
+    def __call__(self, examples: Sequence[Any], seeds: Sequence[Seed] = ()) -> dict[str, torch.Tensor]:
+        cells = [torch.from_numpy(tokens_of(example)) for example in examples]
+        labels = [example.get("labels") if isinstance(example, Mapping) else None for example in examples]
+        for cell, label in zip(cells, labels, strict=True):
+            is_valid = not self.needs_labels if label is None else label in range(self.num_classes)
+            if not (is_valid and len(cell)):
+                raise InputError(
+                    f"A cell has {len(cell):,} tokens, and {label!r:.40} in `labels`. Each needs a token, and a class "
+                    f"number from 0 to {self.num_classes - 1}."
+                )
+        input_ids = pad_sequence(cells, batch_first=True, padding_value=self.pad_id)
+        mask = (input_ids != self.pad_id).long()
+        classes = torch.tensor([IGNORED_LABEL if label is None else label for label in labels], dtype=torch.long)
+        return {"input_ids": input_ids, "attention_mask": mask, "labels": classes}
+
+
+@dataclass
+class SeededCollator:
+    """Wraps a user's collator, and seeds the global random generators for each of its batches."""
+
+    collator: Callable[[list[Any]], Mapping[str, Any]]
+
+    def __call__(self, examples: Sequence[Any], seeds: Sequence[Seed]) -> Mapping[str, Any]:
+        with _seeded(seeds[0]):
+            batch = self.collator(list(examples))
+        for name in ("input_ids", "labels"):
+            if not isinstance(batch.get(name), torch.Tensor):
+                raise InputError(f"The data_collator returns no tensor of `{name}`. Add it, or pass no collator.")
+        return batch
+
+
+def _add_filler_rows(batch: Batch, size: int) -> None:
+    """Extend a batch to `size` rows with rows that have no labels. Gathering predictions needs equal batches."""
+    count = len(batch["input_ids"])
+    rows = torch.arange(size).clamp(max=count - 1)
+    for name, column in batch.items():
+        if isinstance(column, torch.Tensor) and column.shape[:1] == (count,):
+            batch[name] = column[rows]
+    batch["labels"][count:] = IGNORED_LABEL
+    mask = batch.get("attention_mask")
+    if mask is not None and mask.ndim == 2:  # One token for each filler row is the least that a model can run on.
+        mask[count:, 0], mask[count:, 1:] = 1, 0
+
+
+@contextlib.contextmanager
+def _seeded(seed: Seed) -> Iterator[None]:
+    """Seed the global generators of Python, numpy and torch's CPU, and restore their states afterwards."""
+    number = int(np.random.SeedSequence([*seed, 1]).generate_state(1)[0])
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            random.seed(number)
+            np.random.seed(number)
+            torch.default_generator.manual_seed(number)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

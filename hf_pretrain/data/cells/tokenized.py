@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -127,9 +127,8 @@ def subset(dataset: Dataset, wanted: np.ndarray) -> Dataset:
     rows = table_rows(dataset)
     chosen = np.flatnonzero(wanted) if rows is None else rows[np.flatnonzero(wanted)]
     indices = InMemoryTable.from_pydict({"indices": chosen.astype(np.uint64)})
-    return Dataset(
-        dataset.data, info=dataset.info.copy(), indices_table=indices, fingerprint=generate_random_fingerprint()
-    )
+    fingerprint = generate_random_fingerprint()
+    return Dataset(dataset.data, info=dataset.info.copy(), indices_table=indices, fingerprint=fingerprint)
 
 
 def is_tokenized(path: str | os.PathLike[str]) -> bool:
@@ -160,15 +159,9 @@ def write_dataset(batches: Iterable[pa.RecordBatch], folder: Path) -> None:
     for shard, name in zip(shards, names, strict=True):
         shard.rename(folder / name)
     DatasetInfo(features=Features.from_arrow_schema(first.schema)).write_to_directory(str(folder))
-    state: dict[str, object] = {
-        "_data_files": [{"filename": name} for name in names],
-        "_fingerprint": digest.hexdigest()[:16],
-        "_format_columns": None,
-        "_format_kwargs": {},
-        "_format_type": None,
-        "_output_all_columns": False,
-        "_split": None,
-    }
+    state: Any = {"_data_files": [{"filename": name} for name in names], "_fingerprint": digest.hexdigest()[:16]}
+    state |= {"_format_columns": None, "_format_kwargs": {}, "_format_type": None}
+    state |= {"_output_all_columns": False, "_split": None}
     (folder / "state.json").write_text(json.dumps(state, indent=2), encoding="utf-8")
 
 

@@ -1,7 +1,7 @@
-"""Tokenizes files of raw counts into a dataset of ranked genes, in memory that does not grow with the cells.
+"""Makes tokenized datasets of ranked genes, from files of raw counts or from simulated ones.
 
 Every file is checked first. If the gene medians must be fitted, that takes one pass over the counts. Ranking the cells
-takes another.
+takes another. Memory does not grow with the number of cells.
 """
 
 import contextlib
@@ -12,32 +12,30 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from hf_pretrain.data.cells.corpus import CellAttributes, CellCorpus
-from hf_pretrain.data.cells.dictionary_files import DictionarySource, read_dictionary
+from hf_pretrain.data.cells.count_file import as_entries
 from hf_pretrain.data.cells.inputs import find_count_files
 from hf_pretrain.data.cells.ranking import TARGET_SUM, GeneMedians, Ranker
 from hf_pretrain.data.cells.report import TokenizingReport
 from hf_pretrain.data.cells.tokenized import DATASET_FILES, is_tokenized, write_dataset
-from hf_pretrain.data.cells.vocabulary import (
-    CLS,
-    MEDIANS_FILE,
-    GeneVocabulary,
-    is_special,
-    number_tokens,
-)
+from hf_pretrain.data.cells.vocabulary import MEDIANS_FILE, DictionarySource, GeneVocabulary, is_special, number_tokens
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.count_options import FILTER_PASS, CountOptions
 from hf_pretrain.files.finding import PathLike
 from hf_pretrain.files.run_files import stale_files
-from hf_pretrain.files.writing import check_destination, move_into_place, staging_for
-
-__all__ = ["TokenizingReport", "is_tokenized", "tokenize_cells"]
+from hf_pretrain.files.writing import check_destination, move_into_place, read_json_object, staging_for
 
 _REPORT_FILE = "tokenizing.json"
 _FORMAT_VERSION = 1
 _V1_LENGTH, _V2_LENGTH = 2048, 4096
+
+# The simulated cells.
+CELLS, GENES, TYPES = 2000, 600, 6
+_MARKERS, _MARKER_GAIN = 40, 8  # Marker genes of each type, and the factor by which it raises their expression.
+_MEDIAN_DEPTH, _DISPERSION = 250, 0.3  # Total count of a typical cell, and the negative binomial's dispersion.
 
 
 def tokenize_cells(
@@ -67,27 +65,47 @@ def tokenize_cells(
     vocabulary, max_length = _vocabulary_and_length(vocabulary, max_length, cls_and_eos)
     paths = find_count_files(inputs)
     columns = CellAttributes(attributes, paths)
-    tables: tuple[Any, Any] = gene_names, gene_aliases  # From Python, these may be dicts as well as paths.
-    options = CountOptions(layer, fractional_counts, gene_column, *tables, filter_column)
-    report = TokenizingReport(files=len(paths), max_length=max_length)
+    tables: dict[str, Any] = {"gene_names": gene_names, "gene_aliases": gene_aliases}  # These may also be dicts.
+    options = CountOptions(layer, fractional_counts, gene_column, filter_column=filter_column, **tables)
 
     with staging_for(output) as staged:
         cells = CellCorpus(paths, options, _genes_of(vocabulary) if vocabulary else None, scratch=staged.parent)
-        cells.check(columns, report)
+        cells.check(columns)
         if vocabulary is None or vocabulary.medians is None:
             vocabulary = _fit_vocabulary(cells, vocabulary, cls_and_eos)
-        with contextlib.closing(cells.rank("Tokenizing", Ranker(vocabulary, max_length), report)) as blocks:
+        with contextlib.closing(cells.rank("Tokenizing", Ranker(vocabulary, max_length))) as blocks:
             batches = (pa.record_batch(ranked.columns() | columns.read(file, ranked.cells)) for file, ranked in blocks)
             write_dataset(batches, staged)
         vocabulary.save(staged)
-        saved = {"format_version": _FORMAT_VERSION, **dataclasses.asdict(report)}
+        saved = {"format_version": _FORMAT_VERSION, **dataclasses.asdict(cells.report)}
         (staged / _REPORT_FILE).write_text(json.dumps(saved, indent=2), encoding="utf-8")
         if not overwrite and is_tokenized(output):
-            raise InputError(
-                f"{output}: another run has written it meanwhile. Choose another name, or pass --overwrite."
-            )
+            raise InputError(f"{output}: another run has written it meanwhile. Use another name, or --overwrite.")
         move_into_place(staged, output, stale=DATASET_FILES, replaces=["tokenizer"])
-    return report
+    return cells.report
+
+
+def write_simulated_cells(folder: Path, cls_and_eos: bool = False) -> None:
+    """Write a small simulated dataset with the attribute `cell_type`, so that a recipe can run without data.
+
+    The cells and their vocabulary are always the same. `cls_and_eos` puts V2's `<cls>` and `<eos>` around each cell.
+    """
+    counts, types = _simulate_counts(np.random.default_rng(0))
+    per_10k = np.where(counts > 0, counts / counts.sum(1, keepdims=True) * TARGET_SUM, np.nan)
+    medians = {f"SIM{gene:04}": median for gene, median in enumerate(np.nanmedian(per_10k, axis=0).tolist())}
+    vocabulary = GeneVocabulary.load(number_tokens(medians, cls_and_eos), medians)
+
+    cells, genes = counts.nonzero()
+    token_ids = genes + len(vocabulary.special_ids)  # The special tokens come first.
+    entries = as_entries(cells, token_ids, counts[cells, genes], (CELLS, len(vocabulary)))
+    ranked = Ranker(vocabulary, len(vocabulary)).rank(entries)
+    columns = ranked.columns() | {
+        "cell_name": [f"simulated-{cell}" for cell in ranked.cells],
+        "cell_type": [f"simulated type {number + 1}" for number in types[ranked.cells]],
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    write_dataset([pa.record_batch(columns)], folder)
+    vocabulary.save(folder)
 
 
 def check_max_length(max_length: int, cls_and_eos: bool) -> None:
@@ -116,15 +134,14 @@ def _vocabulary_and_length(
         folder = Path(vocabulary).expanduser()
         vocabulary = GeneVocabulary.from_folder(folder)
         if vocabulary is None:
-            raise InputError(
-                f"{folder}: not a folder with a gene vocabulary. Give files with --token_dictionary and --gene_medians."
-            )
+            advice = "Give files with --token_dictionary and --gene_medians."
+            raise InputError(f"{folder}: not a folder with a gene vocabulary. {advice}")
         for name, key in [("config.json", "max_position_embeddings"), (_REPORT_FILE, "max_length")]:
             if max_length is None and (folder / name).is_file():
-                max_length = read_dictionary(folder / name, name)[0].get(key)
+                max_length = read_json_object(folder / name).get(key)
     if vocabulary is not None:
         if cls_and_eos and vocabulary.cls_id is None:
-            raise InputError(f"--cls_and_eos: the given vocabulary has no {CLS}. Leave one of the two out.")
+            raise InputError(f"--cls_and_eos: the given vocabulary has no <cls>. Leave one of the two out.")
         cls_and_eos = vocabulary.cls_id is not None
     if max_length is None:
         max_length = _V2_LENGTH if cls_and_eos else _V1_LENGTH
@@ -161,3 +178,19 @@ def _fit_vocabulary(cells: CellCorpus, given: GeneVocabulary | None, cls_and_eos
     token_ids = given.token_ids if given else number_tokens(medians, cls_and_eos)
     report.require_cells(len(medians.keys() & token_ids.keys()))
     return GeneVocabulary.load(token_ids, medians)
+
+
+def _simulate_counts(generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Draw negative binomial counts, with a different sequencing depth for each cell.
+
+    Returns:
+        The counts as (cells, genes), and each cell's type as (cells,).
+    """
+    rates = np.tile(generator.lognormal(size=GENES), (TYPES, 1))
+    for type_rates in rates:
+        type_rates[generator.choice(GENES, _MARKERS, replace=False)] *= _MARKER_GAIN
+    types = generator.choice(TYPES, CELLS, p=generator.dirichlet([5] * TYPES))
+    depths = _MEDIAN_DEPTH * generator.lognormal(sigma=0.2, size=(CELLS, 1))
+    means = depths * (rates / rates.sum(1, keepdims=True))[types]
+    # A Poisson distribution with a gamma-distributed rate is a negative binomial.
+    return generator.poisson(generator.gamma(1 / _DISPERSION, means * _DISPERSION)), types

@@ -1,26 +1,38 @@
-"""The genes that a model knows: each one's token id, and the median that its counts are divided by."""
+"""The gene vocabulary: each gene's token id, and the median that its counts are divided by.
 
+Geneformer's dictionaries come as pickles or JSON. They are read without running any code in them.
+"""
+
+import codecs
 import functools
 import hashlib
 import json
 import math
 import numbers
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import pickle
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
-from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from hf_pretrain.data.cells.dictionary_files import DictionarySource, read_dictionary
 from hf_pretrain.errors import InputError
+from hf_pretrain.files.guesswork import guess_gene_file_encoding
+from hf_pretrain.files.text import read_chunks
 
 PAD, MASK, CLS, EOS = "<pad>", "<mask>", "<cls>", "<eos>"
 MEDIANS_FILE = "gene_medians.json"
 _SPECIAL_TOKENS = {"pad_token": PAD, "mask_token": MASK, "cls_token": CLS, "eos_token": EOS}
 _FORMAT_VERSION = 1
+_LARGEST_FILE = 1 << 28
+_PICKLE_START = b"\x80"
+_LFS_POINTER_START = b"version https://git-lfs"
+
+DictionarySource = Mapping[Any, Any] | str | os.PathLike[str]
 
 
 @dataclass(frozen=True, repr=False)
@@ -112,6 +124,46 @@ class GeneVocabulary:
             path.write_text(json.dumps({"format_version": _FORMAT_VERSION, "medians": self.medians}), encoding="utf-8")
 
 
+def find_vocabulary(
+    token_dictionary: DictionarySource | GeneVocabulary | None,
+    gene_medians: DictionarySource | None,
+    tokenizer: Any,
+    dataset: Any,
+    config: PreTrainedConfig,
+) -> GeneVocabulary:
+    """Return the given vocabulary, or else that of the tokenizer, the dataset's folder or the model's folder.
+
+    The tokenizer's and the model's must agree with it. The medians are searched for in the same order.
+    """
+    given = token_dictionary
+    if given is not None and not isinstance(given, GeneVocabulary):
+        given = GeneVocabulary.load(given)
+    of_tokenizer = GeneVocabulary.from_tokenizer(tokenizer) if isinstance(tokenizer, PreTrainedTokenizerBase) else None
+    file = _first_file(dataset)
+    of_dataset = GeneVocabulary.from_folder(file.parent) if file else None
+    of_model = GeneVocabulary.from_folder(config.name_or_path) if config.name_or_path else None
+    found = [each for each in (given, of_tokenizer, of_dataset, of_model) if each is not None]
+    if not found:
+        raise InputError("No gene vocabulary is saved with the dataset or the model. Pass token_dictionary.")
+    vocabulary = found[0]
+    for other, place in (of_tokenizer, "processing_class"), (of_model, config.name_or_path):
+        if other is not None and other.token_ids != vocabulary.token_ids:
+            raise InputError(f"{place}: has other gene ids than the token dictionary. Tokenize the cells with its own.")
+    if gene_medians is not None:
+        return GeneVocabulary.load(vocabulary.token_ids, gene_medians)
+    medians = (each.medians for each in found if each.medians and each.token_ids == vocabulary.token_ids)
+    return replace(vocabulary, medians=next(medians, None))
+
+
+def check_folder(dataset: Any, vocabulary: GeneVocabulary) -> None:
+    """Refuse a dataset whose folder holds another vocabulary."""
+    file = _first_file(dataset)
+    if file and file.name.startswith("data-"):  # What `map` wrote may hold other ids than the folder's own files.
+        saved = GeneVocabulary.from_folder(file.parent)
+        if saved is not None and saved.token_ids != vocabulary.token_ids:
+            raise InputError(f"{file.parent}: was tokenized with other gene ids than the dictionary's. Give its own.")
+
+
 def is_special(token: str) -> bool:
     """Whether a token is in angle brackets. Besides Geneformer's four, a lab may add `<unk>` or tissue tokens."""
     return token.startswith("<") and token.endswith(">")
@@ -134,6 +186,43 @@ def require_medians(vocabulary: GeneVocabulary) -> None:
     """Refuse to tokenize counts for a trained model whose medians are unknown."""
     if vocabulary.medians is None:
         raise InputError("Counts are ranked by the medians that the model was trained with. Give --gene_medians.")
+
+
+def read_dictionary(source: DictionarySource, argument: str) -> tuple[Mapping[Any, Any], str]:
+    """Return the dictionary, and its name for error messages: the file's path, or else `argument`."""
+    if isinstance(source, Mapping):
+        return source, argument
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"{argument}: a {type(source).__name__}. Give a dict, or the path of a pickle or JSON file.")
+    path = Path(source).expanduser()
+    advice = "Copy it again, or save it as JSON."
+    dictionary = read_pickle(path, "a pickle of a plain dictionary", advice) if is_pickle(path) else _read_json(path)
+    if not isinstance(dictionary, dict):
+        raise InputError(f"{path}: holds a {type(dictionary).__name__}, but {argument} must be a dictionary.")
+    return dictionary, str(path)
+
+
+def is_pickle(path: Path) -> bool:
+    """Whether a file is a pickle, by its first byte or its suffix. Raises if it cannot hold a dictionary at all."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(len(_LFS_POINTER_START))
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+    if head == _LFS_POINTER_START:
+        raise InputError(f"{path}: a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
+    if path.stat().st_size > _LARGEST_FILE:
+        raise InputError(f"{path}: over 256 MiB, so not a dictionary of genes. Check the path.")
+    return head.startswith(_PICKLE_START) or path.suffix.lower() in (".pkl", ".pickle")
+
+
+def read_pickle(path: Path, expected: str, advice: str, convert: Callable[[Any], Any] = lambda data: data) -> Any:
+    """Load a pickle of plain data and `convert` it. If either fails, the error says that it is not `expected`."""
+    with path.open("rb") as file:
+        try:
+            return convert(DataUnpickler(file).load())
+        except Exception as error:  # A damaged pickle can raise nearly anything.
+            raise InputError(f"{path}: not {expected}: {error}. {advice}") from None
 
 
 def _saved_medians(folder: Path) -> Path | None:
@@ -182,3 +271,39 @@ def _check_medians(dictionary: Mapping[Any, Any], place: str, token_ids: dict[st
     if not medians:
         raise InputError(f"{place}: has a median for no gene of the token dictionary. Give the pair made together.")
     return medians
+
+
+def _first_file(dataset: Any) -> Path | None:
+    """Return the first Arrow file behind a `datasets.Dataset`, or None for a dataset in memory."""
+    files = getattr(dataset, "cache_files", None)
+    return Path(files[0]["filename"]) if files and isinstance(files, list) else None
+
+
+def _numpy_scalar(dtype: np.dtype, stored: bytes) -> Any:
+    """Rebuild a pickled numpy scalar as a Python number or string, and refuse any other kind."""
+    if dtype.kind not in "biufU" or dtype.fields or dtype.subdtype:
+        raise pickle.UnpicklingError("it holds a numpy object, and only strings and numbers are loaded")
+    return np.frombuffer(stored, dtype.str)[0].item()
+
+
+class DataUnpickler(pickle.Unpickler):
+    """A restricted unpickler that builds only containers of strings and numbers."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        match module, name:
+            case "numpy", "dtype":
+                return np.dtype
+            case "numpy.core.multiarray" | "numpy._core.multiarray", "scalar":
+                return _numpy_scalar
+            case "collections", "OrderedDict":
+                return dict
+            case "_codecs", "encode":  # Pickle protocol 2 stores bytes as a call to this.
+                return lambda text, _: codecs.encode(text, "latin-1")
+        raise pickle.UnpicklingError(f"it would call {module}.{name}, and only strings and numbers are loaded")
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads("".join(read_chunks(path, guess_gene_file_encoding(path))))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: neither a pickle nor valid JSON: {error.msg}.") from None

@@ -1,8 +1,7 @@
-"""Fine-tuning on one class for each cell."""
+"""Fine-tunes a BERT to predict one class for each cell."""
 
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import datasets
@@ -11,29 +10,29 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils.rnn import pad_sequence
 from transformers import EvalPrediction
 from transformers.trainer_utils import PredictionOutput
 
-from hf_pretrain.data.cells.checks import tokens_of
-from hf_pretrain.data.cells.rows import Collate, Seed
-from hf_pretrain.data.rows import IGNORED_LABEL, Batch
+from hf_pretrain.data.cells.rows import ClassCollator
+from hf_pretrain.data.rows import IGNORED_LABEL
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.fastpaths.patching import swapped
 from hf_pretrain.fastpaths.unpadded_bert import calling_unpadded, model_obstacle
 from hf_pretrain.ops.transfers import host_copy
-from hf_pretrain.ops.varlen_attention import without_cudnn_attention
-from hf_pretrain.trainers.base import BaseTrainer
-from hf_pretrain.trainers.cells.pretraining import GeneformerTrainer
+from hf_pretrain.trainers.cells.base import CellTrainer
 
 
-class CellClassifierTrainer(GeneformerTrainer):
+class CellClassifierTrainer(CellTrainer):
     """Trains a `BertForSequenceClassification` on cells with `input_ids` and a class number in `labels`.
 
-    It finds the vocabulary, checks the cells and orders them as `GeneformerTrainer` does, and masks nothing. Without
-    a `compute_metrics`, evaluation reports accuracy and macro F1.
+    It takes Trainer's arguments, and `GeneformerTrainer`'s keywords, of which it ignores those for masking. Without a
+    `compute_metrics`, evaluation reports accuracy and macro F1.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        for name in "mlm", "mlm_probability":  # Accepted so that a pretraining script's keywords can be reused.
+            if kwargs.pop(name, None) is not None:
+                notify_once(f"{name} is ignored, because a classifier masks nothing.")
         super().__init__(*args, **kwargs)
         if self.compute_loss_func is not None:
             raise InputError("CellClassifierTrainer takes no compute_loss_func. Override compute_loss.")
@@ -42,22 +41,18 @@ class CellClassifierTrainer(GeneformerTrainer):
                 raise InputError("Macro F1 needs all predictions at once. Turn batch_eval_metrics off.")
             self.compute_metrics: Any = accuracy_and_macro_f1
 
-    def _collator_from(self, collator: Any, probability: float) -> Any:
-        if collator is not None:
-            raise InputError("CellClassifierTrainer pads the cells itself. Pass no data_collator.")
-        return _LabelledBatches(self.vocabulary.pad_id, self._bare_model.config.num_labels)
+    def card_data(self) -> dict[str, Any]:
+        return {"Classes": list(self._bare_model.config.id2label.values())}
 
-    @property
-    def _collate(self) -> Collate:
-        return self.data_collator
+    def _build_collator(self, given: Any) -> ClassCollator:
+        if given is not None:
+            raise InputError("CellClassifierTrainer pads the cells itself. Pass no data_collator.")
+        return ClassCollator(self.vocabulary.pad_id, self._bare_model.config.num_labels)
 
     def compute_loss(
-        self,
-        model: nn.Module,
-        inputs: dict[str, Any],
-        return_outputs: bool = False,
-        num_items_in_batch: float | None = None,
+        self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: float | None = None
     ) -> Any:
+        """Return the mean cross-entropy, weighted by this batch's share of the step's cells."""
         outputs = self._classify(model, inputs)
         labels, smoothing = inputs["labels"], self.args.label_smoothing_factor
         total = F.cross_entropy(outputs.logits.float(), labels, reduction="sum", label_smoothing=smoothing)
@@ -66,10 +61,10 @@ class CellClassifierTrainer(GeneformerTrainer):
         return (loss, outputs) if return_outputs else loss
 
     def _classify(self, model: nn.Module, inputs: dict[str, Any]) -> Any:
-        """The head reads only the first token, so the last layer need compute no other."""
+        """Run the model without padding, and its last layer only for the first token, which is all the head reads."""
         encoder = self._bare_model.base_model
-        if obstacle := model_obstacle(encoder):
-            notify_once(f"{type(self._bare_model).__name__} runs on padded batches, which is slower: {obstacle}.")
+        if reason := model_obstacle(encoder):
+            notify_once(f"{type(self._bare_model).__name__} runs on padded batches, which is slower: {reason}.")
             path = self._compiler.compiling_blocks(self._bare_model)
         else:
             first = torch.zeros(inputs["input_ids"].shape, dtype=torch.bool)
@@ -78,57 +73,22 @@ class CellClassifierTrainer(GeneformerTrainer):
         with path:
             return model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"])
 
-    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
-        return BaseTrainer.floating_point_ops(self, inputs)
-
     def predict(self, *args: Any, **kwargs: Any) -> PredictionOutput:
-        """The logits of each cell, in order. A cell without `labels` gets the label -100, and is not scored."""
-        self.data_collator.needs_labels = False
-        try:
+        """Return each cell's logits, in order. A cell without `labels` gets the label -100, and is not scored."""
+        with swapped(self.data_collator, "needs_labels", False):
             return super().predict(*args, **kwargs)
-        finally:
-            self.data_collator.needs_labels = True
 
-    def prediction_step(
-        self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, ignore_keys: list[str] | None = None
-    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-        num_labels, batch = self.count_labels(inputs), self.on_device(inputs)
-        with torch.no_grad(), self.compute_loss_context_manager(), without_cudnn_attention():
-            logits = self._classify(model, batch).logits.float()
-        nats = F.cross_entropy(logits, batch["labels"], reduction="sum")
-        self.add_to_evaluation(nats=self._summand(nats), labels=num_labels)
-        loss = nats / max(num_labels, 1)
-        return (loss, None, None) if prediction_loss_only else (loss, logits, batch["labels"])
+    def _score(self, model: nn.Module, batch: dict[str, Any], keep_logits: bool) -> tuple[dict[str, Any], Any]:
+        logits = self._classify(model, batch).logits.float()
+        return {"nats": F.cross_entropy(logits, batch["labels"], reduction="sum")}, logits
 
     def summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
         return {"loss": float(sums["nats"]) / (sums["labels"] or math.nan)}
 
 
-class _LabelledBatches:
-    def __init__(self, pad_id: int, num_classes: int) -> None:
-        self.pad_id, self.num_classes = pad_id, num_classes
-        self.needs_labels = True
-
-    def __call__(self, examples: Sequence[Any], seeds: Sequence[Seed] = ()) -> dict[str, torch.Tensor]:
-        cells = [torch.from_numpy(tokens_of(example)) for example in examples]
-        labels = [example.get("labels") if isinstance(example, Mapping) else None for example in examples]
-        for cell, label in zip(cells, labels, strict=True):
-            is_valid = not self.needs_labels if label is None else label in range(self.num_classes)
-            if not (is_valid and len(cell)):
-                raise InputError(
-                    f"A cell has {len(cell):,} tokens, and {label!r:.40} in `labels`. Each needs a token, and a class "
-                    f"number from 0 to {self.num_classes - 1}."
-                )
-        input_ids = pad_sequence(cells, batch_first=True, padding_value=self.pad_id)
-        mask = (input_ids != self.pad_id).long()
-        classes = torch.tensor([IGNORED_LABEL if label is None else label for label in labels], dtype=torch.long)
-        return {"input_ids": input_ids, "attention_mask": mask, "labels": classes}
-
-
-# Accuracy and macro F1 as `evaluate` modules. They are defined here because `evaluate.load` would fetch code.
-
-
 class _ClassMetric(evaluate.Metric):
+    """The base of `evaluate` metrics on class numbers. They are defined here since `evaluate.load` fetches code."""
+
     def _info(self) -> evaluate.MetricInfo:
         features = datasets.Features(dict.fromkeys(("predictions", "references"), datasets.Value("int64")))
         return evaluate.MetricInfo(description=self.__doc__, citation="", features=features, format="numpy")
@@ -151,7 +111,7 @@ class MacroF1(_ClassMetric):
 
 
 def accuracy_and_macro_f1(evaluation: EvalPrediction) -> dict[str, float]:
-    """A `compute_metrics` for a classifier's logits."""
+    """Score logits of shape (cells, classes) against the cells that have a label. For `compute_metrics`."""
     labelled = evaluation.label_ids != IGNORED_LABEL
     if not labelled.any():
         return {}

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from scipy import sparse
 
-from hf_pretrain.data.cells import matrices
+from hf_pretrain.data.cells import count_file
 from hf_pretrain.data.cells.inputs import find_count_files, open_counts
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from tests.data.cells import count_files as files
@@ -108,16 +108,16 @@ def test_every_form_gives_the_same_tokens_and_is_left_unchanged(form):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_tiny_blocks_fit_the_same_vocabulary_and_give_the_same_tokens(layout, monkeypatch):
     whole, _ = tokenize(h5ad(path="plain.h5ad"), "whole", vocabulary=None)
-    monkeypatch.setattr(matrices, "BLOCK_ENTRIES", 8)
-    monkeypatch.setattr(matrices, "_MOST_PARTS", 3)
+    monkeypatch.setattr(count_file, "BLOCK_ENTRIES", 8)
+    monkeypatch.setattr(count_file, "_MOST_PARTS", 3)
     assert tokenize(LAYOUTS[layout](), vocabulary=None)[0] == whole
     assert GeneVocabulary.from_folder("out") == GeneVocabulary.from_folder("whole")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_no_block_outgrows_its_limit(layout, monkeypatch):
-    monkeypatch.setattr(matrices, "BLOCK_ENTRIES", 32)
-    monkeypatch.setattr(matrices, "_DENSE_VALUES_PER_ENTRY", 1)
+    monkeypatch.setattr(count_file, "BLOCK_ENTRIES", 32)
+    monkeypatch.setattr(count_file, "_DENSE_VALUES_PER_ENTRY", 1)
     with open_counts(*find_count_files(LAYOUTS[layout]()), None, False) as file:
         sizes = [len(block.entries) for block in file.blocks(Path(), False)]
     assert max(sizes) <= 32 and sum(sizes) == np.count_nonzero(COUNTS)

@@ -15,7 +15,7 @@ from scipy import sparse
 
 from hf_pretrain import InputError
 from hf_pretrain.cli import main
-from hf_pretrain.data.cells import matrices, ranking, tokenized, tokenizing
+from hf_pretrain.data.cells import count_file, ranking, tokenized, tokenizing
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from tests.data.cells import count_files as files
 from tests.data.cells.count_files import COUNTS, EXPECTED, GENES, IDS, MEDIANS, SYMBOLS, h5ad, loom, mtx, tokenize
@@ -120,7 +120,7 @@ def test_a_saved_folder_lends_its_vocabulary_and_length():
 
 def test_many_files_become_shards_in_input_order(monkeypatch):
     monkeypatch.setattr(tokenized, "SHARD_BYTES", 500)
-    monkeypatch.setattr(matrices, "BLOCK_ENTRIES", 40)
+    monkeypatch.setattr(count_file, "BLOCK_ENTRIES", 40)
     Path("study/a").mkdir(parents=True)
     h5ad(sparse.csr_matrix(COUNTS), path="study/b.h5ad", obs={"age": [30] * 23, "donor": [7] * 23})
     h5ad(COUNTS[::-1].copy(), path="study/a/z.h5ad", obs={"age": [0.5] * 23, "donor": [None, *["d"] * 22]})
@@ -133,8 +133,8 @@ def test_many_files_become_shards_in_input_order(monkeypatch):
 
 @pytest.mark.parametrize("layout", ["csr", "csc"])
 def test_memory_does_not_grow_with_the_cells(layout, monkeypatch):
-    monkeypatch.setattr(matrices, "BLOCK_ENTRIES", 10_000)
-    monkeypatch.setattr(matrices, "_POINTERS_AT_ONCE", 2_000)
+    monkeypatch.setattr(count_file, "BLOCK_ENTRIES", 10_000)
+    monkeypatch.setattr(count_file, "_POINTERS_AT_ONCE", 2_000)
     monkeypatch.setattr(ranking, "EXACT_VALUES", 10_000)
     tokenize(h5ad())  # Loads the libraries.
     peaks = []
@@ -216,7 +216,7 @@ REFUSALS = {
 
 @pytest.mark.parametrize("mistake", REFUSALS)
 def test_a_refusal_names_the_cause_and_leaves_nothing_behind(mistake, monkeypatch):
-    monkeypatch.setattr(matrices, "BLOCK_ENTRIES", 16)
+    monkeypatch.setattr(count_file, "BLOCK_ENTRIES", 16)
     write, options, cause = REFUSALS[mistake]
     inputs, before = write(), set(Path().rglob("*"))
     with pytest.raises(InputError, match=cause):

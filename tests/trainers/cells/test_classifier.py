@@ -58,6 +58,15 @@ def test_cells_without_labels_are_predicted_but_not_evaluated(arguments):
         trainer.evaluate(cells)
 
 
+def test_pretrainings_keywords_are_accepted_and_those_for_masking_get_a_notice(arguments, caplog):
+    keywords = {"token_dictionary": VOCABULARY.token_ids, "gene_medians": VOCABULARY.medians, "mlm_probability": 0.3}
+    trainer = CellClassifierTrainer(classifier(), arguments(), mlm=True, final_learning_rate=1e-3, **keywords)
+    assert trainer.vocabulary == VOCABULARY and trainer.final_learning_rate == 1e-3
+    assert "mlm is ignored" in caplog.text and "mlm_probability is ignored" in caplog.text
+    with pytest.raises(InputError, match="Did you mean token_dictionary"):
+        CellClassifierTrainer(classifier(), arguments(), token_dictionay=VOCABULARY)
+
+
 def test_metrics_equal_values_worked_by_hand():
     # F1 is 4/5 for class 0, 1/2 for 1, and 0 for 3 and 4. Class 2 never occurs.
     labels, predictions = np.array([0, 0, 0, 1, 1, 3, -100]), [0, 0, 1, 1, 4, 4, 0]
