@@ -18,31 +18,12 @@ from hf_pretrain.models.tokenization_sentencepiece import SentencePieceTokenizer
 
 __version__ = "0.1.0"
 __all__ = [
-    "BaichuanConfig",
-    "BaichuanForCausalLM",
-    "BaichuanModel",
-    "CausalLMTrainer",
-    "CellClassifierTrainer",
-    "CharTokenizer",
-    "GeneformerPretrainer",
-    "GeneformerTrainer",
-    "InputError",
-    "LengthGroupedSampler",
-    "OpenLlamaConfig",
-    "OpenLlamaForCausalLM",
-    "OpenLlamaModel",
-    "PPOConfig",
-    "PPOTrainer",
-    "PackingCollator",
-    "Rwkv4Config",
-    "Rwkv4ForCausalLM",
-    "Rwkv4Model",
-    "SentencePieceTokenizer",
-    "TrainingDiverged",
-    "TrainingInterrupted",
-    "classifier_reward",
-    "training_arguments",
-]
+    "BaichuanConfig", "BaichuanForCausalLM", "BaichuanModel", "CausalLMTrainer", "CellClassifierTrainer",
+    "CharTokenizer", "GeneformerPretrainer", "GeneformerTrainer", "InputError", "LengthGroupedSampler",
+    "OpenLlamaConfig", "OpenLlamaForCausalLM", "OpenLlamaModel", "PPOConfig", "PPOTrainer", "PackingCollator",
+    "Rwkv4Config", "Rwkv4ForCausalLM", "Rwkv4Model", "SentencePieceTokenizer", "TrainingDiverged",
+    "TrainingInterrupted", "classifier_reward", "training_arguments",
+]  # fmt: skip
 
 
 _moved.install()

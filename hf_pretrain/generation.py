@@ -48,9 +48,8 @@ def generate_text(
         raise InputError(f"seed must be from 0 to 2**64 - 1, not {seed}.")
     if temperature < 1e-6:  # Dividing by less would overflow, and picks the likeliest token anyway.
         temperature = 0
-    max_new_tokens = fit_positions(model, len(ids), max_new_tokens)
     options: dict[str, Any] = {
-        "max_new_tokens": max_new_tokens,
+        "max_new_tokens": fit_positions(model, len(ids), max_new_tokens),
         "do_sample": temperature > 0,
         "repetition_penalty": float(repetition_penalty),
         "logits_processor": LogitsProcessorList([_RequireFiniteScores(temperature or 1.0)]),
@@ -66,11 +65,9 @@ def generate_text(
 
     inputs, was_training = torch.tensor([ids], device=model.device), model.training
     devices = [] if inputs.is_cpu else [inputs.device]
+    own_generator = torch.random.fork_rng(devices, enabled=seed is not None, device_type=inputs.device.type)
     try:
-        with (
-            torch.random.fork_rng(devices, enabled=seed is not None, device_type=inputs.device.type),
-            without_cudnn_attention(),
-        ):
+        with own_generator, without_cudnn_attention():
             if seed is not None:
                 torch.manual_seed(seed)
             # Trainer turns the cache off in the config.

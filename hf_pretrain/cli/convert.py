@@ -8,9 +8,7 @@ from hf_pretrain.formats.families import FAMILIES
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     formats = dict.fromkeys(name for family in FAMILIES.values() for name in family.exporters)
-    parser.add_argument(
-        "source", metavar="SRC", help="a model or adapter folder, a Hub name, or a .pth with vocab.json beside it"
-    )
+    parser.add_argument("source", metavar="SRC", help="a model or adapter folder, a Hub name, or a .pth file")
     parser.add_argument("destination", metavar="DST", type=Path, help="the folder or .pth file to write")
     parser.add_argument(
         "--to",

@@ -9,17 +9,9 @@ import torch
 from hf_pretrain import __version__
 
 LIBRARIES = (
-    "torch",
-    "transformers",
-    "accelerate",
-    "datasets",
-    "peft",
-    "tokenizers",
-    "sentencepiece",
-    "numba",
-    "triton",
+    "torch", "transformers", "accelerate", "datasets", "peft", "tokenizers", "sentencepiece", "numba", "triton",
     "deepspeed",
-)
+)  # fmt: skip
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

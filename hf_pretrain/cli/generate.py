@@ -10,9 +10,7 @@ from hf_pretrain.formats import load_pretrained
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", help="a model or adapter folder, a Hub name, or a .pth with vocab.json beside it"
-    )
+    parser.add_argument("model", metavar="MODEL", help="a model or adapter folder, a Hub name, or a .pth file")
     parser.add_argument("--prompt", default="", help="the text to continue (default: none)")
     parser.add_argument("--max_new_tokens", type=int, default=500, help="most tokens to generate (default: 500)")
     parser.add_argument("--temperature", type=float, default=1.0, help="sampling temperature; 0 is greedy (default: 1)")

@@ -19,9 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--devices", type=count, default=1, help="number of devices over all machines (default: 1)")
     parser.add_argument("--device_memory", type=gibibytes, default=80, help="GiB of memory per device (default: 80)")
     parser.add_argument("--tokens", type=count, help="number of tokens to train on, such as 300e9 or 300B")
-    parser.add_argument(
-        "--precision", choices=["bf16", "fp16", "fp32"], help="training precision (default: the preset's, or else bf16)"
-    )
+    parser.add_argument("--precision", choices=["bf16", "fp16", "fp32"], help="dtype (default: the preset's, or bf16)")
     parser.add_argument("--use_cpu", action="store_true", default=None, help="leave out a preset's GPU settings")
     for name, meaning in _SIZES.items():
         parser.add_argument(f"--{name}", type=count, metavar="N", help=f"{meaning} (default: the preset's or model's)")

@@ -8,12 +8,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", metavar="INPUT", nargs="+", help="files, folders or globs of text")
     parser.add_argument("--output", metavar="DIR", type=Path, required=True, help="the folder to write")
     parser.add_argument("--vocab_size", type=int, default=32000, help="number of tokens (default: %(default)s)")
-    parser.add_argument(
-        "--text_unit",
-        choices=["line", "file"],
-        default="line",
-        help="whether a document in a .txt file is a line, so that newlines get no token, or the file (default: line)",
-    )
+    unit_help = "whether a document in a .txt file is a line, which gives newlines no token, or a file (default: line)"
+    parser.add_argument("--text_unit", choices=["line", "file"], default="line", help=unit_help)
     parser.add_argument("--text_field", help="the field of each record that holds the text (default: detected)")
     parser.add_argument("--encoding", help="encoding of the text files (default: UTF-8, or what their BOM says)")
     parser.add_argument("--skip_broken_lines", action="store_true", help="skip and count unreadable lines")

@@ -95,8 +95,7 @@ def settle_hub_kernels(model: nn.Module, args: TrainingArguments) -> None:
     if args.device.type == "cpu":
         return
     for part in model.modules():
-        reason = _reason_against(part, args) if isinstance(part, PreTrainedModel) and part.use_kernels else None
-        if reason:
+        if isinstance(part, PreTrainedModel) and part.use_kernels and (reason := _reason_against(part, args)):
             notify_once(f"The model runs without kernels from the Hub, which {reason}")
             part.use_kernels = False
 

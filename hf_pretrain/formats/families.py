@@ -7,20 +7,13 @@ A family describes itself in one `ModelFamily`, beside its converters. Shared co
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
-from transformers import (
-    AutoConfig,
-    AutoModel,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    PreTrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-OptionalTokenizer = PreTrainedTokenizerBase | None
+OptionalTokenizer: TypeAlias = PreTrainedTokenizerBase | None
 ModelAndTokenizer = tuple[PreTrainedModel, OptionalTokenizer]
 
 
@@ -131,15 +124,15 @@ FAMILIES: dict[str, ModelFamily] = {}
 def register_family(family: ModelFamily) -> None:
     """Register a family with this package and with transformers' Auto classes, which refuse a stock model type."""
     config = family.config_class
-    AutoConfig.register(config.model_type, config)
-    AutoModelForCausalLM.register(config, family.causal_lm_class)
+    transformers.AutoConfig.register(config.model_type, config)
+    transformers.AutoModelForCausalLM.register(config, family.causal_lm_class)
     if family.base_model_class is not None:
-        AutoModel.register(config, family.base_model_class)
+        transformers.AutoModel.register(config, family.base_model_class)
     if family.tokenizer_class is not None:
-        AutoTokenizer.register(config, family.tokenizer_class)
+        transformers.AutoTokenizer.register(config, family.tokenizer_class)
     for name in family.tokenizer_aliases:  # AutoTokenizer takes the name of a "slow" class as an alias.
         alias = type(name, (), {})
-        AutoTokenizer.register(
+        transformers.AutoTokenizer.register(
             config, slow_tokenizer_class=alias, fast_tokenizer_class=family.tokenizer_class, exist_ok=True
         )
     FAMILIES[config.model_type] = family

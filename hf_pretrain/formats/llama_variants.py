@@ -39,9 +39,8 @@ def write_llama(model: DecoderForCausalLM, tokenizer: PreTrainedTokenizerBase | 
     """Save the model as transformers' `llama`, with a `tokenizer.json` that loads without this package."""
     lost = training_options(model.config)
     if lost:
-        notify_once(
-            f"transformers' llama has no {' or '.join(lost)}. Predictions are the same, but further training differs."
-        )
+        names = " or ".join(lost)
+        notify_once(f"transformers' llama has no {names}. Predictions are the same, but further training differs.")
     config = LlamaConfig(**{name: getattr(model.config, name) for name in SHARED_FIELDS})
     weights = split_projections(model.state_dict())
     if isinstance(model.lm_head, NormHead):

@@ -5,22 +5,14 @@ import warnings
 from pathlib import Path
 
 import torch
+import transformers
 from huggingface_hub import snapshot_download
-from transformers import (
-    CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    PreTrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import has_file
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.files.run_files import TOKENIZER_FILES
-from hf_pretrain.formats.adapters import CONFIG_NAME as ADAPTER_CONFIG_NAME
-from hf_pretrain.formats.adapters import base_of, is_adapter, merge_adapter
+from hf_pretrain.formats.adapters import CONFIG_NAME, base_of, is_adapter, merge_adapter
 from hf_pretrain.formats.families import FAMILIES, ModelAndTokenizer, family_of
 from hf_pretrain.formats.reading import explained, is_hub_name, name_some, require_fit
 from hf_pretrain.formats.saved_weights import complete_loading_report
@@ -107,25 +99,23 @@ def only_pth_in(folder: Path) -> Path:
 
 def read_transformers(name: str, dtype: torch.dtype | None) -> ModelAndTokenizer:
     """Load a folder or Hub repository that has a config.json, and check that its weights match the config."""
-    if Path(name).is_dir():
-        failure = f"{name}: cannot read config.json"
-    else:
-        failure = f"{name}: no such folder, and the Hub gave no model"
+    problem = "cannot read config.json" if Path(name).is_dir() else "no such folder, and the Hub gave no model"
+    failure = f"{name}: {problem}"
     with explained(failure):
         stored, _ = PreTrainedConfig.get_config_dict(name)
-    if "auto_map" in stored and stored.get("model_type", "") not in CONFIG_MAPPING:
+    if "auto_map" in stored and stored.get("model_type", "") not in transformers.CONFIG_MAPPING:
         failure = f"{name}: holds a model of the unknown type {stored.get('model_type')}"
     readers = [family.stock_reader for family in FAMILIES.values() if family.stock_reader]
     with explained(failure):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         stock_reader = next((reader for reader in readers if reader.model_type == config.model_type), None)
         if stock_reader:
             config = stock_reader.convert_config(config)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"{name}: holds a {config.model_type} model. Give a causal language model.")
 
     with explained(f"{name}: cannot read the weights"):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
             dtype=dtype or "auto",
@@ -162,7 +152,7 @@ def read_adapter(folder: Path, dtype: torch.dtype | None, allow_unmerged: bool =
 def download_adapter(name: str) -> Path | None:
     """Download a Hub repository that holds only an adapter, and return its folder. Return None for any other."""
     try:
-        if has_file(name, "config.json") or not has_file(name, ADAPTER_CONFIG_NAME):
+        if has_file(name, "config.json") or not has_file(name, CONFIG_NAME):
             return None
     except (OSError, ValueError):  # `read_transformers` reports a repository that cannot be reached.
         return None

@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.formats.families import ModelAndTokenizer
 from hf_pretrain.formats.reading import require_fit
 from hf_pretrain.models.configuration_rwkv4 import Rwkv4Config
 from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM
@@ -43,9 +44,7 @@ def is_rwkv4(tensors: dict[str, Tensor]) -> bool:
     return any(key.endswith(".ffn.time_mix_r") for key in tensors)
 
 
-def read_rwkv4(
-    path: Path, tensors: dict[str, Tensor], dtype: torch.dtype | None
-) -> tuple[Rwkv4ForCausalLM, CharTokenizer | None]:
+def read_rwkv4(path: Path, tensors: dict[str, Tensor], dtype: torch.dtype | None) -> ModelAndTokenizer:
     """Build a model from a file's tensors. With no `dtype`, use the narrowest that holds every weight exactly."""
     copy_mask = tensors.pop("copy_mask", None)
     config = config_from_shapes(path, tensors)
@@ -179,13 +178,11 @@ def read_vocab(path: Path) -> CharTokenizer:
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). {_VOCAB_CURE}") from error
     except UnicodeDecodeError as error:
-        raise InputError(
-            f"{path}: byte {error.start} is not valid {error.encoding}. Save the whole file as UTF-8 or UTF-16."
-        ) from error
+        problem = f"byte {error.start} is not valid {error.encoding}"
+        raise InputError(f"{path}: {problem}. Save the whole file as UTF-8 or UTF-16.") from error
     except json.JSONDecodeError as error:
-        raise InputError(
-            f"{path}, line {error.lineno}, column {error.colno}: not JSON ({error.msg}). {_VOCAB_CURE}"
-        ) from error
+        place = f"{path}, line {error.lineno}, column {error.colno}"
+        raise InputError(f"{place}: not JSON ({error.msg}). {_VOCAB_CURE}") from error
 
     if not isinstance(entries, tuple) or not all(key.isdecimal() and isinstance(value, str) for key, value in entries):
         raise InputError(f'{path}: does not map ids to characters, as in {{"0": "a", "1": "b"}}. {_VOCAB_CURE}')

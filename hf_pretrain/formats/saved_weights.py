@@ -13,18 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, utils
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from transformers.modeling_utils import load_state_dict
-from transformers.utils import (
-    CONFIG_NAME,
-    SAFE_WEIGHTS_INDEX_NAME,
-    SAFE_WEIGHTS_NAME,
-    WEIGHTS_INDEX_NAME,
-    WEIGHTS_NAME,
-    cached_file,
-)
 
 from hf_pretrain.distributed.shards import full_shape, loads_in_shards
 from hf_pretrain.errors import InputError
@@ -45,7 +37,8 @@ class Misfit(NamedTuple):
 
 def weight_files(folder: Path) -> list[Path]:
     """Return the files that hold a full model's weights, or an empty list if the folder has none."""
-    for single, index in ((SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME), (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)):
+    for single in (utils.SAFE_WEIGHTS_NAME, utils.WEIGHTS_NAME):
+        index = f"{single}.index.json"
         if (folder / single).is_file():
             return [folder / single]
         if (folder / index).is_file():
@@ -91,7 +84,7 @@ def complete_loading_report(report: dict[str, Any], model: PreTrainedModel, name
     """Add the unexpected and mismatched keys to `from_pretrained`'s report, which omits them in a sharded load."""
     if not loads_in_shards() or hasattr(model, "peft_config"):
         return
-    folder = Path(str(cached_file(name, CONFIG_NAME))).parent
+    folder = Path(str(utils.cached_file(name, utils.CONFIG_NAME))).parent
     if weight_files(folder):
         _, report["unexpected_keys"], report["mismatched_keys"] = find_misfit(model, folder)
 
@@ -142,7 +135,7 @@ def _read(folder: Path, device: str) -> dict[str, Tensor]:
     """Open the folder's tensors. The files are memory-mapped, so a tensor takes no memory until it is used."""
     files = weight_files(folder)
     if not files:
-        raise InputError(f"{folder}: has no {SAFE_WEIGHTS_NAME}, so it holds no full model. {OTHER_MODEL}")
+        raise InputError(f"{folder}: has no {utils.SAFE_WEIGHTS_NAME}, so it holds no full model. {OTHER_MODEL}")
     tensors: dict[str, Tensor] = {}
     for file in files:
         with explained(f"{file}: cannot read the weights"):

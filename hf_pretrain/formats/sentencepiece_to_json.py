@@ -12,13 +12,8 @@ from hf_pretrain.models.tokenization_sentencepiece import SentencePieceTokenizer
 SPACE = "\u2581"  # How sentencepiece writes a space.
 # Texts on which other implementations tend to differ from sentencepiece.
 PROBES = (
-    "",
-    " ",
-    " lead and trail ",
-    "a  b   c" + " " * 21 + "d",
-    "line\n\n\tindented\r\n",
-    "<s>",
-    "text <unk> </s><pad> <0x41>",
+    *("", " ", " lead and trail ", "a  b   c" + " " * 21 + "d", "line\n\n\tindented\r\n"),
+    *("<s>", "text <unk> </s><pad> <0x41>"),
     "1234567 3.14",
     "中文\uff0c全角\uff21\u3000\U0001f600",
     "\ufb01 \u2460 caf\u00e9 cafe\u0301 \u00a0\u200b",
@@ -89,9 +84,8 @@ def build_backend(tokenizer: SentencePieceTokenizer, settings: SentencePieceSett
         escaped = ("".join(f"\\x{{{ord(character):x}}}" for character in symbol) for symbol in symbols)
         backend.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(escaped)), "isolated")
     strip = [decoders.Strip(" ", left=1)] if settings.add_dummy_prefix else []
-    backend.decoder = decoders.Sequence(
-        [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
-    )
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+    backend.decoder = decoders.Sequence(steps)
     return backend
 
 

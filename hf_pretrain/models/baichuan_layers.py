@@ -8,13 +8,8 @@ from torch.nn import functional as F
 from transformers import Cache
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from transformers.models.llama.modeling_llama import (
-    LlamaDecoderLayer,
-    LlamaMLP,
-    LlamaRMSNorm,
-    apply_rotary_pos_emb,
-    eager_attention_forward,
-)
+from transformers.models.llama import modeling_llama as llama
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb  # Liger's patch replaces it in this module.
 
 from .configuration_baichuan import BaichuanConfig
 
@@ -49,21 +44,21 @@ class BaichuanAttention(nn.Module):
         if cache is not None:
             key, value = cache.update(key, value, self.layer_idx, kwargs=kwargs)
 
-        attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
+        attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, llama.eager_attention_forward)
         output, weights = attend(self, query, key, value, attention_mask, dropout=0.0, scaling=self.scaling, **kwargs)
         return self.o_proj(output.flatten(-2)), weights
 
 
-class BaichuanDecoderLayer(LlamaDecoderLayer):
+class BaichuanDecoderLayer(llama.LlamaDecoderLayer):
     """Llama's decoder layer, with `BaichuanAttention`."""
 
     def __init__(self, config: BaichuanConfig, layer_idx: int) -> None:
         # Llama's constructor would allocate and fill an attention layer, only for it to be replaced.
-        super(LlamaDecoderLayer, self).__init__()
+        super(llama.LlamaDecoderLayer, self).__init__()
         self.self_attn = BaichuanAttention(config, layer_idx)
-        self.mlp = LlamaMLP(config)
-        self.input_layernorm = LlamaRMSNorm(config.hidden_size, eps=config.rms_norm_eps)
-        self.post_attention_layernorm = LlamaRMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.mlp = llama.LlamaMLP(config)
+        self.input_layernorm = llama.LlamaRMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.post_attention_layernorm = llama.LlamaRMSNorm(config.hidden_size, eps=config.rms_norm_eps)
 
 
 class NormHead(nn.Linear):

@@ -6,13 +6,9 @@ from .remote_code import ConfigWithCode
 
 FORMAT_VERSION = 1
 SIZE_FIELDS = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
+    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
     "max_position_embeddings",
-)
+)  # fmt: skip
 
 
 class DecoderConfig(ConfigWithCode):

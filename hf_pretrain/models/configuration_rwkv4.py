@@ -8,14 +8,9 @@ from .remote_code import ConfigWithCode
 
 FORMAT_VERSION = 1
 SIZE_FIELDS = (
-    "vocab_size",
-    "context_length",
-    "hidden_size",
-    "num_hidden_layers",
-    "attention_hidden_size",
-    "intermediate_size",
+    "vocab_size", "context_length", "hidden_size", "num_hidden_layers", "attention_hidden_size", "intermediate_size",
     "layer_norm_epsilon",
-)
+)  # fmt: skip
 
 
 @strict

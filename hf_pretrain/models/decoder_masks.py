@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 from transformers import Cache, PreTrainedConfig
 from transformers.masking_utils import create_causal_mask
@@ -10,19 +11,17 @@ from transformers.masking_utils import create_causal_mask
 
 def document_mask(
     config: PreTrainedConfig,
-    inputs_embeds: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    position_ids: torch.Tensor | None,
+    inputs_embeds: Tensor,
+    attention_mask: Tensor | None,
+    position_ids: Tensor | None,
     cache: Cache | None,
     **options: Any,
 ) -> Any:
     """Build Llama's causal mask, and keep packed documents apart even if there is a cache or a padding mask."""
     documents = overlooked_documents(position_ids, attention_mask, cache)
     # Flash attention reads the boundaries from the positions, unless there is padding.
-    flash_finds_documents = documents is not None and (
-        "flash" in config._attn_implementation and (attention_mask is None or attention_mask.all())
-    )
-    if documents is not None and not flash_finds_documents:
+    is_flash = documents is not None and "flash" in config._attn_implementation
+    if documents is not None and not (is_flash and (attention_mask is None or attention_mask.all())):
         documents, last = documents.expand(len(inputs_embeds), -1), documents.shape[1] - 1
         # A static cache has keys past the input, which causality hides anyway.
         options["and_mask_function"] = lambda row, _head, query, key: (
@@ -32,17 +31,16 @@ def document_mask(
 
 
 def overlooked_documents(
-    position_ids: torch.Tensor | None, attention_mask: torch.Tensor | None, cache: Cache | None
-) -> torch.Tensor | None:
+    position_ids: Tensor | None, attention_mask: Tensor | None, cache: Cache | None
+) -> Tensor | None:
     """Number each token's document, (batch, time). Return None if rows are not packed, or transformers handles it.
 
     transformers detects packed rows only when there is neither a cache nor a padding mask.
     """
     if position_ids is None or position_ids.shape[1] == 1 or (attention_mask is None and cache is None):
         return None
-    if (attention_mask is not None and len(attention_mask.shape) != 2) or (
-        cache is not None and cache.get_seq_length() > 0
-    ):
+    has_custom_mask = attention_mask is not None and len(attention_mask.shape) != 2
+    if has_custom_mask or (cache is not None and cache.get_seq_length() > 0):
         return None
     real = torch.ones_like(position_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
     real = real[:, : position_ids.shape[1]]
@@ -52,7 +50,7 @@ def overlooked_documents(
     return starts.cumsum(-1) if torch.compiler.is_compiling() or starts.any() else None
 
 
-def document_offsets(position_ids: torch.Tensor) -> torch.Tensor:
+def document_offsets(position_ids: Tensor) -> Tensor:
     """Return where each document starts in the flattened rows, and where the last one ends: (documents + 1,).
 
     A document starts with each row, and wherever a position is not one more than the last.
@@ -61,23 +59,21 @@ def document_offsets(position_ids: torch.Tensor) -> torch.Tensor:
     return F.pad(starts, (0, 1), value=True).nonzero().squeeze(1)
 
 
-def flash_boundaries(position_ids: torch.Tensor) -> dict[str, Any]:
+def flash_boundaries(position_ids: Tensor) -> dict[str, Any]:
     """Return the keywords that give flash attention the document boundaries. It infers them only for a single row."""
     offsets = document_offsets(position_ids).int()
     longest = int(offsets.diff().max())
     return {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": longest, "max_length_k": longest}
 
 
-def alibi_slopes(heads: int, device: torch.device | None = None) -> torch.Tensor:
+def alibi_slopes(heads: int, device: torch.device | None = None) -> Tensor:
     """Return each head's slope, (heads,): a geometric series for a power of two of heads, then values in between."""
     power_of_two = 1 << (heads.bit_length() - 1)
     steps = torch.arange(1, power_of_two + 1, dtype=torch.float32, device=device)
     return torch.exp2(torch.cat([steps, steps[: heads - power_of_two] - 0.5]) * (-8 / power_of_two))
 
 
-def with_alibi(
-    mask: torch.Tensor, slopes: torch.Tensor, padding_mask: torch.Tensor | None, past: int, dtype: torch.dtype
-) -> torch.Tensor:
+def with_alibi(mask: Tensor, slopes: Tensor, padding_mask: Tensor | None, past: int, dtype: torch.dtype) -> Tensor:
     """Turn a boolean or additive mask (batch, 1, queries, keys) into an ALiBi bias (batch, heads, queries, keys).
 
     The bias is minus the slope times the distance. Slope times the key's position has the same softmax, but in half

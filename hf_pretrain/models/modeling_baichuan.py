@@ -2,8 +2,7 @@
 
 from typing import Any, ClassVar
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import Cache
 from transformers.models.llama.modeling_llama import LlamaPreTrainedModel
 
@@ -34,11 +33,7 @@ class BaichuanModel(BaichuanPreTrainedModel, Decoder):
         self.post_init()
 
     def attention_inputs(
-        self,
-        inputs_embeds: torch.Tensor,
-        attention_mask: torch.Tensor | None,
-        position_ids: torch.Tensor | None,
-        cache: Cache | None,
+        self, inputs_embeds: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, cache: Cache | None
     ) -> dict[str, Any]:
         """Add ALiBi to the attention keywords, if the model uses it."""
         if self.config.is_rotary:

@@ -5,19 +5,13 @@ from typing import ClassVar
 import torch
 from torch import nn
 from transformers import initialization as init
-from transformers.models.llama.modeling_llama import (
-    LlamaAttention,
-    LlamaDecoderLayer,
-    LlamaMLP,
-    LlamaPreTrainedModel,
-    LlamaRMSNorm,
-)
+from transformers.models.llama import modeling_llama as llama
 
 from .configuration_open_llama import OpenLlamaConfig
 from .modeling_decoder import Decoder, DecoderForCausalLM
 
 
-class OpenLlamaMLP(LlamaMLP):
+class OpenLlamaMLP(llama.LlamaMLP):
     """Llama's MLP, followed by dropout."""
 
     def __init__(self, config: OpenLlamaConfig) -> None:
@@ -28,19 +22,19 @@ class OpenLlamaMLP(LlamaMLP):
         return self.dropout(super().forward(x))
 
 
-class OpenLlamaDecoderLayer(LlamaDecoderLayer):
+class OpenLlamaDecoderLayer(llama.LlamaDecoderLayer):
     """Llama's decoder layer, with `OpenLlamaMLP`."""
 
     def __init__(self, config: OpenLlamaConfig, layer_idx: int) -> None:
         # Llama's constructor would allocate and fill an MLP, only for it to be replaced.
-        super(LlamaDecoderLayer, self).__init__()
-        self.self_attn = LlamaAttention(config, layer_idx)
+        super(llama.LlamaDecoderLayer, self).__init__()
+        self.self_attn = llama.LlamaAttention(config, layer_idx)
         self.mlp = OpenLlamaMLP(config)
-        self.input_layernorm = LlamaRMSNorm(config.hidden_size, eps=config.rms_norm_eps)
-        self.post_attention_layernorm = LlamaRMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.input_layernorm = llama.LlamaRMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.post_attention_layernorm = llama.LlamaRMSNorm(config.hidden_size, eps=config.rms_norm_eps)
 
 
-class OpenLlamaPreTrainedModel(LlamaPreTrainedModel):
+class OpenLlamaPreTrainedModel(llama.LlamaPreTrainedModel):
     """Llama's initialization, except that a stable embedding starts Xavier-normal."""
 
     config: OpenLlamaConfig

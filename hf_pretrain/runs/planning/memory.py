@@ -27,11 +27,8 @@ class Strategy(NamedTuple):
 # From the least communication to the most.
 STRATEGIES = (
     Strategy("ddp", 0),
-    Strategy("zero1", 1),
-    Strategy("zero2", 2),
-    Strategy("zero3", 3),
-    Strategy("zero2_offload", 2, offloads=True),
-    Strategy("zero3_offload", 3, offloads=True),
+    *(Strategy(f"zero{stage}", stage) for stage in (1, 2, 3)),
+    *(Strategy(f"zero{stage}_offload", stage, offloads=True) for stage in (2, 3)),
 )
 
 

@@ -53,9 +53,8 @@ def _steps(job: Job) -> int | None:
 def _table(job: Job, room: float) -> Iterator[str]:
     """Yield a table of memory under each strategy. `room` is a device's usable bytes."""
     yield f"GiB on each device, of which {room / GIB:.3g} are counted as usable:"
-    rows: list[Sequence[str]] = [
-        ("", "weights", "gradients", "optimizer", "working", "total", "fits", "on the host", "largest batch")
-    ]
+    header = ("", "weights", "gradients", "optimizer", "working", "total", "fits", "on the host", "largest batch")
+    rows: list[Sequence[str]] = [header]
     for strategy in strategies_for(job):
         memory = estimate(job, strategy, job.batch_size, job.recomputing)
         sizes = memory.weights, memory.gradients, memory.optimizer, memory.working, memory.total
