@@ -17,8 +17,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 from benchmarks.timing import describe_machine, markdown_table
 from hf_pretrain import CausalLMTrainer, GeneformerTrainer
-from hf_pretrain.runs.planning.job import Job
-from hf_pretrain.runs.planning.memory import ENGINES, estimate
+from hf_pretrain.runs.planning.job import job_class
+from hf_pretrain.runs.planning.memory import STRATEGIES, estimate
 from tests.launch import launch, launched_arguments
 
 _LENGTH, _VOCABULARY = 256, 4096
@@ -41,9 +41,9 @@ CASES = [
 def planned_and_measured(model_type: str, engine: str, devices: int, batch_size: int, flags: dict) -> tuple[float, int]:
     with torch.device("meta"):
         model = _build(model_type)
-    kind: Any = "masked" if model_type == "bert" else "causal"
-    job = Job(model=model, kind=kind, max_length=_LENGTH, half_precision="bf16" in flags, on_cpu=True, devices=devices)
-    chosen = next(known for known in ENGINES if known.name == engine)
+    kind = job_class(None, model_type)
+    job = kind(model=model, max_length=_LENGTH, half_precision="bf16" in flags, on_cpu=True, devices=devices)
+    chosen = next(known for known in STRATEGIES if known.name == engine)
     planned = estimate(job, chosen, batch_size, recomputing="activation_checkpointing" in flags).total
     settings = flags | {"per_device_train_batch_size": batch_size} | ({"deepspeed": engine} if chosen.stage else {})
     measured = launch(_peak, model_type, settings, processes=devices)[0] if devices > 1 else _peak(model_type, settings)

@@ -29,14 +29,8 @@ _DEFAULT_IMPLEMENTATIONS = ("None", "eager", "sdpa")
 _KEY_BUDGETS = ("keep_window_size", "index_topk", "indexer_budget")
 _ATTENTION_DROPOUT = re.compile("(attention|attn).*drop")
 # Models pass their own keywords down to the attention function. These do not affect its result.
-_HARMLESS_KEYWORDS = {
-    "position_ids",
-    "cache_position",
-    "use_cache",
-    "return_dict",
-    "output_hidden_states",
-    "output_router_logits",
-}
+_OUTPUT_KEYWORDS = {"return_dict", "output_hidden_states", "output_router_logits"}
+_HARMLESS_KEYWORDS = {"position_ids", "cache_position", "use_cache", *_OUTPUT_KEYWORDS}
 
 
 @contextmanager
@@ -227,7 +221,7 @@ class _Requests:
         self, module: nn.Module, states: tuple[Tensor, ...], mask: Any, window: int | None, layout: Any,
         options: dict[str, Any],
     ) -> None:  # fmt: skip
-        """Record a layer's window, and raise an `Obstacle` if it asks for anything that `document_attention` lacks."""
+        """Record a layer's window, and raise an `Obstacle` if it needs more than `document_attention` has."""
         self.attended = True
         masked_window = next((size for known, size in self.local_masks if known is mask), None)
         only_masked = masked_window if window is None and masked_window in self.sliding_sizes else None
@@ -255,18 +249,10 @@ _requests: ContextVar[_Requests | None] = ContextVar("requests", default=None)
 
 
 def _attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Any = None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    sliding_window: int | None = None,
-    document_layout: DocumentLayout | None = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None,
+    dropout: float = 0.0, scaling: float | None = None, alibi_slopes: Tensor | None = None,
+    sliding_window: int | None = None, document_layout: DocumentLayout | None = None, **options: Any,
+) -> tuple[Tensor, None]:  # fmt: skip
     """Run `document_attention` with the signature of transformers' attention interface.
 
     It takes states of (batch, heads, time, head size), and returns (batch, time, heads, head size) and no weights.

@@ -12,21 +12,8 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from hf_pretrain.data.rows import IGNORED_LABEL
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.fastpaths import batches
 from hf_pretrain.fastpaths.attention import boundaries_for, examine_attention, per_document_attention
-from hf_pretrain.fastpaths.batches import (
-    PACKING_COLUMNS,
-    RightPadding,
-    before_padding,
-    buckets_of,
-    has_only_token_columns,
-    has_pairwise_mask,
-    mask_for_loss_only,
-    mask_only_pads,
-    real_tokens,
-    repacked,
-    targets_of,
-    with_filled_padding,
-)
 from hf_pretrain.fastpaths.fused_loss import FusedLoss, check_fused_loss
 from hf_pretrain.fastpaths.own_loss import OwnLoss, examine_own_loss
 from hf_pretrain.fastpaths.patching import faster_products
@@ -45,7 +32,7 @@ from hf_pretrain.ops.transfers import host_copy, upload
 from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 
 Inputs = dict[str, Any]
-_KNOWN_COLUMNS = {"input_ids", "attention_mask", "labels", "shift_labels", "use_cache", *PACKING_COLUMNS}
+_KNOWN_COLUMNS = {"input_ids", "attention_mask", "labels", "shift_labels", "use_cache", *batches.PACKING_COLUMNS}
 
 
 @dataclass(frozen=True)
@@ -107,7 +94,7 @@ class Decoder:
         if self._failure_on_ids and batch.keys() <= _KNOWN_COLUMNS:
             cause = cannot_run_on_ids(self.bare, self._failure_on_ids)
             raise InputError(f"{cause}, or pass a data_collator that adds the inputs which this model needs.")
-        moved = RightPadding.of(batch)
+        moved = batches.RightPadding.of(batch)
         batch = {**(batch if moved is None else moved.apply(batch)), "use_cache": False}
         advice = "Pass a data_collator that makes the batches which it needs, or choose another model."
         with objections_as_input_errors(self.bare, advice), ExitStack() as forward:
@@ -130,7 +117,7 @@ class Decoder:
         self, model: nn.Module, batch: Inputs, objective: Objective | None, patches: ExitStack
     ) -> tuple[Any, Any]:
         """Run the batch as separate documents, with per-document attention, or with the model's own attention."""
-        real = real_tokens(batch) if self._own_loss.needs_mask else None
+        real = batches.real_tokens(batch) if self._own_loss.needs_mask else None
         if real is not None and not real.any():
             batch |= _mask_from_labels(batch)  # A router loss over no tokens is NaN.
         layout = _layout_of(batch, self._whole_rows)
@@ -151,24 +138,24 @@ class Decoder:
 
         if self._attention.attends and not self._attention.keeps_own:
             notify_once(f"Attention takes the model's own path, not the per-document one: {reason}.")
-        if has_mask and not (_is_packed(batch, layout) and mask_only_pads(batch)):
+        if has_mask and not (_is_packed(batch, layout) and batches.mask_only_pads(batch)):
             with self._hiding_right_padding(batch):
                 return self._run(model, batch, objective)
         # transformers looks for packed documents only when it gets no mask, so the layers must not get one.
         batch |= boundaries_for(self.bare, layout)
         if self._own_loss.needs_mask:
-            with mask_for_loss_only(self.bare, packed=True):
+            with batches.mask_for_loss_only(self.bare, packed=True):
                 return self._run(model, batch, objective)
         if has_mask:
             if objective is not None:
-                batch["shift_labels"] = upload(targets_of(batch), layout.device)
+                batch["shift_labels"] = upload(batches.targets_of(batch), layout.device)
             del batch["attention_mask"]
         return self._run(model, batch, objective)
 
     def _hiding_right_padding(self, batch: Inputs) -> AbstractContextManager[None]:
         """Keep a mask of right padding from the layers, unless other inputs, such as images, may break causality."""
-        if mask_only_pads(batch) and batch.keys() <= _KNOWN_COLUMNS:
-            return mask_for_loss_only(self.bare, packed=False)
+        if batches.mask_only_pads(batch) and batch.keys() <= _KNOWN_COLUMNS:
+            return batches.mask_for_loss_only(self.bare, packed=False)
         return nullcontext()
 
     def _max_packed_length(self, objective: Objective | None) -> float:
@@ -181,11 +168,12 @@ class Decoder:
         self, batch: Inputs, layout: DocumentLayout, always_per_document: bool, max_packed_length: float
     ) -> bool:
         """Whether the documents must run as separate batches. All processes get the same answer."""
-        if has_pairwise_mask(batch):
+        if batches.has_pairwise_mask(batch):
             return False
         needed = batch["input_ids"].shape[1] > max_packed_length
         if "position_ids" not in batch:  # Each row is one document, so only its padding can matter.
-            if "attention_mask" not in batch or max_packed_length == math.inf or not has_only_token_columns(batch):
+            may_matter = "attention_mask" in batch and max_packed_length < math.inf
+            if not (may_matter and batches.has_only_token_columns(batch)):
                 return False
             needed &= not host_copy(batch["attention_mask"]).all()
         else:
@@ -193,7 +181,7 @@ class Decoder:
             if "attention_mask" not in batch and (self._packed or max_packed_length == math.inf):
                 return needed
             # A mask that cannot be dropped keeps transformers from finding the documents.
-            needed |= _is_packed(batch, layout) and not mask_only_pads(batch)
+            needed |= _is_packed(batch, layout) and not batches.mask_only_pads(batch)
         return bool(self._max_over_processes(int(needed)))  # A collator's batches differ between the processes.
 
     def _attention_fallback_reason(self, batch: Inputs, layout: DocumentLayout) -> str | None:
@@ -205,7 +193,7 @@ class Decoder:
             return f"{self._name} has a window of {findings.window} tokens, and a document or its padding is longer"
         if unknown := batch.keys() - _KNOWN_COLUMNS:
             return f"the batch has {', '.join(sorted(unknown))}"
-        if not mask_only_pads(batch):
+        if not batches.mask_only_pads(batch):
             return "the batch's attention_mask hides more than padding on the right"
         if self._recomputes_unpatched:
             return "checkpointed layers would run again outside training_step"
@@ -226,10 +214,10 @@ class Decoder:
                 f"{self._name} does not treat these packed documents as it would separate ones, so they run as "
                 "separate padded batches, which is slower."
             )
-        targets = targets_of(batch)
+        targets = batches.targets_of(batch)
         wants_logits = objective is None or objective.logits
-        real = before_padding(batch) if self._whole_rows and not wants_logits else real_tokens(batch)
-        buckets = buckets_of(layout, (targets != IGNORED_LABEL) | wants_logits, max_packed_length, real)
+        real = batches.before_padding(batch) if self._whole_rows and not wants_logits else batches.real_tokens(batch)
+        buckets = batches.buckets_of(layout, (targets != IGNORED_LABEL) | wants_logits, max_packed_length, real)
         batch = batch | {"shift_labels": targets}
         # A wrapped model's passes are collective, so a process with fewer buckets adds passes of weight 0.
         missing = self._max_over_processes(len(buckets)) - len(buckets)
@@ -237,17 +225,19 @@ class Decoder:
         total = sum(loss for loss, _ in results)
         for _ in range(missing):
             total = total + 0 * self._run(model, buckets[0].take(batch), objective or Objective(False, True))[0]
-        logits = repacked(buckets, [outputs.logits for _, outputs in results], targets.shape) if wants_logits else None
+        if not wants_logits:
+            return total, CausalLMOutput()
+        logits = batches.repacked(buckets, [outputs.logits for _, outputs in results], targets.shape)
         return total, CausalLMOutput(logits=logits)
 
     def _run(self, model: nn.Module, batch: Inputs, objective: Objective | None) -> tuple[Any, Any]:
         """Run one forward pass, with the fused loss, or else the model's own loss, or else plain cross-entropy."""
         inputs = {name: value for name, value in batch.items() if not name.endswith("labels")}
         if self._padding_id is not None and torch.is_grad_enabled():
-            inputs["input_ids"] = with_filled_padding(batch, self._padding_id, self._filler_id)
+            inputs["input_ids"] = batches.with_filled_padding(batch, self._padding_id, self._filler_id)
         if objective is None:
             return 0, model(**inputs)
-        labels, targets = batch["labels"], targets_of(batch)
+        labels, targets = batch["labels"], batches.targets_of(batch)
         num_labels = int((targets != IGNORED_LABEL).sum())
         if num_labels == 0:  # A mean over no labels is NaN, so use dummy labels, weighted by 0.
             labels, targets = inputs["input_ids"], host_copy(inputs["input_ids"])
@@ -282,8 +272,8 @@ def _is_packed(batch: Inputs, layout: DocumentLayout) -> bool:
 
 def _mask_from_labels(batch: Inputs) -> Inputs:
     """Return an `attention_mask` that ends at each row's last label, and `shift_labels`, so that no target changes."""
-    device = batch["input_ids"].device
-    return {"attention_mask": upload(before_padding(batch), device), "shift_labels": upload(targets_of(batch), device)}
+    columns = {"attention_mask": batches.before_padding(batch), "shift_labels": batches.targets_of(batch)}
+    return {name: upload(column, batch["input_ids"].device) for name, column in columns.items()}
 
 
 def _layout_of(batch: Inputs, whole_rows: bool) -> DocumentLayout:

@@ -13,15 +13,9 @@ from transformers.models.bert import modeling_bert
 
 from hf_pretrain.data.rows import IGNORED_LABEL
 from hf_pretrain.errors import notify_once
+from hf_pretrain.fastpaths import unpadded_bert
 from hf_pretrain.fastpaths.compiling import Compiler
 from hf_pretrain.fastpaths.patching import swapped
-from hf_pretrain.fastpaths.unpadded_bert import (
-    batch_fallback_reason,
-    calling_unpadded,
-    changed_part,
-    foreign_hook,
-    model_obstacle,
-)
 from hf_pretrain.ops import linear_cross_entropy
 from hf_pretrain.ops.cpu_runtime import release_freed_memory
 from hf_pretrain.ops.linear_cross_entropy import summed_cross_entropy
@@ -56,7 +50,7 @@ class MaskedLM:
         host_labels = host_copy(self.labels)
         self.labelled = host_labels != IGNORED_LABEL  # On the host.
         self.targets = upload(host_labels[self.labelled], self.labels.device)
-        reason = masked_lm_fallback_reason(bare) or batch_fallback_reason(self.inputs, self.labelled)
+        reason = masked_lm_fallback_reason(bare) or unpadded_bert.batch_fallback_reason(self.inputs, self.labelled)
         self.is_fast = reason is None
         if reason:
             notify_once(f"{type(bare).__name__} runs on padded batches with full logits, which is slower: {reason}.")
@@ -136,14 +130,15 @@ class MaskedLM:
         """
         head = self.bare.get_output_embeddings()
         with self._unpadded(wanted=self.labelled, flat=True):
-            if changed_part(head, {"": nn.Linear}) or foreign_hook(head) or type(head.weight.data) is not Tensor:
+            reason = unpadded_bert.changed_part(head, {"": nn.Linear}) or unpadded_bert.foreign_hook(head)
+            if reason or type(head.weight.data) is not Tensor:
                 notify_once("The output layer has a hook or is not a plain linear one. It gets the masked positions.")
                 return from_logits(_logits_of(self.model(**self.inputs))[0])
             with swapped(head, "forward", lambda hidden: from_hidden(head, hidden.squeeze(0))):
                 return _logits_of(self.model(**self.inputs))
 
     def _unpadded(self, **options: Any) -> AbstractContextManager[None]:
-        return calling_unpadded(self.model, self.bare.bert, self.compiler, **options)
+        return unpadded_bert.calling_unpadded(self.model, self.bare.bert, self.compiler, **options)
 
     def _padded(self) -> AbstractContextManager[None]:
         return nullcontext() if self.compiler is None else self.compiler.compiling_blocks(self.bare)
@@ -153,8 +148,8 @@ def masked_lm_fallback_reason(bare: PreTrainedModel) -> str | None:
     """Return why a model cannot take the fast path, or None if it can."""
     if type(bare).forward is not modeling_bert.BertForMaskedLM.forward:
         return "it does not have BertForMaskedLM's forward pass"
-    reason = model_obstacle(bare.bert) or changed_part(bare.cls, _PARTS_OF_HEAD)
-    return reason or foreign_hook(bare.cls, apart_from=bare.get_output_embeddings())
+    reason = unpadded_bert.model_obstacle(bare.bert) or unpadded_bert.changed_part(bare.cls, _PARTS_OF_HEAD)
+    return reason or unpadded_bert.foreign_hook(bare.cls, apart_from=bare.get_output_embeddings())
 
 
 def _logits_of(outputs: Any) -> Tensor:

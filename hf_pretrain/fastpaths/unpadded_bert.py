@@ -111,8 +111,8 @@ def unpadded(
 ) -> Iterator[None]:
     """Run a `BertModel` through `encode` for a `with` block, whichever model calls it.
 
-    Check `model_obstacle` and `batch_fallback_reason` first. The hidden states are (batch, length, width), and zero
-    wherever they are not wanted. With `flat` they are (1, wanted tokens, width) instead.
+    First check that neither the model nor the batch has a fallback reason. The hidden states are (batch, length,
+    width), and zero wherever they are not wanted. With `flat` they are (1, wanted tokens, width) instead.
     """
 
     def forward(input_ids: Tensor, **inputs: Any) -> BaseModelOutputWithPooling:

@@ -183,14 +183,9 @@ def _scaled(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _loss_and_gradients(
-    inputs: Sequence[Any],
-    options: LossOptions,
-    chunk_size: int | None,
-    dtype: torch.dtype,
-    wanted: Sequence[bool] = (False, False, False, False),
-    gain: float = 1.0,
-    loss_scale: Tensor | None = None,
-) -> tuple[Tensor, list[Tensor | None]]:
+    inputs: Sequence[Any], options: LossOptions, chunk_size: int | None, dtype: torch.dtype,
+    wanted: Sequence[bool] = (False, False, False, False), gain: float = 1.0, loss_scale: Tensor | None = None,
+) -> tuple[Tensor, list[Tensor | None]]:  # fmt: skip
     """Return the loss, and the `wanted` gradients of the first four inputs, times `gain` and `loss_scale`."""
     run: Any = _opaque_loss_and_gradients if torch.compiler.is_compiling() else _flat_loss_and_gradients
     loss, *gradients = run(*inputs, loss_scale, gain, list(wanted), chunk_size, dtype, *options)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hf_pretrain.ops.wkv import triton_backward, triton_forward
 from hf_pretrain.ops.wkv.custom_op import Inputs
-from hf_pretrain.ops.wkv.triton_math import LANES
+from hf_pretrain.ops.wkv.triton_forward import LANES
 
 
 def forward(inputs: Inputs, state: Tensor, output: Tensor, new_state: Tensor, checkpoints: Tensor) -> None:

@@ -6,7 +6,7 @@ at its end to the one at its start by an affine function, whose coefficients one
 
 import triton.language as tl
 
-from hf_pretrain.ops.wkv.triton_math import (
+from hf_pretrain.ops.wkv.triton_forward import (
     CHUNK,
     LANES,
     absorb,
