@@ -4,17 +4,19 @@ import contextlib
 import difflib
 import logging
 import math
+import operator
 import os
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from operator import ge, gt, le, lt
 from typing import Any
 
 from tqdm import tqdm
 
 logger = logging.getLogger("hf_pretrain")
+
+_BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 
 
 class InputError(ValueError):
@@ -43,30 +45,20 @@ def exit_on_input_error() -> Iterator[None]:
         raise SystemExit(2) from None
 
 
-def check_range(
-    name: str,
-    value: Any,
-    kind: type[int] | type[float] | None = None,
-    *,
-    at_least: float | None = None,
-    above: float | None = None,
-    at_most: float | None = None,
-    below: float | None = None,
-) -> None:
+def check_range(name: str, value: Any, kind: type[int] | type[float] | None = None, **bounds: float) -> None:
     """Raise `InputError` unless `value` is a finite number within the given bounds.
 
     Args:
         kind: `int` or `float`, for a value whose type nothing has checked yet. The message then names the type too:
             "lam must be a number from 0 to 1, not 'high'." Without it: "max_length is 0, but must be above 0."
+        bounds: Any of `at_least`, `above`, `at_most` and `below`, the lower bound first.
     """
-    bounds = [("at least", at_least, ge), ("above", above, gt), ("at most", at_most, le), ("below", below, lt)]
-    bounds = [(words, limit, holds) for words, limit, holds in bounds if limit is not None]
     is_number = kind is None or (isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool))
-    if is_number and abs(value) < math.inf and all(holds(value, limit) for _, limit, holds in bounds):
+    if is_number and abs(value) < math.inf and all(_BOUNDS[bound](value, limit) for bound, limit in bounds.items()):
         return
-    wanted = " and ".join(f"{words} {limit}" for words, limit, _ in bounds)
-    if at_least is not None and at_most is not None:
-        wanted = f"from {at_least} to {at_most}"
+    wanted = " and ".join(f"{bound.replace('_', ' ')} {limit}" for bound, limit in bounds.items())
+    if bounds.keys() == {"at_least", "at_most"}:
+        wanted = f"from {bounds['at_least']} to {bounds['at_most']}"
     if kind is None:
         raise InputError(f"{name} is {value}, but must be {wanted if abs(value) < math.inf else 'a finite number'}.")
     noun = "a whole number" if kind is int else "a number"

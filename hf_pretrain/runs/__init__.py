@@ -7,8 +7,6 @@ from hf_pretrain.runs.arguments import RecipeOptions, parse_arguments
 from hf_pretrain.runs.run import Run
 from hf_pretrain.runs.starting_point import fit_max_length, load_model_and_tokenizer
 
-load_starting_point = load_model_and_tokenizer
-
 __all__ = [
     "RecipeOptions",
     "Run",

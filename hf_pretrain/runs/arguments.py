@@ -6,7 +6,6 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, ClassVar, NoReturn, TypeVar, get_type_hints
 
 import torch
@@ -19,18 +18,9 @@ from transformers.utils import is_torch_tf32_available
 from hf_pretrain.distributed.launching import deepspeed_layer, prepare_launch
 from hf_pretrain.errors import InputError, check_range, did_you_mean, notify_once
 from hf_pretrain.files.settings import Setting
+from hf_pretrain.runs import presets
 from hf_pretrain.runs.legacy import UNDECLARED_EXCLUSIVE_OPTIONS
-from hf_pretrain.runs.presets import (
-    ConfigFile,
-    Layer,
-    OptionPairs,
-    fitted_to_gpu,
-    lineage,
-    merge,
-    presets,
-    presets_of,
-    recipe_of,
-)
+from hf_pretrain.runs.presets import ConfigFile, Layer, OptionPairs, lineage, merge
 
 Names = tuple[str, ...]
 
@@ -91,7 +81,7 @@ def parse_arguments(
             They override `--config`, and flags override them.
     """
     merged = functools.partial(merge, mutually_exclusive=options_class.mutually_exclusive)
-    own_recipe = recipe_of(default_config) or recipe
+    own_recipe = presets.recipe_of(default_config) or recipe
     parser = _Parser(options_class, own_recipe)
     output, default_files = {"output_dir": f"runs/{recipe}"}, list(lineage(default_config))
     # These defaults are only shown by --help. Those that apply depend on --use_cpu, which is not known yet.
@@ -99,7 +89,7 @@ def parse_arguments(
     flags = parser.read_flags(argv)
     config_files = list(lineage(flags["config"])) if flags.get("config") else []
     if config_files:
-        _check_recipe(flags["config"], config_files[-1], own_recipe)
+        presets.check_recipe(flags["config"], config_files[-1], own_recipe)
 
     on_gpu = torch.cuda.is_available() and not parser.asks_for_cpu(flags, config_files)
     defaults = [output, *parser.read_layers(default_files, on_gpu)]
@@ -109,7 +99,8 @@ def parse_arguments(
         chosen.insert(-1, layer)  # Before the flags, which override it.
     settings = merged([*defaults, *chosen])
     if on_gpu:
-        settings = fitted_to_gpu(settings, merged([layer for layer in chosen if not isinstance(layer, _GpuDefaults)]))
+        explicit = merged([layer for layer in chosen if not isinstance(layer, _GpuDefaults)])
+        settings = presets.fitted_to_gpu(settings, explicit)
     _check_ranges(settings, options_class)
 
     own = {option.name for option in dataclasses.fields(options_class)}
@@ -130,9 +121,10 @@ class _Parser(HfArgumentParser):
     def __init__(self, options_class: type[RecipeOptions], recipe: str) -> None:
         super().__init__([options_class, TrainingArguments], description=options_class.__doc__, allow_abbrev=False)
         self._recipe = recipe
+        self._type_hints = get_type_hints(TrainingArguments) | get_type_hints(options_class)
 
     def format_help(self) -> str:
-        self.usage = f"%(prog)s [--config {{{','.join(presets_of(self._recipe))}}} or FILE] [options]"
+        self.usage = f"%(prog)s [--config {{{','.join(presets.presets_of(self._recipe))}}} or FILE] [options]"
         return super().format_help()
 
     def error(self, message: str) -> NoReturn:
@@ -163,7 +155,7 @@ class _Parser(HfArgumentParser):
                 if gpu_only.get("tf32") and not is_torch_tf32_available():
                     notify_once(f"This GPU has no TF32, so {stem} runs without it.")
                     del gpu_only["tf32"]
-                yield _GpuDefaults(gpu_only) if file.path in presets().values() else gpu_only
+                yield _GpuDefaults(gpu_only) if file.path in presets.presets().values() else gpu_only
             elif gpu_only and not file.is_default:
                 notify_once(f"Not on a GPU, so {stem} runs without its settings for one: {', '.join(gpu_only)}.")
 
@@ -173,8 +165,7 @@ class _Parser(HfArgumentParser):
         if name not in actions:
             suggestion = did_you_mean(_USUAL_SHORTHAND.get(name, name), actions)
             raise InputError(f"{setting.place}: {name} is not an option.{suggestion}")
-        action, value = actions[name], setting.value
-        hint = next(str(hints[name]) for hints in self._type_hints if name in hints)
+        action, value, hint = actions[name], setting.value, str(self._type_hints[name])
         if value is None or (isinstance(value, dict) and "dict" in hint):
             return value
         # Start from the text as written: YAML would read `no` as False, `1.10` as 1.1 and `0100` as 64.
@@ -189,10 +180,6 @@ class _Parser(HfArgumentParser):
             wanted = f"one of {', '.join(map(str, action.choices))}" if action.choices else kinds.get(action.type)
             raise InputError(f"{setting.place}: {name} is {value!r}, but must be {wanted or 'text'}.") from None
 
-    @functools.cached_property
-    def _type_hints(self) -> list[dict[str, Any]]:
-        return [get_type_hints(dataclass_type) for dataclass_type in self.dataclass_types]
-
 
 def _convert_one(action: Any, value: Any) -> Any:
     """Convert a scalar to the type of an argparse action, and check it against the action's choices."""
@@ -204,14 +191,6 @@ def _convert_one(action: Any, value: Any) -> Any:
     if action.choices and converted not in action.choices:
         raise ValueError(value)
     return converted
-
-
-def _check_recipe(name: str, file: ConfigFile, recipe: str) -> None:
-    """Refuse another recipe's preset. A file that names another recipe only gets a notice, and may extend any."""
-    if name in presets() and not Path(name).is_file() and recipe_of(name) != recipe:
-        raise InputError(f"{name} is a preset of another recipe. This one's are {', '.join(presets_of(recipe))}.")
-    if file.recipe not in (None, recipe):
-        notify_once(f"{name} is written for the recipe {file.recipe}, and is used here with {recipe}.")
 
 
 def _check_ranges(settings: Layer, options_class: type[RecipeOptions]) -> None:

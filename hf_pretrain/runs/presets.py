@@ -61,6 +61,14 @@ def recipe_of(name: str) -> str | None:
     return recipes[-1] if recipes else None
 
 
+def check_recipe(name: str, file: ConfigFile, recipe: str) -> None:
+    """Refuse another recipe's preset. A file that names another recipe only gets a notice, and may extend any."""
+    if name in presets() and not Path(name).is_file() and recipe_of(name) != recipe:
+        raise InputError(f"{name} is a preset of another recipe. This one's are {', '.join(presets_of(recipe))}.")
+    if file.recipe not in (None, recipe):
+        notify_once(f"{name} is written for the recipe {file.recipe}, and is used here with {recipe}.")
+
+
 def lineage(name: str, extended_by: tuple[Path, ...] = ()) -> Iterator[ConfigFile]:
     """Yield the files that a preset or file `extends`, the most distant first, and then the file itself."""
     path = _find_config(name, extended_by[-1].parent if extended_by else Path())

@@ -70,6 +70,3 @@ def _require_loadable_in_shards(name: str) -> None:
             f"{name}: ZeRO-3 loads a model in shards, which takes a full model's folder. Make one with "
             "`hf-pretrain convert`."
         )
-
-
-load_starting_point = load_model_and_tokenizer

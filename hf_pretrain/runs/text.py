@@ -28,9 +28,7 @@ _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attentio
 class DecoderOptions(RecipeOptions):
     """The options of a recipe that trains a decoder on packed documents."""
 
-    data: list[str] | None = HfArg(
-        default=None, help="Training data: files, folders, globs, saved datasets or Hub names."
-    )
+    data: list[str] | None = HfArg(default=None, help="Training files, folders, globs, saved datasets or Hub names.")
     data_weights: list[float] | None = HfArg(default=None, help="Share of the tokens for each source in --data.")
     eval_data: list[str] | None = HfArg(default=None, help="Evaluation data. By default, under 1%% of --data.")
     streaming: bool = HfArg(default=False, help="Tokenize while training, with no cache. Needs --max_steps.")
@@ -130,6 +128,3 @@ def new_config(
         return config_class(**settings)
     except (ValueError, StrictDataclassError) as error:
         raise InputError(f"These options make no model: {error.__cause__ or error}") from None
-
-
-load_text = load_documents

@@ -13,7 +13,7 @@ import torch
 from hf_pretrain import CausalLMTrainer, CharTokenizer, InputError
 from hf_pretrain.data.text import Corpus
 from hf_pretrain.data.text.blocks import WorkerShard
-from hf_pretrain.data.text.dataset_stream import as_stream
+from hf_pretrain.data.text.streams import as_stream
 from hf_pretrain.data.text.tokenizing import Encoder
 from tests.trainers.decoders import assert_same_weights, decoder, logged
 

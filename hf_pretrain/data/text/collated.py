@@ -1,6 +1,7 @@
 """Batches from a user's own collator, with the loss masks and document boundaries that it dropped applied again."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,18 +9,13 @@ import torch
 from torch import Tensor
 
 from hf_pretrain.data.rows import BOUNDARY_COLUMNS, IGNORED_LABEL, LOSS_MASKS, Batch, Rows
-from hf_pretrain.data.text.columns import (
-    LEGACY_NOTICE,
-    TOKEN_COLUMNS,
-    Example,
-    has_masks_or_boundaries,
-    may_be_packed,
-    notify_of_ignored_columns,
-)
+from hf_pretrain.data.text import columns
+from hf_pretrain.data.text.columns import Example
 from hf_pretrain.data.text.documents import spread_over
 from hf_pretrain.errors import InputError, notify_once
 
 
+@dataclass(eq=False)
 class CollatedRows(Rows):
     """Rows made by passing a dataset's examples, unchanged, to a collator.
 
@@ -28,22 +24,21 @@ class CollatedRows(Rows):
         legacy: See `Example.read`.
     """
 
-    def __init__(
-        self,
-        dataset: Any,
-        collate: Callable[[list[Any]], Mapping[str, Any]],
-        seed: int | None,
-        eos_token_ids: Sequence[int] = (),
-        legacy: bool = False,
-    ) -> None:
-        self.dataset, self.collate, self.seed = dataset, collate, seed
-        self._eos_token_ids, self._legacy = torch.tensor(eos_token_ids, dtype=torch.long), legacy
-        self._order = np.arange(len(dataset))
+    dataset: Any
+    collate: Callable[[list[Any]], Mapping[str, Any]]
+    seed: int | None
+    eos_token_ids: Sequence[int] = ()
+    legacy: bool = False
+
+    def __post_init__(self) -> None:
+        self._eos_token_ids = torch.tensor(self.eos_token_ids, dtype=torch.long)
+        self._order = np.arange(len(self.dataset))
         self._shuffled_epoch: int | None = None
         # `position_ids` can select a code path with collectives, so either all processes add them, or none does.
         self._is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        samples = (dataset[index] for index in spread_over(len(dataset)))
-        self._always_add_positions = self._is_distributed and any(map(_is_packed, samples))
+        samples = (self.dataset[index] for index in spread_over(len(self.dataset)))
+        packed = (columns.may_be_packed(sample) for sample in samples if isinstance(sample, Mapping))
+        self._always_add_positions = self._is_distributed and any(packed)
 
     def __len__(self) -> int:
         return len(self._order)
@@ -58,9 +53,7 @@ class CollatedRows(Rows):
         given = [dict(example) if isinstance(example, Mapping) else {} for example in examples]  # It may pop columns.
         batch = Batch(self.collate(examples))
         if "labels" not in batch:
-            raise InputError(
-                "The data_collator returns no `labels`. Add them, or pass no collator to have rows packed."
-            )
+            raise InputError("The data_collator returns no `labels`. Add them, or pass no collator to pack rows.")
         if "attention_mask" in batch and batch["attention_mask"].ndim == 2:
             batch.lengths = batch["attention_mask"].count_nonzero(dim=1).tolist()
         else:
@@ -81,10 +74,10 @@ class CollatedRows(Rows):
     def _apply_masks_and_boundaries(self, batch: Batch, examples: list[dict[str, Any]]) -> None:
         """Update the labels and `position_ids` of a collated batch, in place, from the examples' own columns."""
         self._notify_of_removed_columns(examples)
-        marked = any(map(has_masks_or_boundaries, examples))
-        if self._legacy:
+        marked = any(map(columns.has_masks_or_boundaries, examples))
+        if self.legacy:
             if marked:
-                notify_once(LEGACY_NOTICE)
+                notify_once(columns.LEGACY_NOTICE)
             return
         if "shift_labels" in batch:  # Such a collator has chosen every target itself.
             if marked:
@@ -119,9 +112,9 @@ class CollatedRows(Rows):
     def _notify_of_removed_columns(self, examples: list[dict[str, Any]]) -> None:
         """Give a notice for the columns that Trainer's `remove_unused_columns` hides from the collator."""
         if (passed_on := getattr(self.collate, "signature_columns", None)) is not None:
-            used = {*passed_on, *TOKEN_COLUMNS}
+            used = {*passed_on, *columns.TOKEN_COLUMNS}
             for example in examples:
-                notify_of_ignored_columns(example, used)
+                columns.notify_of_ignored_columns(example, used)
 
     def _notify_of_hidden_eos(self, batch: Batch, examples: list[dict[str, Any]], trained: Tensor) -> None:
         """Give a notice if no EOS in the batch has a label, although one follows a labelled token."""
@@ -152,10 +145,6 @@ class _Span(NamedTuple):
     def slots(self, width: int) -> np.ndarray:
         """Return the indices of the example's tokens in the flattened batch."""
         return self.row * width + np.arange(self.start, self.stop)
-
-
-def _is_packed(example: Any) -> bool:
-    return isinstance(example, Mapping) and may_be_packed(example)
 
 
 def _notify_of_lost_columns(examples: list[dict[str, Any]], reason: str) -> None:
@@ -237,7 +226,7 @@ def _separate_documents(batch: Batch, starts: Tensor) -> None:
     if given is not None and (given.shape != real.shape or not given[starts].any()):
         return
     first_real = real & (real.cumsum(1) == 1)
-    columns = torch.arange(real.shape[1], device=real.device)
-    batch["position_ids"] = columns - (columns * (starts | first_real)).cummax(1).values
+    indices = torch.arange(real.shape[1], device=real.device)
+    batch["position_ids"] = indices - (indices * (starts | first_real)).cummax(1).values
     for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"):
         batch.pop(name, None)  # These describe the collator's own boundaries, which were too few.

@@ -19,9 +19,9 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.rows import describe_dropped
 from hf_pretrain.data.text.columns import Example
-from hf_pretrain.data.text.corpus_stream import CorpusStream
 from hf_pretrain.data.text.documents import Document, Documents, open_tokens, write_tokens
 from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, choose_held_out, find_shards, take_batch
+from hf_pretrain.data.text.streams import CorpusStream
 from hf_pretrain.data.text.tokenizing import Encoder, LengthFilter, map_in_order
 from hf_pretrain.errors import InputError, collecting_notices, notify_once
 from hf_pretrain.files import cache
@@ -112,14 +112,14 @@ class Corpus:
         return [self._key(shards) for shards in self._sources]
 
     def _held_out_numbers(self, shards: list[Shard]) -> dict[str, list[int]]:
+        """Return `choose_held_out` for a source, through the cache."""
         key = ["held out", self._key(shards)]
         return cache.cached(key, lambda _: {"numbers": choose_held_out(shards, self._options)})[1]["numbers"]
 
     def _legacy_documents(self, key: Any, encoder: Encoder, workers: int) -> Documents | None:
         """Return the documents as `Encoder(legacy=True)` reads them, or None if that makes no difference."""
-        if not self._legacy_reading_differs(encoder.tokenizer):
-            return None
-        return self._documents(key, dataclasses.replace(encoder, legacy=True), workers)
+        differs = self._legacy_reading_differs(encoder.tokenizer)
+        return self._documents(key, dataclasses.replace(encoder, legacy=True), workers) if differs else None
 
     def _legacy_reading_differs(self, tokenizer: PreTrainedTokenizerBase) -> bool:
         """Return whether any record has a loss mask, a boundary or its own BOS. The answer is cached."""

@@ -9,11 +9,11 @@ from torch.utils.data import IterableDataset
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.rows import Batch, Rows, RowStream
+from hf_pretrain.data.text.blocks import PackedStream
 from hf_pretrain.data.text.collated import CollatedRows
-from hf_pretrain.data.text.dataset_stream import as_stream
 from hf_pretrain.data.text.documents import Documents
-from hf_pretrain.data.text.packed_stream import PackedStream
 from hf_pretrain.data.text.packing import PackingCollator, PackingPlan, Pieces
+from hf_pretrain.data.text.streams import as_stream
 from hf_pretrain.data.text.tokenizing import as_documents
 from hf_pretrain.errors import InputError, notify_once
 

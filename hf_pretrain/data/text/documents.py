@@ -24,12 +24,6 @@ class Document(NamedTuple):
     input_ids: np.ndarray
     labels: np.ndarray
 
-    @classmethod
-    def from_example(cls, example: Mapping[str, Any], legacy: bool = False) -> Self:
-        """Return an example as a single document, without its padding and with its loss masks applied."""
-        read = Example.read(example, legacy)
-        return cls(read.input_ids, read.masked_labels)
-
     def piece(self, start: int, stop: int) -> Self:
         return type(self)(self.input_ids[start:stop], self.labels[start:stop])
 
@@ -116,13 +110,12 @@ class Documents:
             example = _arrow_example(table, row)
             if len(example) == 1:
                 # Cut before widening to int64: a short window should not cost a copy of a long document.
-                pieces.append(Document.from_example({"input_ids": example["input_ids"][start:stop]}))
-            else:
-                pieces.append(self._piece(example, start, stop))
+                example, start, stop = {"input_ids": example["input_ids"][start:stop]}, 0, stop - start
+            pieces.append(self._piece(example, start, stop))
         return pieces
 
     def _piece(self, example: Mapping[str, Any], start: int, stop: int) -> Document:
-        return Document.from_example(example, self._legacy).piece(start, stop)
+        return documents_in(Example.read(example, self._legacy), split=False)[0].piece(start, stop)
 
     def _lengths_of(self, examples: Iterable[Any]) -> tuple[np.ndarray, np.ndarray | None]:
         """Return the length of each document, and the number of documents in each example."""
@@ -188,9 +181,7 @@ def write_tokens(entry: Path, batches: Iterable[Sequence[Document]]) -> str:
             for documents in filter(len, batches):
                 ids = [document.input_ids.astype(np.int32) for document in documents]
                 # Labels that equal the ids are stored as null.
-                labels = [
-                    None if np.array_equal(*document) else document.labels.astype(np.int32) for document in documents
-                ]
+                labels = [None if np.array_equal(*pair) else pair.labels.astype(np.int32) for pair in documents]
                 writer.write_batch(pa.record_batch([ids, labels], schema=schema))
                 for column in itertools.chain.from_iterable(zip(ids, labels, strict=True)):
                     digest.update(b"|" if column is None else column.tobytes())

@@ -7,7 +7,7 @@ import itertools
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
 from hf_pretrain.data.text.layouts import BrokenRecord, DamagedFile, Record
 from hf_pretrain.errors import InputError, notify_once
@@ -85,20 +85,14 @@ def _lines(path: Path, encoding: str | None) -> Iterator[str | BrokenRecord]:
     with open_text(path, encoding) as file:
         try:
             while line := file.readline(LONGEST_DOCUMENT + 1):
-                if len(line) <= LONGEST_DOCUMENT or line.endswith("\n"):
-                    yield line
-                else:
-                    yield BrokenRecord(_TOO_LONG)
-                    _skip_rest_of_line(file)
+                is_cut = len(line) > LONGEST_DOCUMENT and not line.endswith("\n")
+                yield BrokenRecord(_TOO_LONG) if is_cut else line
+                while is_cut and line and not line.endswith("\n"):  # Skip the rest of the line.
+                    line = file.readline(1 << 20)
         except OSError as error:
             if error.strerror:  # From the operating system, and not from the decompressor.
                 raise
             yield DamagedFile(DAMAGED_ARCHIVE)
-
-
-def _skip_rest_of_line(file: TextIO) -> None:
-    while (rest := file.readline(1 << 20)) and not rest.endswith("\n"):
-        pass
 
 
 def _entire_file(path: Path, encoding: str | None) -> Iterator[str | BrokenRecord]:
@@ -147,9 +141,8 @@ def _decode_json(line: str) -> Record | None:
     try:
         return as_record(json.loads(line, strict=False))
     except json.JSONDecodeError as error:
-        raise BrokenRecord(
-            f"not JSON ({error.msg}, column {error.colno}). Put one complete object on each line."
-        ) from None
+        fault = f"not JSON ({error.msg}, column {error.colno})"
+        raise BrokenRecord(f"{fault}. Put one complete object on each line.") from None
     except RecursionError:
         raise BrokenRecord("nested too deeply to be a document.") from None
 
