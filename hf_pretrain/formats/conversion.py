@@ -3,10 +3,12 @@
 import filecmp
 from pathlib import Path
 
+from transformers import PreTrainedModel
+
 from hf_pretrain.errors import InputError
 from hf_pretrain.files.run_files import SAVED_MODEL
 from hf_pretrain.files.writing import check_destination, move_into_place, staging_for
-from hf_pretrain.formats.families import FAMILIES, Exporter, family_of, save_native
+from hf_pretrain.formats.families import FAMILIES, OptionalTokenizer, family_of, save_native
 from hf_pretrain.formats.loading import load_pretrained
 from hf_pretrain.formats.merging import merge_in_place
 from hf_pretrain.formats.saved_adapters import has_adapter
@@ -22,14 +24,13 @@ def convert(source: str, destination: Path, to: str, *, overwrite: bool = False)
     if has_adapter(model):  # The folder held both a model and an adapter. `save_pretrained` would write the adapter.
         model = merge_in_place(model)
 
-    exporter = Exporter(save_native) if to == "native" else family_of(model).exporters.get(to)
-    reason = exporter.why_not(model.config, tokenizer) if exporter else _why_no_exporter(to, model.config.model_type)
-    if exporter is None or reason:
+    if reason := why_not(to, model, tokenizer):
         raise InputError(f"{source}: cannot be written as {to}: {reason}. Only --to native holds this model.")
 
+    write = save_native if to == "native" else family_of(model).exporters[to].write
     folder = destination.parent if is_file else destination
     with staging_for(folder) as staged:
-        exporter.write(model, tokenizer, staged / destination.name if is_file else staged)
+        write(model, tokenizer, staged / destination.name if is_file else staged)
         if is_file:
             for companion in set(staged.iterdir()) - {staged / destination.name}:
                 protect_other_vocab(companion, destination, overwrite)
@@ -37,9 +38,15 @@ def convert(source: str, destination: Path, to: str, *, overwrite: bool = False)
     return destination
 
 
-def _why_no_exporter(to: str, model_type: str) -> str:
-    owners = [name for name, family in FAMILIES.items() if to in family.exporters]
-    return f"that format is for {' and '.join(owners) or 'no known'} models, and this is a {model_type} model"
+def why_not(to: str, model: PreTrainedModel, tokenizer: OptionalTokenizer) -> str | None:
+    """Return why the format `to` cannot hold this model, or None if it can."""
+    exporters = family_of(model).exporters
+    if to in exporters:
+        return exporters[to].why_not(model.config, tokenizer)
+    if to == "native":
+        return None
+    owners = " and ".join(name for name, family in FAMILIES.items() if to in family.exporters) or "no known"
+    return f"that format is for {owners} models, and this is a {model.config.model_type} model"
 
 
 def protect_other_vocab(new: Path, destination: Path, overwrite: bool) -> None:

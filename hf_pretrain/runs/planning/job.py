@@ -15,6 +15,7 @@ from hf_pretrain.trainers.rl.ppo.config import PPOConfig
 
 Settings = Mapping[str, Any]
 
+MASKED_SHARE = 0.15
 _NO_SPECIAL_TOKENS = {"bos_token_id": None, "eos_token_id": None}  # The default ids may lie past a small vocabulary.
 _V1_GENES, _V2_GENES = 25426, 20275  # Geneformer's vocabularies.
 
@@ -88,7 +89,7 @@ class MaskedJob(Job):
     model_types = ("bert",)
     auto_class = AutoModelForMaskedLM
     is_causal = False
-    scored_share = 0.15
+    scored_share = MASKED_SHARE
     notes = ("Every cell counts as full length here, so tokens, FLOPs and activations are upper limits.",)
 
     @classmethod
