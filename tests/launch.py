@@ -20,7 +20,7 @@ from hf_pretrain.distributed.launching import prepare_launch
 
 _SERVER = multiprocessing.get_context("forkserver")
 _LIBRARIES = ["datasets", "deepspeed", "numba", "peft", "pytest", "torch._inductor.compile_fx"]
-_SERVER.set_forkserver_preload(["hf_pretrain.trainers", "hf_pretrain.trainers.causal_lm", *_LIBRARIES])
+_SERVER.set_forkserver_preload(["hf_pretrain.runs.text", "hf_pretrain.trainers.causal_lm", *_LIBRARIES])
 
 
 class Outcome(NamedTuple):

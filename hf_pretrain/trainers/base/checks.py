@@ -14,7 +14,8 @@ _CONTEXT_SETTINGS = ("max_position_embeddings", "max_target_positions", "max_seq
 
 def check_keywords(given: Collection[str], *constructors: Callable[..., object]) -> None:
     """Refuse a keyword that none of the constructors takes, with the nearest one that they do."""
-    known = {name for constructor in constructors for name in inspect.signature(constructor).parameters}
+    functions = [each.__init__ if inspect.isclass(each) else each for each in constructors]  # Never `__new__`.
+    known = {name for function in functions for name in inspect.signature(function).parameters} - {"self"}
     for name in given:
         if name not in known:
             hint = did_you_mean("processing_class" if name == "tokenizer" else name, known)
