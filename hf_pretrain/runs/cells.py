@@ -160,7 +160,7 @@ def _tokenize_into_cache(
     paths = find_count_files(inputs)
     if vocabulary is not None and options.model_name_or_path:
         require_medians(vocabulary)
-    settings = options.as_keywords() | {"max_length": options.max_length, "attributes": list(attributes)}
+    settings: dict[str, Any] = options.as_keywords() | {"max_length": options.max_length, "attributes": [*attributes]}
     settings["cls_and_eos"] = options.cls_and_eos and vocabulary is None
 
     def tokenize(entry: Path) -> cache.Summary:

@@ -141,7 +141,7 @@ def _vocabulary_and_length(
                 max_length = read_json_object(folder / name).get(key)
     if vocabulary is not None:
         if cls_and_eos and vocabulary.cls_id is None:
-            raise InputError(f"--cls_and_eos: the given vocabulary has no <cls>. Leave one of the two out.")
+            raise InputError("--cls_and_eos: the given vocabulary has no <cls>. Leave one of the two out.")
         cls_and_eos = vocabulary.cls_id is not None
     if max_length is None:
         max_length = _V2_LENGTH if cls_and_eos else _V1_LENGTH
