@@ -18,32 +18,29 @@ _METHOD = (
     *("cliprange_value", "vf_coef", "scale_reward", "ref_mean", "ref_std", "cliprange_reward"),
     "num_value_layers_unfrozen",
 )
+# Keys whose last part is the name of the recipe's option.
+_SAME_NAME = (
+    *(f"method.{name}" for name in _METHOD),
+    *(f"method.gen_kwargs.{name}" for name in SAMPLING_OPTIONS),
+    *("train.seq_length", "train.resume_from_checkpoint", "train.run_name", "train.seed", "model.num_layers_unfrozen"),
+    *("model.peft_config.lora_alpha", "tokenizer.tokenizer_path", "tokenizer.truncation_side"),
+    *("optimizer.kwargs.weight_decay", "scheduler.kwargs.warmup_steps"),
+)
 # Keys whose value goes unchanged to one of the recipe's options.
 _RENAMED = {
-    **{f"method.{name}": name for name in _METHOD},
-    **{f"method.gen_kwargs.{name}": name for name in SAMPLING_OPTIONS},
-    "train.seq_length": "seq_length",
+    **{key: key.rpartition(".")[2] for key in _SAME_NAME},
     "train.epochs": "num_rounds",
     "train.total_steps": "max_steps",
     "train.checkpoint_interval": "save_steps",
     "train.eval_interval": "eval_steps",
     "train.checkpoint_dir": "output_dir",
-    "train.resume_from_checkpoint": "resume_from_checkpoint",
     "train.project_name": "project",
-    "train.run_name": "run_name",
     "train.tracker": "report_to",
-    "train.seed": "seed",
     "model.model_path": "model_name_or_path",
-    "model.num_layers_unfrozen": "num_layers_unfrozen",
     "model.peft_config.r": "lora_rank",
-    "model.peft_config.lora_alpha": "lora_alpha",
     "model.peft_config.target_modules": "lora_target_modules",
-    "tokenizer.tokenizer_path": "tokenizer_path",
-    "tokenizer.truncation_side": "truncation_side",
     "optimizer.kwargs.lr": "learning_rate",
     "optimizer.kwargs.eps": "adam_epsilon",
-    "optimizer.kwargs.weight_decay": "weight_decay",
-    "scheduler.kwargs.warmup_steps": "warmup_steps",
 }
 # Keys that a logger reads from an environment variable.
 _ENVIRONMENT = {
@@ -71,6 +68,7 @@ _CHOICES = {
     "scheduler.name": ("cosine_annealing", "CosineAnnealing", "linear"),
     "method.name": ("PPOConfig",),
 }
+_LINEAR_DECAY = [f"scheduler.kwargs.{name}" for name in ("start_factor", "end_factor", "total_iters")]
 # Keys that are accepted and ignored, with the reason for the notice.
 _WITHOUT_EFFECT = {
     "train.trainer": "there is one trainer, and --deepspeed or --tensor_parallel_size distributes it",
@@ -81,10 +79,7 @@ _WITHOUT_EFFECT = {
     "tokenizer.padding_side": "the trainer does its own padding",
     "tokenizer.tokenizer_extra_configs": "the tokenizer loads with its saved configuration",
     **{f"method.gen_kwargs.{name}_token_id": "the tokenizer decides it" for name in ("eos", "pad")},
-    **dict.fromkeys(
-        [f"scheduler.kwargs.{name}" for name in ("start_factor", "end_factor", "total_iters")],
-        "linear decay goes from the full rate to 0, over the whole run",
-    ),
+    **dict.fromkeys(_LINEAR_DECAY, "linear decay goes from the full rate to 0, over the whole run"),
 }
 # Keys that the functions below convert.
 _TRANSLATED = (
@@ -102,10 +97,9 @@ def read_trlx_keys(argument: str) -> Keys:
         try:
             pairs = json.loads(argument, object_pairs_hook=_without_repeats)
         except json.JSONDecodeError as error:
-            raise InputError(
-                f"The overrides, column {error.colno}: not JSON ({error.msg}). "
-                """Write them as in '{"method.init_kl_coef": 0.1}'."""
-            ) from None
+            example = """'{"method.init_kl_coef": 0.1}'"""
+            problem = f"column {error.colno}: not JSON ({error.msg})"
+            raise InputError(f"The overrides, {problem}. Write them as in {example}.") from None
         top = {key: Setting(value, "The overrides") for key, value in pairs.items()}
     elif Path(argument).expanduser().is_file():
         top = read_settings(Path(argument).expanduser())

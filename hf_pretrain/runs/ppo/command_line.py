@@ -26,12 +26,10 @@ _DEFAULT_CONFIG = "ppo-tiny"
 _OWN_POLICY_DEFAULTS = {
     **dict.fromkeys(["num_rounds", "num_rollouts", "chunk_size", "init_kl_coef"]),
     "max_new_tokens": 40,
-    "per_device_train_batch_size": 32,
-    "per_device_eval_batch_size": 32,
+    **dict.fromkeys(["per_device_train_batch_size", "per_device_eval_batch_size"], 32),
+    **dict.fromkeys(["eval_steps", "save_steps"], 100),
     "learning_rate": 3e-5,
     "lr_scheduler_type": "constant_with_warmup",
-    "eval_steps": 100,
-    "save_steps": 100,
 }
 _JSON_OBJECT = re.compile(r"\s*\{.*[:}]", re.DOTALL)
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}

@@ -102,15 +102,8 @@ class PPOOptions(RecipeOptions):
         *("num_prompts", "reward_layers", "reward_width"),
     )
     not_negative = ("lora_rank",)
-    mutually_exclusive = (
-        ("num_rounds", "max_steps"),
-        ("num_rounds", "num_train_epochs"),
-        ("reward_fn", "reward_model"),
-    )
-    inputs = (
-        *RecipeOptions.inputs,
-        *("tokenizer_path", "prompts", "eval_prompts", "reward_fn", "metric_fn", "reward_model"),
-    )
+    mutually_exclusive = ("num_rounds", "max_steps"), ("num_rounds", "num_train_epochs"), ("reward_fn", "reward_model")
+    inputs = ("config", "tokenizer_path", "prompts", "eval_prompts", "reward_fn", "metric_fn", "reward_model")
     incidental = (
         *("inline_prompts", "encoding", "gen_kwargs", "num_rounds"),
         *("chunk_size", "park_reward_model", "reward_batch_size"),

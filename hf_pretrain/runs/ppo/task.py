@@ -17,7 +17,7 @@ from hf_pretrain.runs.ppo.options import PPOOptions
 from hf_pretrain.runs.ppo.user_functions import load_function, split_name
 from hf_pretrain.runs.record import digest_of_weights
 from hf_pretrain.runs.starting_point import load_model_and_tokenizer
-from hf_pretrain.trainers.rl.meters import PHASES
+from hf_pretrain.trainers.rl.metrics import PHASES
 from hf_pretrain.trainers.rl.rewards import classifier_reward
 
 Function = Callable[..., Any]

@@ -36,11 +36,9 @@ class ThroughputTask(Task):
         has_text = options.prompts or options.inline_prompts or options.eval_prompts
         if has_text and not (options.tokenizer_path or options.model_name_or_path):
             raise InputError("The random policy has no tokenizer to read prompts with. Name one in --tokenizer_path.")
-        if options.hidden_size % (2 * options.num_attention_heads):
-            raise InputError(
-                f"A hidden_size of {options.hidden_size} does not split into {options.num_attention_heads} heads of "
-                "an even size. Change one of them."
-            )
+        width, heads = options.hidden_size, options.num_attention_heads
+        if width % (2 * heads):
+            raise InputError(f"A hidden_size of {width} does not split into {heads} heads of an even size. Change one.")
         if options.reward_width % _REWARD_HEAD_SIZE:
             raise InputError(f"reward_width is {options.reward_width}, but must be a multiple of {_REWARD_HEAD_SIZE}.")
         if self._prompt_length < 1:

@@ -49,6 +49,7 @@ class Policy:
         self.model = model
         has_adapter = hasattr(model, "disable_adapter")
         self.base: PreTrainedModel = model.get_base_model() if has_adapter else model
+        self.name = type(self.base).__name__
         head, generates = self.base.get_output_embeddings(), hasattr(self.base, "prepare_inputs_for_generation")
         if head is None or not generates or self.base.config.is_encoder_decoder:
             raise InputError(f"{self.name} is not a causal LM. Load it with AutoModelForCausalLM.")
@@ -83,10 +84,6 @@ class Policy:
         self._uses_cache = True
 
     @property
-    def name(self) -> str:
-        return type(self.base).__name__
-
-    @property
     def dtype(self) -> torch.dtype:
         """The dtype of the model's matmuls under the current autocast."""
         return product_dtype(self.base.get_input_embeddings().weight)
@@ -101,9 +98,7 @@ class Policy:
             with self.sampling([]):
                 self._try_shortcuts(wrapper, some_tokens(self.vocab_size, device))
             if not self._takes_padding:
-                notify_once(
-                    f"Padding changes {self.name}'s logits, so only prompts of one length are sampled together."
-                )
+                notify_once(f"Padding affects {self.name}, so only prompts of one length are sampled together.")
         return bool(self._takes_padding)
 
     @contextlib.contextmanager

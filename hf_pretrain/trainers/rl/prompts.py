@@ -118,9 +118,7 @@ class PromptSet(Rows):
             ids = np.asarray(self._tokenizer.encode(row["prompt"], add_special_tokens=False, verbose=False))
         outside = ids[(ids < 0) | (ids >= vocab_size)]
         if outside.size:
-            raise InputError(
-                f"{place} has token {outside[0]}, and the model knows {vocab_size:,}. Use the model's own tokenizer."
-            )
+            raise InputError(f"{place} has token {outside[0]}, and the model knows {vocab_size:,}. Use its tokenizer.")
         return ids.astype(np.int32)
 
 
@@ -145,9 +143,7 @@ def longest_prompt(model: PreTrainedModel, seq_length: int | None, max_new_token
         notify_once(f"seq_length is lowered to the model's context of {context:,} tokens.")
     length = min((limit for limit in (seq_length, context) if limit), default=None)
     if length is not None and length <= max_new_tokens:
-        raise InputError(
-            f"max_new_tokens is {max_new_tokens}, which leaves no room for a prompt in {length}. Lower it."
-        )
+        raise InputError(f"max_new_tokens of {max_new_tokens} leaves no room for a prompt in {length}. Lower it.")
     return length and length - max_new_tokens
 
 

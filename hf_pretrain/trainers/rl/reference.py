@@ -63,9 +63,7 @@ def freeze_lower_layers(model: PreTrainedModel, unfrozen: int) -> Trunk | None:
     """
     name, stack = _find_stack(model)
     if unfrozen > len(stack):
-        notify_once(
-            f"num_layers_unfrozen is {unfrozen}, and the model has {len(stack)}. Only its embeddings are frozen."
-        )
+        notify_once(f"num_layers_unfrozen is {unfrozen}, and the model has {len(stack)}. Only embeddings are frozen.")
     depth = max(len(stack) - unfrozen, 0)
     below, output = _run_to_first_layer(model, stack)
     for weight in (*below, *stack[:depth].parameters()):

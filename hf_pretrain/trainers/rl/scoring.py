@@ -46,17 +46,16 @@ class UserFunction:
     def check_keywords(self, columns: Sequence[str]) -> None:
         """Raise if the function requires an argument that is neither a standard keyword nor one of `columns`."""
         offered = [*KEYWORDS, *_IF_NAMED, *columns]
+        listed = ", ".join(offered)
         for name, parameter in self._named.items():
             can_be_passed = name in offered and parameter.kind is not parameter.POSITIONAL_ONLY
             if parameter.default is parameter.empty and not can_be_passed:
                 hint = "" if name in offered else did_you_mean(name, offered)
-                raise InputError(
-                    f"{self._name} needs {name}, but is called by keyword with {', '.join(offered)}.{hint}"
-                )
+                raise InputError(f"{self._name} needs {name}, but is called by keyword with {listed}.{hint}")
 
     def rewards(self, samples: Sequence[Sample]) -> list[np.ndarray]:
         """Return each sample's rewards, one for each response token. A single number goes to the last token."""
-        entries = self._one_for_each(self._call(samples), samples, "rewards")
+        entries, tokenizer = self._one_for_each(self._call(samples), samples, "rewards"), self._tokenizer
         is_scalar = all(entry.size == 1 for entry in entries)
         rewards = [np.zeros(len(sample.output_ids)) for sample in samples]
         for sample, entry, reward in zip(samples, entries, rewards, strict=True):
@@ -67,7 +66,8 @@ class UserFunction:
                 reward[-1] = entry.item()
             elif entry.ndim == 1 and len(entry) <= len(reward):
                 reward[: len(entry)] = entry
-            elif entry.ndim == 1 and len(entry) <= self._retokenized_length(sample):  # trlX counts tokens this way.
+            elif entry.ndim == 1 and tokenizer is not None and len(entry) <= len(tokenizer.encode(sample.output)):
+                # trlX's functions count tokens by tokenizing the output again.
                 notify_once(
                     f"{self._name} gave more rewards than tokens were sampled, so the last token gets the rest. Text "
                     "may tokenize another way than it was sampled: the keyword output_ids has the sampled tokens."
@@ -95,9 +95,6 @@ class UserFunction:
                 entries = self._one_for_each(values, samples, f"values of {name}")
                 metrics[name] = [float(entry.mean()) for entry in entries]
         return metrics
-
-    def _retokenized_length(self, sample: Sample) -> int:
-        return 0 if self._tokenizer is None else len(self._tokenizer.encode(sample.output))
 
     def _one_for_each(self, result: Any, samples: Sequence[Sample], what: str) -> list[np.ndarray]:
         """Check that `result` has a numeric entry for each sample, and return the entries as arrays."""

@@ -16,7 +16,7 @@ from hf_pretrain.data.rows import Batch, RowStream, StreamSettings
 from hf_pretrain.errors import notify_once
 from hf_pretrain.files.resumable import find_changes
 from hf_pretrain.files.side_files import read_side_file, write_side_file
-from hf_pretrain.trainers.rl.meters import Meters
+from hf_pretrain.trainers.rl.metrics import Meters
 from hf_pretrain.trainers.rl.ppo.algorithm import Moments, adapted_kl_coef, generalized_advantages, reward_divisor
 from hf_pretrain.trainers.rl.ppo.config import PPO_ON_CHANGE, PPOConfig
 from hf_pretrain.trainers.rl.prompts import PromptSet
@@ -169,11 +169,9 @@ class RolloutBuffer(RowStream):
 
     def save(self, checkpoint: Path) -> None:
         """Write this process's rollouts, with the progress, the meters and the settings."""
-        tensors = {
-            f"{index}.{name}": tensor
-            for index, rollout in enumerate(self._rollouts)
-            for name, tensor in rollout.tensors().items()
-        }
+        tensors = {}
+        for index, rollout in enumerate(self._rollouts):
+            tensors |= {f"{index}.{name}": tensor for name, tensor in vars(rollout).items() if tensor is not None}
         state = {
             "progress": dataclasses.asdict(self.progress),
             "figures": self._meters.to_save(),
@@ -221,11 +219,10 @@ class RolloutBuffer(RowStream):
 class Epochs(TrainerCallback):
     """Counts an epoch as a pass over the prompts. Trainer itself sees the buffer as one endless epoch."""
 
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, train_dataloader: Any, **_: Any
-    ) -> None:
-        state.epoch = train_dataloader.epoch
-        if train_dataloader.has_ended_epoch and state.global_step < state.max_steps:  # Trainer ends the last itself.
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        state.epoch = kwargs["train_dataloader"].epoch
+        # Trainer ends the last epoch itself.
+        if kwargs["train_dataloader"].has_ended_epoch and state.global_step < state.max_steps:
             control.should_log |= args.logging_strategy == "epoch"
             control.should_evaluate |= args.eval_strategy == "epoch" and args.eval_delay <= state.epoch
             control.should_save |= args.save_strategy == "epoch"

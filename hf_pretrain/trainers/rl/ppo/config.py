@@ -18,14 +18,9 @@ _WITHOUT_EFFECT = {
 _NO_SCALING = (None, False, "none", "ignored")
 
 
-def _number(default: float | None, help: str, **bounds: float) -> Any:
-    """Declare a numeric field, with its help and the `bounds` that `check_range` holds it to."""
+def _setting(default: Any, help: str, **bounds: float) -> Any:
+    """Declare a field with its help, and with the `bounds` that `check_range` holds a number to."""
     return field(default=default, metadata={"help": help, "bounds": bounds})
-
-
-def _other(default: Any, help: str) -> Any:
-    """Declare a field that `__post_init__` checks in its own way."""
-    return field(default=default, metadata={"help": help})
 
 
 @dataclass(kw_only=True)
@@ -41,34 +36,34 @@ class PPOConfig:
     """
 
     name: str = "PPOConfig"
-    num_rollouts: int = _number(128, "Responses that each process samples in a round.", at_least=1)
-    chunk_size: int = _number(128, "Most responses that a process samples and scores at once.", at_least=1)
-    ppo_epochs: int = _number(4, "Training passes over each round's responses.", at_least=1)
-    init_kl_coef: float = _number(0.001, "Initial weight of the per-token KL penalty.", at_least=0)
-    target: float | None = _number(None, "Adapt the KL penalty's weight to reach this KL per response.", at_least=0)
-    horizon: float = _number(10000, "Samples over which the KL penalty's weight adapts to `target`.", at_least=1)
-    gamma: float = _number(1.0, "Discount factor per token.", at_least=0, at_most=1)
-    lam: float = _number(0.95, "Lambda of generalized advantage estimation.", at_least=0, at_most=1)
-    cliprange: float = _number(0.2, "Clip the policy's probability ratio to within this of 1.", at_least=0)
-    cliprange_value: float = _number(0.2, "Clip each value to within this of its value at sampling.", at_least=0)
-    vf_coef: float = _number(1.0, "Weight of the value loss.", at_least=0)
-    scale_reward: str | None = _other(None, "Divide rewards by a standard deviation: running, ref (ref_std) or none.")
-    ref_mean: float | None = _number(None, "A reward mean, accepted for trlX's files. As in trlX, it is never used.")
-    ref_std: float | None = _number(None, "Divisor for scale_reward=ref. By default, the first round's.", at_least=0)
-    cliprange_reward: float | None = _number(10.0, "Clip rewards to plus or minus this. 0 turns it off.", at_least=0)
+    num_rollouts: int = _setting(128, "Responses that each process samples in a round.", at_least=1)
+    chunk_size: int = _setting(128, "Most responses that a process samples and scores at once.", at_least=1)
+    ppo_epochs: int = _setting(4, "Training passes over each round's responses.", at_least=1)
+    init_kl_coef: float = _setting(0.001, "Initial weight of the per-token KL penalty.", at_least=0)
+    target: float | None = _setting(None, "Adapt the KL penalty's weight to reach this KL per response.", at_least=0)
+    horizon: float = _setting(10000, "Samples over which the KL penalty's weight adapts to `target`.", at_least=1)
+    gamma: float = _setting(1.0, "Discount factor per token.", at_least=0, at_most=1)
+    lam: float = _setting(0.95, "Lambda of generalized advantage estimation.", at_least=0, at_most=1)
+    cliprange: float = _setting(0.2, "Clip the policy's probability ratio to within this of 1.", at_least=0)
+    cliprange_value: float = _setting(0.2, "Clip each value to within this of its value at sampling.", at_least=0)
+    vf_coef: float = _setting(1.0, "Weight of the value loss.", at_least=0)
+    scale_reward: str | None = _setting(None, "Divide rewards by a standard deviation: running, ref or none.")
+    ref_mean: float | None = _setting(None, "A reward mean, accepted for trlX's files. As in trlX, it is never used.")
+    ref_std: float | None = _setting(None, "Divisor for scale_reward=ref. By default, the first round's.", at_least=0)
+    cliprange_reward: float | None = _setting(10.0, "Clip rewards to plus or minus this. 0 for none.", at_least=0)
     gen_kwargs: dict[str, Any] = field(default_factory=dict)
     gen_experience_kwargs: dict[str, Any] | None = None
-    num_value_layers_unfrozen: int = _other(0, "Transformer layers of the critic's own. Only 0 is supported.")
-    num_layers_unfrozen: int = _number(-1, "Train only this many top layers. -1 trains the full model.", at_least=-1)
-    seq_length: int | None = _other(None, "Most tokens in a prompt plus its response. By default, the model's context.")
+    num_value_layers_unfrozen: int = _setting(0, "Transformer layers of the critic's own. Only 0 is supported.")
+    num_layers_unfrozen: int = _setting(-1, "Train only this many top layers. -1 trains everything.", at_least=-1)
+    seq_length: int | None = _setting(None, "Most tokens in a prompt plus its response. By default, the context.")
     stop_sequences: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for setting in fields(PPOConfig):
-            value, hint = getattr(self, setting.name), setting.type
-            is_unset = value is None and hint == float | None
-            if "bounds" in setting.metadata and not is_unset:
-                check_range(setting.name, value, int if hint is int else float, **setting.metadata["bounds"])
+            value, bounds = getattr(self, setting.name), setting.metadata.get("bounds", {})
+            needs_check = value is not None if setting.type == float | None else bool(bounds)
+            if needs_check:
+                check_range(setting.name, value, int if setting.type is int else float, **bounds)
         if self.target == 0:
             raise InputError("target must be above 0. Use None for a fixed KL coefficient.")
         if self.num_value_layers_unfrozen != 0:

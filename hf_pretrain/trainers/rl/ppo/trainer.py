@@ -33,8 +33,7 @@ from hf_pretrain.trainers.base.checks import check_keywords
 from hf_pretrain.trainers.base.flops import FlopCounter
 from hf_pretrain.trainers.callbacks.figures import Figures
 from hf_pretrain.trainers.rl.distribution import Distribution
-from hf_pretrain.trainers.rl.evaluation import Result, evaluate_prompts, summarize, table
-from hf_pretrain.trainers.rl.meters import Meters
+from hf_pretrain.trainers.rl.metrics import Meters, Result, evaluate_prompts, summarize, table
 from hf_pretrain.trainers.rl.policy import Policy
 from hf_pretrain.trainers.rl.ppo import checks
 from hf_pretrain.trainers.rl.ppo.algorithm import ValueHead, policy_losses, value_losses, whitened
