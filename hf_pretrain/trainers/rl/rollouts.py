@@ -27,6 +27,10 @@ class Rollout:
     values: Tensor
     advantages: Tensor | None = None
 
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the fields that are set, by name."""
+        return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
+
 
 @dataclass
 class RolloutBatch:

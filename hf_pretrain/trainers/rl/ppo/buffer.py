@@ -171,7 +171,7 @@ class RolloutBuffer(RowStream):
         """Write this process's rollouts, with the progress, the meters and the settings."""
         tensors = {}
         for index, rollout in enumerate(self._rollouts):
-            tensors |= {f"{index}.{name}": tensor for name, tensor in vars(rollout).items() if tensor is not None}
+            tensors |= {f"{index}.{name}": tensor for name, tensor in rollout.tensors().items()}
         state = {
             "progress": dataclasses.asdict(self.progress),
             "figures": self._meters.to_save(),
