@@ -169,7 +169,7 @@ class RolloutBuffer(RowStream):
 
     def save(self, checkpoint: Path) -> None:
         """Write this process's rollouts, with the progress, the meters and the settings."""
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for index, rollout in enumerate(self._rollouts):
             tensors |= {f"{index}.{name}": tensor for name, tensor in rollout.tensors().items()}
         state = {
