@@ -70,7 +70,7 @@ def hooked(model):
 
 def own_waits(seen):
     """All but those of Trainer and accelerate, and the one read of the loss and the gradient norm."""
-    others = ("transformers/", "accelerate/", "utils/operations.py", "base/recovery.py")
+    others = ("transformers/", "accelerate/", "utils/operations.py", "base/watchdog.py")
     return {place: count for place, count in seen.waits.items() if not place.startswith(others)}
 
 
