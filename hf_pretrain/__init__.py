@@ -4,7 +4,7 @@ import importlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hf_pretrain import _moved
+from hf_pretrain import _moved, formats  # noqa: F401  They install the old paths, and register the model families.
 from hf_pretrain.errors import InputError, TrainingDiverged, TrainingInterrupted
 from hf_pretrain.files import count_options, register_files  # noqa: F401  The cell commands' --help needs the first.
 from hf_pretrain.models.configuration_baichuan import BaichuanConfig
@@ -25,9 +25,6 @@ __all__ = [
     "TrainingInterrupted", "classifier_reward", "training_arguments",
 ]  # fmt: skip
 
-
-_moved.install()
-importlib.import_module("hf_pretrain.formats")  # Registers the model families. Their old paths need the line above.
 register_files("hf_pretrain.trainers.rl.ppo:FILES")
 
 # In a checkout, recipes/ and ds_configs/ are next to the package. Once installed, they are inside it.

@@ -22,8 +22,8 @@ Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def fused(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    from hf_pretrain.ops.devices import upload
     from hf_pretrain.ops.linear_cross_entropy import linear_cross_entropy
-    from hf_pretrain.ops.transfers import upload
 
     return linear_cross_entropy(hidden, weight, upload(targets, "cuda"))
 

@@ -24,9 +24,9 @@ from hf_pretrain.data.cells.report import progress_bar
 from hf_pretrain.data.cells.tokenized import attribute_names, attribute_of, count_longer, cut_batches
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary, require_medians
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.fastpaths.unpadded_bert import model_obstacle, unpadded
+from hf_pretrain.fastpaths.unpadded_bert import model_fallback_reason, unpadded
 from hf_pretrain.files.count_options import CountOptions
-from hf_pretrain.ops.transfers import upload
+from hf_pretrain.ops.devices import upload
 from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 
 Mode = Literal["cell", "cls"]
@@ -169,7 +169,7 @@ def embed_cells(
 def _hidden_states(bert: PreTrainedModel, depth: int, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
     """Run only the first `depth` layers, and return their output as (batch, length, hidden size)."""
     # On a GPU, the unpadded encoder would wait for the device to read each batch's lengths.
-    is_unpadded = bert.device.type == "cpu" and model_obstacle(bert) is None
+    is_unpadded = bert.device.type == "cpu" and model_fallback_reason(bert) is None
     layers = bert.encoder.layer
     bert.encoder.layer = layers[:depth]
     try:

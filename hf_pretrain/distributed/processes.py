@@ -13,7 +13,7 @@ from accelerate.utils import gather, gather_object, recursively_apply, reduce
 from torch import Tensor
 
 from hf_pretrain.errors import InputError
-from hf_pretrain.ops.transfers import upload
+from hf_pretrain.ops.devices import upload
 
 T = TypeVar("T")
 

@@ -17,7 +17,7 @@ from hf_pretrain.errors import notify_once
 from hf_pretrain.fastpaths.batches import FLASH_KEYWORDS, mask_for_loss_only
 from hf_pretrain.fastpaths.internals import attention_name, registered_mask_function, using_attention
 from hf_pretrain.fastpaths.patching import swapped
-from hf_pretrain.fastpaths.probe import PROBE_LENGTHS, Obstacle, Probe, obstacle_to
+from hf_pretrain.fastpaths.probe import PROBE_LENGTHS, FallbackNeeded, Probe, find_fallback_reason
 from hf_pretrain.ops import DocumentLayout, document_attention
 
 IMPLEMENTATION = "per_document"
@@ -76,18 +76,18 @@ def examine_attention(probe: Probe, loss_needs_mask: bool = False) -> AttentionF
     """
     layout = DocumentLayout(PROBE_LENGTHS * _PROBE_ROWS, probe.device, row_length=sum(PROBE_LENGTHS))
     requests = _Requests()
-    reason = obstacle_to(_record_requests, probe, layout, requests)
+    reason = find_fallback_reason(_record_requests, probe, layout, requests)
     masked_windows = {layer: window for layer, window in requests.masked_windows.items() if window is not None}
     per_document = per_document_attention(probe.bare, masked_windows)
     reason = requests.fallback_reason or reason
-    reason = reason or obstacle_to(_check_isolation, probe, per_document, {"document_layout": layout})
+    reason = reason or find_fallback_reason(_check_isolation, probe, per_document, {"document_layout": layout})
 
     setting: AbstractContextManager[None] = nullcontext()
     inputs = boundaries_for(probe.bare, layout)
     if loss_needs_mask:
         setting = mask_for_loss_only(probe.bare, packed=True)
         inputs["attention_mask"] = torch.ones_like(probe.input_ids).repeat(_PROBE_ROWS, 1)
-    isolates = obstacle_to(_check_isolation, probe, setting, inputs) is None
+    isolates = find_fallback_reason(_check_isolation, probe, setting, inputs) is None
     return AttentionFindings(
         isolates=isolates,
         keeps_own=_keeps_own_attention(probe.bare.config, isolates, can_replace=reason is None),
@@ -171,10 +171,10 @@ def _check_isolation(probe: Probe, setting: AbstractContextManager[None], inputs
         packed = probe(**rows, **inputs).logits[:, first:]
     gradient = probe.gradient_by_token((packed * probe.noise(*packed.shape)).mean(-1).sum(), embedded)
     if gradient[:, :first].any():
-        raise Obstacle("mixes tokens outside its attention function")
+        raise FallbackNeeded("mixes tokens outside its attention function")
     with torch.no_grad():
         if not probe.agree(packed, probe(input_ids=rows["input_ids"][:, first:]).logits):
-            raise Obstacle("gives a packed document other logits than it has alone")
+            raise FallbackNeeded("gives a packed document other logits than it has alone")
 
 
 @dataclass
@@ -221,28 +221,28 @@ class _Requests:
         self, module: nn.Module, states: tuple[Tensor, ...], mask: Any, window: int | None, layout: Any,
         options: dict[str, Any],
     ) -> None:  # fmt: skip
-        """Record a layer's window, and raise an `Obstacle` if it needs more than `document_attention` has."""
+        """Record a layer's window, and raise `FallbackNeeded` if it needs more than `document_attention` has."""
         self.attended = True
         masked_window = next((size for known, size in self.local_masks if known is mask), None)
         only_masked = masked_window if window is None and masked_window in self.sliding_sizes else None
         if self.masked_windows.setdefault(module, only_masked) != only_masked:
-            raise Obstacle("runs one attention layer with different windows")
+            raise FallbackNeeded("runs one attention layer with different windows")
         if masked_window != window and only_masked is None:  # Such as chunked attention.
             self.window = min(self.window, masked_window or math.inf, window or math.inf)
         if layout is None:
-            raise Obstacle("does not hand its keywords down to its attention")
+            raise FallbackNeeded("does not hand its keywords down to its attention")
         if mask is not None and masked_window is None:
-            raise Obstacle("makes its own attention mask or bias")
+            raise FallbackNeeded("makes its own attention mask or bias")
         if any(each.ndim != 4 or (len(each), each.shape[2]) != (_PROBE_ROWS, sum(PROBE_LENGTHS)) for each in states):
-            raise Obstacle("attends over something other than its tokens")
+            raise FallbackNeeded("attends over something other than its tokens")
         is_causal = options.pop("is_causal", None)
         if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-            raise Obstacle("has attention that is not causal")
+            raise FallbackNeeded("has attention that is not causal")
         asked = {
             name for name, value in options.items() if value is not None and value is not False
         } - _HARMLESS_KEYWORDS
         if asked:
-            raise Obstacle(f"passes {', '.join(sorted(asked))} to its attention")
+            raise FallbackNeeded(f"passes {', '.join(sorted(asked))} to its attention")
 
 
 _requests: ContextVar[_Requests | None] = ContextVar("requests", default=None)

@@ -21,7 +21,7 @@ from hf_pretrain.errors import notify_once
 from hf_pretrain.fastpaths.patching import swapped
 from hf_pretrain.models.token_layout import TokenLayout
 from hf_pretrain.ops import DocumentLayout
-from hf_pretrain.ops.transfers import host_copy, true_positions, upload
+from hf_pretrain.ops.devices import host_copy, true_positions, upload
 
 # How flash attention is told of concatenated sequences: the offsets of queries and keys, then their longest lengths.
 FLASH_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")

@@ -15,20 +15,14 @@ from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.fastpaths import batches
 from hf_pretrain.fastpaths.attention import boundaries_for, examine_attention, per_document_attention
 from hf_pretrain.fastpaths.fused_loss import FusedLoss, check_fused_loss
+from hf_pretrain.fastpaths.internals import stop_rescaling
 from hf_pretrain.fastpaths.own_loss import OwnLoss, examine_own_loss
-from hf_pretrain.fastpaths.patching import faster_products
-from hf_pretrain.fastpaths.probe import (
-    Probe,
-    attempt,
-    cannot_run_on_ids,
-    objections_as_input_errors,
-    require_causal,
-    stop_rescaling,
-)
+from hf_pretrain.fastpaths.patching import faster_matmuls
+from hf_pretrain.fastpaths.probe import Probe, as_input_errors, attempt, cannot_run_on_ids, require_causal
 from hf_pretrain.models.decoder_masks import document_offsets
 from hf_pretrain.ops import DocumentLayout
+from hf_pretrain.ops.devices import host_copy, upload
 from hf_pretrain.ops.linear_cross_entropy import summed_cross_entropy
-from hf_pretrain.ops.transfers import host_copy, upload
 from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 
 Inputs = dict[str, Any]
@@ -97,10 +91,10 @@ class Decoder:
         moved = batches.RightPadding.of(batch)
         batch = {**(batch if moved is None else moved.apply(batch)), "use_cache": False}
         advice = "Pass a data_collator that makes the batches which it needs, or choose another model."
-        with objections_as_input_errors(self.bare, advice), ExitStack() as forward:
+        with as_input_errors(self.bare, advice), ExitStack() as forward:
             patches = self._step or forward
             if not self._recomputes_unpatched:
-                patches.enter_context(faster_products(self.bare))
+                patches.enter_context(faster_matmuls(self.bare))
             if not self._packed:
                 patches.enter_context(without_cudnn_attention())
             total, outputs = self._choose_and_run(model, batch, objective, patches)

@@ -21,7 +21,7 @@ from transformers import PreTrainedModel
 
 from hf_pretrain.data.rows import IGNORED_LABEL
 from hf_pretrain.fastpaths.patching import swapped
-from hf_pretrain.fastpaths.probe import Obstacle, Probe
+from hf_pretrain.fastpaths.probe import FallbackNeeded, Probe
 from hf_pretrain.ops import linear_cross_entropy
 from hf_pretrain.ops.linear_cross_entropy import adjusted_logits, summed_cross_entropy
 
@@ -115,7 +115,7 @@ def _read_loss_call(
 
 
 def check_fused_loss(probe: Probe) -> LogitTransform:
-    """Find the model's logit scale and cap, and raise an `Obstacle` unless the fused loss is then exact."""
+    """Find the model's logit scale and cap, and raise `FallbackNeeded` unless the fused loss is then exact."""
     head = probe.bare.get_output_embeddings()
     _check_head(head)
     transform = _measure_transform(probe, head)
@@ -128,7 +128,7 @@ def check_fused_loss(probe: Probe) -> LogitTransform:
             with FusedLoss(probe.bare, findings=transform).installed():
                 fused = probe(labels=probe.input_ids).loss
     if not probe.agree(fused, plain):
-        raise Obstacle("gives another loss when fused")
+        raise FallbackNeeded("gives another loss when fused")
     return transform
 
 
@@ -137,7 +137,7 @@ def check_shift_labels(probe: Probe) -> None:
     """Check that the model reads `shift_labels`: making them all -100 must change its loss."""
     empty = torch.full_like(probe.input_ids, IGNORED_LABEL)
     if probe.agree(probe(labels=probe.input_ids, shift_labels=empty).loss, probe(labels=probe.input_ids).loss):
-        raise Obstacle("ignores shift_labels")
+        raise FallbackNeeded("ignores shift_labels")
 
 
 def _check_head(head: Any) -> None:
@@ -146,7 +146,7 @@ def _check_head(head: Any) -> None:
         type(head).forward is nn.Linear.forward or hasattr(head, "effective_weight")
     )
     if not linear or "forward" in vars(head) or type(head.weight.data) is not Tensor:
-        raise Obstacle("has an output layer that is not a plain linear one")
+        raise FallbackNeeded("has an output layer that is not a plain linear one")
 
 
 class _Trial(NamedTuple):
@@ -181,13 +181,13 @@ def _run_with_logits(probe: Probe, head: nn.Linear, injected: Tensor, sparse_siz
             stack.enter_context(swapped(probe.bare, _SPARSE_HOOK, add_noise))
         loss = probe(labels=probe.input_ids).loss
     if len(calls) != 1:
-        raise Obstacle("does not compute its loss in one call of loss_function")
+        raise FallbackNeeded("does not compute its loss in one call of loss_function")
     if len(outputs) != 1:
-        raise Obstacle("does not call its output layer exactly once")
+        raise FallbackNeeded("does not call its output layer exactly once")
     if not torch.equal(outputs[0], injected):  # The fused loss leaves through the head, so the hook would change it.
-        raise Obstacle("changes its logits in a hook on the output layer")
+        raise FallbackNeeded("changes its logits in a hook on the output layer")
     if calls[0][0].shape != injected.shape:
-        raise Obstacle("changes its logits after the output layer")
+        raise FallbackNeeded("changes its logits after the output layer")
     return _Trial(*calls[0], loss, terms[0] if terms else None)
 
 
@@ -200,7 +200,7 @@ def _measure_transform(probe: Probe, head: nn.Linear) -> LogitTransform:
     tiny, huge = _run_with_logits(probe, head, injected, sparse_size=0).logits[0, :2, 0].tolist()
     scale = tiny / _TINY
     if not (0 < scale < math.inf and 0 < huge < math.inf):
-        raise Obstacle("changes its logits after the output layer")
+        raise FallbackNeeded("changes its logits after the output layer")
     return LogitTransform(scale, huge if huge < scale * _HUGE / 2 else None)
 
 
@@ -214,9 +214,9 @@ def _check_path_of_logits(probe: Probe, head: nn.Linear, transform: LogitTransfo
     leaves = [injected] if trial.added is None else [injected, trial.added[1]]
     expected = adjusted_logits(injected, trial.added, transform.scale, transform.cap)
     if _leaf_ids(trial.logits) != set(map(id, leaves)) or not _same_function(trial.logits, expected, leaves, transform):
-        raise Obstacle("changes its logits after the output layer, by more than a constant scale and a tanh cap")
+        raise FallbackNeeded("changes its logits after the output layer, by more than a constant scale and a tanh cap")
     if _leaf_ids(trial.loss) & set(map(id, leaves)):
-        raise Obstacle("uses its logits for a second loss")
+        raise FallbackNeeded("uses its logits for a second loss")
     _check_loss_function(probe.bare.loss_function, (3 * moderate).requires_grad_(), trial.args, trial.kwargs)
 
 
@@ -242,7 +242,7 @@ def _check_loss_function(function: Any, logits: Tensor, args: tuple[Any, ...], k
     if not (
         torch.allclose(model_result, our_result) and torch.allclose(gradients[0], gradients[1], rtol=1e-4, atol=1e-7)
     ):
-        raise Obstacle("has a loss function that is not the mean cross-entropy")
+        raise FallbackNeeded("has a loss function that is not the mean cross-entropy")
 
 
 def _leaf_ids(tensor: Tensor) -> set[int]:

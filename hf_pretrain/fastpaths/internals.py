@@ -15,6 +15,7 @@ from torch._dynamo.exc import TorchDynamoException
 from transformers import AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 from transformers.utils.output_capturing import _active_collector
 
+from hf_pretrain.errors import notify_once
 from hf_pretrain.fastpaths.patching import swapped
 
 CompilerError = TorchDynamoException
@@ -78,6 +79,15 @@ def with_traceable_outputs(block: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return call
+
+
+def stop_rescaling(model: PreTrainedModel) -> None:
+    """Turn off `rescale_every` in transformers' RWKV, which in evaluation divides the weights that get saved."""
+    if getattr(model.config, "rescale_every", 0) and hasattr(model.base_model, "_rescale_layers"):
+        notify_once("rescale_every is set to 0, so that the weights which are saved are the true ones.")
+        with swapped(model.base_model, "training", True):
+            model.base_model._rescale_layers()
+        model.config.rescale_every = 0
 
 
 # torch

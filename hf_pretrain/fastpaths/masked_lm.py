@@ -18,8 +18,8 @@ from hf_pretrain.fastpaths.compiling import Compiler
 from hf_pretrain.fastpaths.patching import swapped
 from hf_pretrain.ops import linear_cross_entropy
 from hf_pretrain.ops.cpu_runtime import release_freed_memory
+from hf_pretrain.ops.devices import host_copy, true_positions, upload
 from hf_pretrain.ops.linear_cross_entropy import summed_cross_entropy
-from hf_pretrain.ops.transfers import host_copy, true_positions, upload
 
 _PARTS_OF_HEAD = {
     "": modeling_bert.BertOnlyMLMHead,
@@ -148,7 +148,7 @@ def masked_lm_fallback_reason(bare: PreTrainedModel) -> str | None:
     """Return why a model cannot take the fast path, or None if it can."""
     if type(bare).forward is not modeling_bert.BertForMaskedLM.forward:
         return "it does not have BertForMaskedLM's forward pass"
-    reason = unpadded_bert.model_obstacle(bare.bert) or unpadded_bert.changed_part(bare.cls, _PARTS_OF_HEAD)
+    reason = unpadded_bert.model_fallback_reason(bare.bert) or unpadded_bert.changed_part(bare.cls, _PARTS_OF_HEAD)
     return reason or unpadded_bert.foreign_hook(bare.cls, apart_from=bare.get_output_embeddings())
 
 

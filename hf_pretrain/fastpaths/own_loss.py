@@ -15,9 +15,9 @@ from hf_pretrain.data.rows import IGNORED_LABEL
 from hf_pretrain.fastpaths.batches import mask_for_loss_only
 from hf_pretrain.fastpaths.fused_loss import check_shift_labels, next_labels
 from hf_pretrain.fastpaths.internals import has_assigned_loss_function
-from hf_pretrain.fastpaths.probe import PROBE_LENGTHS, Obstacle, Probe, attempt, obstacle_to
+from hf_pretrain.fastpaths.probe import PROBE_LENGTHS, FallbackNeeded, Probe, attempt, find_fallback_reason
+from hf_pretrain.ops.devices import host_copy, upload
 from hf_pretrain.ops.linear_cross_entropy import summed_cross_entropy
-from hf_pretrain.ops.transfers import host_copy, upload
 
 
 class LabelConvention(Enum):
@@ -72,7 +72,7 @@ def examine_own_loss(probe: Probe) -> OwnLoss:
     labels = _find_label_convention(probe)
     if labels is None:
         return OwnLoss(None, has_router_loss)
-    if labels is LabelConvention.SHIFTED_BY_MODEL and obstacle_to(check_shift_labels, probe) is None:
+    if labels is LabelConvention.SHIFTED_BY_MODEL and find_fallback_reason(check_shift_labels, probe) is None:
         labels = LabelConvention.SHIFT_LABELS
     needs_mask, _ = attempt(_padding_has_gradient, probe, OwnLoss(labels), False)
     if not needs_mask:
@@ -87,7 +87,7 @@ def _find_label_convention(probe: Probe) -> LabelConvention | None:
     # The input embeddings are tried for a model that uses its head's weight without calling the head.
     for start in (probe.bare.get_output_embeddings(), probe.bare.get_input_embeddings()):
         for convention in (LabelConvention.SHIFTED_BY_MODEL, LabelConvention.UNSHIFTED):
-            if obstacle_to(_check_label_convention, probe, start, convention) is None:
+            if find_fallback_reason(_check_label_convention, probe, start, convention) is None:
                 return convention
     # A function that the user has assigned to `loss_function` is the objective that they want.
     return LabelConvention.SHIFTED_BY_MODEL if has_assigned_loss_function(probe.bare) else None
@@ -111,7 +111,7 @@ def _check_label_convention(probe: Probe, start: nn.Module, convention: LabelCon
     cross_entropy_change = _mean_cross_entropy(logits, first) - _mean_cross_entropy(logits, second)
     expected = sum(torch.autograd.grad(cross_entropy_change, leaves))
     if not probe.agree(torch.as_tensor(actual), torch.as_tensor(expected)):
-        raise Obstacle("has another loss")
+        raise FallbackNeeded("has another loss")
 
 
 def _padding_has_gradient(probe: Probe, loss: OwnLoss, masked: bool) -> bool:

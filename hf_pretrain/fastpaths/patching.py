@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_pretrain.ops.cpu_matmul import linear, onednn_is_faster
 
-_NARROWEST_WORTH_IT = 256  # Below this width, patching the layers costs more than the matmuls gain.
+_MIN_WIDTH = 256  # Below this width, patching the layers costs more than the matmuls gain.
 
 
 @contextmanager
@@ -55,7 +55,7 @@ def run_inside(wrapper: nn.Module, model: nn.Module, work: Callable[[], Any]) ->
 
 
 @contextmanager
-def faster_products(model: nn.Module) -> Iterator[None]:
+def faster_matmuls(model: nn.Module) -> Iterator[None]:
     """Run the model's linear layers through oneDNN for a `with` block, on the CPUs where that is faster.
 
     Checkpointed layers must be recomputed as they first ran, so for them the block must include the recomputation.
@@ -71,10 +71,10 @@ def faster_products(model: nn.Module) -> Iterator[None]:
 
 
 def faster_forward(model: PreTrainedModel) -> AbstractContextManager[None]:
-    """Apply `faster_products` around a forward pass alone. Skips a narrow model, and one that will recompute layers."""
+    """Apply `faster_matmuls` around a forward pass alone. Skips a narrow model, and one that will recompute layers."""
     recomputes = model.is_activation_checkpointing and torch.is_grad_enabled()
-    is_narrow = getattr(model.config.get_text_config(), "hidden_size", _NARROWEST_WORTH_IT) < _NARROWEST_WORTH_IT
-    return nullcontext() if recomputes or is_narrow else faster_products(model)
+    is_narrow = getattr(model.config.get_text_config(), "hidden_size", _MIN_WIDTH) < _MIN_WIDTH
+    return nullcontext() if recomputes or is_narrow else faster_matmuls(model)
 
 
 def _linear(self: nn.Linear, input: Tensor) -> Tensor:

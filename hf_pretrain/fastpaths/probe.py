@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_pretrain.distributed.shards import is_sharded, local_shard
-from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.fastpaths.patching import swapped
+from hf_pretrain.errors import InputError
 
 PROBE_LENGTHS = (3, 5)  # The probe's two documents.
 _HIGHEST_ID = 1000
@@ -22,7 +21,7 @@ _LEAK_TOLERANCE = 1e-5  # A causal convolution by FFT leaves this much. Attentio
 _CAUSAL_SETTINGS = {"is_decoder": True, "is_causal": True, "causal": True, "use_bidirectional_attention": False}
 
 
-class Obstacle(Exception):
+class FallbackNeeded(Exception):
     """Raised by a check when a fast path cannot be shown exact. The message reads on from the model's name."""
 
 
@@ -34,7 +33,7 @@ def attempt(check: Callable[..., Any], *args: Any) -> tuple[Any, str | None]:
     """
     try:
         return check(*args), None
-    except Obstacle as reason:
+    except FallbackNeeded as reason:
         return None, str(reason)
     except Exception as error:
         if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or _arose_in_a_kernel(error):
@@ -42,7 +41,7 @@ def attempt(check: Callable[..., Any], *args: Any) -> tuple[Any, str | None]:
         return None, f"fails in a trial with {type(error).__name__}: {error}"
 
 
-def obstacle_to(check: Callable[..., object], *args: Any) -> str | None:
+def find_fallback_reason(check: Callable[..., object], *args: Any) -> str | None:
     """Return why `check(*args)` fails, or None if it passes."""
     return attempt(check, *args)[1]
 
@@ -100,7 +99,7 @@ class Probe:
         """Return the gradient of `value`, (rows, tokens, width), for the embeddings that `graph_from` collected."""
         length = self.input_ids.shape[1]
         if not embedded or length not in embedded[0].shape[:2]:
-            raise Obstacle("does not start from one embedding for each token")
+            raise FallbackNeeded("does not start from one embedding for each token")
         (gradient,) = torch.autograd.grad(value, embedded[0])
         return gradient if gradient.shape[1] == length else gradient.transpose(0, 1)  # Some models put time first.
 
@@ -142,15 +141,6 @@ def _has_many_zeros(weights: Tensor) -> bool:
     return ordinary and not weights.is_meta and bool(weights.count_nonzero() < 0.9 * weights.numel())
 
 
-def stop_rescaling(model: PreTrainedModel) -> None:
-    """Turn off `rescale_every` in transformers' RWKV, which in evaluation divides the weights that get saved."""
-    if getattr(model.config, "rescale_every", 0) and hasattr(model.base_model, "_rescale_layers"):
-        notify_once("rescale_every is set to 0, so that the weights which are saved are the true ones.")
-        with swapped(model.base_model, "training", True):
-            model.base_model._rescale_layers()
-        model.config.rescale_every = 0
-
-
 def require_causal(probe: Probe) -> str | None:
     """Raise an `InputError` if later tokens affect earlier logits. Call it under `probe.conditions()`.
 
@@ -173,7 +163,7 @@ def cannot_run_on_ids(model: PreTrainedModel, failure: str) -> str:
 
 
 @contextmanager
-def objections_as_input_errors(model: PreTrainedModel, advice: str) -> Iterator[None]:
+def as_input_errors(model: PreTrainedModel, advice: str) -> Iterator[None]:
     """Turn a failed check in a transformers model's own code into an `InputError` that ends with `advice`.
 
     The probe runs in evaluation mode, so it misses the checks that apply only in training.

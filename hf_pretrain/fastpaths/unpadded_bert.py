@@ -21,12 +21,11 @@ from hf_pretrain.fastpaths.attention import FLASH_WITH_DROPOUT
 from hf_pretrain.fastpaths.batches import FLASH_KEYWORDS
 from hf_pretrain.fastpaths.compiling import Compiler
 from hf_pretrain.fastpaths.internals import attention_name, checkpoint_function, forward_hooks, is_compiled
-from hf_pretrain.fastpaths.patching import faster_products, swapped
+from hf_pretrain.fastpaths.patching import faster_matmuls, swapped
 from hf_pretrain.models.decoder_masks import document_offsets
 from hf_pretrain.ops.bidirectional_attention import SequenceLayout, bidirectional_attention
+from hf_pretrain.ops.devices import host_copy, matmul_dtype, true_positions
 from hf_pretrain.ops.dropout import dropout
-from hf_pretrain.ops.precision import product_dtype
-from hf_pretrain.ops.transfers import host_copy, true_positions
 from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 
 # The submodules whose forward pass `encode` replaces or relies on, and the class that each must run as.
@@ -144,7 +143,7 @@ def calling_unpadded(model: nn.Module, bert: Any, compiler: Compiler | None, **o
         yield
 
 
-def model_obstacle(bert: Any) -> str | None:
+def model_fallback_reason(bert: Any) -> str | None:
     """Return why `encode` might not compute what this `BertModel` does, or None if it will."""
     if reason := changed_part(bert, _PARTS_OF_MODEL):
         return reason
@@ -211,7 +210,7 @@ def _run_layer(
         boundaries = *layout.offsets, max(layout.queries), max(layout.keys)
         attend = partial(_chosen_attention, attention, dict(zip(FLASH_KEYWORDS, boundaries, strict=True)))
     elif hidden.is_cuda and any(layout.queries):
-        like = hidden.new_empty(0, attention.attention_head_size, dtype=product_dtype(hidden))
+        like = hidden.new_empty(0, attention.attention_head_size, dtype=matmul_dtype(hidden))
         attend = layout.gpu_attention(like, _attention_dropout(attention))
     checkpoint = checkpoint_function(layer)
     function, inputs = (_layer, (hidden,)) if rows is None else (_layer_at_rows, (hidden, rows))
@@ -229,7 +228,7 @@ def _keeps_chosen_attention(attention: Any, hidden: Tensor) -> bool:
     chosen = attention_name(attention.config)
     if chosen in ("eager", "sdpa"):
         return False
-    if "flash" not in chosen or not hidden.is_cuda or product_dtype(hidden).itemsize != 2:
+    if "flash" not in chosen or not hidden.is_cuda or matmul_dtype(hidden).itemsize != 2:
         notify_once(f"{chosen} is ignored: unpadded BERT takes only a flash attention, on a GPU and in 16 bits.")
         return False
     if _attention_dropout(attention) and chosen != FLASH_WITH_DROPOUT:
@@ -255,7 +254,7 @@ def _call_layer(run: Callable[..., Tensor], layer: Any, attend: Callable[..., Te
     """
     for tensor, dimension in zip(inputs, (1, 0), strict=False):  # The hidden states, and perhaps the rows.
         torch._dynamo.maybe_mark_dynamic(tensor, dimension)
-    with without_cudnn_attention(), faster_products(layer):
+    with without_cudnn_attention(), faster_matmuls(layer):
         return run(layer, attend, *inputs)
 
 

@@ -1,22 +1,22 @@
-"""Reads folders that hold a peft adapter and name its base model."""
+"""Inspects and restores peft's adapters: first in saved folders, then in models. `merging` merges them."""
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import PreTrainedModel
+from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError
 from hf_pretrain.files.run_files import ADAPTER_FOLDER
 from hf_pretrain.files.writing import read_json_object
-from hf_pretrain.formats.merging import copy_of, merge_in_place, why_not_mergeable
 from hf_pretrain.formats.reading import explained, is_hub_name, require_fit
-from hf_pretrain.formats.saved_adapters import without_spare_copies
+from hf_pretrain.formats.saved_weights import OTHER_MODEL, not_restored
 
 CONFIG_NAME, WEIGHTS_NAME = "adapter_config.json", "adapter_model.safetensors"
+PEFT_PREFIX = "base_model.model."  # What peft's wrapper puts before the names of the model's weights.
 _EMBEDDINGS = ("lm_head", "embed_tokens", "embed_in", "wte", "word_embeddings")
 # What peft puts between a layer's name and its weight: nothing, LoRA's wrapper, or that of trainable tokens.
 _WRAPPERS = ("", ".base_layer", ".token_adapter.base_layer")
@@ -75,66 +75,6 @@ def move_aside(folder: Path) -> None:
         file.replace(folder / ADAPTER_FOLDER / file.name)
 
 
-def merge_adapter(model: PreTrainedModel, folder: Path, allow_unmerged: bool = False) -> PreTrainedModel:
-    """Merge the adapter in `folder` into its base model, first resizing the vocabulary if the adapter did.
-
-    With `allow_unmerged`, an adapter that cannot be merged gives peft's wrapper instead of an error.
-    """
-    if not any(folder.glob("adapter_model.*")):  # peft would look for it on the Hub.
-        raise InputError(f"{folder}: has {CONFIG_NAME} but no {WEIGHTS_NAME}. Save the adapter again.")
-    # Layers that the adapter replaces are first filled at random, which should not move the caller's generator.
-    with explained(f"{folder}: cannot apply the adapter to {model.name_or_path}"), torch.random.fork_rng(devices=[]):
-        tables = model.get_input_embeddings(), model.get_output_embeddings()
-        names = [name for name, layer in model.named_modules() if layer in tables]
-        rows = saved_embedding_rows(folder, names)
-        if rows not in (None, model.config.get_text_config().vocab_size):
-            model.resize_token_embeddings(rows, mean_resizing=False)
-            _notify_of_lost_rows(model, folder, names)
-        adapted = _attach(model, folder)
-        if reason := why_not_mergeable(adapted):
-            if allow_unmerged:
-                return adapted.eval()
-            raise InputError(f"{folder}: {reason}. Load it with peft instead.")
-        merged = merge_in_place(adapted)
-    # An adapter trained on the result must name this folder as its base.
-    merged.name_or_path = merged.config.name_or_path = str(folder.resolve())
-    return merged.requires_grad_().eval()
-
-
-def _notify_of_lost_rows(model: PreTrainedModel, folder: Path, tables: Sequence[str]) -> None:
-    """Give a notice for a resized embedding or head that the adapter lacks: peft saves only the one LoRA targets."""
-    if len({id(model.get_submodule(name).weight) for name in tables}) == 1:
-        return
-    for name in tables:
-        if saved_embedding_rows(folder, [name]) is None:
-            notify_once(
-                f"{folder}: resizes the vocabulary but lacks {name}, whose new rows are drawn at random. To keep them, "
-                "name it in modules_to_save, or call merge_adapter() before saving."
-            )
-
-
-def _attach(model: PreTrainedModel, folder: Path) -> Any:
-    """Wrap the model in the saved adapter, and check that none of its weights is missing or left over."""
-    from peft import PeftModel
-
-    adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu", strict_adapter_check="ignore")
-    # peft's strict check refuses files that peft wrote itself, and only this call returns what it found.
-    report = adapted.load_adapter(str(folder), "default", torch_device="cpu", strict_adapter_check="ignore")
-    require_fit(
-        f"{folder}: cannot apply the adapter to {model.name_or_path}",
-        missing=report.missing_keys,
-        unexpected=without_spare_copies(report.unexpected_keys, adapted),
-        misshapen=(),
-        cure=f"Use the {CONFIG_NAME} and the base model that it was trained with.",
-    )
-    return adapted
-
-
-def merged_copy(adapted: Any) -> PreTrainedModel | None:
-    """Return a merged copy and leave `adapted` unchanged. Return None if the adapter cannot be merged exactly."""
-    return None if why_not_mergeable(adapted) else merge_in_place(copy_of(adapted))
-
-
 def saved_embedding_rows(folder: Path, layers: Sequence[str] = _EMBEDDINGS) -> int | None:
     """Return the rows of the embedding saved with an adapter, or None. peft saves it if the vocabulary was resized.
 
@@ -156,3 +96,100 @@ def _saved_rows(folder: Path, *ends: str) -> int | None:
             weights = load_state_dict(file, map_location="meta")
             return next((len(weight) for name, weight in weights.items() if name.endswith(ends)), None)
     return None
+
+
+def has_adapter(model: Any) -> bool:
+    """Return whether the model has a peft adapter, which `save_pretrained` writes instead of the full model."""
+    return is_peft_wrapper(model) or getattr(model, "_hf_peft_config_loaded", False)
+
+
+def is_peft_wrapper(model: Any) -> bool:
+    """Return whether the model came from `get_peft_model`, as opposed to `model.add_adapter`."""
+    return hasattr(model, "active_peft_config")
+
+
+def trained_outside_adapters(model: Any) -> dict[str, Tensor]:
+    """Return the weights that train but are in no adapter's file, such as norms that the user has unfrozen."""
+    from peft import get_peft_model_state_dict
+
+    weights = model.state_dict(keep_vars=True)
+    saved: set[int] = set()
+    for name in _subfolders(model):
+        if not model.peft_config[name].is_prompt_learning:  # Its file holds the prompt encoder's output.
+            saved.update(map(id, get_peft_model_state_dict(model, weights, name, save_embedding_layers=False).values()))
+    return {
+        name: weight for name, weight in model.named_parameters() if weight.requires_grad and id(weight) not in saved
+    }
+
+
+def restore_adapters(model: Any, folder: Path, optional: Collection[str] = ()) -> None:
+    """Overwrite the model's adapters in place with those saved in `folder`.
+
+    Args:
+        optional: Names of trained weights that the adapters' files need not hold.
+
+    Raises:
+        InputError: A trained weight is missing, or a saved one does not fit.
+    """
+    from peft import load_peft_weights, set_peft_model_state_dict
+
+    weights = model.state_dict(keep_vars=True)
+    restored: set[str] = set()
+    unexpected: list[str] = []
+    for name, subfolder in _subfolders(model).items():
+        place = folder / subfolder
+        if not any(place.glob("adapter_model.*")):  # peft would look for it on the Hub.
+            raise InputError(f"{place}: holds no adapter, but the model has one named {name}. {OTHER_MODEL}")
+        with explained(f"{place}: its adapter does not fit the model's"):
+            saved = load_peft_weights(str(place), device="cpu")
+            if not is_peft_wrapper(model):
+                saved = {key.removeprefix(PEFT_PREFIX): value for key, value in saved.items()}
+            report = set_peft_model_state_dict(model, saved, name)
+        restored |= weights.keys() - set(report.missing_keys)
+        if model.peft_config[name].is_prompt_learning:  # peft loads this table by itself, and does not report it.
+            restored.add(f"prompt_encoder.{name}.embedding.weight")
+        else:
+            unexpected += without_spare_copies(report.unexpected_keys, model)
+    missing = [name for name in not_restored(weights, [*restored, *optional]) if weights[name].requires_grad]
+    require_fit(folder, missing=missing, unexpected=unexpected, misshapen=(), cure=OTHER_MODEL)
+
+
+def without_spare_copies(keys: Iterable[str], model: Any) -> list[str]:
+    """Drop the keys of the duplicates that peft saves with a resized vocabulary and never loads.
+
+    These are an embedding in `modules_to_save`, and the trainable tokens of a head that is tied to the embedding.
+    """
+    tied_tokens = {
+        f"{name}.trainable_tokens_delta"
+        for name, layer in model.named_modules()
+        if getattr(layer, "tied_adapter", None)
+    }
+    return [key for key in keys if ".modules_to_save." not in key and key not in tied_tokens]
+
+
+@contextlib.contextmanager
+def saving_every_name(model: Any) -> Iterator[None]:
+    """Have `save_pretrained` write a tensor that the adapter shares under each of its names, as peft's wrapper does.
+
+    After `model.add_adapter`, transformers would raise, or leave out a name without which peft cannot load the file.
+    """
+    if is_peft_wrapper(model) or not has_adapter(model):
+        yield
+        return
+    shared = model.get_adapter_state_dict
+
+    def separate(*args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        return {name: value.to("cpu", copy=True).contiguous() for name, value in shared(*args, **kwargs).items()}
+
+    model.get_adapter_state_dict = separate
+    try:
+        yield
+    finally:
+        del model.get_adapter_state_dict
+
+
+def _subfolders(model: Any) -> dict[str, str]:
+    """Map each adapter that `save_pretrained` saves to the subfolder that it goes in."""
+    if is_peft_wrapper(model):
+        return {name: "" if name == "default" else name for name in model.peft_config}
+    return {model.active_adapters()[0]: ""}

@@ -8,10 +8,10 @@ from transformers import PreTrainedModel
 from hf_pretrain.errors import InputError
 from hf_pretrain.files.run_files import SAVED_MODEL
 from hf_pretrain.files.writing import check_destination, move_into_place, staging_for
+from hf_pretrain.formats.adapters import has_adapter
 from hf_pretrain.formats.families import FAMILIES, OptionalTokenizer, family_of, save_native
 from hf_pretrain.formats.loading import load_pretrained
 from hf_pretrain.formats.merging import merge_in_place
-from hf_pretrain.formats.saved_adapters import has_adapter
 
 
 def convert(source: str, destination: Path, to: str, *, overwrite: bool = False) -> Path:

@@ -12,8 +12,9 @@ from transformers.utils import has_file
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.files.run_files import TOKENIZER_FILES
-from hf_pretrain.formats.adapters import CONFIG_NAME, base_of, is_adapter, merge_adapter
+from hf_pretrain.formats.adapters import CONFIG_NAME, base_of, is_adapter
 from hf_pretrain.formats.families import FAMILIES, ModelAndTokenizer, family_of
+from hf_pretrain.formats.merging import merge_adapter
 from hf_pretrain.formats.reading import explained, is_hub_name, name_some, require_fit
 from hf_pretrain.formats.saved_weights import complete_loading_report
 from hf_pretrain.formats.tokenizers import load_tokenizer

@@ -5,6 +5,8 @@ sharded weights, and does not exist for `model.add_adapter`.
 """
 
 import copy
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +15,15 @@ from transformers import PreTrainedModel
 
 from hf_pretrain.distributed.shards import gathered, shard_like
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.formats.adapters import (
+    CONFIG_NAME,
+    WEIGHTS_NAME,
+    is_peft_wrapper,
+    saved_embedding_rows,
+    without_spare_copies,
+)
 from hf_pretrain.formats.families import family_of
-from hf_pretrain.formats.saved_adapters import is_peft_wrapper
+from hf_pretrain.formats.reading import explained, require_fit
 
 
 def why_not_mergeable(adapted: Any) -> str | None:
@@ -35,7 +44,7 @@ def why_not_mergeable(adapted: Any) -> str | None:
 
 
 @torch.no_grad()
-def merge_in_place(adapted: Any, gather: Any = None) -> PreTrainedModel:
+def merge_in_place(adapted: Any) -> PreTrainedModel:
     """Merge the active adapters, and return the model without any. Tied layers that end up different are untied.
 
     If the weights are sharded, every process must call this.
@@ -63,6 +72,37 @@ def copy_of(adapted: Any) -> Any:
     """Return a deep copy. It shares the `kwargs` that peft keeps on each layer, whose tensors cannot be copied."""
     keywords = [layer.kwargs for layer in _tuner_layers(adapted) if hasattr(layer, "kwargs")]
     return copy.deepcopy(adapted, {id(each): each for each in keywords})
+
+
+def merge_adapter(model: PreTrainedModel, folder: Path, allow_unmerged: bool = False) -> PreTrainedModel:
+    """Merge the adapter in `folder` into its base model, first resizing the vocabulary if the adapter did.
+
+    With `allow_unmerged`, an adapter that cannot be merged gives peft's wrapper instead of an error.
+    """
+    if not any(folder.glob("adapter_model.*")):  # peft would look for it on the Hub.
+        raise InputError(f"{folder}: has {CONFIG_NAME} but no {WEIGHTS_NAME}. Save the adapter again.")
+    # Layers that the adapter replaces are first filled at random, which should not move the caller's generator.
+    with explained(f"{folder}: cannot apply the adapter to {model.name_or_path}"), torch.random.fork_rng(devices=[]):
+        tables = model.get_input_embeddings(), model.get_output_embeddings()
+        names = [name for name, layer in model.named_modules() if layer in tables]
+        rows = saved_embedding_rows(folder, names)
+        if rows not in (None, model.config.get_text_config().vocab_size):
+            model.resize_token_embeddings(rows, mean_resizing=False)
+            _notify_of_lost_rows(model, folder, names)
+        adapted = _attach(model, folder)
+        if reason := why_not_mergeable(adapted):
+            if allow_unmerged:
+                return adapted.eval()
+            raise InputError(f"{folder}: {reason}. Load it with peft instead.")
+        merged = merge_in_place(adapted)
+    # An adapter trained on the result must name this folder as its base.
+    merged.name_or_path = merged.config.name_or_path = str(folder.resolve())
+    return merged.requires_grad_().eval()
+
+
+def merged_copy(adapted: Any) -> PreTrainedModel | None:
+    """Return a merged copy and leave `adapted` unchanged. Return None if the adapter cannot be merged exactly."""
+    return None if why_not_mergeable(adapted) else merge_in_place(copy_of(adapted))
 
 
 def _tuner_layers(model: nn.Module) -> list[Any]:
@@ -129,3 +169,32 @@ def _are_equal(model: PreTrainedModel, names: tuple[str, str]) -> bool:
         return True
     with gathered([first, second]):
         return torch.equal(first, second.to(first.device))
+
+
+def _notify_of_lost_rows(model: PreTrainedModel, folder: Path, tables: Sequence[str]) -> None:
+    """Give a notice for a resized embedding or head that the adapter lacks: peft saves only the one LoRA targets."""
+    if len({id(model.get_submodule(name).weight) for name in tables}) == 1:
+        return
+    for name in tables:
+        if saved_embedding_rows(folder, [name]) is None:
+            notify_once(
+                f"{folder}: resizes the vocabulary but lacks {name}, whose new rows are drawn at random. To keep them, "
+                "name it in modules_to_save, or call merge_adapter() before saving."
+            )
+
+
+def _attach(model: PreTrainedModel, folder: Path) -> Any:
+    """Wrap the model in the saved adapter, and check that none of its weights is missing or left over."""
+    from peft import PeftModel
+
+    adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu", strict_adapter_check="ignore")
+    # peft's strict check refuses files that peft wrote itself, and only this call returns what it found.
+    report = adapted.load_adapter(str(folder), "default", torch_device="cpu", strict_adapter_check="ignore")
+    require_fit(
+        f"{folder}: cannot apply the adapter to {model.name_or_path}",
+        missing=report.missing_keys,
+        unexpected=without_spare_copies(report.unexpected_keys, adapted),
+        misshapen=(),
+        cure=f"Use the {CONFIG_NAME} and the base model that it was trained with.",
+    )
+    return adapted

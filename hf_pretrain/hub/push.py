@@ -19,6 +19,7 @@ from hf_pretrain.files.run_files import CARD_NAME
 from hf_pretrain.files.text import find_fault, open_text
 from hf_pretrain.formats import adapters
 from hf_pretrain.formats.loading import load_pretrained
+from hf_pretrain.formats.merging import merged_copy
 from hf_pretrain.formats.model_folder import read_config, require_model
 from hf_pretrain.hub.card import CUSTOM_CODE_TAG, Card, as_text, chosen_metadata
 from hf_pretrain.hub.repository import Repository, advice_for, is_retryable, time_limit
@@ -67,7 +68,7 @@ class Push:
         try:
             model, tokenizer = load_pretrained(self.source, dtype=None)
         except InputError as error:
-            model, tokenizer = adapted and adapters.merged_copy(adapted), None
+            model, tokenizer = adapted and merged_copy(adapted), None
             if model is None:
                 notify_once(f"Pushing the adapter alone, so its users need its base model from you. {error}")
                 return

@@ -13,9 +13,8 @@ from torch import Tensor
 from hf_pretrain.errors import notify_once
 from hf_pretrain.ops.cpu_matmul import Matmul, choose_matmul
 from hf_pretrain.ops.cpu_runtime import run_in_parallel
+from hf_pretrain.ops.devices import matmul_dtype, true_positions, upload
 from hf_pretrain.ops.dropout import DropoutPattern, can_use_cpu_dropout
-from hf_pretrain.ops.precision import product_dtype
-from hf_pretrain.ops.transfers import true_positions, upload
 from hf_pretrain.ops.varlen_attention import Offsets, varlen_attention, varlen_fallback_reason, without_cudnn_attention
 
 _MASK_ALIGNMENT = 16  # SDPA copies a mask unless its row length is a multiple of this.
@@ -93,7 +92,7 @@ def bidirectional_attention(
     if not layout.spans:  # Every parameter still needs its gradient of zero, which other processes wait for.
         return query + key[:0] + value[:0]
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    query, key, value = (tensor.to(product_dtype(value)) for tensor in (query, key, value))
+    query, key, value = (tensor.to(matmul_dtype(value)) for tensor in (query, key, value))
     if can_use_cpu_dropout(
         query, dropout
     ):  # With dropout, PyTorch's CPU attention stores every score several times over.
@@ -145,7 +144,7 @@ class _VarlenAttention:
         self.queries, self.keys = Offsets(layout.queries, device), Offsets(layout.keys, device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, *, scale: float, dropout: float) -> Tensor:
-        query, key, value = (tensor.to(product_dtype(value)) for tensor in (query, key, value))
+        query, key, value = (tensor.to(matmul_dtype(value)) for tensor in (query, key, value))
         return varlen_attention(query, key, value, self.queries, self.keys, causal=False, scale=scale, dropout=dropout)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from hf_pretrain.models.token_layout import IGNORE_INDEX
 from hf_pretrain.ops.cpu_matmul import Matmul
 from hf_pretrain.ops.cpu_runtime import on_huge_pages
-from hf_pretrain.ops.transfers import can_use_triton
+from hf_pretrain.ops.devices import can_use_triton
 
 _ROW_ALIGNMENT = 16  # A GPU's fastest loads and matmuls need aligned rows, which many vocabularies do not give.
 _ELEMENTS_PER_BLOCK = 2**22

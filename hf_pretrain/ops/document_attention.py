@@ -17,8 +17,7 @@ from torch import Tensor
 
 from hf_pretrain.errors import notify_once
 from hf_pretrain.models.decoder_masks import document_offsets
-from hf_pretrain.ops.precision import product_dtype
-from hf_pretrain.ops.transfers import host_copy, upload
+from hf_pretrain.ops.devices import host_copy, matmul_dtype, upload
 from hf_pretrain.ops.varlen_attention import Offsets, varlen_attention, varlen_fallback_reason, without_cudnn_attention
 
 # A mask for a float32: the sign, the exponent and the 8 significant bits that both bf16 and fp16 hold.
@@ -117,7 +116,7 @@ def document_attention(
     tokens = len(layout._padded_lengths)
     if not len(query) == len(key) == len(value) == tokens:
         raise ValueError(f"The layout has {tokens} tokens, the query {len(query)} and the key {len(key)}.")
-    query, key, value = (tensor.to(product_dtype(value)) for tensor in (query, key, value))
+    query, key, value = (tensor.to(matmul_dtype(value)) for tensor in (query, key, value))
     if query.is_cuda:
         return _gpu_attention(query, key, value, layout, scale, dropout, alibi_slopes, window)
     if torch.compiler.is_compiling() and query.is_cpu and not dropout:

@@ -17,9 +17,8 @@ from hf_pretrain.models.token_layout import IGNORE_INDEX
 from hf_pretrain.ops.chunked_cross_entropy import LossOptions, chunked_cross_entropy
 from hf_pretrain.ops.cpu_matmul import choose_matmul
 from hf_pretrain.ops.cpu_runtime import on_huge_pages
-from hf_pretrain.ops.precision import product_dtype
+from hf_pretrain.ops.devices import host_copy, is_on_host, matmul_dtype, true_positions, upload
 from hf_pretrain.ops.tiled_cross_entropy import TiledCrossEntropy
-from hf_pretrain.ops.transfers import host_copy, is_on_host, true_positions, upload
 
 _CPU_LOGITS_PER_CHUNK = 2**24
 _GPU_LOGITS_PER_CHUNK = 2**27
@@ -73,8 +72,8 @@ def linear_cross_entropy(
     inputs = hidden.reshape(-1, hidden.shape[-1]), weight, bias, added, added_ids, targets
     options = LossOptions(label_smoothing, z_loss_weight, report_z_loss, logit_scale, logit_cap)
     if not torch.is_grad_enabled():
-        return _loss_and_gradients(inputs, options, chunk_size, product_dtype(weight))[0]
-    return _LinearCrossEntropy.apply(options, chunk_size, product_dtype(weight), *inputs)
+        return _loss_and_gradients(inputs, options, chunk_size, matmul_dtype(weight))[0]
+    return _LinearCrossEntropy.apply(options, chunk_size, matmul_dtype(weight), *inputs)
 
 
 def plain_linear_cross_entropy(

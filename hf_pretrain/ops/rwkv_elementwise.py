@@ -16,8 +16,7 @@ from torch.autograd.forward_ad import unpack_dual
 from hf_pretrain.models.plain_elementwise import plain_mix_tokens, plain_sigmoid_gate, plain_squared_relu
 from hf_pretrain.models.token_layout import TokenLayout
 from hf_pretrain.ops.cpu_runtime import run_in_parallel
-from hf_pretrain.ops.precision import product_dtype
-from hf_pretrain.ops.transfers import can_use_triton
+from hf_pretrain.ops.devices import can_use_triton, matmul_dtype
 
 _ELEMENTS_PER_THREAD = 2**17  # With less than one thread's worth, a kernel saves less than its call costs.
 _TOKENS_PER_SUM = 32  # Threads take whole runs of these, so results do not depend on how many there are.
@@ -36,7 +35,7 @@ def mix_tokens(
     floats = hidden, *mixes, *([] if carried is None else [carried])
     if layout.mask is None and _can_use_triton(*floats) and _fits_mix_kernel(hidden, carried, layout.reset, mixes):
         reset = None if layout.reset is None else layout.reset.to(hidden.device)
-        blends = _triton().FusedMixes.apply(hidden, carried, reset, product_dtype(hidden), *mixes)
+        blends = _triton().FusedMixes.apply(hidden, carried, reset, matmul_dtype(hidden), *mixes)
         return list(blends), hidden[:, -1:].clone()
     if layout.mask is not None or not _can_use_numba(*floats):
         return plain_mix_tokens(hidden, carried, layout, mixes)

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_pretrain.ops.transfers import upload
+from hf_pretrain.ops.devices import upload
 
 _HEAD_MULTIPLE = 8
 _MAX_HEAD_SIZE = 256

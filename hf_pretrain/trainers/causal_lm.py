@@ -24,7 +24,7 @@ from hf_pretrain.fastpaths.fused_loss import next_labels
 from hf_pretrain.fastpaths.kernels import liger_layers
 from hf_pretrain.fastpaths.probe import Probe
 from hf_pretrain.formats.families import uses_every_weight
-from hf_pretrain.ops.transfers import host_copy, upload
+from hf_pretrain.ops.devices import host_copy, upload
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.base.checks import check_keywords, context_length, learns_positions
 from hf_pretrain.trainers.callbacks.figures import perplexity

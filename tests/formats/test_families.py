@@ -9,8 +9,7 @@ from transformers import AutoModelForCausalLM, GPT2Config, PreTrainedConfig, Pre
 from hf_pretrain import InputError, Rwkv4Config, Rwkv4ForCausalLM
 from hf_pretrain.cli import main
 from hf_pretrain.formats import Exporter, ModelFamily, PthReader, load_pretrained, register_family
-from hf_pretrain.formats.families import FAMILIES, STOCK, family_of, uses_every_weight
-from hf_pretrain.formats.tensor_parallel import plan_tensor_parallelism
+from hf_pretrain.formats.families import FAMILIES, STOCK, family_of, plan_tensor_parallelism, uses_every_weight
 
 
 class ToyConfig(PreTrainedConfig):

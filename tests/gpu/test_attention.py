@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from hf_pretrain.ops import DocumentLayout, document_attention
+from hf_pretrain.ops.devices import host_copy, upload
 from hf_pretrain.ops.document_attention import plain_document_attention
-from hf_pretrain.ops.transfers import host_copy, upload
 from tests.gpu.observer import observe
 
 LENGTHS, ROW = [300, 1, 19, 7, 313], 320

@@ -7,9 +7,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_pretrain import CausalLMTrainer
-from hf_pretrain.ops import cross_entropy_triton, linear_cross_entropy, transfers, triton_common
+from hf_pretrain.ops import cross_entropy_triton, devices, linear_cross_entropy, triton_common
+from hf_pretrain.ops.devices import upload
 from hf_pretrain.ops.linear_cross_entropy import plain_linear_cross_entropy
-from hf_pretrain.ops.transfers import upload
 from tests.gpu.observer import observe
 from tests.gpu.training import COMPILE_BACKEND, assert_update_matches_cpu
 from tests.ops.test_linear_cross_entropy import OPTIONS, problem, relative_error, results, with_added_logits
@@ -41,9 +41,9 @@ def assert_near_exact(inputs, chunk_size=None, **options):
 
 @pytest.fixture
 def untried_triton():
-    transfers._triton_fallback_reason.cache_clear()
+    devices._triton_fallback_reason.cache_clear()
     yield
-    transfers._triton_fallback_reason.cache_clear()
+    devices._triton_fallback_reason.cache_clear()
 
 
 @pytest.mark.parametrize("options", [*OPTIONS, {"logit_cap": 1e4}], ids=str)

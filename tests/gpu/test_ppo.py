@@ -28,7 +28,7 @@ def builder(name="llama", lora=False, **options):
 
 def sample(trainer):
     """One chunk's rollouts."""
-    prompts = trainer._rows(trainer.train_dataset, training=True)
+    prompts = trainer._loaders.rows(trainer.train_dataset, training=True)
     return trainer._experience(training=True).generate([prompts.at(index) for index in range(len(prompts))])[0]
 
 

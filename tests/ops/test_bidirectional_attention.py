@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hf_pretrain.fastpaths.patching import faster_products
+from hf_pretrain.fastpaths.patching import faster_matmuls
 from hf_pretrain.ops.bidirectional_attention import (
     SequenceLayout,
     bidirectional_attention,
@@ -89,7 +89,7 @@ def test_a_score_that_is_not_a_number_shows():
 @pytest.mark.parametrize(("width", "has_bias"), [(5, True), (40, False)])
 def test_a_faster_linear_layer_equals_the_plain_one(width, has_bias, monkeypatch):
     def faster(values, weight, bias=None):
-        with faster_products(layer):
+        with faster_matmuls(layer):
             return torch.func.functional_call(layer, {"weight": weight, "bias": bias}, values)
 
     layer = torch.nn.Linear(17, width)

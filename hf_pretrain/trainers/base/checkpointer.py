@@ -15,8 +15,8 @@ from hf_pretrain.distributed.engine import Engine, StateDict
 from hf_pretrain.errors import notify_once
 from hf_pretrain.files import checkpoints
 from hf_pretrain.files.side_files import restore_side_file, write_side_file
+from hf_pretrain.formats.adapters import has_adapter, restore_adapters, trained_outside_adapters
 from hf_pretrain.formats.reading import name_some, require_fit
-from hf_pretrain.formats.saved_adapters import has_adapter, restore_adapters, trained_outside_adapters
 from hf_pretrain.formats.saved_weights import OTHER_MODEL, find_misfit, restore_weights, weight_files
 from hf_pretrain.optim.schedule_free import WeightSwitch
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_pretrain.fastpaths.batches import real_tokens
-from hf_pretrain.ops.transfers import host_copy, upload
+from hf_pretrain.ops.devices import host_copy, upload
 
 
 @contextmanager

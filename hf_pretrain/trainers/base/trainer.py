@@ -27,10 +27,10 @@ from hf_pretrain.fastpaths.compiling import Compiler
 from hf_pretrain.fastpaths.kernels import check_liger, settle_hub_kernels, without_ligers_loss
 from hf_pretrain.fastpaths.patching import swapped
 from hf_pretrain.files.resumable import describe_changes
+from hf_pretrain.formats.adapters import has_adapter, saving_every_name
+from hf_pretrain.formats.families import plan_tensor_parallelism
 from hf_pretrain.formats.merging import merge_in_place
-from hf_pretrain.formats.saved_adapters import has_adapter, saving_every_name
-from hf_pretrain.formats.tensor_parallel import plan_tensor_parallelism
-from hf_pretrain.ops.transfers import upload
+from hf_pretrain.ops.devices import upload
 from hf_pretrain.optim.schedule_free import WeightSwitch
 from hf_pretrain.optim.schedules import exponential_decay
 from hf_pretrain.optim.settings import OptimizerSettings

@@ -13,7 +13,7 @@ from hf_pretrain.distributed.engine import Engine
 from hf_pretrain.distributed.shards import local_shard
 from hf_pretrain.distributed.signals import StopRequest
 from hf_pretrain.errors import TrainingDiverged
-from hf_pretrain.ops.transfers import upload
+from hf_pretrain.ops.devices import upload
 from hf_pretrain.trainers.base.checkpointer import Checkpointer
 
 _MOST_SKIPPED_STEPS = 40  # By then fp16's loss scale has been halved to nothing.

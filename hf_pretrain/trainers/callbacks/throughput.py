@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from hf_pretrain.ops.transfers import wait_for_device
+from hf_pretrain.ops.devices import wait_for_device
 
 # The makers' dense 16-bit peaks, in TFLOPS. The first name that matches counts.
 _PEAK_TFLOPS = {

@@ -17,8 +17,8 @@ from hf_pretrain.data.cells.rows import ClassCollator
 from hf_pretrain.data.rows import IGNORED_LABEL
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.fastpaths.patching import swapped
-from hf_pretrain.fastpaths.unpadded_bert import calling_unpadded, model_obstacle
-from hf_pretrain.ops.transfers import host_copy
+from hf_pretrain.fastpaths.unpadded_bert import calling_unpadded, model_fallback_reason
+from hf_pretrain.ops.devices import host_copy
 from hf_pretrain.trainers.cells.base import CellTrainer
 
 
@@ -63,7 +63,7 @@ class CellClassifierTrainer(CellTrainer):
     def _classify(self, model: nn.Module, inputs: dict[str, Any]) -> Any:
         """Run the model without padding, and its last layer only for the first token, which is all the head reads."""
         encoder = self._bare_model.base_model
-        if reason := model_obstacle(encoder):
+        if reason := model_fallback_reason(encoder):
             notify_once(f"{type(self._bare_model).__name__} runs on padded batches, which is slower: {reason}.")
             path = self._compiler.compiling_blocks(self._bare_model)
         else:

@@ -16,7 +16,7 @@ from hf_pretrain.data.cells.vocabulary import DictionarySource, GeneVocabulary
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.fastpaths.masked_lm import MaskedLM
-from hf_pretrain.ops.transfers import host_copy
+from hf_pretrain.ops.devices import host_copy
 from hf_pretrain.trainers.callbacks.figures import Figures, perplexity
 from hf_pretrain.trainers.cells.base import CellTrainer, Survey
 

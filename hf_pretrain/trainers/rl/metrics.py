@@ -14,7 +14,7 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_pretrain.distributed.processes import ProcessGroup
-from hf_pretrain.ops.transfers import wait_for_device
+from hf_pretrain.ops.devices import wait_for_device
 from hf_pretrain.trainers.rl.prompts import Prompt
 from hf_pretrain.trainers.rl.sampling import Experience, kl_estimate
 from hf_pretrain.trainers.rl.scoring import Sample, UserFunction

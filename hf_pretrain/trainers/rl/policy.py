@@ -15,10 +15,10 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 
 from hf_pretrain.distributed.shards import full_shape, is_sharded
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.fastpaths.internals import stop_rescaling
 from hf_pretrain.fastpaths.patching import faster_forward, run_inside, swapped
-from hf_pretrain.fastpaths.probe import Obstacle, obstacle_to, stop_rescaling
-from hf_pretrain.ops.precision import product_dtype
-from hf_pretrain.ops.transfers import host_copy, true_positions
+from hf_pretrain.fastpaths.probe import FallbackNeeded, find_fallback_reason
+from hf_pretrain.ops.devices import host_copy, matmul_dtype, true_positions
 from hf_pretrain.trainers.rl.distribution import Distribution
 from hf_pretrain.trainers.rl.precision import CenteredLinear, casting_frozen_weights_once, low_precision_cache
 from hf_pretrain.trainers.rl.reference import freeze_lower_layers, frozen_copy, some_tokens, trunk_can_be_replayed
@@ -86,7 +86,7 @@ class Policy:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the model's matmuls under the current autocast."""
-        return product_dtype(self.base.get_input_embeddings().weight)
+        return matmul_dtype(self.base.get_input_embeddings().weight)
 
     @property
     def is_low_precision(self) -> bool:
@@ -177,7 +177,7 @@ class Policy:
             cache = self.step(wrapper, ids[:, :-1], mask[:, :-1], {}).cache
             logits = self.step(wrapper, ids, mask, cache).logits
             if plain.isfinite().all() and not _logits_agree(logits, plain, self.is_low_precision):
-                raise Obstacle("gives other logits")
+                raise FallbackNeeded("gives other logits")
 
         config = self.base.config.get_text_config()
         # Padding shifts the blocks of block-sparse attention, which shows only at greater lengths.
@@ -186,7 +186,7 @@ class Policy:
         for uses_cache, takes_padding in itertools.product([True, False], [False] if has_blocks else [True, False]):
             self._uses_cache, self._takes_padding = uses_cache, takes_padding
             padding = (6 if takes_padding else 0, 0)
-            if obstacle_to(check, F.pad(ids, padding), F.pad(mask, padding)) is None:
+            if find_fallback_reason(check, F.pad(ids, padding), F.pad(mask, padding)) is None:
                 return
 
     def _gpu_cache(self, caches: dict[str, Any]) -> DynamicCache | None:

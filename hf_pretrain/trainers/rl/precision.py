@@ -11,7 +11,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from hf_pretrain.fastpaths.patching import swapped
-from hf_pretrain.ops.precision import product_dtype
+from hf_pretrain.ops.devices import matmul_dtype
 
 
 class CenteredLinear:
@@ -30,7 +30,7 @@ class CenteredLinear:
         weight, bias = self._layer.weight, self._layer.bias
         if self._split_weight is None:
             mean = weight.detach().mean(0)
-            self._split_weight = (weight - mean).to(product_dtype(weight)), mean.float()
+            self._split_weight = (weight - mean).to(matmul_dtype(weight)), mean.float()
         centered, mean = self._split_weight
         offset = (hidden.float() * mean).sum(-1, keepdim=True)
         return F.linear(hidden.to(centered.dtype), centered, bias) + offset
@@ -59,7 +59,7 @@ def low_precision_cache(cache: DynamicCache) -> Iterator[None]:
     def cast_and_update(keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         layer = cache.layers[layer_idx]
         if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) and layer.is_initialized:
-            dtype = product_dtype(keys)
+            dtype = matmul_dtype(keys)
             layer.keys, layer.values = layer.keys.to(dtype), layer.values.to(dtype)
             keys, values = keys.to(dtype), values.to(dtype)
         return update(keys, values, layer_idx, *args, **kwargs)

@@ -13,10 +13,10 @@ from transformers import AutoModelForSequenceClassification, PreTrainedConfig, P
 
 from hf_pretrain.distributed.shards import unsharded
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
-from hf_pretrain.fastpaths.patching import faster_products
+from hf_pretrain.fastpaths.patching import faster_matmuls
 from hf_pretrain.formats.loading import tokenizer_beside
 from hf_pretrain.formats.reading import explained, is_hub_name, name_some
-from hf_pretrain.ops.transfers import upload
+from hf_pretrain.ops.devices import upload
 from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 
 
@@ -66,7 +66,7 @@ def classifier_reward(
         scores = []
         # Batching rows of similar length saves padding.
         by_length = torch.tensor([len(row) for row in rows]).argsort(stable=True)
-        with moved_to(classifier, device, park), faster_products(classifier), without_cudnn_attention():
+        with moved_to(classifier, device, park), faster_matmuls(classifier), without_cudnn_attention():
             for batch in by_length.split(batch_size):
                 inputs = padded([rows[row] or [pad] for row in batch.tolist()], pad, classifier.device)
                 outputs = classifier(**inputs).logits.float()

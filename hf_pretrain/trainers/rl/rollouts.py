@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
-from hf_pretrain.ops.transfers import upload
+from hf_pretrain.ops.devices import upload
 
 _CONTEXT = 4  # Tokens decoded ahead of a text: enough to cover a character that is split into bytes.
 

@@ -18,7 +18,7 @@ from transformers import Cache
 
 from hf_pretrain.distributed.processes import ProcessGroup
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.ops.transfers import upload
+from hf_pretrain.ops.devices import upload
 from hf_pretrain.trainers.rl.distribution import Distribution
 from hf_pretrain.trainers.rl.policy import Policy
 from hf_pretrain.trainers.rl.prompts import Prompt

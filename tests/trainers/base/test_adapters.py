@@ -9,9 +9,8 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from hf_pretrain import InputError
 from hf_pretrain.formats import load_pretrained
-from hf_pretrain.formats.adapters import merged_copy
 from hf_pretrain.formats.conversion import convert
-from hf_pretrain.formats.merging import merge_in_place
+from hf_pretrain.formats.merging import merge_in_place, merged_copy
 from tests.launch import launch
 from tests.trainers.base.stored_models import stored_model
 from tests.trainers.base.test_restoring import SECOND_IS_BEST, new_trainer

@@ -44,7 +44,7 @@ def test_any_causal_lm_trains_as_in_plain_ppo(name, unfrozen, arguments, caplog)
 
 @pytest.mark.parametrize(("name", "checkpointing"), [("gpt2", False), ("gpt2", True), ("baichuan2-7b", False)])
 def test_faster_cpu_products_change_nothing(name, checkpointing, arguments, monkeypatch):
-    monkeypatch.setattr("hf_pretrain.fastpaths.patching._NARROWEST_WORTH_IT", 1)
+    monkeypatch.setattr("hf_pretrain.fastpaths.patching._MIN_WIDTH", 1)
     products = force_onednn(monkeypatch)
     assert_equals_plain(policy(name), arguments(**TWO_ROUNDS, activation_checkpointing=checkpointing))
     assert products.called

@@ -24,9 +24,9 @@ from transformers.trainer_utils import EvalLoopOutput
 from hf_pretrain.data.rows import Batch
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.fastpaths.kernels import liger_layers
-from hf_pretrain.fastpaths.probe import Probe, cannot_run_on_ids, objections_as_input_errors, require_causal
-from hf_pretrain.formats.saved_adapters import has_adapter
-from hf_pretrain.ops.transfers import host_copy
+from hf_pretrain.fastpaths.probe import Probe, as_input_errors, cannot_run_on_ids, require_causal
+from hf_pretrain.formats.adapters import has_adapter
+from hf_pretrain.ops.devices import host_copy
 from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.base.checks import check_keywords
@@ -247,7 +247,7 @@ class PPOTrainer(BaseTrainer):
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         cure = "PPO differentiates the policy in evaluation mode, so choose another model."
         # This covers the backward pass too, in which checkpointed layers run again.
-        with objections_as_input_errors(self._policy.base, cure), self._kernels():
+        with as_input_errors(self._policy.base, cure), self._kernels():
             return super().training_step(*args, **kwargs)
 
     def compute_loss(

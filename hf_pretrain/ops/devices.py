@@ -81,3 +81,11 @@ def _triton_fallback_reason(device: torch.device) -> str | None:
     except Exception as error:  # No C compiler, no Python headers, a GPU that is too old: each has its own type.
         return f"Triton cannot build kernels here ({type(error).__name__}: {error})"
     return None
+
+
+def matmul_dtype(tensor: Tensor) -> torch.dtype:
+    """Return the dtype in which a matmul with `tensor` would run, under the current autocast setting."""
+    device = tensor.device.type
+    if torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
+        return torch.get_autocast_dtype(device)
+    return tensor.dtype
