@@ -6,7 +6,7 @@ for the backward pass. Lengths and positions come from the batch's copy on the h
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.bert import modeling_bert
 
+from hf_pretrain.distributed.shards import is_sharded
 from hf_pretrain.errors import notify_once
 from hf_pretrain.fastpaths.attention import FLASH_WITH_DROPOUT
 from hf_pretrain.fastpaths.batches import FLASH_KEYWORDS
@@ -254,7 +255,9 @@ def _call_layer(run: Callable[..., Tensor], layer: Any, attend: Callable[..., Te
     """
     for tensor, dimension in zip(inputs, (1, 0), strict=False):  # The hidden states, and perhaps the rows.
         torch._dynamo.maybe_mark_dynamic(tensor, dimension)
-    with without_cudnn_attention(), faster_matmuls(layer):
+    # The matmul is chosen by the token count. ZeRO-3 fails if processes that chose differently reduce in another order.
+    matmuls = nullcontext() if is_sharded(next(layer.parameters())) else faster_matmuls(layer)
+    with without_cudnn_attention(), matmuls:
         return run(layer, attend, *inputs)
 
 
