@@ -21,6 +21,7 @@ class OnChange(enum.Enum):
 # Settings that are not listed only decide how fast a run goes, and may change freely.
 ON_CHANGE = {
     **dict.fromkeys(("learning_rate", "final_learning_rate", "num_train_epochs", "max_steps"), OnChange.APPLY),
+    "max_tokens": OnChange.APPLY,
     **dict.fromkeys(("warmup_steps", "lr_scheduler_type", "lr_scheduler_kwargs", "max_grad_norm"), OnChange.APPLY),
     **dict.fromkeys(("adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "momentum"), OnChange.APPLY),
     **dict.fromkeys(("data", "seed", "data_seed", "train_sampling_strategy"), OnChange.CONFIRM),

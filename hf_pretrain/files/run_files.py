@@ -16,6 +16,7 @@ from hf_pretrain import models
 ADAPTER_FOLDER = "adapter"
 CARD_NAME = "README.md"
 CURVES_NAME = "training_curves.png"
+FLAGS_NAME = "run_flags.json"
 RECORD_NAME = "run.json"
 SAMPLES_NAME = "samples.jsonl"
 # A folder with any of these holds a tokenizer.
@@ -86,7 +87,7 @@ _table = [
     RunFile(r"tokenization_sentencepiece\.py", "tokenizer", published=False, stale=True),
     RunFile(_REMOTE_CODE, "code", published=False, stale=True),
     RunFile(_any_of(RECORD_NAME, CURVES_NAME), "log"),
-    RunFile(_any_of(SAMPLES_NAME), "log", published=False),
+    RunFile(_any_of(SAMPLES_NAME, FLAGS_NAME), "log", published=False),
     RunFile(r"(trainer_state|eval_results)\.json", "report"),
     RunFile(rf"{_any_of(CARD_NAME)}|(LICENSE|NOTICE)(\.md|\.txt)?", "report", output=False),
     RunFile(r"checkpoint-\d+|training_args\.bin", "training_state", published=False),

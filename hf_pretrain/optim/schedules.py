@@ -1,9 +1,34 @@
-"""Learning-rate schedules that transformers lacks."""
+"""Learning-rate schedules that transformers lacks, or cannot fit to a run's length."""
 
 import functools
+from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
+from transformers import SchedulerType, TrainingArguments
+
+from hf_pretrain.errors import InputError
+
+_DEFAULT_DECAY_SHARE = 0.2
+
+
+def scheduler_kwargs(args: TrainingArguments, total_steps: int) -> Any:
+    """Return `lr_scheduler_kwargs`, with the decay of `warmup_stable_decay` in steps.
+
+    A `num_decay_steps` below 1 is a share of the run, and so is the default. Such a decay is linear unless
+    `decay_type` says otherwise, and never begins before the warm-up ends.
+    """
+    if args.lr_scheduler_type != SchedulerType.WARMUP_STABLE_DECAY:
+        return args.lr_scheduler_kwargs
+    given = dict(args.lr_scheduler_kwargs or {})
+    decay = given.get("num_decay_steps", _DEFAULT_DECAY_SHARE)
+    if not isinstance(decay, int | float) or not decay >= 0:
+        raise InputError(f"num_decay_steps is {decay!r}, but must be a number of steps, or a share below 1.")
+    if not 0 < decay < 1:
+        return given
+    room = total_steps - args.get_warmup_steps(total_steps) - (given.get("num_stable_steps") or 0)
+    steps = max(0, min(max(1, round(decay * total_steps)), room))
+    return {"decay_type": "linear"} | given | {"num_decay_steps": steps}
 
 
 def exponential_decay(optimizer: Optimizer, final_ratio: float, warmup_steps: int, total_steps: int) -> LambdaLR:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 
+_ABOUT_THE_COMMAND = ("chosen", "flags", "overwrite_output_dir", "allow_changes", "cooldown_from")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth")
 _SAMPLES_OF_A_FILE = 64
 
@@ -42,7 +43,7 @@ class RunRecord:
         for name, value in dataclasses.asdict(options).items():
             if name in options.weights:
                 settings[name] = value and digest_of_weights(value)
-            elif name not in ("chosen", "overwrite_output_dir", "allow_changes", *options.inputs, *options.incidental):
+            elif name not in (*_ABOUT_THE_COMMAND, *options.inputs, *options.incidental):
                 settings[name] = value
         return cls(json.loads(json.dumps(settings | fingerprints)))
 
@@ -58,6 +59,13 @@ class RunRecord:
 
     def write(self, folder: Path) -> None:
         write_json(folder / RECORD_NAME, dataclasses.asdict(self))
+
+
+def earlier_record(options: "RecipeOptions", args: TrainingArguments) -> RunRecord | None:
+    """Return the record of the run that this command goes on with: the folder's own, or a new cooldown's parent's."""
+    own = None if options.overwrite_output_dir else RunRecord.read(Path(args.output_dir))
+    parent = getattr(options, "cooldown_from", None)
+    return own or (RunRecord.read(Path(parent).expanduser().parent) if parent else None)
 
 
 def digest_of_weights(name: str) -> str:

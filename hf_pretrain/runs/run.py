@@ -18,6 +18,7 @@ from hf_pretrain.files.writing import flush, read_json
 from hf_pretrain.formats.model_folder import require_model
 from hf_pretrain.generation import generate_text
 from hf_pretrain.runs.arguments import RecipeOptions
+from hf_pretrain.runs.budget import Budget, Progress, budget_of
 from hf_pretrain.runs.folder import (
     delete_replaced,
     has_saved_results,
@@ -31,12 +32,14 @@ from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.base.publisher import push_finished_run
 
 _SAMPLE_TOKENS = 400
-_LENGTHS = ("num_train_epochs", "max_steps")
+_LENGTHS = ("num_train_epochs", "max_steps", "max_tokens")
 _CURE = "Use another --output_dir, or pass --overwrite_output_dir to replace it."
 
 
 class Run:
     """The run in `args.output_dir`. The constructor only inspects the folder, and `train` writes to it.
+
+    With `--max_tokens`, it sets `args.max_steps`.
 
     Args:
         fingerprints: What else must stay the same for the run to continue, such as digests of its data.
@@ -63,6 +66,9 @@ class Run:
         with args.main_process_first(local=False):
             if args.should_save:
                 settle_replacement(self.folder)
+        self._max_tokens = budget_of(options, args)
+        if self._max_tokens:
+            args.max_steps = -1
         self._record = RunRecord.of(args, options, dict(fingerprints))
         self._record.resumed_from = self.checkpoint.name if self.checkpoint else None
         self._inputs = {name: getattr(options, name) for name in options.inputs}
@@ -82,6 +88,8 @@ class Run:
             push_finished_run(args)
         elif args.save_only_model:
             notify_once("With save_only_model, an interrupted run cannot be resumed.")
+        if self._max_tokens:
+            args.max_steps = 1  # Trainer takes no stream without it. `train` counts the steps, once there are rows.
 
     @property
     def finished(self) -> bool:
@@ -92,6 +100,12 @@ class Run:
         """Train or resume, then leave the model, its tokenizer and the trainer's state in the folder itself."""
         if self.checkpoint:
             notify_once(f"Resuming from {self.checkpoint}.")
+        if self._max_tokens:
+            state = read_json(self.checkpoint / TRAINER_STATE_NAME) if self.checkpoint else {}
+            now = Progress(state.get("global_step", 0), state.get("num_input_tokens_seen", 0))
+            trainer.args.max_steps, clock = Budget(self._max_tokens).plan(trainer, now, 0)
+            if clock:
+                trainer.add_callback(clock)
         disable_progress_bar()  # transformers draws one at every save, across the trainer's own.
         trainer.add_callback(_OnSave(self._commit))
         trainer.publisher.inputs = self._inputs
@@ -199,7 +213,9 @@ class Run:
     def _require_an_extension(self, changes: dict[str, str]) -> None:
         """Refuse to change a finished run, unless the change makes it longer and a checkpoint is there."""
         reached = read_json(self.folder / TRAINER_STATE_NAME) or {}
-        if self.args.max_steps > 0:
+        if self._max_tokens:
+            longer = self._max_tokens > reached.get("num_input_tokens_seen", 0)
+        elif self.args.max_steps > 0:
             longer = self.args.max_steps > reached.get("global_step", 0)
         else:
             longer = self.args.num_train_epochs > reached.get("epoch", 0)

@@ -89,6 +89,20 @@ class Resumption:
                 )
             notify_once(f"Resuming on another number of processes ({changes}).")
 
+    def position_in_data(self, steps_per_epoch: int, is_streamed: bool) -> tuple[int, int]:
+        """Return the epoch to go on in, and the batches of it that are done."""
+        args = self._trainer.args
+        self.now["first_data_step"] = self.earlier.get("first_data_step", 0)  # A cooldown may have changed the data.
+        done = (self.step or 0) - self.now["first_data_step"]
+        # A stream knows its own position, and Trainer loads it only in the middle of an epoch.
+        epoch, steps = (0, min(done, steps_per_epoch - 1)) if is_streamed else divmod(done, steps_per_epoch)
+        return epoch, 0 if args.ignore_data_skip else steps * args.gradient_accumulation_steps
+
+    def settings_to_record(self) -> dict[str, Any]:
+        """Return `now`, with the next step's rate as a share of the peak."""
+        group = next(iter(getattr(self._trainer.optimizer, "param_groups", ())), {})
+        return self.now | {"rate_share": float(group["lr"] / group["initial_lr"]) if group.get("initial_lr") else None}
+
     def note_optimizer_settings(self, scheduler: Any) -> None:
         """Remember the new optimizer's and scheduler's settings, which the checkpoint is about to overwrite."""
         optimizer = self._trainer.optimizer
@@ -104,8 +118,16 @@ class Resumption:
         earlier, now = self.earlier | loaded, self.now | wanted
         if changes := describe_changes(earlier, now, settings_that(OnChange.APPLY)):
             rate_changed = earlier.get("learning_rate") != now["learning_rate"]
+            group = trainer.optimizer.param_groups[0]
+            rate = float(group["lr"])
             self._new_optimizer.apply(trainer.optimizer, trainer.lr_scheduler, rate_changed)
             notify_once(f"From step {trainer.state.global_step + 1} on, the new settings apply: {changes}.")
+            is_longer = now["max_steps"] > earlier["max_steps"]
+            if is_longer and now["lr_scheduler_type"] == "warmup_stable_decay" and group["lr"] > rate:
+                notify_once(
+                    f"The rate had decayed to {rate:.3g}. It goes back up to {group['lr']:.3g} and decays again by the "
+                    "new end, so the loss will rise at first. Resuming from a checkpoint before the decay avoids that."
+                )
 
     # Trainer's state
 
