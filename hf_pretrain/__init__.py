@@ -20,6 +20,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BaichuanConfig", "BaichuanForCausalLM", "BaichuanModel", "CausalLMTrainer", "CellClassifierTrainer",
     "CharTokenizer", "GeneformerPretrainer", "GeneformerTrainer", "InputError", "LengthGroupedSampler",
+    "MuonConfig",
     "OpenLlamaConfig", "OpenLlamaForCausalLM", "OpenLlamaModel", "PPOConfig", "PPOTrainer", "PackingCollator",
     "Rwkv4Config", "Rwkv4ForCausalLM", "Rwkv4Model", "SentencePieceTokenizer", "TrainingDiverged",
     "TrainingInterrupted", "classifier_reward", "training_arguments",
@@ -39,6 +40,7 @@ _LAZY_EXPORTS = {
     "GeneformerPretrainer": "hf_pretrain.trainers.cells.pretraining",
     "GeneformerTrainer": "hf_pretrain.trainers.cells.pretraining",
     "LengthGroupedSampler": "hf_pretrain.data.cells.rows",
+    "MuonConfig": "hf_pretrain.optim.muon",
     "PPOConfig": "hf_pretrain.trainers.rl.ppo.config",
     "PPOTrainer": "hf_pretrain.trainers.rl.ppo.trainer",
     "PackingCollator": "hf_pretrain.data.text.packing",
@@ -49,6 +51,7 @@ _LAZY_EXPORTS = {
 if TYPE_CHECKING:
     from hf_pretrain.data.cells.rows import LengthGroupedSampler
     from hf_pretrain.data.text.packing import PackingCollator
+    from hf_pretrain.optim.muon import MuonConfig
     from hf_pretrain.runs.legacy.training_arguments import training_arguments
     from hf_pretrain.trainers.causal_lm import CausalLMTrainer
     from hf_pretrain.trainers.cells.classifier import CellClassifierTrainer

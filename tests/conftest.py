@@ -87,5 +87,5 @@ def arguments(tmp_path):
 def no_drawing(request, monkeypatch):
     """A picture takes longer than these tests' whole runs."""
     folder = request.path.relative_to(Path(__file__).parent).parts[0]
-    if folder in ("trainers", "fastpaths", "distributed", "runs") and "curves" not in request.node.name:
+    if folder in ("trainers", "fastpaths", "distributed", "optim", "runs") and "curves" not in request.node.name:
         monkeypatch.setattr("hf_pretrain.trainers.callbacks.curves.plot_log", lambda history, path, figures: None)

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -21,6 +22,11 @@ from hf_pretrain.errors import InputError, notify_once
 
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _PRECISIONS = ("bf16", "fp16")
+# These factorize, project, precondition or normalize each matrix as a unit.
+_MATRIX_OPTIMIZERS = re.compile(
+    r"muon|dion|scion|shampoo|soap|kron|psgd|adafactor|came\b|galore|apollo|lomo|stable_?adamw|lamb(?!da)|lars",
+    re.IGNORECASE,
+)
 
 
 def complete_config(file: DeepSpeedFile, settings: dict[str, Any], processes: int) -> None:
@@ -83,6 +89,7 @@ def check_with_deepspeed(config: dict[str, Any], place: str) -> None:
     from deepspeed.runtime.lr_schedules import VALID_LR_SCHEDULES
 
     name = str(config.get("optimizer", {"type": "adamw"}).get("type"))
+    refuse_matrix_optimizer(f"The optimizer {name}", config)
     if name.lower() not in DEEPSPEED_OPTIMIZERS and not hasattr(torch.optim, name):
         raise InputError(f"{place}: optimizer.type is {name!r}, which DeepSpeed does not know. Try AdamW.")
     name = str(config.get("scheduler", {"type": "WarmupLR"}).get("type"))
@@ -92,6 +99,15 @@ def check_with_deepspeed(config: dict[str, Any], place: str) -> None:
     settled = {key: value for key, value in _without_auto(config).items() if key not in _BATCH_KEYS}
     with explaining_rejections(place, config, Exception):  # Nothing but the config can be at fault.
         DeepSpeedConfig(settled | {"train_micro_batch_size_per_gpu": 1})
+
+
+def refuse_matrix_optimizer(name: str, config: dict[str, Any]) -> None:
+    """Refuse an optimizer that needs whole matrices, since ZeRO gives it flat slices of the weights.
+
+    That includes DeepSpeed's own Muon, whose orthogonalized update ZeRO clips as if it were the gradient.
+    """
+    if config.get("zero_optimization", {}).get("stage", 0) and _MATRIX_OPTIMIZERS.search(name):
+        raise InputError(f"{name} needs whole matrices, which ZeRO cuts up. Use AdamW, or train without ZeRO.")
 
 
 def keep_accumulation_dtype(config: dict[str, Any], checkpoint: Path) -> None:

@@ -15,8 +15,6 @@ from hf_pretrain.distributed.engine import Engine, StateDict, TensorParallelPlan
 from hf_pretrain.distributed.shards import gathered, is_sharded
 from hf_pretrain.errors import InputError, notify_once
 
-# ZeRO gives an optimizer flat slices of the weights, and these need whole matrices.
-_MATRIX_OPTIMIZERS = ("adafactor", "galore", "apollo", "lomo", "stable_adamw")
 _PEFT_PREFIX = "base_model.model."
 
 
@@ -59,8 +57,6 @@ class DeepSpeedEngine(Engine):
         trainer, args, config = self._trainer, self._trainer.args, self._config
         if trainer.optimizer is not None or trainer.lr_scheduler is not None:
             raise InputError("Under DeepSpeed, Trainer would discard `optimizers`. Use optimizer_cls_and_kwargs.")
-        if self._stage and any(word in args.optim.value for word in _MATRIX_OPTIMIZERS):
-            raise InputError(f"optim {args.optim.value} needs whole matrices, which ZeRO cuts up. Use AdamW.")
 
         config.pop("train_batch_size", None)  # Trainer counts tensor-parallel processes into it. DeepSpeed derives it.
         config.setdefault("train_micro_batch_size_per_gpu", args.per_device_train_batch_size)
@@ -81,6 +77,9 @@ class DeepSpeedEngine(Engine):
             )
         self._initial_config = copy.deepcopy(config)  # Starting fills in and deletes keys.
         deepspeed_config.silence_deprecations()
+
+    def check_optimizer(self, name: str) -> None:
+        deepspeed_config.refuse_matrix_optimizer(name, self._config)
 
     def reset(self) -> None:
         trainer = self._trainer

@@ -15,6 +15,7 @@ from transformers import Trainer
 
 from hf_pretrain.distributed.processes import ProcessGroup
 from hf_pretrain.distributed.shards import local_shard
+from hf_pretrain.errors import InputError
 
 StateDict = dict[str, Any]
 TensorParallelPlanner = Callable[[nn.Module, dict[str, Any]], None]
@@ -63,6 +64,17 @@ class Engine:
 
     def set_up(self, plan_tensor_parallelism: TensorParallelPlanner) -> None:
         """Check and complete the engine's settings, once the trainer has its model."""
+
+    def require_full_matrices(self, optimizer: str) -> None:
+        """Refuse the named optimizer unless every process has every weight and gradient in full, and in its shape."""
+        if self._trainer.is_distributed_loading_by_transformers or self.checkpoints_weights:
+            raise InputError(
+                f"{optimizer} needs whole matrices, which {self.name} does not give it. Use AdamW, or train without "
+                "sharding, where DDP shares out Muon's work."
+            )
+
+    def check_optimizer(self, name: str) -> None:
+        """Refuse an optimizer from another library that would silently compute something else under this engine."""
 
     def reset(self) -> None:
         """Undo what an earlier `train` or `evaluate` prepared, so that training can start."""

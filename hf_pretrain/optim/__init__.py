@@ -1,1 +1,5 @@
-"""Optimizers' settings and learning-rate schedules."""
+"""Muon, the weights that it suits, initial weights and learning-rate schedules."""
+
+from hf_pretrain.optim.initialization import zero_output_projections
+
+__all__ = ["zero_output_projections"]

@@ -22,7 +22,7 @@ class Block:
 
     Args:
         start, stop: The range of outputs, within each of `groups`.
-        groups: The outputs are this many runs of equal length, such as one for each head, and the block has a part of each.
+        groups: The outputs are this many equal runs, such as one for each head. The block has a part of each.
         transposed: Whether the weight is stored as (..., inputs, outputs).
     """
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from hf_pretrain.distributed.engine import Engine
+from hf_pretrain.optim.settings import innermost
 
 
 class WeightSwitch:
@@ -68,7 +69,6 @@ class WeightSwitch:
 
 def _schedule_free(optimizer: Any) -> Any:
     """Return the optimizer inside any wrappers, or None if it has no `train` and `eval` modes."""
-    while hasattr(optimizer, "optimizer"):
-        optimizer = optimizer.optimizer
+    optimizer = innermost(optimizer)
     has_modes = callable(getattr(optimizer, "train", None)) and callable(getattr(optimizer, "eval", None))
     return optimizer if has_modes else None

@@ -1,4 +1,4 @@
-"""Applies new optimizer and scheduler settings to a run that resumes."""
+"""An optimizer's settings: reading them, and applying new ones to a run that resumes."""
 
 import copy
 import warnings
@@ -48,6 +48,24 @@ class OptimizerSettings:
         with warnings.catch_warnings(action="ignore"):  # torch objects to a scheduler that steps alone.
             for _ in range(steps):
                 getattr(scheduler, "scheduler", scheduler).step()  # accelerate's wrapper would not.
+
+
+def innermost(optimizer: Any) -> Any:
+    """Return the optimizer inside accelerate's and DeepSpeed's wrappers."""
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def describe_optimizer(optimizer: Any) -> dict[str, Any]:
+    """Return an optimizer's class and settings. Where its groups differ in one, the largest value stands for them."""
+    inner = innermost(optimizer)
+    groups = [_named({"initial_lr": group.get("lr"), **group}) for group in getattr(inner, "param_groups", ())]
+    settings: dict[str, Any] = {"optimizer": type(inner).__name__}
+    for name in OptimizerSettings.NAMES:
+        if values := [group[name] for group in groups if isinstance(group.get(name), int | float)]:
+            settings[name] = max(values)
+    return settings
 
 
 def _named(group: Mapping[str, Any]) -> dict[str, Any]:

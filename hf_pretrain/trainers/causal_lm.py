@@ -60,7 +60,7 @@ class CausalLMTrainer(BaseTrainer):
         final_learning_rate: float | None = None,
         **trainer_kwargs: Any,
     ) -> None:
-        check_keywords(trainer_kwargs, Trainer, CausalLMTrainer)
+        check_keywords(trainer_kwargs, Trainer, BaseTrainer, CausalLMTrainer)
         if args is not None and args.ddp_find_unused_parameters is None and uses_every_weight(model):
             args.ddp_find_unused_parameters = False  # DDP would search the graph of every pass for them.
         super().__init__(

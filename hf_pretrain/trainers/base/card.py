@@ -14,12 +14,11 @@ from hf_pretrain.data.rows import Rows
 from hf_pretrain.formats.adapters import is_on_hub
 from hf_pretrain.hub.card import CUSTOM_CODE_TAG, Card, as_text, one_line, tables
 from hf_pretrain.models.remote_code import ConfigWithCode
+from hf_pretrain.optim.settings import OptimizerSettings, describe_optimizer
+from hf_pretrain.trainers.base.checks import optimizer_name
 
-_ARGUMENTS = (
-    *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm"),
-    *("optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
-    *("per_device_train_batch_size", "gradient_accumulation_steps", "world_size", "seed"),
-)
+_SCHEDULE = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")
+_ARGUMENTS = ("max_grad_norm", "per_device_train_batch_size", "gradient_accumulation_steps", "world_size", "seed")
 _TIMINGS = ("_runtime", "_per_second", "_time")
 
 Names = str | list[str] | None
@@ -101,14 +100,29 @@ def _training(trainer: Any, base: str) -> dict[str, Any]:
 
 
 def _settings(trainer: Any) -> dict[str, Any]:
-    args = trainer.args
-    settings = {name: getattr(args, name) for name in _ARGUMENTS}
-    if trainer.final_learning_rate is not None:
-        settings |= {"lr_scheduler_type": "exponential", "final_learning_rate": trainer.final_learning_rate}
+    """Return the settings that really applied, which for the optimizer and its schedule need not be the arguments'."""
+    args, scheduler = trainer.args, trainer.lr_scheduler
+    settings = dict(trainer.publisher.optimizer_settings or _optimizer_before_training(trainer))
+    if trainer.muon:
+        settings |= {f"muon_{name}": value for name, value in dataclasses.asdict(trainer.muon).items()}
+    if scheduler is not None and not trainer._created_lr_scheduler:
+        settings["lr_scheduler"] = type(getattr(scheduler, "scheduler", scheduler)).__name__
+    else:
+        settings |= {name: getattr(args, name) for name in _SCHEDULE}
+        if trainer.final_learning_rate is not None:
+            settings |= {"lr_scheduler_type": "exponential", "final_learning_rate": trainer.final_learning_rate}
+    settings |= {name: getattr(args, name) for name in _ARGUMENTS}
     if args.bf16 or args.fp16:
         settings["precision"] = "bf16" if args.bf16 else "fp16"
     settings |= trainer.card_settings()
     return {name: getattr(value, "value", value) for name, value in settings.items()}
+
+
+def _optimizer_before_training(trainer: Any) -> dict[str, Any]:
+    if trainer.optimizer is not None:
+        return describe_optimizer(trainer.optimizer)
+    name = "Muon" if trainer.muon else optimizer_name(trainer).removeprefix("optim ")
+    return {"optimizer": name} | OptimizerSettings.in_arguments(trainer.args)
 
 
 def _results(history: list[dict[str, Any]], objective: str) -> dict[str, Any]:

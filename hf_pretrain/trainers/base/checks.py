@@ -3,11 +3,14 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel, SchedulerType, TrainingArguments
+from transformers import PreTrainedModel, SchedulerType, Trainer, TrainingArguments
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.optim.muon import MuonConfig
+from hf_pretrain.optim.settings import innermost
 
 _CONTEXT_SETTINGS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 
@@ -47,6 +50,29 @@ def check_arguments(
     }
     for option in filter(ignored.get, ignored):
         notify_once(f"{option} is ignored: this trainer orders, shares and weighs its rows itself.")
+
+
+def muon_config(trainer: Trainer, muon: Any) -> MuonConfig | None:
+    """Return the config that a trainer's `muon` argument stands for, after checking it against its other arguments."""
+    if not isinstance(muon, bool | MuonConfig | None):
+        raise InputError(f"muon must be True or a MuonConfig, not {muon!r}.")
+    if not muon:
+        return None
+    if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
+        raise InputError("muon and optimizers or optimizer_cls_and_kwargs both choose the optimizer. Give one of them.")
+    if not trainer.args.optim.value.startswith("adamw_torch") or trainer.args.optim_args:
+        notify_once("optim and optim_args are ignored: with muon, the weights that it does not suit get plain AdamW.")
+    return MuonConfig() if muon is True else muon
+
+
+def optimizer_name(trainer: Trainer) -> str:
+    """Return the name of the optimizer that the trainer has, or else of the one that it will make."""
+    if trainer.optimizer is not None:
+        return type(innermost(trainer.optimizer)).__name__
+    if trainer.optimizer_cls_and_kwargs is not None:
+        maker = trainer.optimizer_cls_and_kwargs[0]
+        return getattr(getattr(maker, "func", maker), "__name__", type(maker).__name__)  # It may be a partial.
+    return f"optim {trainer.args.optim.value}"
 
 
 def greater_is_better(args: TrainingArguments, minimized: tuple[str, ...]) -> bool | None:

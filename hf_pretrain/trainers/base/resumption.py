@@ -1,5 +1,6 @@
 """Resuming from a complete checkpoint, with each change since then either applied or refused."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +50,25 @@ class Resumption:
         """Refuse a checkpoint that this engine cannot load."""
         self.now |= {"engine": engine.name, "processes": engine.processes.size}
         if changes := describe_changes(self.earlier, self.now, engine.settings_fixed_on_resuming):
-            raise InputError(
-                f"{self.checkpoint}: its optimizer state cannot be loaded ({changes}). Set that back, or start a new "
-                "run from its weights."
-            )
+            raise self._cannot_load(changes)
+
+    def check_optimizer(self) -> None:
+        """Refuse a checkpoint from before Muon was turned on or off, or from other settings of it."""
+        muon = self._trainer.muon
+        self.now["muon"] = dataclasses.asdict(muon) if muon else False
+        earlier = self.earlier.get("muon", False) if self.checkpoint else self.now["muon"]
+        if earlier and muon:
+            changes = describe_changes(earlier, self.now["muon"], earlier)
+        else:
+            changes = describe_changes({"muon": bool(earlier)}, {"muon": bool(muon)}, ["muon"])
+        if changes:
+            raise self._cannot_load(changes)
+
+    def _cannot_load(self, changes: str) -> InputError:
+        return InputError(
+            f"{self.checkpoint}: its optimizer state cannot be loaded ({changes}). Set that back, or start a new run "
+            "from its weights."
+        )
 
     def note_settings(self, engine: Engine, batch_size: int, max_steps: int, steps_per_epoch: int | None) -> None:
         """Fill in the rest of `now`, once Trainer has worked out the run's length."""

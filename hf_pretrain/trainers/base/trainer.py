@@ -31,9 +31,10 @@ from hf_pretrain.formats.adapters import has_adapter, saving_every_name
 from hf_pretrain.formats.families import plan_tensor_parallelism
 from hf_pretrain.formats.merging import merge_in_place
 from hf_pretrain.ops.devices import upload
+from hf_pretrain.optim.muon import Muon, MuonConfig
 from hf_pretrain.optim.schedule_free import WeightSwitch
 from hf_pretrain.optim.schedules import exponential_decay
-from hf_pretrain.optim.settings import OptimizerSettings
+from hf_pretrain.optim.settings import OptimizerSettings, describe_optimizer
 from hf_pretrain.trainers.base import checks
 from hf_pretrain.trainers.base.checkpointer import Checkpointer
 from hf_pretrain.trainers.base.flops import FlopCounter
@@ -57,6 +58,7 @@ class BaseTrainer(Trainer):
 
     Args:
         final_learning_rate: Decay exponentially to this rate, in place of `lr_scheduler_type`.
+        muon: Train with Muon, in place of `optim`: True, or a `MuonConfig`.
     """
 
     figures: ClassVar[Figures] = DEFAULT_FIGURES
@@ -149,11 +151,14 @@ class BaseTrainer(Trainer):
         trainer._notice_log = new_notice_log()  # A subclass may have notices before it calls `super().__init__`.
         return trainer
 
-    def __init__(self, *args: Any, final_learning_rate: float | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, final_learning_rate: float | None = None, muon: bool | MuonConfig = False, **kwargs: Any
+    ) -> None:
         self.publisher = Publisher(self)  # Trainer's constructor creates the repository.
         super().__init__(*args, **kwargs)
-        self.final_learning_rate = final_learning_rate
+        self.final_learning_rate, self.muon = final_learning_rate, checks.muon_config(self, muon)
         self._engine.set_up(plan_tensor_parallelism)
+        self._check_optimizer()
         self._weight_switch = WeightSwitch(self._engine)
         self._checkpointer = Checkpointer(self, self._engine, self._weight_switch)
         self._loaders = Loaders(self, self._engine)
@@ -186,6 +191,13 @@ class BaseTrainer(Trainer):
             notify_once(f"One process uses one of the {args.n_gpu} GPUs. Start with `accelerate launch` to use all.")
             args._n_gpu = 1
             self._train_batch_size = args.train_batch_size
+
+    def _check_optimizer(self) -> None:
+        """Refuse an optimizer that needs full matrices, however it was chosen, if the engine gives it parts of them."""
+        if self.muon:
+            self._engine.require_full_matrices("Muon")
+        else:
+            self._engine.check_optimizer(checks.optimizer_name(self))
 
     def _add_callbacks(self) -> None:
         if self.pop_callback(JITCheckpointCallback):
@@ -222,6 +234,7 @@ class BaseTrainer(Trainer):
             self._resumption = Resumption(self, resume_from_checkpoint, allow_changes)
             checkpoint = self._resumption.checkpoint
             self._resumption.check_engine(self._engine)
+            self._resumption.check_optimizer()
             self._checkpointer.start(checkpoint, self._resumption.step)
             self._drop_an_outdated_optimizer()
             self._engine.reset()
@@ -277,13 +290,18 @@ class BaseTrainer(Trainer):
             self._checkpointer.require_same_model(checkpoint)
         with self._engine.starting(checkpoint):
             prepared = super()._prepare_for_training(*args, **kwargs)
+        self._check_optimizer()  # A subclass or a factory may have made another.
         self._weight_switch.start(self.optimizer)
+        self.publisher.optimizer_settings = describe_optimizer(self.optimizer)
         return prepared
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         is_new = self.optimizer is None
         if is_new and not any(weight.requires_grad for weight in self.model.parameters()):
             raise InputError("Every weight is frozen, as after merge_adapter(). Call model.requires_grad_() first.")
+        if is_new and self.muon:
+            decayed = self.get_decay_parameter_names(self.model)
+            self.optimizer = Muon(self.model, self.args, self.muon, decayed, self._engine.processes)
         with checks.as_input_error(f"optim {self.args.optim.value}"):
             optimizer = super().create_optimizer(*args, **kwargs)
         if is_new:
