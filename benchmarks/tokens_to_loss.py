@@ -1,7 +1,7 @@
 """Tokens and time to a given loss: the stock Trainer with AdamW, against CausalLMTrainer with Muon.
 
-A Llama of 418,272 parameters trains on 32 rows of 128 tokens a step, on one thread. Every run has its own full schedule,
-and all sides see the same rows in the same order for a seed. The loss is over 512 held-out rows.
+A Llama of 418,272 parameters trains on 32 rows of 128 tokens a step, on one thread. Every run has its own full
+schedule, and all sides see the same rows in the same order for a seed. The loss is over 512 held-out rows.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
-from benchmarks.timing import describe_machine
+from benchmarks.timing import describe_machine, markdown_table
 from hf_pretrain import CausalLMTrainer
 from hf_pretrain.data.text import Corpus
 from hf_pretrain.optim import zero_output_projections
@@ -135,12 +135,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         for (side, rate, steps), found in zip(runs, results, strict=True):
             found.append(run(side, rate, steps, seed, rows, held_out))
 
-    print("| side | rate | tokens | loss, by seed | mean loss | seconds | optimizer's share of a step |\n" + "|---" * 7 + "|")
+    table = []
     for (side, rate, steps), found in zip(runs, results, strict=True):
         loss, seconds, share = map(statistics.fmean, zip(*found, strict=True))
         losses = ", ".join(f"{result.loss:.3f}" for result in found)
-        cells = side.name, rate, f"{steps * BATCH_SIZE * LENGTH:,}", losses, f"{loss:.3f}", f"{seconds:.1f}", f"{share:.1%}"
-        print(f"| {' | '.join(map(str, cells))} |")
+        tokens = f"{steps * BATCH_SIZE * LENGTH:,}"
+        table.append([side.name, rate, tokens, losses, f"{loss:.3f}", f"{seconds:.1f}", f"{share:.1%}"])
+    print(markdown_table(["side", "rate", "tokens", "loss by seed", "mean", "seconds", "optimizer / step"], table))
 
 
 if __name__ == "__main__":
