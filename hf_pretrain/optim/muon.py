@@ -183,7 +183,7 @@ class Muon(torch.optim.Optimizer):
         share = math.ceil(count / processes.size)
         own = matrices[processes.process * share :][:share]
         done = F.pad(orthogonalize(own, self.config.ns_steps), (0, 0, 0, 0, 0, share - len(own)))
-        return processes.gather(done.contiguous()).flatten(0, 1)[:count]
+        return processes.gather(done.contiguous()).flatten(0, 1)[:count].to(matrices.device)
 
 
 def orthogonalize(matrices: Tensor, steps: int = 5) -> Tensor:

@@ -68,7 +68,7 @@ def test_no_new_reader_guesses():
         if any(name.startswith("hf_pretrain.files.guesswork") for name in imports_of(path))
     }
     assert importers == {
-        *("data/cells/dictionary_files.py", "data/cells/gene_matching.py", "data/cells/matrix_market.py"),
+        *("data/cells/vocabulary.py", "data/cells/gene_matching.py", "data/cells/matrix_market.py"),
         *("data/prompts.py", "data/text/file_formats.py", "data/text/long_text.py"),
         *("distributed/deepspeed_files.py", "files/settings.py", "hub/push.py"),
     }

@@ -5,6 +5,8 @@ import torch
 from transformers import Trainer
 
 from benchmarks.gpu import llama
+from hf_pretrain import CausalLMTrainer
+from hf_pretrain.optim.muon import orthogonalize
 from tests.gpu.training import assert_resume_is_exact, assert_update_matches_cpu
 from tests.ops.wkv.definition import relative_error
 from tests.trainers.decoders import decoder, documents
@@ -53,3 +55,17 @@ def test_the_benchmarks_stock_llama_attends_within_documents(tmp_path):
         model.set_attn_implementation("eager")
         separate = [model(torch.tensor([each["input_ids"]], device="cuda")).logits for each in examples]
     assert relative_error(flattened.float(), torch.cat(separate, 1).float()) < 3e-2
+
+
+def muon_trainer(args):
+    return CausalLMTrainer(decoder("gpt2"), args, train_dataset=ROWS, max_length=12, muon=True)
+
+
+def test_muon_iterates_in_bf16_near_the_cpus_update_and_resumes(tmp_path):
+    """Rounding to bf16 changes the directions of the smallest singular values, which the iteration magnifies."""
+    gradient = torch.randn(3, 64, 96, generator=torch.Generator().manual_seed(0))
+    update = orthogonalize(gradient.cuda())
+    assert update.dtype == torch.bfloat16
+    assert relative_error(update.float().cpu(), orthogonalize(gradient)) < 5e-2
+    resumed = assert_resume_is_exact(muon_trainer, tmp_path, bf16=True, logging_nan_inf_filter=False)
+    assert len(resumed.steps[-1].host_reads) == 1

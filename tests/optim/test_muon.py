@@ -13,7 +13,9 @@ from hf_pretrain.optim import zero_output_projections
 from hf_pretrain.optim.matrices import muon_blocks
 from hf_pretrain.optim.muon import Muon, orthogonalize
 from tests.launch import launch, launched_arguments
+from tests.trainers.cells.berts import bert, trainer_for
 from tests.trainers.decoders import GROUPED, LLAMA, VOCAB, assert_same_weights, decoder, documents, separate_loss
+from tests.trainers.rl.plain import policy, ppo_trainer
 
 DATA = documents([16] * 12)
 
@@ -150,6 +152,23 @@ def test_resumed_equals_unbroken(name, tmp_path):
         train(decoder(name), tmp_path, checkpoint, muon=False)
     with pytest.raises(InputError, match=r"momentum was 0\.95, now 0\.9\)"):
         train(decoder(name), tmp_path, checkpoint, muon=MuonConfig(momentum=0.9))
+
+
+@pytest.mark.parametrize("kind", ["cells", "ppo"])
+def test_the_other_trainers_take_it_and_resume(kind, arguments, tmp_path):
+    def build():
+        args = arguments(optim="adamw_torch", learning_rate=0.01, max_steps=4, save_strategy="steps", save_steps=2)
+        if kind == "ppo":
+            return ppo_trainer(policy(), args, trainer={"muon": True})
+        return trainer_for(bert(), args, muon=True)
+
+    unbroken, resumed = build(), build()
+    unbroken.train()
+    resumed.train(str(tmp_path / "run/checkpoint-2"))
+    assert_same_weights(resumed.model, unbroken.model, atol=0)
+    state = resumed.optimizer.state
+    with_muon = [name for name, weight in resumed.model.named_parameters() if "momentum_buffer" in state[weight]]
+    assert len(with_muon) == {"cells": 12, "ppo": 14}[kind] and all(".layer" in name for name in with_muon)
 
 
 def test_a_new_rate_applies_on_resuming(tmp_path):
