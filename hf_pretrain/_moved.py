@@ -4,6 +4,7 @@ The table is `moved.toml`. An old module path gives the very module that replace
 was renamed, is looked up when it is first used.
 """
 
+import dataclasses
 import importlib
 import inspect
 import pkgutil
@@ -22,10 +23,14 @@ MOVED: dict[str, str] = tomllib.loads(Path(__file__).with_name("moved.toml").rea
 _HOOKS = ("build_rows", "count_labels", "summarize_evaluation", "share_of_step", "add_to_evaluation", "on_device")
 
 
-def keep_underscored_hooks(trainer: type) -> None:
+def keep_underscored_hooks(trainer: Any) -> None:
     """Let a trainer class define or call each hook with a leading underscore too, as release 0.1.0 spelt them."""
+    if "_metrics_to_minimize" in vars(trainer):
+        trainer.figures = dataclasses.replace(trainer.figures, minimized=tuple(trainer._metrics_to_minimize))
     for hook in _HOOKS:
         spellings = hook, f"_{hook}"
+        if len({vars(trainer)[name] for name in spellings if name in vars(trainer)}) > 1:
+            raise TypeError(f"{trainer.__name__} defines {hook} and _{hook}, which name one hook. Rename the first.")
         nearest = next(vars(base)[name] for base in trainer.__mro__ for name in spellings if name in vars(base))
         for name in spellings:
             if inspect.getattr_static(trainer, name, None) is not nearest:
@@ -71,6 +76,9 @@ class _ForwardingLoader(SourceFileLoader):
         vars(module)["__getattr__"] = self._look_up
 
     def _look_up(self, name: str) -> Any:
+        if name == "__all__":  # For `import *`.
+            own = [key for key in vars(sys.modules[self.name]) if not key.startswith("_")]
+            return own + [key for key, target in self._attributes.items() if ":" in target]
         if name not in self._attributes:
             raise AttributeError(f"module {self.name!r} has no attribute {name!r}")
         return pkgutil.resolve_name(self._attributes[name])

@@ -134,7 +134,7 @@ class DeepSpeedEngine(Engine):
     def full_state_dict(self, state_dict: StateDict | None) -> StateDict | None:
         model = self._trainer.model
         if self._stage == 3:
-            # A load in shards notes every renaming that it knows, and saving would undo those it never made too.
+            # Loading under ZeRO-3 records key conversions that it never applied, and saving would reverse them.
             for module in model.modules():
                 vars(module).pop("_weight_conversions", None)
             if self.wrapper is None:

@@ -95,7 +95,7 @@ class Engine:
     def wrapper(self) -> nn.Module | None:
         """The module that every forward pass must go through, if any. It is a new one for each `train`.
 
-        DDP's is none: a pass without gradients can bypass it, and then waits for no other process.
+        It is None under DDP, whose wrapper a pass without gradients can bypass.
         """
         return None
 
@@ -126,7 +126,7 @@ class Engine:
         yield [local_shard(weight).detach() for group in optimizer.param_groups for weight in group["params"]]
 
     def step_groups_once(self, optimizer: Optimizer) -> None:
-        """See to it that each of the unwrapped optimizer's groups counts one step for each training step."""
+        """Make each of the unwrapped optimizer's groups count one step for each training step."""
 
 
 class FSDPEngine(Engine):

@@ -27,6 +27,12 @@ def local_shard(weight: Tensor) -> Tensor:
     return getattr(weight, "ds_tensor", getattr(weight, "_local_tensor", weight))
 
 
+def full_scalar(value: Any) -> Tensor:
+    """Return a number, or a tensor with one element, as a plain fp32 scalar. A norm over shards is a DTensor."""
+    scalar: Any = torch.as_tensor(value).detach().float().reshape(())
+    return scalar.full_tensor() if hasattr(scalar, "full_tensor") else scalar
+
+
 def gathered(weights: Iterable[Tensor], *, keep_changes: bool = False) -> contextlib.AbstractContextManager[Any]:
     """Gather the weights for the length of a `with` block. Every process must call this.
 

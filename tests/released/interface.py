@@ -46,7 +46,7 @@ def public_names():
     names = set(_MENTIONED)
     for path in ROOT.glob("hf_pretrain/**/__init__.py"):
         package = importlib.import_module(".".join(path.parent.relative_to(ROOT).parts))
-        names.update(f"{package.__name__}.{name}" for name in getattr(package, "__all__", ()))
+        names.update(f"{package.__name__}.{name}" for name in vars(package).get("__all__", ()))
     sources = [path.read_text(encoding="utf-8") for path in ROOT.glob("recipes/*.py")]
     for page in {ROOT / "README.md", *ROOT.glob("docs/*.md")} - {ROOT / "docs/api.md"}:
         text = page.read_text(encoding="utf-8")

@@ -125,3 +125,16 @@ def test_a_hook_is_overridden_and_called_under_either_name(hook, in_a_mixin, arg
     trainer = subclass(decoder("rwkv"), arguments(max_steps=1), train_dataset=documents([12]), max_length=16)
     trainer.train()
     assert counts == [11]
+
+
+def test_a_star_import_has_the_released_names():
+    names = {}
+    exec("from hf_pretrain.trainers import *", names)
+    assert {"Run", "load_text", "parse_arguments"} <= names.keys()
+
+
+def test_released_class_attributes_of_a_trainer(arguments):
+    subclass = type("Subclass", (CausalLMTrainer,), {"_metrics_to_minimize": ("loss", "wer")})
+    assert subclass(decoder("rwkv"), arguments(metric_for_best_model="wer")).args.greater_is_better is False
+    with pytest.raises(TypeError, match="name one hook"):
+        type("Both", (CausalLMTrainer,), {"count_labels": len, "_count_labels": sum})

@@ -83,7 +83,7 @@ class CountFile:
     def blocks(self, scratch: Path, fractional_counts: bool) -> Generator[Block, None, None]:
         """Yield the nonzero counts of genes in blocks of cells.
 
-        Every value is checked, since only part of a merged file may be normalised.
+        Every value is checked, since only part of a merged file may be normalized.
         """
         is_gene = self.is_gene()
         with reading(self.path):
@@ -258,7 +258,7 @@ def _find_bad_value(values: np.ndarray, fractional_counts: bool) -> _BadValue | 
         return _BadValue(wrong[0], f"the value {values[wrong[0]]:.4g}, which no count can be (scaled data?)", advice)
     wrong = np.flatnonzero(values != np.rint(values))
     if len(wrong) and not fractional_counts:
-        cause = f"fractions such as {values[wrong[0]]:.6g}, so it looks normalised or log-transformed"
+        cause = f"fractions such as {values[wrong[0]]:.6g}, so it looks normalized or log-transformed"
         return _BadValue(wrong[0], cause, f"{advice} For estimated counts, pass --fractional_counts.")
     return None
 

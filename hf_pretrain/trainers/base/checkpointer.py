@@ -132,6 +132,11 @@ class Checkpointer:
         """The model whose `save_pretrained` is called. It may be a peft wrapper."""
         return self._trainer.accelerator.unwrap_model(self._trainer.model, keep_torch_compile=False)
 
+    def adapter_in_memory(self) -> Any:
+        """Return the model if it has an adapter and this process holds all of its weights, and otherwise None."""
+        model = self.model
+        return model if has_adapter(model) and not self._engine.checkpoints_weights else None
+
     def state_to_save(self, gathered: StateDict | None) -> StateDict | None:
         """Return the model's full state without the side modules, given what Trainer has gathered, if anything."""
         own = gathered and {key: tensor for key, tensor in gathered.items() if not self._is_side_key(key)}

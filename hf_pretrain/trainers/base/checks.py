@@ -49,7 +49,7 @@ def check_arguments(
         "dispatch_batches": args.accelerator_config.dispatch_batches,
     }
     for option in filter(ignored.get, ignored):
-        notify_once(f"{option} is ignored: this trainer orders, shares and weighs its rows itself.")
+        notify_once(f"{option} is ignored: this trainer does its own shuffling, sharding and loss averaging.")
 
 
 def muon_config(trainer: Trainer, muon: Any) -> MuonConfig | None:

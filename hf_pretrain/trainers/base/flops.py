@@ -83,7 +83,7 @@ def _number_of(experts: Any) -> int:
 
 
 def _attention_widths(config: Any) -> Counter[int | None]:
-    """Heads times head size, summed over the layers that have each window. None stands for no window."""
+    """Map each attention window, or None for no window, to the total width of its layers' heads."""
     widths: Counter[int | None] = Counter()
     if config is None:
         return widths

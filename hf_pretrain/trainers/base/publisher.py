@@ -6,7 +6,7 @@ snapshot of named files.
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ class Publisher:
         """The files that the run reads, under their flags' names, for the card."""
         self.optimizer_settings: Mapping[str, Any] | None = None
         """Those of the optimizer that last trained. It may be gone by the time of the card."""
+        self.adapter_in_memory: Callable[[], Any] = lambda: None
         self._trainer = trainer
         self._queue, self._card_options = PushQueue(), CardOptions()
         self._repository: Repository | None = None
@@ -77,7 +78,7 @@ class Publisher:
         path, should_save = folder / CARD_NAME, self._trainer.args.should_save
         card = path.read_bytes() if should_save and path.is_file() else None
         yield
-        # peft writes into any README.md that it finds, after which ours would pass for a person's.
+        # peft writes into any README.md that it finds, after which our card would count as edited by hand.
         if card is not None and path.read_bytes() != card:
             path.write_bytes(card)
         if should_save and not has_adapter and (folder / adapters.CONFIG_NAME).is_file():
@@ -93,13 +94,8 @@ class Publisher:
         token: str | None = None,
         revision: str | None = None,
         private: bool | None = None,
-        adapted: Any = None,
     ) -> Any:
-        """Push the model that is saved in `output_dir`. Return the commit or its future, or None on other processes.
-
-        Args:
-            adapted: The model with its adapter, if it is at hand, to merge where its base cannot be named.
-        """
+        """Push the model that is saved in `output_dir`. Return the commit or its future, or None on other processes."""
         trainer, connected = self._trainer, self._repository
         trainer.callback_handler.on_push_begin(trainer.args, trainer.state, trainer.control)
         if not trainer.is_world_process_zero():
@@ -110,6 +106,7 @@ class Publisher:
         repository = _repository_for(trainer.args, trainer.hub_model_id, token, revision, private)
         if connected is not None:
             repository.ready_at = connected.ready_at
+        adapted = self.adapter_in_memory()  # It is merged for the push if its base cannot be loaded.
         if blocking:
             commit = push_folder(self._folder, repository, message, adapted)
             trainer.hub_model_id = repository.name
@@ -130,7 +127,7 @@ class Publisher:
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
-        """The context of one call of `train`."""
+        """Remove stale snapshots before the block trains, and wait for the pushes if it fails."""
         self._pushed_step = None
         if self._trainer.is_world_process_zero():
             remove_abandoned_snapshots(self._folder)

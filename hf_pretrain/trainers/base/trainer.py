@@ -1,7 +1,7 @@
 """`BaseTrainer`: each of Trainer's hooks, overridden once.
 
 Trainer's loop runs unchanged, and no other file overrides its private methods. A hook only decides the order: the work
-is done by the collaborators in this folder, and by the engine. The hooks stand in the order in which a run meets them.
+is done by the collaborators in this folder, and by the engine. Hooks are listed in the order of their calls.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ from hf_pretrain.formats.merging import merge_in_place
 from hf_pretrain.ops.devices import upload
 from hf_pretrain.optim.muon import Muon, MuonConfig
 from hf_pretrain.optim.schedule_free import WeightSwitch
-from hf_pretrain.optim.schedules import exponential_decay
+from hf_pretrain.optim.schedules import exponential_decay, scheduler_kwargs
 from hf_pretrain.optim.settings import OptimizerSettings, describe_optimizer
 from hf_pretrain.trainers.base import checks
 from hf_pretrain.trainers.base.checkpointer import Checkpointer
@@ -102,7 +102,7 @@ class BaseTrainer(Trainer):
 
     def _settings_to_record(self) -> dict[str, Any]:
         """Return what a checkpoint records of the run. A resumed run finds it in `_resumption.earlier`."""
-        return self._resumption.now
+        return self._resumption.settings_to_record()
 
     # What a subclass calls
 
@@ -161,6 +161,7 @@ class BaseTrainer(Trainer):
         self._check_optimizer()
         self._weight_switch = WeightSwitch(self._engine)
         self._checkpointer = Checkpointer(self, self._engine, self._weight_switch)
+        self.publisher.adapter_in_memory = self._checkpointer.adapter_in_memory
         self._loaders = Loaders(self, self._engine)
         self._resumption = Resumption(self)
         self._watchdog = Watchdog(self, self._engine, self._checkpointer)
@@ -183,7 +184,7 @@ class BaseTrainer(Trainer):
         return self._engine.tensor_parallel_size
 
     def _correct_arguments(self) -> None:
-        """Check the arguments. These are the only changes that the base makes to them, and each has a notice."""
+        """Check the arguments, and correct those that cannot work as given, each with a notice."""
         args = self.args
         checks.check_arguments(args, self.final_learning_rate, self.lr_scheduler is not None, self._groups_by_length)
         args.greater_is_better = checks.greater_is_better(args, self.figures.minimized)
@@ -244,7 +245,7 @@ class BaseTrainer(Trainer):
         return output
 
     def _drop_an_outdated_optimizer(self) -> None:
-        """A second `train()` would keep the first one's optimizer, and so ignore a rate that was lowered since."""
+        """Discard an optimizer that an earlier `train()` made, if its arguments have changed since."""
         if self._optimizer_origin is None or self.optimizer is None or self.model_init is not None:
             return
         made, arguments = self._optimizer_origin
@@ -278,11 +279,11 @@ class BaseTrainer(Trainer):
         )
         self._resumption.check_data_order(is_streamed)
         self._checkpointer.claim(Path(self._get_output_dir(self._trial)))  # Each trial of a search has its own folder.
-        position = super()._init_training_state(max_steps, steps_per_epoch, *args, **kwargs)
+        super()._init_training_state(max_steps, steps_per_epoch, *args, **kwargs)
         self._resumption.correct_state()
         self.state.compute_steps(self.args, max_steps)  # Trainer would log and save at the checkpoint's intervals.
         self.state.train_batch_size = self._train_batch_size
-        return position
+        return self._resumption.position_in_data(steps_per_epoch, is_streamed)
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         checkpoint = self._resumption.checkpoint
@@ -317,7 +318,10 @@ class BaseTrainer(Trainer):
                 total_steps=num_training_steps,
             )
             self._created_lr_scheduler = True  # So that a second `train()` starts a new one.
-        with checks.as_input_error(f"lr_scheduler_type {self.args.lr_scheduler_type.value}"):
+        with (
+            checks.as_input_error(f"lr_scheduler_type {self.args.lr_scheduler_type.value}"),
+            self._with_arguments(lr_scheduler_kwargs=scheduler_kwargs(self.args, num_training_steps)),
+        ):
             scheduler = super().create_scheduler(num_training_steps, optimizer)
         self._resumption.note_optimizer_settings(scheduler)  # The last hook before a checkpoint is loaded into them.
         return scheduler
@@ -334,13 +338,18 @@ class BaseTrainer(Trainer):
     def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> Any:
         checkpoint = str(self._resumption.checkpoint)
         loader = self._loaders.resumed(dataloader, Path(checkpoint), num_batches)
-        if self._samples_its_batches:  # Trainer restores the generators only after it has fetched a step's batches.
+        if self._is_sampling_stream:  # Trainer restores the generators only after it has fetched a step's batches.
             super()._load_rng_state(checkpoint)
         return loader
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        if not self._samples_its_batches or self.args.ignore_data_skip:
+        if not self._is_sampling_stream or self.args.ignore_data_skip:
             super()._load_rng_state(checkpoint)
+
+    @property
+    def _is_sampling_stream(self) -> bool:
+        """A stream is one endless epoch, so it always resumes through `get_resumed_dataloader`."""
+        return self._samples_its_batches and self._loaders.stream is not None
 
     # A step
 
@@ -388,7 +397,7 @@ class BaseTrainer(Trainer):
         return norm
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        """Trainer calls this after each step and each epoch."""
+        """After each step and each epoch: rotate checkpoints, log, evaluate, save, and stop at a signal."""
         # Older checkpoints stay until a good step has been taken from the newest.
         if self.state.global_step != self._checkpointer.saved_step and not self._watchdog.bad_steps:
             self._checkpointer.rotate()
@@ -431,7 +440,7 @@ class BaseTrainer(Trainer):
     def _load_best_model(self) -> None:
         best = Path(self.state.best_model_checkpoint)
         if not best.is_dir():
-            raise InputError(f"{best}: held the best model, and is gone. Put it back, or unset load_best_model_at_end.")
+            raise InputError(f"{best}: held the best model, and is gone. Restore it, or unset load_best_model_at_end.")
         if self._engine.checkpoints_weights:
             super()._load_best_model()
         else:
@@ -521,14 +530,14 @@ class BaseTrainer(Trainer):
         step, stream = self.state.global_step, self._loaders.stream
         checkpoint = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
         self._watchdog.check_weights()
-        if self._checkpointer.saved_step != step:  # Writing it again would only put it at risk.
+        if self._checkpointer.saved_step != step:  # A crash while writing a step again would lose it.
             with self._checkpointer.writing(checkpoint, self._settings_to_record()):
                 # Trainer would rotate and push before the checkpoint is complete, and rotate other runs' too.
                 with self._with_arguments(save_total_limit=None, push_to_hub=False):
                     super()._save_checkpoint(model, trial)
                 if self.args.should_save:
                     with self._with_arguments(hub_token=None):
-                        torch.save(self.args, checkpoint / TRAINING_ARGS_NAME)  # The user's, in place of that copy.
+                        torch.save(self.args, checkpoint / TRAINING_ARGS_NAME)  # Trainer has saved the changed copy.
                 if stream is not None and not self.args.save_only_model:
                     stream.save(checkpoint)
         self.publisher.push_checkpoint(checkpoint)
@@ -548,6 +557,11 @@ class BaseTrainer(Trainer):
                     self._save(output_dir)
         if pushing:
             self.push_to_hub(commit_message="Model save")
+
+    @property
+    def newest_checkpoint(self) -> Path | None:
+        """The last complete checkpoint that this run wrote or resumed from."""
+        return self._checkpointer.newest
 
     def save_without_pushing(self, folder: Path) -> None:
         """Save the model, whatever `push_to_hub` says."""
@@ -590,9 +604,7 @@ class BaseTrainer(Trainer):
         """
         self.save_model(_internal_call=True)
         self.create_model_card(**kwargs)
-        model = self._checkpointer.model
-        adapted = model if has_adapter(model) and not self._engine.checkpoints_weights else None
-        return self.publisher.push_model(commit_message or FINAL_MESSAGE, blocking, token, revision, private, adapted)
+        return self.publisher.push_model(commit_message or FINAL_MESSAGE, blocking, token, revision, private)
 
     def _finish_current_push(self) -> None:
         self.publisher.wait()

@@ -10,7 +10,7 @@ import torch
 from transformers import Trainer
 
 from hf_pretrain.distributed.engine import Engine
-from hf_pretrain.distributed.shards import local_shard
+from hf_pretrain.distributed.shards import full_scalar, local_shard
 from hf_pretrain.distributed.signals import StopRequest
 from hf_pretrain.errors import TrainingDiverged
 from hf_pretrain.ops.devices import upload
@@ -26,7 +26,7 @@ class Watchdog:
         self._trainer, self._engine, self._checkpointer = trainer, engine, checkpointer
         self.stop_request = StopRequest()
         self.losses: list[torch.Tensor] = []
-        """Those of this step's batches."""
+        """The losses of this step's micro-batches."""
         self.bad_steps = 0
         """How many steps in a row, up to the last, were skipped for a loss or gradient that was not finite."""
         self._polled_step = 0
@@ -43,7 +43,7 @@ class Watchdog:
     def check_step(self, grad_norm: Any) -> None:
         """Check every process's loss and gradient norm. This is the one read in a step that waits for the device."""
         device = self._trainer.args.device
-        figures = [_as_scalar(sum(self.losses)), _as_scalar(0.0 if grad_norm is None else grad_norm)]
+        figures = [full_scalar(sum(self.losses)), full_scalar(0.0 if grad_norm is None else grad_norm)]
         self.losses = []
         both = torch.stack([upload(figure, device) for figure in figures])
         losses, norms = zip(*self._engine.processes.gather(both).tolist(), strict=True)
@@ -72,8 +72,3 @@ class Watchdog:
         elif newest:
             cure += f", and resume from {newest}"
         raise TrainingDiverged(f"{what} at step {step + mid_step}. {cure}.")
-
-
-def _as_scalar(value: Any) -> torch.Tensor:
-    scalar: Any = torch.as_tensor(value).detach().float().reshape(())
-    return scalar.full_tensor() if hasattr(scalar, "full_tensor") else scalar  # A norm over shards is a DTensor.

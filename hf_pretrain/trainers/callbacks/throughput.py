@@ -64,7 +64,7 @@ class Throughput(TrainerCallback):
     def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        """A GPU may still be running the optimizer. The next step's time includes that, unless a pause comes first."""
+        """Before a log, evaluation or save, wait for the device and count the wait. Otherwise the next step has it."""
         if args.device.type != "cpu" and (control.should_log or control.should_evaluate or control.should_save):
             waiting_since = time.perf_counter()
             wait_for_device(args.device)

@@ -23,7 +23,7 @@ from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.base.checks import check_keywords
 
-# Ignored columns are recognised only by name, since cells often have numeric metadata such as counts or coordinates.
+# Ignored columns are recognized only by name, since cells often have numeric metadata such as counts or coordinates.
 _LOSS_COLUMNS = (*LOSS_MASKS, *BOUNDARY_COLUMNS, "weight", "weights", "sample_weight", "loss_weight", "loss_weights")
 
 

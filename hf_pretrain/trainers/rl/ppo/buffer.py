@@ -18,7 +18,7 @@ from hf_pretrain.files.resumable import find_changes
 from hf_pretrain.files.side_files import read_side_file, write_side_file
 from hf_pretrain.trainers.rl.metrics import Meters
 from hf_pretrain.trainers.rl.ppo.algorithm import Moments, adapted_kl_coef, generalized_advantages, reward_divisor
-from hf_pretrain.trainers.rl.ppo.config import PPO_ON_CHANGE, PPOConfig
+from hf_pretrain.trainers.rl.ppo.config import PPOConfig
 from hf_pretrain.trainers.rl.prompts import PromptSet
 from hf_pretrain.trainers.rl.rollouts import Rollout, RolloutBatch
 from hf_pretrain.trainers.rl.sampling import Experience, kl_estimate
@@ -212,7 +212,7 @@ class RolloutBuffer(RowStream):
 
     def _settings(self) -> dict[str, object]:
         """Return the settings that a checkpoint records, as they read back from JSON."""
-        settings = {name: value for name, value in dataclasses.asdict(self._config).items() if name in PPO_ON_CHANGE}
+        settings = {name: value for name, value in dataclasses.asdict(self._config).items() if name != "name"}
         return json.loads(json.dumps(settings | {"batch size": self._step_size}, default=float))
 
 
