@@ -37,4 +37,4 @@ def test_a_runs_final_push_merges_an_adapter_whose_base_is_saved_nowhere(hub, tm
     trainer = trainer_for(tmp_path / "run", max_steps=1, hub_strategy="end")
     trainer.model.add_adapter(LoraConfig(target_modules="all-linear", init_lora_weights=False))
     Run(trainer.args, RecipeOptions(), {}).train(trainer)
-    assert_same_logits(follow_the_card(hub), trainer.model)
+    assert_same_logits(follow_the_card(hub), trainer.model, atol=1e-5)  # Merging rounds.
