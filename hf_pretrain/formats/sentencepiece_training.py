@@ -1,25 +1,21 @@
 """Trains a lossless sentencepiece BPE on a random sample of a corpus, in bounded memory."""
 
-import heapq
 import io
-import random
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.formats.passages import PASSAGE_CHARACTERS, sample_passages
 from hf_pretrain.models.tokenization_sentencepiece import SentencePieceTokenizer
 
 __all__ = ["train_sentencepiece"]
 
 RESERVED_PIECES = 4 + 256  # Unknown, BOS, EOS, pad and the bytes.
 FEWEST_CHARACTERS = 128  # This many characters may get a piece, however small the vocabulary.
-SAMPLE_CHARACTERS = 50_000_000
-PASSAGE_CHARACTERS = 1024
-PASSAGE_OVERHEAD = 64  # Counted against the sample, so that very short passages cannot take much more memory.
 
 TRAINER_OPTIONS: dict[str, Any] = {
     "model_type": "bpe",
@@ -52,9 +48,6 @@ def train_sentencepiece(texts: Iterable[str], vocab_size: int, *, seed: int = 0)
             f"not {vocab_size}."
         )
     sample = sample_passages(texts, seed)
-    if not any(passage.strip() for passage in sample):
-        raise InputError("There is no text to train a tokenizer on. Check the input files.")
-
     sample = without_rare_characters(sample, limit=max((vocab_size - RESERVED_PIECES) // 2, FEWEST_CHARACTERS))
     model = io.BytesIO()
     try:
@@ -90,37 +83,3 @@ def without_rare_characters(passages: list[str], limit: int) -> list[str]:
     notify_once(f"The commonest {limit:,} of {len(counts):,} characters get a piece. The rest are spelt in bytes.")
     common = re.compile(f"[{''.join(re.escape(character) for character, _ in counts.most_common(limit))}]+")
     return [run for passage in passages for run in common.findall(passage)]
-
-
-def sample_passages(texts: Iterable[str], seed: int) -> list[str]:
-    """Return a uniform sample of the passages: each gets a random priority, and the highest that fit are kept."""
-    generator = random.Random(seed)
-    kept: list[tuple[float, str]] = []
-    size, seen, highest_dropped = 0, 0, -1.0
-    for text in texts:
-        seen += len(text)
-        for passage in passages_of(text):
-            priority = generator.random()
-            if priority < highest_dropped:
-                continue
-            heapq.heappush(kept, (priority, passage))
-            size += len(passage) + PASSAGE_OVERHEAD
-            while size > SAMPLE_CHARACTERS:
-                highest_dropped, dropped = heapq.heappop(kept)
-                size -= len(dropped) + PASSAGE_OVERHEAD
-    sample = [passage for _, passage in kept]
-    if highest_dropped >= 0:
-        notify_once(f"Training the tokenizer on a random {sum(map(len, sample)):,} of the {seen:,} characters.")
-    return sample
-
-
-def passages_of(text: str) -> Iterator[str]:
-    """Split a text into short passages, at spaces if possible. Those are dropped, as sentencepiece adds its own."""
-    start = 0
-    while len(text) - start > PASSAGE_CHARACTERS:
-        space = text.rfind(" ", start + 1, start + PASSAGE_CHARACTERS)
-        end = space if space >= 0 else start + PASSAGE_CHARACTERS
-        yield text[start:end]
-        start = end + (space >= 0)
-    if start < len(text):
-        yield text[start:]

@@ -7,10 +7,11 @@ from sentencepiece import SentencePieceTrainer
 from transformers import AutoTokenizer, LlamaConfig
 
 from hf_pretrain import InputError, OpenLlamaConfig, SentencePieceTokenizer
-from hf_pretrain.formats import sentencepiece_training
+from hf_pretrain.formats import passages
+from hf_pretrain.formats.passages import sample_passages
 from hf_pretrain.formats.sentencepiece_file import NORMALIZER, fields_of
 from hf_pretrain.formats.sentencepiece_to_json import to_stock_tokenizer
-from hf_pretrain.formats.sentencepiece_training import sample_passages, train_sentencepiece
+from hf_pretrain.formats.sentencepiece_training import train_sentencepiece
 from hf_pretrain.formats.tokenizers import load_tokenizer
 
 CORPUS = ["the cat sat on 1234 mats\n\n    and ate", "a bat or the rat 中文"] * 5
@@ -36,7 +37,7 @@ def test_a_long_document_is_learnt_from(word):
 
 
 def test_the_sample_is_bounded_seeded_and_drawn_from_everywhere(monkeypatch, caplog):
-    monkeypatch.setattr(sentencepiece_training, "SAMPLE_CHARACTERS", 5000)
+    monkeypatch.setattr(passages, "SAMPLE_CHARACTERS", 5000)
     first, again, other = (sample_passages(map(str, range(10_000)), seed) for seed in (0, 0, 1))
     assert first == again != other and 50 < len(first) < 100
     assert min(map(int, first)) < 1000 and max(map(int, first)) > 9000
