@@ -19,7 +19,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from benchmarks.timing import describe_machine, markdown_table
-from hf_pretrain import CausalLMTrainer
+from hf_pretrain import CausalLMTrainer, MuonConfig
 from hf_pretrain.data.text import Corpus
 from hf_pretrain.optim import zero_output_projections
 
@@ -37,7 +37,8 @@ class Side:
     muon: bool = False
 
 
-STOCK, TUNED, MUON = Side("stock", 3e-3), Side("tuned AdamW", 3e-3, tuned=True), Side("Muon", 2e-2, True, True)
+STOCK, TUNED, MUON = Side("stock", 3e-3), Side("tuned AdamW", 3e-3, tuned=True), Side("Muon", 3e-2, True, True)
+MUON_CONFIG = MuonConfig(initial_momentum=0.8, embedding_rate_scale=2, output_rate_scale=0.4, norm_rate_scale=0.1)
 
 
 class Result(NamedTuple):
@@ -91,16 +92,17 @@ def run(side: Side, rate: float, steps: int, seed: int, rows: np.ndarray, held_o
     settings: dict[str, Any] = {"learning_rate": rate, "max_steps": steps, "warmup_steps": math.ceil(0.05 * steps)}
     if side.tuned:
         zero_output_projections(model)
-        decay = {"num_decay_steps": round(0.7 * steps), "decay_type": "linear"}
+        decay = {"num_decay_steps": round(0.4 * steps), "decay_type": "linear"}
         settings |= {"lr_scheduler_type": "warmup_stable_decay", "lr_scheduler_kwargs": decay}
-        settings |= {"adam_beta1": 0.8, "adam_beta2": 0.95}
+        settings |= {"warmup_steps": math.ceil(0.02 * steps), "adam_beta1": 0.8, "adam_beta2": 0.95}
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "seed": seed}
         batches = {"per_device_train_batch_size": BATCH_SIZE, "train_sampling_strategy": "sequential"}
         args = TrainingArguments(folder, **settings, **quiet, **batches)
         started = time.perf_counter()
         if side.tuned:
-            trainer = CausalLMTrainer(model, args, train_dataset=data, max_length=LENGTH, muon=side.muon)
+            muon = side.muon and MUON_CONFIG
+            trainer = CausalLMTrainer(model, args, train_dataset=data, max_length=LENGTH, muon=muon)
         else:
             trainer = Trainer(model, args, train_dataset=data)
         trainer.remove_callback(PrinterCallback)

@@ -53,12 +53,12 @@ def counted_operations(model, shape):
     return counter.get_flop_counts()["Global"][torch.ops.aten.mm]
 
 
-def test_the_limits_count_the_products_that_pytorch_does():
+def test_the_limits_count_the_matmuls_that_pytorch_does():
     model = RwkvForCausalLM(RwkvConfig(vocab_size=rwkv.VOCAB, hidden_size=8, num_hidden_layers=2))
-    listed = sum(product.operations for product in rwkv.products(rwkv.Sizes(2, 8, 5)))
+    listed = sum(matmul.operations for matmul in rwkv.matmuls(rwkv.Sizes(2, 8, 5)))
     assert listed == counted_operations(model, (rwkv.BATCH, 5))
 
     sizes = llama.Sizes(2, 8, 12, 50, (3, 4))
-    listed = sum(product.operations for product in llama.products(sizes) if product.batch == 1)
+    listed = sum(matmul.operations for matmul in llama.matmuls(sizes) if matmul.batch == 1)
     unlabelled = 3 * 2 * len(sizes.lengths) * sizes.width * sizes.vocab
     assert listed == counted_operations(llama.llama(sizes), (1, sizes.row)) - unlabelled

@@ -23,7 +23,8 @@ from hf_pretrain.optim.matrices import Block, muon_blocks
 
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # Of the quintic, chosen for its slope at zero and not to converge.
 _UPDATE_RMS = 0.2
-_ELEMENTS_IN_A_BATCH = 2**27  # For each process. This bounds the temporaries at a few times 256 MB in bf16.
+# A batch is full at the first size once it has a matrix for each process, and at the second in any case.
+BATCH_ELEMENTS, MOST_BATCH_ELEMENTS = 2**27, 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +37,9 @@ class MuonConfig:
         momentum_warmup_steps: The steps over which it rises from the one to the other.
         nesterov: Look one step ahead along the momentum.
         ns_steps: The Newton-Schulz iterations that orthogonalize an update.
-        output_rate_scale: The factor on the learning rate for an output layer that is not tied to the embedding.
+        embedding_rate_scale: The factor on the learning rate for embeddings that are not also the output layer.
+        output_rate_scale: The factor for the output layer, tied or not.
+        norm_rate_scale: The factor for the norms' gains and biases.
     """
 
     momentum: float = 0.95
@@ -44,7 +47,9 @@ class MuonConfig:
     momentum_warmup_steps: int = 1000
     nesterov: bool = True
     ns_steps: int = 5
-    output_rate_scale: float = 0.5
+    embedding_rate_scale: float = 1.0
+    output_rate_scale: float = 1.0
+    norm_rate_scale: float = 1.0
 
     def __post_init__(self) -> None:
         check_range("momentum", self.momentum, float, at_least=0, below=1)
@@ -52,7 +57,8 @@ class MuonConfig:
             check_range("initial_momentum", self.initial_momentum, float, at_least=0, below=1)
         check_range("momentum_warmup_steps", self.momentum_warmup_steps, int, at_least=0)
         check_range("ns_steps", self.ns_steps, int, at_least=1)
-        check_range("output_rate_scale", self.output_rate_scale, float, above=0)
+        for name in ("embedding_rate_scale", "output_rate_scale", "norm_rate_scale"):
+            check_range(name, getattr(self, name), float, above=0)
 
     def momentum_at(self, step: int) -> float:
         if self.initial_momentum is None or step >= self.momentum_warmup_steps:
@@ -62,7 +68,7 @@ class MuonConfig:
 
 
 class _Piece(NamedTuple):
-    """One block of a weight, and of the direction that it is about to move in: (matrices, groups, outputs, inputs)."""
+    """Views of one block of a weight, its gradient and its momentum: (matrices, groups, outputs, inputs)."""
 
     weight: Tensor
     gradient: Tensor
@@ -87,11 +93,11 @@ class Muon(torch.optim.Optimizer):
     ) -> None:
         self.config, self._processes = config, processes
         self._blocks: dict[Any, list[Block]] = muon_blocks(model)
-        output_weights = _output_weights(model)
+        scales = _rate_scales(model, config)
         by_treatment = defaultdict(list)
         for name, weight in model.named_parameters():
             if weight.requires_grad:
-                by_treatment[weight in self._blocks, name in decayed, weight in output_weights].append(weight)
+                by_treatment[weight in self._blocks, name in decayed, scales.get(weight, 1.0)].append(weight)
         if not any(uses_muon for uses_muon, _, _ in by_treatment):
             notify_once("Muon suits none of the weights that train, as with LoRA's factors, so all get AdamW.")
         groups = [
@@ -99,10 +105,10 @@ class Muon(torch.optim.Optimizer):
                 "params": weights,
                 "muon": uses_muon,
                 "weight_decay": args.weight_decay if decays else 0.0,
-                "rate_scale": config.output_rate_scale if is_output else 1.0,
+                "rate_scale": scale,
                 "fused": all(weight.device.type in ("cpu", "cuda") for weight in weights),
             }
-            for (uses_muon, decays, is_output), weights in sorted(by_treatment.items(), reverse=True)
+            for (uses_muon, decays, scale), weights in sorted(by_treatment.items(), reverse=True)
         ]
         betas = args.adam_beta1, args.adam_beta2
         super().__init__(groups, {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon, "steps": 0})
@@ -156,8 +162,7 @@ class Muon(torch.optim.Optimizer):
             torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])
 
         for pieces in self._batches(weights):
-            directions = [p.gradient.lerp(p.momentum, momentum) if self.config.nesterov else p.momentum for p in pieces]
-            updates = self._orthogonalize_shared(torch.cat([each.flatten(1, 2) for each in directions]))
+            updates = self._updates(pieces, momentum)
             scale = _UPDATE_RMS * math.sqrt(max(updates.shape[1:]))
             for piece, update in zip(pieces, updates.split([len(piece.weight) for piece in pieces]), strict=True):
                 piece.weight.add_(update.unflatten(1, piece.weight.shape[1:3]), alpha=-rate * scale)
@@ -171,19 +176,29 @@ class Muon(torch.optim.Optimizer):
                 _, groups, outputs, inputs = piece.weight.shape
                 kind = groups * outputs, inputs, weight.dtype, weight.device
                 waiting[kind].append(piece)
-                if sum(each.weight.numel() for each in waiting[kind]) >= _ELEMENTS_IN_A_BATCH * self._processes.size:
+                count = sum(len(each.weight) for each in waiting[kind])
+                limit = BATCH_ELEMENTS if count >= self._processes.size else MOST_BATCH_ELEMENTS
+                if count * groups * outputs * inputs >= limit:
                     yield waiting.pop(kind)
         yield from waiting.values()
 
-    def _orthogonalize_shared(self, matrices: Tensor) -> Tensor:
-        """Orthogonalize (matrices, outputs, inputs). Each process does an equal share, and gathers the others'."""
-        count, processes = len(matrices), self._processes
-        if processes.size == 1:
-            return orthogonalize(matrices, self.config.ns_steps)
+    def _updates(self, pieces: list[_Piece], momentum: float) -> Tensor:
+        """Return a batch's orthogonalized directions, (matrices, outputs, inputs). Each process computes a share."""
+        processes, count = self._processes, sum(len(piece.weight) for piece in pieces)
         share = math.ceil(count / processes.size)
-        own = matrices[processes.process * share :][:share]
-        done = F.pad(orthogonalize(own, self.config.ns_steps), (0, 0, 0, 0, 0, share - len(own)))
-        return processes.gather(done.contiguous()).flatten(0, 1)[:count].to(matrices.device)
+        directions, start = [], processes.process * share
+        for piece in pieces:
+            own = slice(max(start, 0), max(start + share, 0))
+            direction = piece.momentum[own]
+            if self.config.nesterov:
+                direction = piece.gradient[own].lerp(direction, momentum)
+            directions.append(direction.flatten(1, 2))
+            start -= len(piece.weight)
+        updates = orthogonalize(torch.cat(directions), self.config.ns_steps)
+        if processes.size == 1:
+            return updates
+        padded = F.pad(updates, (0, 0, 0, 0, 0, share - len(updates)))
+        return processes.gather(padded.contiguous()).flatten(0, 1)[:count].to(updates.device)
 
 
 def orthogonalize(matrices: Tensor, steps: int = 5) -> Tensor:
@@ -203,8 +218,13 @@ def orthogonalize(matrices: Tensor, steps: int = 5) -> Tensor:
     return x.mT if is_tall else x
 
 
-def _output_weights(model: Any) -> set[nn.Parameter]:
-    """Return the weights of the output layer, less any that it shares with the embedding."""
+def _rate_scales(model: Any, config: MuonConfig) -> dict[nn.Parameter, float]:
+    """Return the factor on the learning rate for the weights of embeddings, norms and the output layer."""
+    scales = {}
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            scales[module.weight] = config.embedding_rate_scale
+        elif type(module).__name__.endswith("Norm"):
+            scales |= dict.fromkeys(module.parameters(), config.norm_rate_scale)
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    return set() if head is None else set(head.parameters()) - tables
+    return scales if head is None else scales | dict.fromkeys(head.parameters(), config.output_rate_scale)

@@ -56,15 +56,16 @@ def plain_direction(matrix):
 def test_steps_equal_the_plain_update_and_adamw(tmp_path):
     model = decoder("llama")
     expected = copy.deepcopy(model)
-    config = MuonConfig(initial_momentum=0.5, momentum=0.9, momentum_warmup_steps=2)
+    scales = {"embedding_rate_scale": 2, "output_rate_scale": 0.5, "norm_rate_scale": 0.1}
+    config = MuonConfig(initial_momentum=0.5, momentum=0.9, momentum_warmup_steps=2, **scales)
     train(model, tmp_path, muon=config, lr_scheduler_type="constant", max_grad_norm=0, per_device_train_batch_size=12)
 
     weights = dict(expected.named_parameters())
     momenta = {name: torch.zeros_like(weight) for name, weight in weights.items() if "_proj" in name}
     others = [
-        {"params": [weights["model.embed_tokens.weight"]]},
+        {"params": [weights["model.embed_tokens.weight"]], "lr": 0.02},
         {"params": [weights["lm_head.weight"]], "lr": 0.005},
-        {"params": [weight for name, weight in weights.items() if "norm" in name], "weight_decay": 0},
+        {"params": [weight for name, weight in weights.items() if "norm" in name], "weight_decay": 0, "lr": 0.001},
     ]
     adamw = torch.optim.AdamW(others, lr=0.01, weight_decay=0.1)
     for mu in 0.5, 0.7, 0.9, 0.9:
@@ -131,7 +132,7 @@ def test_a_fused_layer_steps_as_separate_ones(tmp_path):
 
 def test_the_size_of_a_batch_changes_nothing(tmp_path, monkeypatch):
     together = train(decoder("mixtral"), tmp_path).model
-    monkeypatch.setattr(module, "_ELEMENTS_IN_A_BATCH", 1)
+    monkeypatch.setattr(module, "BATCH_ELEMENTS", 1)
     assert_same_weights(train(decoder("mixtral"), tmp_path).model, together, atol=1e-5)
 
 

@@ -147,7 +147,7 @@ def test_another_adapter_is_refused(tmp_path):
     new_trainer(tmp_path, lambda: wrap(stored_model("llama"), lora("q_proj")()), max_steps=1).train()
     with pytest.raises(InputError, match=r"lacks key .*k_proj.lora_A.*unexpected key .*q_proj"):
         new_trainer(tmp_path, lambda: wrap(stored_model("llama"), lora("k_proj")())).train(True)
-    with pytest.raises(InputError, match="holds no whole model"):
+    with pytest.raises(InputError, match="holds no full model"):
         new_trainer(tmp_path, lambda: stored_model("llama")).train(True)
 
 
