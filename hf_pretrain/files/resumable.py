@@ -43,7 +43,15 @@ def find_changes(earlier: Mapping[str, Any], now: Mapping[str, Any], names: Iter
     A setting that either side lacks counts as unchanged, since an older release may not have recorded it.
     """
     changed = [name for name in names if name in earlier and name in now and earlier[name] != now[name]]
-    return {name: f"{name} was {earlier[name]}, now {now[name]}" for name in changed}
+    return {name: _phrase(name, earlier[name], now[name]) for name in changed}
+
+
+def _phrase(name: str, earlier: Any, now: Any) -> str:
+    """Say how a setting has changed. Of a mapping, name only the keys that differ."""
+    if not (isinstance(earlier, dict) and isinstance(now, dict)):
+        return f"{name} was {earlier}, now {now}"
+    keys = [key for key in earlier | now if key not in earlier or key not in now or earlier[key] != now[key]]
+    return "; ".join(_phrase(f"{name}.{key}", earlier.get(key), now.get(key)) for key in keys)
 
 
 def describe_changes(earlier: Mapping[str, Any], now: Mapping[str, Any], names: Iterable[str]) -> str:

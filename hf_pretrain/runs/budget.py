@@ -3,17 +3,21 @@
 import argparse
 import math
 import re
+import warnings
 from dataclasses import dataclass
 from decimal import Decimal
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.hf_argparser import HfArg
+from transformers.trainer import TRAINER_STATE_NAME
 
 from hf_pretrain.data.rows import Rows
 from hf_pretrain.distributed.launching import global_batch_size
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.files.writing import read_json
 from hf_pretrain.runs.arguments import RecipeOptions
 from hf_pretrain.trainers.base import BaseTrainer
 
@@ -46,6 +50,11 @@ class Progress(NamedTuple):
 
     step: int = 0
     tokens: int = 0
+
+    @classmethod
+    def at(cls, checkpoint: Path) -> Self:
+        state = read_json(checkpoint / TRAINER_STATE_NAME)
+        return cls(state["global_step"], state["num_input_tokens_seen"])
 
 
 def budget_of(options: RecipeOptions, args: TrainingArguments) -> int | None:
@@ -131,9 +140,9 @@ class TokenClock(TrainerCallback):
             notify_once("This scheduler counts steps, so it may end a little before the stream reaches max_tokens.")
             return
         scheduler.lr_lambdas = [self._by_tokens(factor, state) for factor in scheduler.lr_lambdas]
-        groups = scheduler.optimizer.param_groups
-        for group, peak, factor in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
-            group["lr"] = peak * factor(state.global_step)
+        scheduler.last_epoch -= 1  # Take the last step again, to set the next one's rate by tokens too.
+        with warnings.catch_warnings(action="ignore"):  # torch objects to a scheduler that steps alone.
+            scheduler.step()
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

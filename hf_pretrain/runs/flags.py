@@ -44,14 +44,12 @@ def cooldown_layers(flags: dict[str, Any], known: Collection[str]) -> list[dict[
     dropped = LENGTHS[1:] if "max_tokens" in flags else LENGTHS[2:]
     flags = {name: value for name, value in flags.items() if name not in dropped}
 
-    folder = Path(flags["output_dir"]).expanduser()
-    own = [] if flags.get("overwrite_output_dir") else [*filter(_is_complete, checkpoints_in(folder)), folder]
-    source = next(filter(_holds_a_model, own), checkpoint)
-    if source is checkpoint and (fault := fault_of(checkpoint)):
+    source = Path(str(cooldown_source(flags)))
+    if source == checkpoint and (fault := "it is a run's folder" if checkpoints_in(source) else fault_of(source)):
         others = [path.name for path in checkpoints_in(checkpoint) or checkpoints_in(checkpoint.parent)]
         hint = f" Choose from {', '.join(others)}." if others else ""
         raise InputError(f"--cooldown_from {checkpoint}: not a complete checkpoint ({fault}).{hint}")
-    inherited = _read_flags(checkpoint.parent if source is checkpoint else folder)
+    inherited = _read_flags(checkpoint.parent if source == checkpoint else Path(flags["output_dir"]))
     if unknown := sorted(inherited.keys() - set(known)):
         raise InputError(f"{checkpoint}: its run had --{unknown[0]}, which this recipe lacks. Use that run's recipe.")
     if "data" in flags:
@@ -61,12 +59,14 @@ def cooldown_layers(flags: dict[str, Any], known: Collection[str]) -> list[dict[
     return [inherited, flags]
 
 
-def _is_complete(checkpoint: Path) -> bool:
-    return fault_of(checkpoint) is None
-
-
-def _holds_a_model(folder: Path) -> bool:
-    return (folder / "trainer_state.json").is_file()
+def cooldown_source(flags: Mapping[str, Any]) -> str | None:
+    """Return the folder that a cooldown takes its tokenizer from: the latest that it saved, or else its parent's."""
+    if not flags.get("cooldown_from"):
+        return None
+    folder = Path(flags["output_dir"])
+    own = [] if flags.get("overwrite_output_dir") else [*checkpoints_in(folder), folder]
+    saved = (path for path in own if fault_of(path) is None)
+    return str(next(saved, Path(flags["cooldown_from"]).expanduser()))
 
 
 def _read_flags(folder: Path) -> dict[str, Any]:

@@ -97,6 +97,6 @@ def _input_paths(inputs: Mapping[str, Any]) -> Iterator[tuple[str, str, Path]]:
     """Yield an option's name, one of its patterns, and the real path of one match, for every match."""
     for option, value in inputs.items():
         patterns = value if isinstance(value, list) else [value]
-        for pattern in filter(None, patterns):
+        for pattern in (each for each in patterns if each and isinstance(each, str | Path)):  # Not inline settings.
             for path in matching_paths(Path(pattern).expanduser(), missing_ok=True):
                 yield option, pattern, path.resolve()

@@ -12,13 +12,15 @@ from transformers.utils.logging import disable_progress_bar
 from hf_pretrain.distributed.signals import StopRequest
 from hf_pretrain.errors import InputError, TrainingInterrupted, notify_once
 from hf_pretrain.files.checkpoints import checkpoints_in, explaining_a_failed_write, newest_whole, require_resumable
-from hf_pretrain.files.resumable import ON_CHANGE, OnChange, find_changes
+from hf_pretrain.files.resumable import ON_CHANGE, OnChange
 from hf_pretrain.files.run_files import ADAPTER_FOLDER, CURVES_NAME, outputs_in
 from hf_pretrain.files.writing import flush, read_json
 from hf_pretrain.formats.model_folder import require_model
 from hf_pretrain.generation import generate_text
 from hf_pretrain.runs.arguments import RecipeOptions
 from hf_pretrain.runs.budget import Budget, Progress, budget_of
+from hf_pretrain.runs.cooldown import Cooldown, cooldown_schedule
+from hf_pretrain.runs.flags import write_flags
 from hf_pretrain.runs.folder import (
     delete_replaced,
     has_saved_results,
@@ -27,19 +29,21 @@ from hf_pretrain.runs.folder import (
     protect_inputs,
     settle_replacement,
 )
-from hf_pretrain.runs.record import RunRecord
+from hf_pretrain.runs.record import RunRecord, settings_in_effect
 from hf_pretrain.trainers.base import BaseTrainer
+from hf_pretrain.trainers.base.checks import muon_config
 from hf_pretrain.trainers.base.publisher import push_finished_run
 
 _SAMPLE_TOKENS = 400
 _LENGTHS = ("num_train_epochs", "max_steps", "max_tokens")
+_BEYOND_ARGUMENTS = ("global_batch_size", "final_learning_rate", "max_tokens", "vocabulary", "model_config")
 _CURE = "Use another --output_dir, or pass --overwrite_output_dir to replace it."
 
 
 class Run:
     """The run in `args.output_dir`. The constructor only inspects the folder, and `train` writes to it.
 
-    With `--max_tokens`, it sets `args.max_steps`.
+    With `--max_tokens` it sets `args.max_steps`, and with `--cooldown_from` the whole schedule.
 
     Args:
         fingerprints: What else must stay the same for the run to continue, such as digests of its data.
@@ -55,14 +59,15 @@ class Run:
         *,
         adjustable: Collection[str] = (),
     ) -> None:
-        self.args = args
+        self.args, self._options = args, options
         self.folder = Path(args.output_dir)
         self.checkpoint = Path(args.resume_from_checkpoint) if args.resume_from_checkpoint else None
         self._allow_changes = options.allow_changes or args.ignore_data_skip
-        self._rules = (
-            dict.fromkeys(fingerprints, OnChange.CONFIRM) | ON_CHANGE | dict.fromkeys(adjustable, OnChange.APPLY)
-        )
+        # The table's other rows are a checkpoint's, and would match a recipe's own options by name.
+        shared = {name: rule for name, rule in ON_CHANGE.items() if hasattr(args, name) or name in _BEYOND_ARGUMENTS}
+        self._rules = dict.fromkeys(fingerprints, OnChange.CONFIRM) | shared | dict.fromkeys(adjustable, OnChange.APPLY)
         self._overwrites = options.overwrite_output_dir
+        self._cooldown = Cooldown(options, args) if getattr(options, "cooldown_from", None) else None
         with args.main_process_first(local=False):
             if args.should_save:
                 settle_replacement(self.folder)
@@ -71,7 +76,10 @@ class Run:
             args.max_steps = -1
         self._record = RunRecord.of(args, options, dict(fingerprints))
         self._record.resumed_from = self.checkpoint.name if self.checkpoint else None
-        self._inputs = {name: getattr(options, name) for name in options.inputs}
+        self._inputs = {name: path for name in options.inputs if not isinstance(path := getattr(options, name), dict)}
+        if self._cooldown:
+            self._inputs.pop("tokenizer_path", None)  # It is a checkpoint's, and soon one of this run's own.
+            self._inputs["cooldown_from"] = options.cooldown_from
         inputs = self._inputs | {name: getattr(options, name) for name in options.weights}
         inputs["resume_from_checkpoint"] = options.overwrite_output_dir and args.resume_from_checkpoint
         protect_inputs(self.folder, inputs)
@@ -81,6 +89,8 @@ class Run:
         self._is_new = earlier is None
         if earlier:
             self._go_on_from(earlier)
+        if self._cooldown and not (self.checkpoint or self.finished):
+            self._record.branch_point = self._cooldown.branch(self._record)
         if self.checkpoint:
             require_resumable(self.checkpoint)
         if self.finished:
@@ -100,12 +110,10 @@ class Run:
         """Train or resume, then leave the model, its tokenizer and the trainer's state in the folder itself."""
         if self.checkpoint:
             notify_once(f"Resuming from {self.checkpoint}.")
-        if self._max_tokens:
-            state = read_json(self.checkpoint / TRAINER_STATE_NAME) if self.checkpoint else {}
-            now = Progress(state.get("global_step", 0), state.get("num_input_tokens_seen", 0))
-            trainer.args.max_steps, clock = Budget(self._max_tokens).plan(trainer, now, 0)
-            if clock:
-                trainer.add_callback(clock)
+        if getattr(self._options, "muon", None) and not trainer.muon:  # A recipe need not pass it on.
+            trainer.muon = muon_config(trainer, self._options.muon)
+        self._fit_schedule(trainer)
+        self._record.correct(settings_in_effect(trainer, self._options))
         disable_progress_bar()  # transformers draws one at every save, across the trainer's own.
         trainer.add_callback(_OnSave(self._commit))
         trainer.publisher.inputs = self._inputs
@@ -113,11 +121,14 @@ class Run:
         starts_here = self._is_new and self.args.should_save
         try:
             with (
-                explaining_a_failed_write(self.folder, lambda: newest_whole(self.folder)),
+                explaining_a_failed_write(self.folder, lambda: trainer.newest_checkpoint),
                 outputs_set_aside(self.folder, self._leftovers) if starts_here else contextlib.nullcontext(),
             ):
                 if starts_here:
                     self._record.write(self.folder)
+                    write_flags(self.folder, getattr(self._options, "flags", {}))
+                if self._cooldown and self._record.branch_point and not self.checkpoint:
+                    self.checkpoint = self._cooldown.copy_checkpoint(self._record.branch_point)
                 trainer.accelerator.wait_for_everyone()
                 trainer.train(self.checkpoint and str(self.checkpoint), allow_changes=self._allow_changes)
                 with StopRequest().listening():  # With so little left to do, a signal is best served by finishing.
@@ -129,6 +140,22 @@ class Run:
             command = "Without --overwrite_output_dir, the" if self._overwrites else "The"
             self._say(f"Interrupted. {command} same command goes on from the last checkpoint, if there is one.")
             raise SystemExit(stop.code if isinstance(stop, TrainingInterrupted) else 130) from None
+
+    def _fit_schedule(self, trainer: BaseTrainer) -> None:
+        """Give the trainer the steps that the budget takes, and a cooldown's schedule."""
+        args, point = trainer.args, self._record.branch_point
+        start = Progress(point.step, point.tokens) if point else Progress()
+        if self._max_tokens:
+            first_data_step = point.first_data_step if point else 0
+            now = Progress.at(self.checkpoint) if self.checkpoint else start
+            args.max_steps, clock = Budget(self._max_tokens, start).plan(trainer, now, first_data_step)
+            if clock:
+                trainer.add_callback(clock)
+        elif point:
+            args.max_steps += point.step
+        if point:
+            trainer.final_learning_rate = None
+            vars(args).update(cooldown_schedule(point, args.max_steps))
 
     def _save_the_result(self, trainer: BaseTrainer) -> None:
         """Save the model, the state and the card. The run counts as finished only once all are on the disk."""
@@ -164,6 +191,7 @@ class Run:
         """Record this command as the folder's run, and delete the run that it replaces. Call it after each save."""
         if self.args.should_save:
             self._record.write(self.folder)
+            write_flags(self.folder, getattr(self._options, "flags", {}))
             delete_replaced(self.folder)
 
     def _earlier_run(self) -> RunRecord | None:
@@ -175,7 +203,12 @@ class Run:
 
     def _go_on_from(self, earlier: RunRecord) -> None:
         """Choose the checkpoint to resume the folder's run from, or refuse a command that is for another run."""
-        changes = find_changes(earlier.settings, self._record.settings, self._record.settings)
+        changes = self._record.changes_since(earlier, self._options)
+        point = self._record.branch_point = earlier.branch_point
+        if point and not (self._cooldown and self._cooldown.began_at(point)):
+            raise InputError(f"{self.folder}: holds a cooldown from another --cooldown_from. {_CURE}")
+        if self._cooldown and not point:
+            raise InputError(f"{self.folder}: holds a run that is no cooldown. {_CURE}")
         if any(self._rules.get(name) not in (OnChange.APPLY, OnChange.CONFIRM) for name in changes):
             raise InputError(f"{self.folder}: holds another run ({'; '.join(changes.values())}). {_CURE}")
 
@@ -188,16 +221,17 @@ class Run:
                 return
             self.checkpoint = newest_whole(self.folder) or self.checkpoint
             if named and self.checkpoint and named.resolve() != self.checkpoint.resolve():
-                notify_once(f"The run has already gone back to {named}. To do so again, remove the later checkpoints.")
+                notify_once(f"The run has resumed from {named} before. To do so again, remove later checkpoints.")
             if earlier.finished:
                 self._require_an_extension(changes)
             if self.checkpoint is None and checkpoints_in(self.folder):
-                notify_once(f"{self.folder} holds no complete checkpoint, so the run starts again at step 0.")
+                step = point.step if point else 0
+                notify_once(f"{self.folder} holds no complete checkpoint, so the run starts again at step {step}.")
 
         if listed := "; ".join(change for name, change in changes.items() if self._rules[name] is OnChange.CONFIRM):
             if not self._allow_changes:
                 raise InputError(
-                    f"{self.folder}: its run would not go on as it began ({listed}). Set that back, or insist with "
+                    f"{self.folder}: its run began with other settings ({listed}). Restore them, or pass "
                     f"--allow_changes. {_CURE}"
                 )
             notify_once(f"Going on despite changes: {listed}.")
@@ -213,10 +247,11 @@ class Run:
     def _require_an_extension(self, changes: dict[str, str]) -> None:
         """Refuse to change a finished run, unless the change makes it longer and a checkpoint is there."""
         reached = read_json(self.folder / TRAINER_STATE_NAME) or {}
+        point = self._record.branch_point
         if self._max_tokens:
-            longer = self._max_tokens > reached.get("num_input_tokens_seen", 0)
+            longer = self._max_tokens + (point.tokens if point else 0) > reached.get("num_input_tokens_seen", 0)
         elif self.args.max_steps > 0:
-            longer = self.args.max_steps > reached.get("global_step", 0)
+            longer = self.args.max_steps + (point.step if point else 0) > reached.get("global_step", 0)
         else:
             longer = self.args.num_train_epochs > reached.get("epoch", 0)
         listed = "; ".join(changes.values())

@@ -103,4 +103,4 @@ def test_a_named_checkpoint_that_is_passed_over_is_named(caplog):
     run("--save_steps 1 --save_total_limit 9")
     run("--resume_from_checkpoint run/checkpoint-1 --save_total_limit 9")
     run("--resume_from_checkpoint run/checkpoint-1 --max_steps 5")
-    assert "already gone back to run/checkpoint-1" in caplog.text
+    assert "resumed from run/checkpoint-1 before" in caplog.text

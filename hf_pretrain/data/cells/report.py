@@ -1,6 +1,5 @@
 """What the user sees while cells are read: progress bars, and a final report of what was kept and dropped."""
 
-import sys
 from dataclasses import dataclass
 
 from tqdm.auto import tqdm
@@ -65,7 +64,6 @@ class TokenizingReport:
 
 
 def progress_bar(activity: str | None, total: int, unit: str, *, leave: bool = True) -> tqdm:
-    """Return a progress bar labelled `activity`, or a disabled one if that is None."""
-    interval = 0.1 if sys.stderr.isatty() else 30  # Every update adds a line to a log file.
-    when_shown = {"disable": activity is None, "delay": QUIET_SECONDS, "mininterval": interval, "leave": leave}
+    """Return a progress bar labelled `activity`. It is disabled if that is None, or if stderr is no terminal."""
+    when_shown = {"disable": True if activity is None else None, "delay": QUIET_SECONDS, "leave": leave}
     return tqdm(desc=activity, total=total, unit=f" {unit}", unit_scale=total >= 1000, **when_shown)

@@ -93,12 +93,12 @@ class Resumption:
         if changes := "; ".join(changed.values()):
             if not (self._allow_changes or restarts_data):
                 raise InputError(
-                    f"{self.checkpoint}: resuming would repeat some data and pass over other data ({changes}). Set "
-                    "that back, or insist with allow_changes."
+                    f"{self.checkpoint}: resuming would repeat or skip data ({changes}). Restore the setting, or "
+                    "pass allow_changes."
                 )
-            notify_once(f"Resuming regardless ({changes}), so some data may repeat or be passed over.")
+            notify_once(f"Resuming regardless ({changes}), so some data may be repeated or skipped.")
         if changes := describe_changes(self.earlier, self.now, ["processes"]):
-            if is_streamed and not restarts_data:
+            if is_streamed and not restarts_data and self.step != self.earlier.get("first_data_step"):
                 raise InputError(
                     f"{self.checkpoint}: a streamed run must resume on the same number of processes ({changes}). Set "
                     "that back, or set ignore_data_skip to read the data from its start."
@@ -126,7 +126,7 @@ class Resumption:
             self._new_optimizer = OptimizerSettings(optimizer, scheduler)
 
     def apply_optimizer_settings(self) -> None:
-        """Put those settings back, if any differ from the checkpoint's."""
+        """Reapply the new optimizer settings over the checkpoint's, if any differ."""
         if self._new_optimizer is None:
             return
         trainer = self._trainer
@@ -134,16 +134,21 @@ class Resumption:
         earlier, now = self.earlier | loaded, self.now | wanted
         if changes := describe_changes(earlier, now, settings_that(OnChange.APPLY)):
             rate_changed = earlier.get("learning_rate") != now["learning_rate"]
-            group = trainer.optimizer.param_groups[0]
-            rate = float(group["lr"])
             self._new_optimizer.apply(trainer.optimizer, trainer.lr_scheduler, rate_changed)
             notify_once(f"From step {trainer.state.global_step + 1} on, the new settings apply: {changes}.")
-            is_longer = now["max_steps"] > earlier["max_steps"]
-            if is_longer and now["lr_scheduler_type"] == "warmup_stable_decay" and group["lr"] > rate:
-                notify_once(
-                    f"The rate had decayed to {rate:.3g}. It goes back up to {group['lr']:.3g} and decays again by the "
-                    "new end, so the loss will rise at first. Resuming from a checkpoint before the decay avoids that."
-                )
+            self._notify_of_undone_decay()
+
+    def _notify_of_undone_decay(self) -> None:
+        """Say what becomes of a warm-up-stable-decay run that is made longer after its decay began."""
+        earlier, now, share = self.earlier, self.now, self.earlier.get("rate_share")
+        same_schedule = not find_changes(earlier, now, ["lr_scheduler_type", "lr_scheduler_kwargs"])
+        is_extended = same_schedule and now["max_steps"] > earlier["max_steps"]
+        was_decaying = share is not None and share < 1 and self.step >= earlier["warmup_steps"]
+        if is_extended and was_decaying and now["lr_scheduler_type"] == "warmup_stable_decay":
+            notify_once(
+                f"The rate had decayed to {share:.0%} of its peak. It goes back up, and decays again by the new end, "
+                "so the loss may rise at first. Resuming from a checkpoint before the decay avoids that."
+            )
 
     # Trainer's state
 

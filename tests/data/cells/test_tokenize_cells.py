@@ -266,8 +266,9 @@ def test_a_dataset_that_appears_meanwhile_is_kept(monkeypatch):
     assert contents("out") == before
 
 
-def test_every_pass_shows_progress(monkeypatch, capsys):
+def test_every_pass_shows_progress_on_a_terminal(monkeypatch, capsys):
     monkeypatch.setattr("hf_pretrain.data.cells.report.QUIET_SECONDS", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     tokenize(h5ad(sparse.csc_matrix(COUNTS)), vocabulary=None)
     shown = capsys.readouterr().err
     assert all(bar in shown for bar in ("Checking", "Sorting by cell", "Fitting medians: 100%", "Tokenizing: 100%"))
