@@ -27,8 +27,9 @@ def run(*command, cwd):
 def distribution(way, folder):
     """What a user gives to `pip install`: a "wheel", an "sdist" or a "git" URL."""
     source = folder / "source"
-    litter = shutil.ignore_patterns(".venv", ".git", ".*_cache", "__pycache__", "*.egg-info", "build", "dist", "runs")
-    shutil.copytree(ROOT, source, ignore=litter)
+    litter = shutil.ignore_patterns(".venv", ".git", ".*_cache", "__pycache__", "*.egg-info", "build", "dist")
+    # The output of recipes is in runs/, which is also the name of a folder in the package.
+    shutil.copytree(ROOT, source, ignore=lambda at, names: {*litter(at, names), *["runs"] * (Path(at) == ROOT)})
     if way == "git":
         git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
         for step in ("init", "add .", "commit --message=Everything"):

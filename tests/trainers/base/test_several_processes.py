@@ -58,7 +58,7 @@ def stream():
 def go_on_with_two(folder):
     halves = {"per_device_train_batch_size": 1, **PLAIN}
     trained(folder / "two", resume=folder / "one/checkpoint-2", **halves)
-    with pytest.raises(InputError, match=r"a stream cannot be shared out anew \(processes was 1, now 2\)"):
+    with pytest.raises(InputError, match=r"same number of processes \(processes was 1, now 2\)"):
         trained(folder / "stream", resume=True, data=stream(), **halves)
 
 
