@@ -99,4 +99,4 @@ def _input_paths(inputs: Mapping[str, Any]) -> Iterator[tuple[str, str, Path]]:
         patterns = value if isinstance(value, list) else [value]
         for pattern in (each for each in patterns if each and isinstance(each, str | Path)):  # Not inline settings.
             for path in matching_paths(Path(pattern).expanduser(), missing_ok=True):
-                yield option, pattern, path.resolve()
+                yield option, str(pattern), path.resolve()

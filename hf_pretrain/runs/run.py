@@ -155,7 +155,8 @@ class Run:
             args.max_steps += point.step
         if point:
             trainer.final_learning_rate = None
-            vars(args).update(cooldown_schedule(point, args.max_steps))
+            for name, value in cooldown_schedule(point, args.max_steps).items():
+                setattr(args, name, value)
 
     def _save_the_result(self, trainer: BaseTrainer) -> None:
         """Save the model, the state and the card. The run counts as finished only once all are on the disk."""

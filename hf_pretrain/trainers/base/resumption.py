@@ -116,7 +116,7 @@ class Resumption:
 
     def settings_to_record(self) -> dict[str, Any]:
         """Return `now`, with the next step's rate as a share of the peak."""
-        group = next(iter(getattr(self._trainer.optimizer, "param_groups", ())), {})
+        group: Any = next(iter(getattr(self._trainer.optimizer, "param_groups", ())), {})
         return self.now | {"rate_share": float(group["lr"] / group["initial_lr"]) if group.get("initial_lr") else None}
 
     def note_optimizer_settings(self, scheduler: Any) -> None:
