@@ -67,7 +67,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     if options.freeze_layers:
         freeze(model, options.freeze_layers)
     trainer = CellClassifierTrainer(
-        model=model, args=args, train_dataset=train, eval_dataset=held_out, token_dictionary=cells.vocabulary
+        model=model,
+        args=args,
+        train_dataset=train,
+        eval_dataset=held_out,
+        token_dictionary=cells.vocabulary,
+        muon=options.muon,
     )
     final = FinalScores(trainer)
     trainer.add_callback(final)

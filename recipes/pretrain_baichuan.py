@@ -60,6 +60,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         processing_class=tokenizer,
         max_length=options.max_length,
         isolate_documents=options.isolate_documents,
+        muon=options.muon,
     )
     run.train(trainer)
     run.show_sample(model, tokenizer, options.prompt)

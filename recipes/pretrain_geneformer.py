@@ -39,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         eval_dataset=held_out,
         token_dictionary=cells.vocabulary,
         mlm_probability=options.mlm_probability,
+        muon=options.muon,
     )
     run.train(trainer)
 

@@ -76,6 +76,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         processing_class=tokenizer,
         max_length=options.max_length,
         isolate_documents=options.isolate_documents,
+        muon=options.muon,
     )
     if options.generate_samples:
         prompts = options.sample_prompts or PROMPTS

@@ -10,7 +10,7 @@ from hf_pretrain import CausalLMTrainer, CharTokenizer, Rwkv4Config
 from hf_pretrain.data.text import ConsecutiveWindows, LongText, RandomWindows, demo_text, notify_of_overlap
 from hf_pretrain.errors import exit_on_input_error, notify_once
 from hf_pretrain.runs import (
-    RecipeOptions,
+    BudgetOptions,
     Run,
     data_seed,
     first_process_first,
@@ -24,7 +24,7 @@ WARMUP_STEPS_WHEN_CONTINUING = 50  # Saved weights come without Adam's moments.
 
 
 @dataclass
-class Options(RecipeOptions):
+class Options(BudgetOptions):
     """Pretrain RWKV-4 on random windows of one long text."""
 
     data: list[str] | None = HfArg(default=None, help="Training text: files, folders or globs, joined in order.")
@@ -47,7 +47,7 @@ class Options(RecipeOptions):
     architecture = ("num_hidden_layers", "hidden_size", "head_qk_dim", "ffn_pre", "l2_wrap")
     positive = ("max_length", "num_hidden_layers", "hidden_size", "samples_per_epoch", "save_every_epochs")
     not_negative = ("head_qk_dim",)
-    inputs = (*RecipeOptions.inputs, "data", "eval_data", "tokenizer_path")
+    inputs = (*BudgetOptions.inputs, "data", "eval_data", "tokenizer_path")
     incidental = ("encoding", "save_every_epochs", "prompt")
     mutually_exclusive = (
         ("final_learning_rate", "lr_scheduler_type"),
@@ -106,6 +106,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         eval_dataset=eval_windows,
         processing_class=tokenizer,
         final_learning_rate=options.final_learning_rate,
+        muon=options.muon,
     )
     run.train(trainer)
     run.show_sample(model, tokenizer, options.prompt)

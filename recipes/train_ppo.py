@@ -36,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         ppo_config=options.ppo_config(),
         peft_config=options.peft_config(policy),
         callbacks=[Summary()],
+        muon=options.muon,
     )
     run.train(trainer)
 

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NoReturn, TypeVar, get_type_hints
@@ -14,12 +15,16 @@ from transformers import HfArgumentParser, TrainingArguments, set_seed
 from transformers.hf_argparser import HfArg, string_to_bool
 from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 from transformers.utils import is_torch_tf32_available
+from transformers.utils.logging import disable_progress_bar
 
 from hf_pretrain.distributed.launching import deepspeed_layer, prepare_launch
 from hf_pretrain.errors import InputError, check_range, did_you_mean, notify_once
 from hf_pretrain.files.settings import Setting
+from hf_pretrain.optim.muon import MuonConfig
 from hf_pretrain.runs import presets
+from hf_pretrain.runs.flags import cooldown_layers
 from hf_pretrain.runs.legacy import UNDECLARED_EXCLUSIVE_OPTIONS
+from hf_pretrain.runs.optimizer_options import MUON, split_off_muon
 from hf_pretrain.runs.presets import ConfigFile, Layer, OptionPairs, lineage, merge
 
 Names = tuple[str, ...]
@@ -40,8 +45,17 @@ class RecipeOptions:
     model_name_or_path: str | None = HfArg(default=None, help="Start from this saved model, not from random weights.")
     overwrite_output_dir: bool = HfArg(default=False, help="Replace the run in --output_dir with a new one.")
     allow_changes: bool = HfArg(default=False, help="Resume even if the data, seed or global batch size has changed.")
+    cooldown_from: str | None = HfArg(
+        default=None, kw_only=True, help="Branch from this checkpoint into a new --output_dir, and decay the rate to 0."
+    )
     chosen: frozenset[str] = field(default=frozenset(), init=False)
     """The names of the settings that `--config` or a flag set, as opposed to defaults."""
+    flags: dict[str, Any] = field(default_factory=dict, init=False)
+    """The flags that were given, which a cooldown inherits."""
+    muon: MuonConfig | None = field(default=None, init=False)
+    """The trainer's `muon` argument: what `--optim muon` and `--optim_args` ask for."""
+    inherited_rate: str | None = field(default=None, init=False)
+    """The preset that the learning rate is from, if it was tuned for another model or optimizer. `Run` sees to it."""
 
     # A subclass describes its own options by listing their names in these.
     architecture: ClassVar[Names] = ()
@@ -56,6 +70,8 @@ class RecipeOptions:
     not_negative: ClassVar[Names] = ()
     mutually_exclusive: ClassVar[OptionPairs] = UNDECLARED_EXCLUSIVE_OPTIONS
     """Pairs of options or training arguments. Setting one of a pair drops an inherited value of the other."""
+    rate_factor: ClassVar[float] = 1.0
+    """Scales a learning rate that `Run` chooses, for a kind of training that takes less or more than pretraining."""
 
 
 Options = TypeVar("Options", bound=RecipeOptions)
@@ -80,13 +96,15 @@ def parse_arguments(
         translate: Given the settings that the user chose, returns more, such as those of another project's files.
             They override `--config`, and flags override them.
     """
+    if not sys.stderr.isatty():
+        disable_progress_bar()
     merged = functools.partial(merge, mutually_exclusive=options_class.mutually_exclusive)
     own_recipe = presets.recipe_of(default_config) or recipe
     parser = _Parser(options_class, own_recipe)
     output, default_files = {"output_dir": f"runs/{recipe}"}, list(lineage(default_config))
     # These defaults are only shown by --help. Those that apply depend on --use_cpu, which is not known yet.
     parser.set_defaults(**merged([output, *parser.read_layers(default_files, torch.cuda.is_available())]))
-    flags = parser.read_flags(argv)
+    flags = merged(cooldown_layers(parser.read_flags(argv), parser.names))
     config_files = list(lineage(flags["config"])) if flags.get("config") else []
     if config_files:
         presets.check_recipe(flags["config"], config_files[-1], own_recipe)
@@ -105,10 +123,39 @@ def parse_arguments(
 
     own = {option.name for option in dataclasses.fields(options_class)}
     options = options_class(**{name: value for name, value in settings.items() if name in own})
-    options.chosen = frozenset(merged(chosen))
-    args = _training_arguments({name: value for name, value in settings.items() if name not in own})
+    options.chosen, options.flags = frozenset(merged(chosen)), flags
+    muon, others = split_off_muon({name: value for name, value in settings.items() if name not in own})
+    options.muon = muon or options.muon
+    _trace_rate(options, [*defaults, *chosen], settings)
+    args = _training_arguments(others)
     set_seed(args.seed)
     return options, args
+
+
+def _trace_rate(options: RecipeOptions, layers: Sequence[Layer], settings: Layer) -> None:
+    """Set `options.inherited_rate`. A Muon preset's rate does not count as chosen for another optimizer."""
+    source = next((layer for layer in reversed(layers) if "learning_rate" in layer), None)
+    if not isinstance(source, _Preset):
+        return
+    tuned_for = merge([layer for layer in layers if isinstance(layer, _Preset)])
+    model_options = (*options.weights, *options.architecture, "model_config", "config_overrides")
+    if any(settings.get(name) != tuned_for.get(name) for name in model_options):
+        options.inherited_rate = source.name
+    if tuned_for.get("optim") == MUON and not options.muon:
+        options.inherited_rate, options.chosen = source.name, options.chosen - {"learning_rate"}
+    elif options.muon and tuned_for.get("optim") != MUON and not options.inherited_rate:
+        notify_once(
+            f"Muon takes {source.name}'s learning rate of {source['learning_rate']:g}, which was tuned for AdamW. "
+            "That is safe, and a new model often does better at three times as much."
+        )
+
+
+class _Preset(Layer):
+    """The settings of a shipped preset."""
+
+    def __init__(self, name: str, settings: Layer) -> None:
+        super().__init__(settings)
+        self.name = name
 
 
 class _GpuDefaults(Layer):
@@ -122,6 +169,9 @@ class _Parser(HfArgumentParser):
         super().__init__([options_class, TrainingArguments], description=options_class.__doc__, allow_abbrev=False)
         self._recipe = recipe
         self._type_hints = get_type_hints(TrainingArguments) | get_type_hints(options_class)
+        self.names = {action.dest for action in self._actions}
+        optim: Any = self._option_string_actions["--optim"]
+        optim.choices = [MUON, *optim.choices]
 
     def format_help(self) -> str:
         self.usage = f"%(prog)s [--config {{{','.join(presets.presets_of(self._recipe))}}} or FILE] [options]"
@@ -148,14 +198,15 @@ class _Parser(HfArgumentParser):
     def read_layers(self, files: Iterable[ConfigFile], on_gpu: bool) -> Iterator[Layer]:
         """Yield each file's own settings and then, on a GPU, its `on_gpu` section."""
         for file in files:
-            yield {name: self.convert(name, setting) for name, setting in file.own.items()}
+            stem, is_shipped = file.path.stem, file.path in presets.presets().values()
+            own = {name: self.convert(name, setting) for name, setting in file.own.items()}
+            yield _Preset(stem, own) if is_shipped else own
             gpu_only = {name: self.convert(name, setting) for name, setting in file.on_gpu.items()}
-            stem = file.path.stem
             if on_gpu:
                 if gpu_only.get("tf32") and not is_torch_tf32_available():
                     notify_once(f"This GPU has no TF32, so {stem} runs without it.")
                     del gpu_only["tf32"]
-                yield _GpuDefaults(gpu_only) if file.path in presets.presets().values() else gpu_only
+                yield _GpuDefaults(gpu_only) if is_shipped else gpu_only
             elif gpu_only and not file.is_default:
                 notify_once(f"Not on a GPU, so {stem} runs without its settings for one: {', '.join(gpu_only)}.")
 
@@ -175,8 +226,10 @@ class _Parser(HfArgumentParser):
             if isinstance(written, list) and "list" in hint:
                 return [_convert_one(action, item) for item in written]
             return [_convert_one(action, written)] if action.nargs == "+" else _convert_one(action, written)
-        except (ValueError, TypeError, OverflowError, argparse.ArgumentTypeError):
+        except (ValueError, TypeError, OverflowError, argparse.ArgumentTypeError) as error:
             kinds = {int: "a whole number", float: "a number", string_to_bool: "true or false", dict: "a mapping"}
+            if isinstance(error, argparse.ArgumentTypeError) and action.type not in kinds:
+                raise InputError(f"{setting.place}: {name}: {error}") from None
             wanted = f"one of {', '.join(map(str, action.choices))}" if action.choices else kinds.get(action.type)
             raise InputError(f"{setting.place}: {name} is {value!r}, but must be {wanted or 'text'}.") from None
 

@@ -23,6 +23,7 @@ from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.count_options import CountOptions
 from hf_pretrain.runs.arguments import Names, RecipeOptions
+from hf_pretrain.runs.flags import cooldown_source
 
 __all__ = ["CellOptions", "cell_max_length", "cell_model", "label_cells", "read_cells", "split_cells"]
 
@@ -75,7 +76,7 @@ def cell_max_length(options: CellOptions) -> int:
     if "max_length" not in options.chosen:
         return positions
     if options.max_length > positions:
-        notify_once(f"Cells hold up to {positions:,} tokens, which is all that the saved model reads.")
+        notify_once(f"max_length is lowered to the model's context, {positions:,}.")
     return min(options.max_length, positions)
 
 
@@ -88,12 +89,13 @@ def read_cells(options: CellOptions, attributes: Sequence[str] = ()) -> tuple[To
     Args:
         attributes: The attributes of the cells to keep when tokenizing.
     """
-    vocabulary = read_cell_vocabulary(options.model_name_or_path, options.token_dictionary, options.gene_medians)
+    saved = cooldown_source(options.flags) or options.model_name_or_path
+    vocabulary = read_cell_vocabulary(saved, options.token_dictionary, options.gene_medians)
     options = copy.copy(options)
     options.max_length = cell_max_length(options)
     cells = _load(options.data, options, vocabulary, attributes)
     if options.cls_and_eos and cells.vocabulary.cls_id is None:
-        notify_once("cls_and_eos is ignored: the vocabulary is already made, and has neither.")
+        notify_once("cls_and_eos is ignored: the given vocabulary has no <cls> or <eos>.")
     return cells, _load(options.eval_data, options, cells.vocabulary, attributes) if options.eval_data else None
 
 
@@ -149,7 +151,7 @@ def _simulate_into_cache(vocabulary: GeneVocabulary | None, cls_and_eos: bool) -
     folder = cache.cached(["simulated cells", cls_and_eos], simulate)[0] / _CELLS
     if vocabulary is not None and vocabulary.digest != open_tokenized(folder, None).vocabulary.digest:
         raise InputError("No --data was given, and simulated cells do not have this vocabulary's genes. Give --data.")
-    notify_once(f"No --data was given, so the cells are simulated, and teach no biology. They are in {folder}.")
+    notify_once(f"No --data was given, so the cells are simulated, with made-up genes. They are in {folder}.")
     return folder
 
 

@@ -4,6 +4,7 @@ Settings come in layers, such as a preset, a user's file and the flags. Each lay
 """
 
 import functools
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
@@ -20,7 +21,9 @@ from hf_pretrain.runs.record import RunRecord
 Layer = dict[str, Any]
 OptionPairs = tuple[tuple[str, str], ...]
 
-_EXCLUSIVE_ARGUMENTS = (("max_steps", "num_train_epochs"), ("fp16", "bf16"))
+_LENGTHS = ("max_tokens", "max_steps", "num_train_epochs")
+_EXCLUSIVE_ARGUMENTS = (*itertools.combinations(_LENGTHS, 2), ("fp16", "bf16"))
+_DETAILS = {"lr_scheduler_type": "lr_scheduler_kwargs", "optim": "optim_args"}  # Each suits only its own choice.
 _PRECISIONS = ("bf16", "fp16")
 
 
@@ -95,6 +98,9 @@ def merge(layers: Sequence[Layer], mutually_exclusive: OptionPairs = UNDECLARED_
             for name, other in (first, second), (second, first):
                 if layer.get(name) not in (None, False, -1):
                     merged.pop(other, None)
+        for name, details in _DETAILS.items():
+            if name in layer and name in merged and layer[name] != merged[name]:
+                merged.pop(details, None)
         merged.update(layer)
     return {name: value for name, value in merged.items() if value is not None}
 

@@ -56,7 +56,7 @@ def fit_max_length(options: Any, model: PreTrainedModel | None) -> int:
     """Return `options.max_length`, lowered to a saved model's context length unless the user chose it."""
     positions = None if model is None else getattr(model.config, "max_position_embeddings", None)
     if positions and "max_length" not in options.chosen and positions < options.max_length:
-        notify_once(f"Rows hold {positions} tokens, which is all that the saved model reads.")
+        notify_once(f"max_length is lowered to the model's context, {positions:,}.")
         return positions
     return options.max_length
 

@@ -21,6 +21,7 @@ from hf_pretrain.trainers.rl.ppo.config import SAMPLING_OPTIONS
 Options = TypeVar("Options", bound=PPOOptions)
 
 _DEFAULT_CONFIG = "ppo-tiny"
+_TRLX_DEFAULTS = "trlX's defaults"
 # The default preset is tuned for random walks, so other tasks get these instead. They are trlX's, where it has them.
 # None removes the preset's value.
 _OWN_POLICY_DEFAULTS = {
@@ -28,7 +29,8 @@ _OWN_POLICY_DEFAULTS = {
     "max_new_tokens": 40,
     **dict.fromkeys(["per_device_train_batch_size", "per_device_eval_batch_size"], 32),
     **dict.fromkeys(["eval_steps", "save_steps"], 100),
-    "learning_rate": 3e-5,
+    "learning_rate": 3e-5,  # `Run` lowers it for a large policy.
+    "warmup_steps": 0,
     "lr_scheduler_type": "constant_with_warmup",
 }
 _JSON_OBJECT = re.compile(r"\s*\{.*[:}]", re.DOTALL)
@@ -41,20 +43,24 @@ def parse_ppo_arguments(
     """Like `parse_arguments`, but also reads trlX's settings. They override `--config`, and flags override them."""
     overrides, flags = _split_off_overrides(sys.argv[1:] if argv is None else argv, options_class)
     keys = {} if overrides is None else read_trlx_keys(overrides)
+    translated: dict[str, Setting] = {}
 
     def translate(chosen: Layer) -> dict[str, Setting]:
         settings: dict[str, Setting] = {}
         if chosen.get("model_name_or_path") or chosen.get("throughput") or "model.model_path" in keys:
             unset = [name for name in _OWN_POLICY_DEFAULTS if name not in chosen]
-            settings = {name: Setting(_OWN_POLICY_DEFAULTS[name], "trlX's defaults") for name in unset}
+            settings = {name: Setting(_OWN_POLICY_DEFAULTS[name], _TRLX_DEFAULTS) for name in unset}
         settings |= _sampling(chosen)
         *_, preset = lineage(_DEFAULT_CONFIG)
         current = {name: setting.value for name, setting in (preset.own | settings).items()} | chosen
-        return settings | trlx_settings(keys, current) | tensor_parallel_layer(chosen) | _precision(chosen, flags)
+        translated.update(settings | trlx_settings(keys, current))
+        return translated | tensor_parallel_layer(chosen) | _precision(chosen, flags)
 
     options, args = parse_arguments(
         options_class, recipe=recipe, default_config=_DEFAULT_CONFIG, argv=flags, translate=translate
     )
+    if options.model_name_or_path and (rate := translated.get("learning_rate")) and rate.place == _TRLX_DEFAULTS:
+        options.inherited_rate, options.chosen = "trlX", options.chosen - {"learning_rate"}
     # Finish parsing the values that argparse leaves as text.
     options.gen_experience_kwargs = _as_mapping("gen_experience_kwargs", options.gen_experience_kwargs) or None
     options.stop_sequences = options.stop_sequences and list(map(_unescaped, options.stop_sequences))

@@ -102,6 +102,7 @@ class PPOOptions(RecipeOptions):
         *("num_prompts", "reward_layers", "reward_width"),
     )
     not_negative = ("lora_rank",)
+    rate_factor = 1 / 3
     mutually_exclusive = ("num_rounds", "max_steps"), ("num_rounds", "num_train_epochs"), ("reward_fn", "reward_model")
     inputs = ("config", "tokenizer_path", "prompts", "eval_prompts", "reward_fn", "metric_fn", "reward_model")
     incidental = (
@@ -114,6 +115,8 @@ class PPOOptions(RecipeOptions):
     def check(self) -> None:
         """Refuse invalid or conflicting options, and give a notice for each that has no effect."""
         self.ppo_config()
+        if self.cooldown_from:
+            raise InputError("PPO has no cooldown. Start from the checkpoint's policy with --model_name_or_path.")
         if self.reward_fn and self.reward_model:
             raise InputError("--reward_fn and --reward_model both name the reward. Give one of them.")
         if not self.lora_rank:
