@@ -13,10 +13,24 @@ from hf_pretrain.formats.families import FAMILIES, OptionalTokenizer, family_of,
 from hf_pretrain.formats.loading import load_pretrained
 from hf_pretrain.formats.merging import merge_in_place
 
+_FOLDER_FIRST = "Convert to a folder with --to transformers, and then"
+_ONE_FILE = "Give a folder's name, and the weights will be model.safetensors in it."
+# The endings of formats that are not written here, and the way to each.
+_OTHER_FORMATS = {
+    **dict.fromkeys([".gguf", ".ggml"], f"{_FOLDER_FIRST} run llama.cpp's convert_hf_to_gguf.py on it."),
+    ".onnx": f"{_FOLDER_FIRST} run `optimum-cli export onnx` on it.",
+    **dict.fromkeys([".safetensors", ".bin", ".pt", ".ckpt", ".h5", ".npz"], _ONE_FILE),
+    ".pth": "Give a folder's name, or use --to pth.",
+}
+
 
 def convert(source: str, destination: Path, to: str, *, overwrite: bool = False) -> Path:
     """Write the model at `source` in the format `to`, and return its path: a file for "pth", and otherwise a folder."""
     is_file = to == "pth"
+    suffix = destination.suffix.lower()
+    if suffix in _OTHER_FORMATS and not (is_file and destination.suffix == ".pth"):
+        written = "a .pth file" if is_file else "a folder"
+        raise InputError(f"{destination}: --to {to} writes {written}, not a {suffix} file. {_OTHER_FORMATS[suffix]}")
     if is_file and destination.suffix != ".pth":
         destination = destination / "trained-1.pth"
     check_destination(destination, is_file=is_file, overwrite=overwrite)
