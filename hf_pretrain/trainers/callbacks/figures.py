@@ -17,6 +17,7 @@ class Figures:
         progress_bar: The figures on the progress bar, each with its format.
         large_plots: The figures in the top row of the curves, each with its title. Evaluations are drawn beside them.
         small_plots: Those in the bottom row.
+        optional_plots: More for the bottom row, each drawn only if it was logged.
         evaluation_label: What the curves' legend calls an evaluation.
     """
 
@@ -32,6 +33,9 @@ class Figures:
             "grad_norm": "Gradient norm",
             "tokens_per_second": "Tokens per second",
         }
+    )
+    optional_plots: Mapping[str, str] = field(
+        default_factory=lambda: {"expert_imbalance": "Busiest expert / mean", "idle_experts": "Share of idle experts"}
     )
     evaluation_label: str = "held-out"
 
