@@ -1,0 +1,25 @@
+"""The options for reading documents from files.
+
+`hf-pretrain evaluate`, `hf-pretrain inspect` and the document recipes all build their flags from `ReadingOptions`.
+This module imports only the standard library, so that a command's `--help` loads none of the readers in `data.text`.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+def _flag(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass(frozen=True)
+class ReadingOptions:
+    """How files are read. The order of the fields is part of the token cache's key."""
+
+    encoding: str | None = _flag(None, "Text encoding, if not UTF-8 or UTF-16, such as gb18030.")
+    text_unit: Literal["line", "file"] = _flag("line", "What counts as one document in a text file.")
+    text_field: str | None = _flag(None, "Record field that holds the text, if no known layout fits.")
+    mode: Literal["auto", "pretrain", "instruct"] = _flag(
+        "auto", "Record layouts to accept: plain documents, instructions and dialogues, or both (auto)."
+    )
+    skip_broken_lines: bool = _flag(False, "Skip and count unreadable lines instead of stopping.")
