@@ -14,6 +14,7 @@ from hf_pretrain.data.rows import IGNORED_LABEL
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.fastpaths import batches
 from hf_pretrain.fastpaths.attention import boundaries_for, examine_attention, per_document_attention
+from hf_pretrain.fastpaths.expert_load import ExpertLoad
 from hf_pretrain.fastpaths.fused_loss import FusedLoss, check_fused_loss
 from hf_pretrain.fastpaths.internals import stop_rescaling
 from hf_pretrain.fastpaths.own_loss import OwnLoss, examine_own_loss
@@ -59,6 +60,7 @@ class Decoder:
         self._padding_id = getattr(self.bare.get_input_embeddings(), "padding_idx", None)
         self._filler_id = int(probe.input_ids[0, 0])
         self._step: ExitStack | None = None
+        self.expert_load = ExpertLoad(self.bare)
         stop_rescaling(self.bare)
         with probe.conditions(), without_cudnn_attention():
             # First, because tensor parallelism compares the first call's inputs, and a layout cannot be compared.
@@ -97,6 +99,8 @@ class Decoder:
                 patches.enter_context(faster_matmuls(self.bare))
             if not self._packed:
                 patches.enter_context(without_cudnn_attention())
+            if self._step is not None and self.expert_load:
+                patches.enter_context(self.expert_load.watching())
             total, outputs = self._choose_and_run(model, batch, objective, patches)
         if moved is not None and (objective is None or objective.logits):
             moved.undo(outputs)
@@ -218,13 +222,25 @@ class Decoder:
         results = [self._run(model, bucket.take(batch), objective) for bucket in buckets]
         total = sum(loss for loss, _ in results)
         for _ in range(missing):
-            total = total + 0 * self._run(model, buckets[0].take(batch), objective or Objective(False, True))[0]
+            total = total + 0 * self._forward(model, buckets[0].take(batch), objective or Objective(False, True))[0]
         if not wants_logits:
             return total, CausalLMOutput()
         logits = batches.repacked(buckets, [outputs.logits for _, outputs in results], targets.shape)
         return total, CausalLMOutput(logits=logits)
 
     def _run(self, model: nn.Module, batch: Inputs, objective: Objective | None) -> tuple[Any, Any]:
+        """Run one forward pass. In a training step, count the real tokens that each expert receives in it."""
+        if self._step is None or not self.expert_load:
+            return self._forward(model, batch, objective)
+        self.expert_load.forget_choices()
+        results = self._forward(model, batch, objective)
+        real = batches.real_tokens(batch)
+        if real is None:
+            real = batches.before_padding(batch)
+        self.expert_load.count(real & bool(batches.count_labels(batch)), batch["input_ids"].device)
+        return results
+
+    def _forward(self, model: nn.Module, batch: Inputs, objective: Objective | None) -> tuple[Any, Any]:
         """Run one forward pass, with the fused loss, or else the model's own loss, or else plain cross-entropy."""
         inputs = {name: value for name, value in batch.items() if not name.endswith("labels")}
         if self._padding_id is not None and torch.is_grad_enabled():
