@@ -61,6 +61,10 @@ class Rows(Dataset, abc.ABC):
     def batch(self, epoch: int, positions: Sequence[int]) -> Batch:
         """Return the rows at these positions of an epoch. A position past the end gives a row without labels."""
 
+    def tokens_per_row(self, epoch: int) -> np.ndarray:
+        """Count the real tokens at each position of an epoch: (rows,). This reads every row, unless overridden."""
+        return np.array([sum(self.batch(epoch, [position]).lengths) for position in range(len(self))])
+
     def __getitems__(self, keys: Sequence[tuple[int, int]]) -> Batch:
         """Return the batch for the (epoch, position) keys of a `RowSampler`. `DataLoader` calls this."""
         with collecting_worker_notices() as notices:

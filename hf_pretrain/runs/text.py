@@ -1,6 +1,7 @@
 """The options, data loading and model config shared by the recipes that train a decoder on documents."""
 
 import dataclasses
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -18,20 +19,23 @@ from hf_pretrain.files import cache
 from hf_pretrain.formats.sentencepiece_training import train_sentencepiece
 from hf_pretrain.formats.tokenizers import load_tokenizer
 from hf_pretrain.runs.arguments import Names, RecipeOptions
-from hf_pretrain.runs.record import RunRecord
+from hf_pretrain.runs.budget import BudgetOptions
+from hf_pretrain.runs.record import earlier_record
 
 _READING = tuple(field.name for field in dataclasses.fields(ReadingOptions))
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 
+TokenizerTrainer = Callable[[Iterable[str], int], PreTrainedTokenizerBase]
+
 
 @dataclass
-class DecoderOptions(RecipeOptions):
+class DecoderOptions(BudgetOptions):
     """The options of a recipe that trains a decoder on packed documents."""
 
     data: list[str] | None = HfArg(default=None, help="Training files, folders, globs, saved datasets or Hub names.")
     data_weights: list[float] | None = HfArg(default=None, help="Share of the tokens for each source in --data.")
     eval_data: list[str] | None = HfArg(default=None, help="Evaluation data. By default, under 1%% of --data.")
-    streaming: bool = HfArg(default=False, help="Tokenize while training, with no cache. Needs --max_steps.")
+    streaming: bool = HfArg(default=False, help="Tokenize while training, uncached. Needs --max_tokens or --max_steps.")
     encoding: str | None = HfArg(default=None, help="Text encoding, if not UTF-8 or UTF-16, such as gb18030.")
     text_unit: Literal["line", "file"] = HfArg(default="line", help="What counts as one document in a text file.")
     text_field: str | None = HfArg(default=None, help="Record field that holds the text, if no known layout fits.")
@@ -54,10 +58,15 @@ class DecoderOptions(RecipeOptions):
     prompt: str = HfArg(default="", help="Prompt for the sample that is printed after training.")
 
     architecture: ClassVar[Names] = _SIZES
-    positive = ("max_length", "vocab_size", *_SIZES)
+    positive: ClassVar[Names] = ("max_length", "vocab_size", *_SIZES)
     not_negative: ClassVar[Names] = ("min_tokens",)
     inputs: ClassVar[Names] = (*RecipeOptions.inputs, "data", "eval_data", "tokenizer_path")
     incidental: ClassVar[Names] = ("prompt", "skip_broken_lines", "encoding")
+    help_groups: ClassVar[Mapping[str, Names]] = {
+        "Data": ("data", "data_weights", "eval_data", "streaming", "text_field", "tokenizer_path", "max_length"),
+        "Model": ("hidden_size", "num_hidden_layers"),
+    }
+    needs: ClassVar[Mapping[str, Names]] = {"data": ("text_field", "skip_broken_lines")}
 
 
 class TextData(NamedTuple):
@@ -70,14 +79,20 @@ class TextData(NamedTuple):
 
 @first_process_first()
 def load_documents(
-    options: DecoderOptions, args: TrainingArguments, tokenizer: PreTrainedTokenizerBase | None
+    options: DecoderOptions,
+    args: TrainingArguments,
+    tokenizer: PreTrainedTokenizerBase | None,
+    *,
+    train_tokenizer: TokenizerTrainer = train_sentencepiece,
 ) -> TextData:
-    """Read and tokenize the documents that the options name. With no `tokenizer`, one is trained on the data.
+    """Read and tokenize the documents that the options name. With no `tokenizer`, `train_tokenizer` makes one.
 
     `held_out` is None if no evaluation was asked for, or if the data is too small to hold anything out.
     """
-    if options.streaming and args.max_steps <= 0:
-        raise InputError("A stream's length is not known in advance. Give --max_steps with --streaming.")
+    if options.streaming and args.max_steps <= 0 and not options.max_tokens and not options.cooldown_from:
+        raise InputError(
+            "A stream's length is not known in advance. Give --max_tokens or --max_steps with --streaming."
+        )
     reading = {name: getattr(options, name) for name in _READING}
     corpus = Corpus(options.data or demo_text(), weights=options.data_weights, **reading)
     held_out = Corpus(options.eval_data, **reading) if options.eval_data else None
@@ -89,14 +104,14 @@ def load_documents(
             notify_once("No document fits in 1% of the data, so there is no evaluation. Give --eval_data for one.")
 
     if tokenizer is None:
-        tokenizer = _new_tokenizer(corpus, options.vocab_size)
+        tokenizer = _new_tokenizer(corpus, options.vocab_size, train_tokenizer)
     elif "vocab_size" in options.chosen and options.vocab_size != len(tokenizer):
         notify_once(f"vocab_size={options.vocab_size} is ignored: the tokenizer has {len(tokenizer)} tokens.")
 
     cutting = () if options.long_documents == "keep" else (options.long_documents, options.max_length, data_seed(args))
     prepare = corpus.stream if options.streaming else corpus.tokenize
     train: Any = prepare(tokenizer, LengthFilter(options.min_tokens, *cutting))
-    earlier = None if options.streaming or options.overwrite_output_dir else RunRecord.read(Path(args.output_dir))
+    earlier = None if options.streaming else earlier_record(options, args)
     if earlier:  # A run that an earlier release began goes on in that release's data order.
         train = train.as_recorded(earlier.settings.get("data"))
     evaluation = None if held_out is None else held_out.tokenize(tokenizer)
@@ -105,15 +120,16 @@ def load_documents(
     return TextData(train, evaluation, tokenizer)
 
 
-def _new_tokenizer(corpus: Corpus, vocab_size: int) -> PreTrainedTokenizerBase:
-    """Train a sentencepiece tokenizer on the corpus, or load it from the cache."""
+def _new_tokenizer(corpus: Corpus, vocab_size: int, train_tokenizer: TokenizerTrainer) -> PreTrainedTokenizerBase:
+    """Train a tokenizer on the corpus, or load it from the cache."""
 
     def train(entry: Path) -> cache.Summary:
-        train_sentencepiece(corpus.texts(), vocab_size).save_pretrained(entry / "tokenizer")
+        train_tokenizer(corpus.texts(), vocab_size).save_pretrained(entry / "tokenizer")
         return {}
 
-    notify_once(f"No --tokenizer_path was given, so the run has its own, of {vocab_size:,} pieces from the data.")
-    return load_tokenizer(cache.cached(["tokenizer", corpus.stamp(), vocab_size], train)[0] / "tokenizer")
+    notify_once(f"No --tokenizer_path was given, so a tokenizer of {vocab_size:,} tokens is trained on the data.")
+    kind = [] if train_tokenizer is train_sentencepiece else [train_tokenizer.__name__]
+    return load_tokenizer(cache.cached(["tokenizer", corpus.stamp(), vocab_size, *kind], train)[0] / "tokenizer")
 
 
 def new_config(
@@ -127,4 +143,4 @@ def new_config(
     try:
         return config_class(**settings)
     except (ValueError, StrictDataclassError) as error:
-        raise InputError(f"These options make no model: {error.__cause__ or error}") from None
+        raise InputError(f"A model cannot be built with these options: {error.__cause__ or error}") from None

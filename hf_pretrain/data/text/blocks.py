@@ -157,7 +157,7 @@ class PackedStream(RowStream):
         self._begin_epoch(0)
 
     def _begin_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
+        self.epoch = epoch
         self._positions = [WorkerPosition()] * max(self._loader_options["num_workers"], 1)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -176,14 +176,14 @@ class PackedStream(RowStream):
             if is_empty:
                 left_out = describe_dropped(self._dropped)
                 raise InputError(f"The training stream holds no tokens{left_out and ' after leaving out '}{left_out}.")
-            self._begin_epoch(self._epoch + 1)
+            self._begin_epoch(self.epoch + 1)
 
     def _rest_of_epoch(self) -> Iterator[Row]:
         """Yield this process's remaining rows of the epoch, keeping the saved position up to date."""
         while self._rows:
             yield self._rows.popleft()
         process, processes = self._settings.process, self._settings.processes
-        blocks = Blocks(self.documents, self.collator, self.seed, self._epoch, process, processes, [*self._positions])
+        blocks = Blocks(self.documents, self.collator, self.seed, self.epoch, process, processes, [*self._positions])
         for block in DataLoader(blocks, batch_size=None, collate_fn=as_it_is, **self._loader_options):
             if isinstance(block, InputError):
                 raise block
@@ -203,7 +203,7 @@ class PackedStream(RowStream):
         position = {
             "format_version": FORMAT_VERSION,
             "layout": self._layout(),
-            "epoch": self._epoch,
+            "epoch": self.epoch,
             "lanes": self._positions,  # One for each worker shard.
             "dropped": self._dropped,
         }
@@ -224,7 +224,7 @@ class PackedStream(RowStream):
         saved, now = position["layout"], self._layout()
         if changes := [f"{name} {saved[name]}, and now {now[name]}" for name in find_changes(saved, now, now)]:
             raise InputError(f"{checkpoint}: the stream had {'; '.join(changes)}. Set it back, {cure}.")
-        self._epoch, self._dropped, self._rows = position["epoch"], Counter(position["dropped"]), deque(rows)
+        self.epoch, self._dropped, self._rows = position["epoch"], Counter(position["dropped"]), deque(rows)
         self._positions = [WorkerPosition(*fields) for fields in position["lanes"]]
 
     def _layout(self) -> dict[str, int]:

@@ -162,7 +162,7 @@ class Corpus:
         dropped, counts = Counter[str](), [0] * len(self._sources)
 
         def encoded() -> Iterator[list[Document]]:
-            with tqdm(desc="Tokenizing", unit=" tokens", unit_scale=True, delay=2) as progress:
+            with tqdm(desc="Tokenizing", unit=" tokens", unit_scale=True, delay=2, disable=None) as progress:
                 for source, (documents, filtered) in map_in_order(encoder, self._batches(dropped), workers):
                     counts[source] += len(documents)
                     dropped.update(filtered)

@@ -69,10 +69,17 @@ class PackedRows(Rows):
     def __len__(self) -> int:
         return self._plan.num_rows
 
-    def batch(self, epoch: int, positions: Sequence[int]) -> Batch:
+    def _arrange(self, epoch: int) -> None:
         if self.seed is not None and epoch != self._shuffled_epoch:
             self._plan.arrange(np.random.default_rng([self.seed, epoch]))
             self._shuffled_epoch = epoch
+
+    def tokens_per_row(self, epoch: int) -> np.ndarray:
+        self._arrange(epoch)
+        return self._plan.tokens_per_row()
+
+    def batch(self, epoch: int, positions: Sequence[int]) -> Batch:
+        self._arrange(epoch)
         rows = [self.documents.read(*self._plan.row(at)) if at < len(self) else [] for at in positions]
         return self.collator.lay_out(rows)
 

@@ -118,7 +118,7 @@ class LongText:
     def _chunks(self, activity: str) -> Iterator[str]:
         """Yield the text in chunks, under a progress bar labelled `activity`."""
         empty = True
-        with tqdm(desc=activity, unit=" characters", unit_scale=True, delay=2) as progress:
+        with tqdm(desc=activity, unit=" characters", unit_scale=True, delay=2, disable=None) as progress:
             for path in self.files:
                 for chunk in read_chunks(path, guess_encoding(path, self.encoding)):
                     empty = empty and chunk.isspace()
@@ -165,6 +165,9 @@ class RandomWindows(_Windows):
 
     def __len__(self) -> int:
         return self.rows_per_epoch
+
+    def tokens_per_row(self, epoch: int) -> np.ndarray:
+        return np.full(len(self), self.max_length)
 
     def batch(self, epoch: int, positions: Sequence[int]) -> Batch:
         return self._cut([self._start(epoch, position) for position in positions])

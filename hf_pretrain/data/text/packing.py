@@ -53,6 +53,10 @@ class PackingPlan:
         self._pieces_by_row = shuffled[np.argsort(row_of_piece[shuffled], kind="stable")]
         self._row_offsets = np.concatenate([[0], np.cumsum(np.bincount(row_of_piece, minlength=self.num_rows))])
 
+    def tokens_per_row(self) -> np.ndarray:
+        """Count the tokens in each row: (rows,)."""
+        return np.add.reduceat(self._lengths[self._pieces_by_row], self._row_offsets[:-1])
+
     def row(self, index: int) -> Pieces:
         """Return the pieces in a row, in order."""
         chosen = self._pieces_by_row[self._row_offsets[index] : self._row_offsets[index + 1]]
