@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from hf_pretrain import _moved, formats  # noqa: F401  They install the old paths, and register the model families.
 from hf_pretrain.errors import InputError, TrainingDiverged, TrainingInterrupted
-from hf_pretrain.files import count_options, register_files  # noqa: F401  The cell commands' --help needs the first.
+from hf_pretrain.files import count_options, reading_options, register_files  # noqa: F401  --help needs the options.
 from hf_pretrain.models.configuration_baichuan import BaichuanConfig
 from hf_pretrain.models.configuration_open_llama import OpenLlamaConfig
 from hf_pretrain.models.configuration_rwkv4 import Rwkv4Config

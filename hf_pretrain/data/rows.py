@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,8 @@ class Batch(dict[str, Any]):
     """Notices from the loader worker that made the batch, for the trainer to show."""
     document_starts: np.ndarray | None = None
     """(rows, tokens), true where a document or a row's padding starts, even if the model is not told."""
+    sources: Mapping[str, bool] = MappingProxyType({})
+    """If an evaluation keeps its sources apart: for each of them, whether the batch is from it."""
     example_slots: Sequence[np.ndarray] | None = None
     """If rows are not examples: for each example, the indices of its tokens in the flattened batch."""
 

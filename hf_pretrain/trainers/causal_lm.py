@@ -16,6 +16,7 @@ from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
 from hf_pretrain.data.text.document_rows import ExampleRows, example_rows_for, rows_for
 from hf_pretrain.data.text.documents import Documents
 from hf_pretrain.data.text.packing import PackingCollator
+from hf_pretrain.data.text.source_rows import SourceRows, documents_by_source
 from hf_pretrain.data.text.tokens import TokenBytes, notify_of_repeated_bos, special_ids
 from hf_pretrain.errors import InputError, notify_once, use_notice_log
 from hf_pretrain.fastpaths.batches import count_labels, targets_of
@@ -107,6 +108,8 @@ class CausalLMTrainer(BaseTrainer):
         return super()._settings_to_record() | {"reading_version": self._reading_version}
 
     def build_rows(self, dataset: Any, seed: int | None, training: bool) -> Any:
+        if not training and (sources := documents_by_source(dataset)):
+            return SourceRows({name: self.build_rows(part, seed, training) for name, part in sources.items()})
         eos, legacy = self._special_ids("eos_token_id"), training and self._reading_version == 1
         return rows_for(dataset, self._tokenizer, self._collator(), seed, training, eos_token_ids=eos, legacy=legacy)
 
@@ -226,7 +229,17 @@ class CausalLMTrainer(BaseTrainer):
             loss = total / max(num_labels, 1) * self.share_of_step(num_labels, num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
 
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self._probed is not None:
+            logs.update(self._probed.expert_load.report(self._engine.processes.gather))
+        super().log(logs, start_time)
+
     # Evaluation
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if isinstance(rows := self._loaders.rows(test_dataset, training=False), SourceRows):
+            rows.batch_size = self.args.eval_batch_size
+        return super().get_test_dataloader(test_dataset)
 
     def predict(
         self, test_dataset: Any, ignore_keys: list[str] | None = None, metric_key_prefix: str = "test"
@@ -249,6 +262,8 @@ class CausalLMTrainer(BaseTrainer):
             nats, outputs = decoder.run(model, batch, Objective(penalties=False, logits=not prediction_loss_only))
         num_bytes = self._token_bytes.total(predicted.tolist()) if self._token_bytes else 0
         self.add_to_evaluation(nats=nats.item(), labels=len(predicted), bytes=num_bytes)
+        for name, owns in getattr(inputs, "sources", {}).items():  # Every process must add up the same names.
+            self.add_to_evaluation(**{f"nats {name}": nats.item() * owns, f"labels {name}": len(predicted) * owns})
         loss = nats / max(len(predicted), 1)
         if prediction_loss_only:
             return loss, None, None
@@ -267,6 +282,8 @@ class CausalLMTrainer(BaseTrainer):
         metrics = {"loss": loss, "perplexity": perplexity(loss)}
         if sums["bytes"]:
             metrics["bits_per_byte"] = sums["nats"] / math.log(2) / sums["bytes"]
+        for source in (name.removeprefix("labels ") for name in sums if name.startswith("labels ") and sums[name]):
+            metrics[f"{source}_loss"] = sums[f"nats {source}"] / sums[f"labels {source}"]
         return metrics
 
 

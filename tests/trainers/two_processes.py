@@ -7,6 +7,8 @@ import pytest
 from transformers import TrainingArguments
 
 from hf_pretrain import CausalLMTrainer
+from hf_pretrain.data.text.documents import Documents
+from tests.fastpaths.test_expert_load import plain_balance
 from tests.trainers.decoders import (
     assert_same_weights,
     decoder,
@@ -34,6 +36,20 @@ def two_equal_one():
     assert_same_weights(trainer.model, stepped(expected, separate_loss(expected, examples)))
 
 
+def sources_and_experts_add_up_over_processes():
+    model, examples = decoder("mixtral"), documents([16, 16, 16, 5, 16])
+    corpus = Documents(examples)
+    corpus.source_sizes = {"first": 3, "second": 2}
+    args = trainer_for(examples, max_steps=1, per_device_train_batch_size=3, per_device_eval_batch_size=2).args
+    trainer = CausalLMTrainer(model=model, args=args, train_dataset=examples, max_length=16)
+    metrics = trainer.evaluate(corpus)  # The second process gets no row of the second source.
+    for name, part, labels in ("", examples, 64), ("first_", examples[:3], 45), ("second_", examples[3:], 19):
+        assert metrics[f"eval_{name}loss"] == pytest.approx(separate_nats(model, part) / labels, rel=1e-5)
+    imbalance, _ = plain_balance(model, examples)
+    trainer.train()
+    assert logged(trainer, "expert_imbalance") == [pytest.approx(imbalance)]
+
+
 def uneven_shards_take_the_same_steps_and_resume():
     def stream():
         shards = [documents([16] * 3), documents([16] * 5, seed=1)]
@@ -53,5 +69,6 @@ def uneven_shards_take_the_same_steps_and_resume():
 
 if __name__ == "__main__":
     two_equal_one()
+    sources_and_experts_add_up_over_processes()
     uneven_shards_take_the_same_steps_and_resume()
     print("checks passed")

@@ -152,6 +152,9 @@ class Corpus:
         if not len(documents):
             qualifier = " of min_tokens" if encoder.length_filter.min_tokens else ""
             raise InputError(f"{self}: holds no documents{qualifier}.")
+        documents.source_sizes = {}
+        for name, count in zip(self._names, summary["documents"], strict=True):
+            documents.source_sizes.setdefault(name, count)  # A path that is named again adds no documents.
         return documents if self._weights is None else self._weigh(documents, summary["documents"], self._weights)
 
     def _key(self, shards: list[Shard]) -> Any:

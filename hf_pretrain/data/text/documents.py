@@ -40,6 +40,8 @@ class Documents:
 
     read_as_legacy: Callable[[], "Documents | None"] | None = None
     """Set by `Corpus`. Returns the documents with legacy reading, or None if that makes no difference."""
+    source_sizes: dict[str, int] | None = None
+    """Set by `Corpus`. The number of consecutive documents from each of its paths."""
 
     def __init__(self, dataset: Any, digest: str | None = None, *, split: bool = True, legacy: bool = False) -> None:
         self.digest = digest
@@ -82,7 +84,7 @@ class Documents:
         selected._examples = indices if self._examples is None else self._examples[indices]
         selected._offsets = None if self._offsets is None else self._offsets[indices]
         selected.lengths = self.lengths[indices]
-        selected.read_as_legacy = None
+        selected.read_as_legacy = selected.source_sizes = None
         return selected
 
     def as_recorded(self, digest: Any) -> "Documents":
