@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 2
 
-_ABOUT_THE_COMMAND = ("chosen", "flags", "overwrite_output_dir", "allow_changes", "cooldown_from", "muon")
+_ABOUT_THE_COMMAND = ("chosen", "flags", "inherited_rate", "overwrite_output_dir", "allow_changes", "cooldown_from")
 _SCHEDULE = ("learning_rate", "max_steps", "warmup_steps", "lr_scheduler_type", "lr_scheduler_kwargs")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth")
 _SAMPLES_OF_A_FILE = 64
@@ -70,9 +70,9 @@ class RunRecord:
                 settings[name] = value and digest_of_weights(value)
             elif name in options.architecture and options.model_name_or_path and name not in options.chosen:
                 settings[name] = None  # The saved model has its own.
-            elif name not in (*_ABOUT_THE_COMMAND, *options.inputs, *options.incidental):
+            elif name not in (*_ABOUT_THE_COMMAND, "muon", *options.inputs, *options.incidental):
                 settings[name] = value
-        if getattr(options, "muon", None):
+        if options.muon:
             settings["optim"] = "muon"
         return cls(_as_json(settings | fingerprints))
 
@@ -143,7 +143,7 @@ def _as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
 def earlier_record(options: "RecipeOptions", args: TrainingArguments) -> RunRecord | None:
     """Return the record of the run that this command goes on with: the folder's own, or a new cooldown's parent's."""
     own = None if options.overwrite_output_dir else RunRecord.read(Path(args.output_dir))
-    parent = getattr(options, "cooldown_from", None)
+    parent = options.cooldown_from
     return own or (RunRecord.read(Path(parent).expanduser().parent) if parent else None)
 
 

@@ -29,6 +29,7 @@ from hf_pretrain.runs.folder import (
     protect_inputs,
     settle_replacement,
 )
+from hf_pretrain.runs.rates import fit_rate
 from hf_pretrain.runs.record import RunRecord, settings_in_effect
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.base.checks import muon_config
@@ -43,7 +44,8 @@ _CURE = "Use another --output_dir, or pass --overwrite_output_dir to replace it.
 class Run:
     """The run in `args.output_dir`. The constructor only inspects the folder, and `train` writes to it.
 
-    With `--max_tokens` it sets `args.max_steps`, and with `--cooldown_from` the whole schedule.
+    With `--max_tokens` it sets `args.max_steps`, and with `--cooldown_from` the whole schedule. It replaces a
+    learning rate that a preset tuned for another model.
 
     Args:
         fingerprints: What else must stay the same for the run to continue, such as digests of its data.
@@ -67,7 +69,7 @@ class Run:
         shared = {name: rule for name, rule in ON_CHANGE.items() if hasattr(args, name) or name in _BEYOND_ARGUMENTS}
         self._rules = dict.fromkeys(fingerprints, OnChange.CONFIRM) | shared | dict.fromkeys(adjustable, OnChange.APPLY)
         self._overwrites = options.overwrite_output_dir
-        self._cooldown = Cooldown(options, args) if getattr(options, "cooldown_from", None) else None
+        self._cooldown = Cooldown(options, args) if options.cooldown_from else None
         with args.main_process_first(local=False):
             if args.should_save:
                 settle_replacement(self.folder)
@@ -110,8 +112,10 @@ class Run:
         """Train or resume, then leave the model, its tokenizer and the trainer's state in the folder itself."""
         if self.checkpoint:
             notify_once(f"Resuming from {self.checkpoint}.")
-        if getattr(self._options, "muon", None) and not trainer.muon:  # A recipe need not pass it on.
+        if self._options.muon and not trainer.muon:  # A recipe need not pass it on.
             trainer.muon = muon_config(trainer, self._options.muon)
+        if not self._cooldown:
+            fit_rate(trainer, self._options, self.checkpoint)
         self._fit_schedule(trainer)
         self._record.correct(settings_in_effect(trainer, self._options))
         disable_progress_bar()  # transformers draws one at every save, across the trainer's own.
@@ -126,7 +130,7 @@ class Run:
             ):
                 if starts_here:
                     self._record.write(self.folder)
-                    write_flags(self.folder, getattr(self._options, "flags", {}))
+                    write_flags(self.folder, self._options.flags)
                 if self._cooldown and self._record.branch_point and not self.checkpoint:
                     self.checkpoint = self._cooldown.copy_checkpoint(self._record.branch_point)
                 trainer.accelerator.wait_for_everyone()
@@ -192,7 +196,7 @@ class Run:
         """Record this command as the folder's run, and delete the run that it replaces. Call it after each save."""
         if self.args.should_save:
             self._record.write(self.folder)
-            write_flags(self.folder, getattr(self._options, "flags", {}))
+            write_flags(self.folder, self._options.flags)
             delete_replaced(self.folder)
 
     def _earlier_run(self) -> RunRecord | None:
