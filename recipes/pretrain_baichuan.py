@@ -10,13 +10,13 @@ from transformers.hf_argparser import HfArg
 
 from hf_pretrain import BaichuanConfig, CausalLMTrainer
 from hf_pretrain.errors import exit_on_input_error
-from hf_pretrain.runs import Run, fit_max_length, load_model_and_tokenizer, parse_arguments
+from hf_pretrain.runs import LoraOptions, Run, fit_max_length, load_model_and_tokenizer, parse_arguments, with_lora
 from hf_pretrain.runs.legacy.baichuan import deepspeed_settings, rename_flags
 from hf_pretrain.runs.text import DecoderOptions, load_documents, new_config
 
 
 @dataclass
-class Options(DecoderOptions):
+class Options(LoraOptions, DecoderOptions):
     """Pretrain Baichuan or Baichuan2 on packed documents. The original script's flags work too: --data_dir,
     --steps_per_epoch, --checkpoint_saving_path and a bare --deepspeed."""
 
@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if model is None:
         model = AutoModelForCausalLM.from_config(new_config(BaichuanConfig, options, tokenizer))
     trainer = CausalLMTrainer(
-        model=model,
+        model=with_lora(model, options),
         args=args,
         train_dataset=train,
         eval_dataset=held_out,
@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         muon=options.muon,
     )
     run.train(trainer)
-    run.show_sample(model, tokenizer, options.prompt)
+    run.show_sample(trainer.model, tokenizer, options.prompt)
 
 
 if __name__ == "__main__":

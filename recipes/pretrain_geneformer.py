@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from transformers import AutoModelForMaskedLM, IntervalStrategy
+from transformers import AutoModelForMaskedLM
 from transformers.hf_argparser import HfArg
 
 from hf_pretrain import GeneformerTrainer
@@ -18,6 +18,8 @@ class Options(CellOptions):
 
     mlm_probability: float = HfArg(default=0.15, help="Share of each cell's genes to mask and predict.")
 
+    evaluation = ("eval_data", "held_out")
+
 
 @exit_on_input_error()
 def main(argv: Sequence[str] | None = None) -> None:
@@ -27,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     evaluates = args.eval_strategy != "no" or args.eval_on_start
     train, held_out = split_cells(cells, other_cells, options.held_out if evaluates else None)
     if held_out is None:
-        args.eval_strategy, args.eval_on_start = IntervalStrategy.NO, False
+        args.eval_strategy, args.eval_on_start = "no", False
     run = Run(args, options, {"data": cells.digest, "cells": len(train), "vocabulary": cells.vocabulary.digest})
     if run.finished:
         return

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 from transformers.hf_argparser import HfArg
 
 from hf_pretrain import CausalLMTrainer, OpenLlamaConfig
-from hf_pretrain.errors import exit_on_input_error
-from hf_pretrain.runs import Run, fit_max_length, load_model_and_tokenizer, parse_arguments
+from hf_pretrain.errors import InputError, exit_on_input_error
+from hf_pretrain.runs import LoraOptions, Run, fit_max_length, load_model_and_tokenizer, parse_arguments, with_lora
 from hf_pretrain.runs.legacy.open_llama import MODEL_OPTIONS, load_weights, original_settings, read_model_config
 from hf_pretrain.runs.text import DecoderOptions, load_documents, new_config
 from hf_pretrain.trainers.callbacks import SampleGeneration
@@ -23,7 +24,7 @@ PROMPTS = [
 
 
 @dataclass
-class Options(DecoderOptions):
+class Options(LoraOptions, DecoderOptions):
     """Pretrain Open-Llama on packed documents, or tune it on instructions."""
 
     train_config: str | None = HfArg(default=None, help="Training YAML in the original Open-Llama's format.")
@@ -43,6 +44,12 @@ class Options(DecoderOptions):
     incidental = (*DecoderOptions.incidental, "generate_samples", "sample_prompts")
     inputs = (*DecoderOptions.inputs, "train_config", "model_config")
     weights = (*DecoderOptions.weights, "ckpt")
+    mutually_exclusive = (("use_lora", "lora_rank"),)
+    needs: ClassVar = {"generate_samples": ("sample_prompts",)}
+    help_groups: ClassVar = {
+        "Model": ("model_config", "ckpt", "use_lora"),
+        "Run": ("train_config", "generate_samples"),
+    }
 
 
 @exit_on_input_error()
@@ -50,6 +57,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     options, args = parse_arguments(
         Options, recipe="pretrain_open_llama", default_config="open-llama-tiny", argv=argv, translate=original_settings
     )
+    if options.use_lora and options.lora_rank:
+        raise InputError("--use_lora and --lora_rank both add adapters. Give one of them.")
     model, tokenizer = load_model_and_tokenizer(options, options.tokenizer_path)
     options.max_length = fit_max_length(options, model)
     train, held_out, tokenizer = load_documents(options, args, tokenizer)
@@ -69,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
         model = get_peft_model(model, lora)
     trainer = CausalLMTrainer(
-        model=model,
+        model=with_lora(model, options),
         args=args,
         train_dataset=train,
         eval_dataset=held_out,

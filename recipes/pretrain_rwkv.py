@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from transformers import AutoModelForCausalLM
 from transformers.hf_argparser import HfArg
@@ -11,6 +12,7 @@ from hf_pretrain.data.text import ConsecutiveWindows, LongText, RandomWindows, d
 from hf_pretrain.errors import exit_on_input_error, notify_once
 from hf_pretrain.runs import (
     BudgetOptions,
+    LoraOptions,
     Run,
     data_seed,
     first_process_first,
@@ -18,13 +20,14 @@ from hf_pretrain.runs import (
     global_batch_size,
     load_model_and_tokenizer,
     parse_arguments,
+    with_lora,
 )
 
 WARMUP_STEPS_WHEN_CONTINUING = 50  # Saved weights come without Adam's moments.
 
 
 @dataclass
-class Options(BudgetOptions):
+class Options(LoraOptions, BudgetOptions):
     """Pretrain RWKV-4 on random windows of one long text."""
 
     data: list[str] | None = HfArg(default=None, help="Training text: files, folders or globs, joined in order.")
@@ -54,6 +57,11 @@ class Options(BudgetOptions):
         ("save_every_epochs", "save_steps"),
         ("save_every_epochs", "save_strategy"),
     )
+    help_groups: ClassVar = {
+        "Data": ("data", "eval_data", "encoding", "tokenizer_path", "max_length", "samples_per_epoch"),
+        "Model": ("num_hidden_layers", "hidden_size", "head_qk_dim"),
+        "Run": ("final_learning_rate", "save_every_epochs", "prompt"),
+    }
 
 
 @exit_on_input_error()
@@ -100,7 +108,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if run.finished:
         return
     trainer = CausalLMTrainer(
-        model=model,
+        model=with_lora(model, options),
         args=args,
         train_dataset=train_windows,
         eval_dataset=eval_windows,
@@ -109,7 +117,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         muon=options.muon,
     )
     run.train(trainer)
-    run.show_sample(model, tokenizer, options.prompt)
+    run.show_sample(trainer.model, tokenizer, options.prompt)
 
 
 if __name__ == "__main__":

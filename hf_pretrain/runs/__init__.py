@@ -5,11 +5,13 @@ from hf_pretrain.distributed.launching import global_batch_size
 from hf_pretrain.distributed.processes import first_process_first
 from hf_pretrain.runs.arguments import RecipeOptions, parse_arguments
 from hf_pretrain.runs.budget import BudgetOptions
+from hf_pretrain.runs.lora import LoraOptions, with_lora
 from hf_pretrain.runs.run import Run
 from hf_pretrain.runs.starting_point import fit_max_length, load_model_and_tokenizer
 
 __all__ = [
     "BudgetOptions",
+    "LoraOptions",
     "RecipeOptions",
     "Run",
     "data_seed",
@@ -18,4 +20,5 @@ __all__ = [
     "global_batch_size",
     "load_model_and_tokenizer",
     "parse_arguments",
+    "with_lora",
 ]

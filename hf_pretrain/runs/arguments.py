@@ -1,20 +1,17 @@
 """Parses a recipe's command line: its default preset, then `--config`, then flags, each overriding the one before."""
 
-import argparse
 import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NoReturn, TypeVar, get_type_hints
+from typing import Any, ClassVar, TypeVar
 
 import torch
-from accelerate.utils import parse_flag_from_env
-from transformers import HfArgumentParser, TrainingArguments, set_seed
-from transformers.hf_argparser import HfArg, string_to_bool
+from transformers import TrainingArguments, set_seed
+from transformers.hf_argparser import HfArg
 from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
-from transformers.utils import is_torch_tf32_available
 from transformers.utils.logging import disable_progress_bar
 
 from hf_pretrain.distributed.launching import deepspeed_layer, prepare_launch
@@ -23,17 +20,17 @@ from hf_pretrain.files.settings import Setting
 from hf_pretrain.optim.muon import MuonConfig
 from hf_pretrain.runs import presets
 from hf_pretrain.runs.flags import cooldown_layers
+from hf_pretrain.runs.ignored import notify_of_ignored
 from hf_pretrain.runs.legacy import UNDECLARED_EXCLUSIVE_OPTIONS
 from hf_pretrain.runs.optimizer_options import MUON, split_off_muon
-from hf_pretrain.runs.presets import ConfigFile, Layer, OptionPairs, lineage, merge
+from hf_pretrain.runs.parser import GpuDefaults, PresetLayer, RecipeParser
+from hf_pretrain.runs.presets import Layer, OptionPairs, lineage, merge
 
 Names = tuple[str, ...]
 
 _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size")
 _POSITIVE = (*_BATCH_SIZES, "gradient_accumulation_steps", "num_train_epochs")
 _NOT_NEGATIVE = ("learning_rate", "weight_decay", "seed", "data_seed", "dataloader_num_workers")
-# Names from other tools, which spelling alone would not match to ours in a "did you mean".
-_USUAL_SHORTHAND = {"lr": "learning_rate", "batch_size": "per_device_train_batch_size", "epochs": "num_train_epochs"}
 _LOGGER_PACKAGES = ("tensorboard", "wandb", "mlflow", "trackio")
 
 
@@ -70,6 +67,17 @@ class RecipeOptions:
     not_negative: ClassVar[Names] = ()
     mutually_exclusive: ClassVar[OptionPairs] = UNDECLARED_EXCLUSIVE_OPTIONS
     """Pairs of options or training arguments. Setting one of a pair drops an inherited value of the other."""
+    needs: ClassVar[Mapping[str, Names]] = {}
+    """Under an option's name, those that have no effect without it. The bases' entries apply too."""
+    evaluation: ClassVar[Names] = ("eval_data",)
+    """Options that have no effect without an `eval_strategy`. Empty for a recipe that evaluates in any case."""
+    help_groups: ClassVar[Mapping[str, Names]] = {
+        "Model": ("model_name_or_path",),
+        "Run": ("config", "max_tokens", "cooldown_from", "overwrite_output_dir"),
+    }
+    """The options that `--help` explains, by title, beyond the bases'. Without this, all that a class adds.
+
+    An empty title takes a base's options out of their group."""
     rate_factor: ClassVar[float] = 1.0
     """Scales a learning rate that `Run` chooses, for a kind of training that takes less or more than pretraining."""
 
@@ -100,7 +108,7 @@ def parse_arguments(
         disable_progress_bar()
     merged = functools.partial(merge, mutually_exclusive=options_class.mutually_exclusive)
     own_recipe = presets.recipe_of(default_config) or recipe
-    parser = _Parser(options_class, own_recipe)
+    parser = RecipeParser(options_class, own_recipe)
     output, default_files = {"output_dir": f"runs/{recipe}"}, list(lineage(default_config))
     # These defaults are only shown by --help. Those that apply depend on --use_cpu, which is not known yet.
     parser.set_defaults(**merged([output, *parser.read_layers(default_files, torch.cuda.is_available())]))
@@ -112,12 +120,13 @@ def parse_arguments(
     on_gpu = torch.cuda.is_available() and not parser.asks_for_cpu(flags, config_files)
     defaults = [output, *parser.read_layers(default_files, on_gpu)]
     chosen = [*parser.read_layers(config_files, on_gpu), flags]
+    given = merged([layer for layer in chosen if not isinstance(layer, PresetLayer | GpuDefaults)])
     for source in filter(None, (deepspeed_layer, translate)):
         layer = {name: parser.convert(name, setting) for name, setting in source(merged(chosen)).items()}
         chosen.insert(-1, layer)  # Before the flags, which override it.
     settings = merged([*defaults, *chosen])
     if on_gpu:
-        explicit = merged([layer for layer in chosen if not isinstance(layer, _GpuDefaults)])
+        explicit = merged([layer for layer in chosen if not isinstance(layer, GpuDefaults)])
         settings = presets.fitted_to_gpu(settings, explicit)
     _check_ranges(settings, options_class)
 
@@ -128,6 +137,7 @@ def parse_arguments(
     options.muon = muon or options.muon
     _trace_rate(options, [*defaults, *chosen], settings)
     args = _training_arguments(others)
+    notify_of_ignored(given, options, args)
     set_seed(args.seed)
     return options, args
 
@@ -135,9 +145,9 @@ def parse_arguments(
 def _trace_rate(options: RecipeOptions, layers: Sequence[Layer], settings: Layer) -> None:
     """Set `options.inherited_rate`. A Muon preset's rate does not count as chosen for another optimizer."""
     source = next((layer for layer in reversed(layers) if "learning_rate" in layer), None)
-    if not isinstance(source, _Preset):
+    if not isinstance(source, PresetLayer):
         return
-    tuned_for = merge([layer for layer in layers if isinstance(layer, _Preset)])
+    tuned_for = merge([layer for layer in layers if isinstance(layer, PresetLayer)])
     model_options = (*options.weights, *options.architecture, "model_config", "config_overrides")
     if any(settings.get(name) != tuned_for.get(name) for name in model_options):
         options.inherited_rate = source.name
@@ -148,102 +158,6 @@ def _trace_rate(options: RecipeOptions, layers: Sequence[Layer], settings: Layer
             f"Muon takes {source.name}'s learning rate of {source['learning_rate']:g}, which was tuned for AdamW. "
             "That is safe, and a new model often does better at three times as much."
         )
-
-
-class _Preset(Layer):
-    """The settings of a shipped preset."""
-
-    def __init__(self, name: str, settings: Layer) -> None:
-        super().__init__(settings)
-        self.name = name
-
-
-class _GpuDefaults(Layer):
-    """The `on_gpu` section of a shipped preset. Unlike a user's own, it is adapted to the GPU and the launcher."""
-
-
-class _Parser(HfArgumentParser):
-    """Reads flags and config files into layers of settings, with the same types and checks for both."""
-
-    def __init__(self, options_class: type[RecipeOptions], recipe: str) -> None:
-        super().__init__([options_class, TrainingArguments], description=options_class.__doc__, allow_abbrev=False)
-        self._recipe = recipe
-        self._type_hints = get_type_hints(TrainingArguments) | get_type_hints(options_class)
-        self.names = {action.dest for action in self._actions}
-        optim: Any = self._option_string_actions["--optim"]
-        optim.choices = [MUON, *optim.choices]
-
-    def format_help(self) -> str:
-        self.usage = f"%(prog)s [--config {{{','.join(presets.presets_of(self._recipe))}}} or FILE] [options]"
-        return super().format_help()
-
-    def error(self, message: str) -> NoReturn:
-        raise InputError(message)
-
-    def read_flags(self, argv: Sequence[str] | None) -> Layer:
-        """Return only the flags that were given, without any default."""
-        unset = object()
-        found, unknown = self.parse_known_args(argv, argparse.Namespace(**{a.dest: unset for a in self._actions}))
-        if unknown:
-            flag = unknown[0].partition("=")[0]
-            meant = f"--{_USUAL_SHORTHAND.get(flag[2:], flag[2:])}" if flag.startswith("--") else flag
-            raise InputError(f"{flag} is not an option.{did_you_mean(meant, self._option_string_actions)}")
-        return {name: value for name, value in vars(found).items() if value is not unset}
-
-    def asks_for_cpu(self, flags: Layer, files: Iterable[ConfigFile]) -> bool:
-        """Return whether the flags, the config files or the launcher ask to train on the CPU."""
-        layers = [{"use_cpu": self.convert("use_cpu", file.own["use_cpu"])} for file in files if "use_cpu" in file.own]
-        return merge([*layers, flags]).get("use_cpu") or parse_flag_from_env("ACCELERATE_USE_CPU")
-
-    def read_layers(self, files: Iterable[ConfigFile], on_gpu: bool) -> Iterator[Layer]:
-        """Yield each file's own settings and then, on a GPU, its `on_gpu` section."""
-        for file in files:
-            stem, is_shipped = file.path.stem, file.path in presets.presets().values()
-            own = {name: self.convert(name, setting) for name, setting in file.own.items()}
-            yield _Preset(stem, own) if is_shipped else own
-            gpu_only = {name: self.convert(name, setting) for name, setting in file.on_gpu.items()}
-            if on_gpu:
-                if gpu_only.get("tf32") and not is_torch_tf32_available():
-                    notify_once(f"This GPU has no TF32, so {stem} runs without it.")
-                    del gpu_only["tf32"]
-                yield _GpuDefaults(gpu_only) if is_shipped else gpu_only
-            elif gpu_only and not file.is_default:
-                notify_once(f"Not on a GPU, so {stem} runs without its settings for one: {', '.join(gpu_only)}.")
-
-    def convert(self, name: str, setting: Setting) -> Any:
-        """Check and convert a file's value as the flag of the same name would be."""
-        actions = {action.dest: action for action in reversed(self._actions) if action.dest not in ("help", "config")}
-        if name not in actions:
-            suggestion = did_you_mean(_USUAL_SHORTHAND.get(name, name), actions)
-            raise InputError(f"{setting.place}: {name} is not an option.{suggestion}")
-        action, value, hint = actions[name], setting.value, str(self._type_hints[name])
-        if value is None or (isinstance(value, dict) and "dict" in hint):
-            return value
-        # Start from the text as written: YAML would read `no` as False, `1.10` as 1.1 and `0100` as 64.
-        is_switch = isinstance(value, bool) and "bool" in hint
-        written = value if is_switch or setting.written is None else setting.written
-        try:
-            if isinstance(written, list) and "list" in hint:
-                return [_convert_one(action, item) for item in written]
-            return [_convert_one(action, written)] if action.nargs == "+" else _convert_one(action, written)
-        except (ValueError, TypeError, OverflowError, argparse.ArgumentTypeError) as error:
-            kinds = {int: "a whole number", float: "a number", string_to_bool: "true or false", dict: "a mapping"}
-            if isinstance(error, argparse.ArgumentTypeError) and action.type not in kinds:
-                raise InputError(f"{setting.place}: {name}: {error}") from None
-            wanted = f"one of {', '.join(map(str, action.choices))}" if action.choices else kinds.get(action.type)
-            raise InputError(f"{setting.place}: {name} is {value!r}, but must be {wanted or 'text'}.") from None
-
-
-def _convert_one(action: Any, value: Any) -> Any:
-    """Convert a scalar to the type of an argparse action, and check it against the action's choices."""
-    if isinstance(value, list | dict):
-        raise TypeError(value)
-    if action.type is int and float(value).is_integer():
-        return int(float(value))  # 1e3 is a whole number too.
-    converted = action.type(str(value))
-    if action.choices and converted not in action.choices:
-        raise ValueError(value)
-    return converted
 
 
 def _check_ranges(settings: Layer, options_class: type[RecipeOptions]) -> None:

@@ -1,8 +1,8 @@
 """What the cell recipes share: their options, and loading the cells and the model that those name."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -61,6 +61,12 @@ class CellOptions(CountOptions, _CellDataOptions):
     positive: ClassVar[Names] = ("max_length", *_SIZES)
     not_negative: ClassVar[Names] = ("held_out", "dropout")
     inputs: ClassVar[Names] = (*RecipeOptions.inputs, "data", "eval_data", *_DICTIONARIES)
+    needs: ClassVar[Mapping[str, Names]] = {"data": tuple(option.name for option in fields(CountOptions))}
+    evaluation: ClassVar[Names] = ()
+    help_groups: ClassVar[Mapping[str, Names]] = {
+        "Data": ("data", "eval_data", "held_out", "token_dictionary", "gene_medians", "layer", "max_length"),
+        "Model": ("hidden_size", "num_hidden_layers", "num_attention_heads", "dropout"),
+    }
 
     def __post_init__(self) -> None:
         for name in ("held_out", "dropout"):
@@ -94,6 +100,8 @@ def read_cells(options: CellOptions, attributes: Sequence[str] = ()) -> tuple[To
     options = copy.copy(options)
     options.max_length = cell_max_length(options)
     cells = _load(options.data, options, vocabulary, attributes)
+    if options.eval_data and "held_out" in options.flags:
+        notify_once("held_out has no effect beside --eval_data.")
     if options.cls_and_eos and cells.vocabulary.cls_id is None:
         notify_once("cls_and_eos is ignored: the given vocabulary has no <cls> or <eos>.")
     return cells, _load(options.eval_data, options, cells.vocabulary, attributes) if options.eval_data else None

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -12,6 +13,8 @@ from hf_pretrain.formats import load_pretrained
 from hf_pretrain.formats.adapters import is_adapter
 from hf_pretrain.formats.tokenizers import load_tokenizer
 from hf_pretrain.runs.arguments import RecipeOptions
+
+_added_token_ids: WeakKeyDictionary[PreTrainedModel, range] = WeakKeyDictionary()
 
 
 def load_model_and_tokenizer(
@@ -48,8 +51,14 @@ def load_model_and_tokenizer(
             notify_once(f"{name}={wanted} is ignored: the saved model has {saved}.")
     if len(tokenizer) > model.config.vocab_size:
         notify_once(f"The embeddings grow from {model.config.vocab_size:,} rows to the tokenizer's {len(tokenizer):,}.")
+        _added_token_ids[model] = range(model.config.vocab_size, len(tokenizer))
         model.resize_token_embeddings(len(tokenizer))
     return model, tokenizer
+
+
+def added_token_ids(model: PreTrainedModel) -> range:
+    """Return the rows that `load_model_and_tokenizer` added to this model's embeddings."""
+    return _added_token_ids.get(model, range(0))
 
 
 def fit_max_length(options: Any, model: PreTrainedModel | None) -> int:

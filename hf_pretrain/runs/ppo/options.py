@@ -1,23 +1,22 @@
 """The PPO recipe's flags, and the trainer's arguments that they describe."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from torch import nn
 from transformers import PreTrainedModel
 from transformers.hf_argparser import HfArg
-from transformers.pytorch_utils import Conv1D
 
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.resumable import OnChange, settings_that
-from hf_pretrain.runs.arguments import RecipeOptions
+from hf_pretrain.runs.arguments import Names, RecipeOptions
+from hf_pretrain.runs.lora import lora_config
 from hf_pretrain.trainers.rl.ppo.config import PPO_ON_CHANGE, SAMPLING_OPTIONS, PPOConfig
 
 if TYPE_CHECKING:
     from peft import LoraConfig
 
-_ADAPTABLE = (nn.Linear, nn.Embedding, nn.Conv1d, Conv1D)  # The layer types that LoRA can adapt.
 _CONFIG_FIELDS = {field.name: field for field in dataclasses.fields(PPOConfig) if field.name != "name"}
 
 
@@ -102,6 +101,14 @@ class PPOOptions(RecipeOptions):
         *("num_prompts", "reward_layers", "reward_width"),
     )
     not_negative = ("lora_rank",)
+    needs: ClassVar[Mapping[str, Names]] = {"target": ("horizon",)}
+    evaluation = ("eval_prompts", "metric_fn")
+    help_groups: ClassVar[Mapping[str, Names]] = {
+        "Task": ("prompts", "eval_prompts", "reward_fn", "reward_model", "reward_label"),
+        "PPO": ("num_rounds", "num_rollouts", "ppo_epochs", "init_kl_coef", "max_new_tokens", "temperature"),
+        "Model": ("lora_rank", "num_layers_unfrozen"),
+        "": ("cooldown_from",),
+    }
     rate_factor = 1 / 3
     mutually_exclusive = ("num_rounds", "max_steps"), ("num_rounds", "num_train_epochs"), ("reward_fn", "reward_model")
     inputs = ("config", "tokenizer_path", "prompts", "eval_prompts", "reward_fn", "metric_fn", "reward_model")
@@ -121,6 +128,10 @@ class PPOOptions(RecipeOptions):
             raise InputError("--reward_fn and --reward_model both name the reward. Give one of them.")
         if not self.lora_rank:
             self.notify_of_unused("--lora_rank", "lora_alpha", "lora_target_modules")
+        if not (self.prompts or self.eval_prompts):
+            self.notify_of_unused("--prompts", "prompt_field", "encoding")
+        if self.prompts and "inline_prompts" in self.flags:
+            notify_once("inline_prompts has no effect beside --prompts.")
         if not self.throughput:
             self.notify_of_unused("--throughput", "num_prompts", "reward_layers", "reward_width")
         if not (self.throughput or self.reward_model):
@@ -137,22 +148,8 @@ class PPOOptions(RecipeOptions):
 
     def peft_config(self, policy: PreTrainedModel) -> "LoraConfig | None":
         """Return the trainer's `peft_config`, or None without `--lora_rank`. Target names are checked on `policy`."""
-        if not self.lora_rank:
-            return None
-        from peft import LoraConfig
-
-        layers = {name: layer for name, layer in policy.named_modules() if isinstance(layer, _ADAPTABLE)}
-        targets = [target for target in self.lora_target_modules or () if target != "all-linear"]
-        for target in targets:  # peft ignores a wrong name if another one matches.
-            if not any(f".{name}".endswith(f".{target}") for name in layers):
-                names = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
-                raise InputError(f"--lora_target_modules: the policy has no layer {target}. It has {names}.")
-        return LoraConfig(
-            task_type="CAUSAL_LM",
-            r=self.lora_rank,
-            lora_alpha=self.lora_alpha or 8,
-            target_modules=targets or "all-linear",
-            fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
+        return (
+            lora_config(policy, self.lora_rank, self.lora_alpha, self.lora_target_modules) if self.lora_rank else None
         )
 
     def notify_of_unused(self, needed: str, *names: str) -> None:
