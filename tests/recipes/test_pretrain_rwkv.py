@@ -207,7 +207,7 @@ def test_continuing_from_a_pth(history, caplog):
     cli.main(["convert", "first", "original/trained-1.pth", "--to", "pth"])
     run("--model_name_or_path original/trained-1.pth --eval_on_start --hidden_size 32 --l2_wrap")
     assert history("run", "eval_loss")[0] == pytest.approx(history("first", "eval_loss")[-1], rel=1e-2)
-    assert history("run", "learning_rate")[:2] == pytest.approx([3e-4, 3e-4 + 2.7e-3 / 50])
+    assert history("run", "learning_rate")[:2] == pytest.approx([3e-5, 3e-5 + 2.7e-4 / 50])
     assert "hidden_size=32 is ignored: the saved model has 16" in caplog.text
     assert json.loads(Path("run/config.json").read_text())["l2_wrap"]
     assert "original" not in Path("run/run.json").read_text()

@@ -6,7 +6,7 @@ import torch
 
 from hf_pretrain import InputError
 from hf_pretrain.recipes.pretrain_rwkv import Options
-from hf_pretrain.runs import RecipeOptions, arguments, parse_arguments
+from hf_pretrain.runs import RecipeOptions, arguments, parse_arguments, parser
 from hf_pretrain.runs.presets import default_preset, lineage, merge, presets, presets_of, recipe_of
 from hf_pretrain.runs.record import RunRecord
 
@@ -100,7 +100,8 @@ def on_gpu(parse, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(arguments, "is_torch_tf32_available", lambda: True)
+    monkeypatch.setattr(arguments, "notify_of_ignored", lambda *given: None)
+    monkeypatch.setattr(parser, "is_torch_tf32_available", lambda: True)
     monkeypatch.setattr(arguments, "_training_arguments", lambda given: SimpleNamespace(seed=0, **given))
     return settings
 

@@ -148,9 +148,9 @@ class PPOOptions(RecipeOptions):
 
     def peft_config(self, policy: PreTrainedModel) -> "LoraConfig | None":
         """Return the trainer's `peft_config`, or None without `--lora_rank`. Target names are checked on `policy`."""
-        return (
-            lora_config(policy, self.lora_rank, self.lora_alpha, self.lora_target_modules) if self.lora_rank else None
-        )
+        if not self.lora_rank:
+            return None
+        return lora_config(policy, self.lora_rank, self.lora_alpha, self.lora_target_modules)
 
     def notify_of_unused(self, needed: str, *names: str) -> None:
         """Give a notice for each of `names` that the user set, saying that it has no effect without `needed`."""
