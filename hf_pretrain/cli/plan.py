@@ -18,7 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="PRESET_OR_MODEL", help="a preset, a file that extends one, or a saved model")
     parser.add_argument("--devices", type=count, default=1, help="number of devices over all machines (default: 1)")
     parser.add_argument("--device_memory", type=gibibytes, default=80, help="GiB of memory per device (default: 80)")
-    parser.add_argument("--tokens", type=count, help="number of tokens to train on, such as 300e9 or 300B")
+    parser.add_argument("--max_tokens", "--tokens", type=count, help="tokens to train on, such as 300e9 or 300B")
+    parser.add_argument("--model_config", help="JSON file, folder or Hub name that replaces an lm preset's model")
+    parser.add_argument("--optim", help="muon, or an AdamW such as adamw_torch_fused (default: the preset's)")
     parser.add_argument("--precision", choices=["bf16", "fp16", "fp32"], help="dtype (default: the preset's, or bf16)")
     parser.add_argument("--use_cpu", action="store_true", default=None, help="leave out a preset's GPU settings")
     for name, meaning in _SIZES.items():
@@ -46,6 +48,6 @@ def run(args: argparse.Namespace) -> None:
     from hf_pretrain.runs.planning.reading import read_job
     from hf_pretrain.runs.planning.report import GIB, describe_plan
 
-    names = (*_SIZES, "tokens", "precision", "use_cpu")
+    names = (*_SIZES, "max_tokens", "model_config", "optim", "precision", "use_cpu")
     flags = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     print(describe_plan(read_job(args.model, args.devices, flags), args.device_memory * GIB))

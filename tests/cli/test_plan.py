@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
-from transformers import MixtralConfig
+from transformers import GPT2Config, MixtralConfig
 
 from benchmarks.plan import planned_and_measured
 from hf_pretrain import BaichuanConfig
@@ -68,6 +68,43 @@ def test_a_mixture_costs_only_its_active_experts(plan):
     assert flops(4) - flops(2) == pytest.approx(6 * 1000 * 32 * 2 * 3 * 4096 * 14336, rel=0.02)
 
 
+def test_muon_keeps_one_moment_of_the_hidden_matrices_and_is_not_sharded(plan):
+    printed, parameters = plan("lm-125m --devices 8"), 125_856_512
+    matrices = 16 * 768 * (2 * 768 + 2 * 256 + 3 * 2048)
+    assert row(printed, "ddp")[2] == pytest.approx((8 * parameters - 4 * matrices) / 2**30, abs=0.005)
+    assert "zero" not in printed
+    printed = plan("lm-125m --devices 8 --optim adamw_torch_fused")
+    assert row(printed, "ddp")[2] == pytest.approx(8 * parameters / 2**30, abs=0.005)
+    assert "zero3" in printed
+
+
+def test_muons_temporaries_count_where_activations_are_few(plan):
+    def working(optim):
+        GPT2Config(n_layer=1, n_embd=4096, n_head=1, vocab_size=8).save_pretrained("model")
+        printed = plan(f"model --max_length 1 --precision fp32 --optim {optim}")
+        return float(re.search(r"(?m)^ddp .*", printed)[0].split()[4])
+
+    assert working("adamw_torch") == 0
+    assert working("muon") == pytest.approx(14 * 4 * 4096**2 / 2**30, abs=0.01)
+
+
+def test_muon_is_given_up_only_if_nothing_fits_with_it(plan):
+    assert "Settings that fit: --activation_checkpointing" in plan("lm-125m --devices 8 --device_memory 3.3")
+    assert "--optim adamw_torch_fused --deepspeed zero" in plan("lm-125m --devices 8 --device_memory 2")
+
+
+def test_a_config_replaces_a_presets_model_and_sizes_override_it(plan):
+    Path("gpt.json").write_text('{"model_type": "gpt2", "n_layer": 1}')
+    size = "GPT2LMHeadModel: 46,473,216 parameters"
+    assert size in plan("gpt.json")
+    assert size in plan("lm-tiny --model_config gpt.json")
+    Path("mine.yaml").write_text("extends: lm-tiny\nmodel_config: gpt.json\nnum_hidden_layers: 2\nmax_tokens: 2.048M\n")
+    printed = plan("mine.yaml --vocab_size 257")
+    assert f"{46_473_216 + 7_087_872 - 50_000 * 768:,} parameters" in printed
+    assert "The run: 1,000 steps" in printed
+    assert "The run: 7 steps" in plan("mine.yaml --max_steps 7")
+
+
 def test_more_unfrozen_layers_than_there_are_means_all(plan):
     for count in (24, 30):
         Path(f"{count}.yaml").write_text(f"extends: ppo-1.3b\nnum_layers_unfrozen: {count}\n")
@@ -87,6 +124,8 @@ def test_every_family_of_presets_has_a_plan(preset, plan):
         ("baichuan-7", "Did you mean baichuan-7b?"),
         ("baichuan-7b --devices 0", "--devices"),
         ("baichuan-7b --device_memory nan", "--device_memory"),
+        ("lm-tiny --optim moun", "Did you mean muon?"),
+        ("baichuan-7b --model_config gpt2", "such as lm-125m"),
         ("ppo-20b --devices 6", "Give a multiple"),
         ("cell-classifier-v1", "does not set a model's size"),
         ("unknown.yaml", "Let it extend a preset"),

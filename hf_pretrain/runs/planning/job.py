@@ -9,7 +9,9 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, PreTrainedConfig, PreTrainedModel
 
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.formats.config_fields import with_overrides
 from hf_pretrain.formats.families import FAMILIES
+from hf_pretrain.runs.lm import LMOptions, NewDecoder
 from hf_pretrain.runs.ppo.options import PPOOptions
 from hf_pretrain.trainers.rl.ppo.config import PPOConfig
 
@@ -45,6 +47,7 @@ class Job:
     half_precision: bool = False
     recomputing: bool = False
     """Whether activation checkpointing is on."""
+    muon: bool = False
     on_cpu: bool = False
     devices: int = 1
     tensor_parallel_size: int = 1
@@ -67,7 +70,7 @@ class Job:
         raise InputError(f"No registered model family has the recipe {recipe}. Give a saved model.")
 
     def steps_in_run(self) -> int | None:
-        """Return the run's length in steps if neither `tokens` nor `max_steps` is set. None if the data decides."""
+        """Return the run's length in steps if neither `max_tokens` nor `max_steps` is set. None if the data decides."""
         rows = self.settings.get("samples_per_epoch")
         if not rows:
             return None
@@ -80,6 +83,24 @@ class Job:
     def cached_rows(self) -> int:
         """Return how many rows are generated at once, each with a key-value cache."""
         return 0
+
+
+class ConfiguredJob(Job):
+    """Causal pretraining of the decoder that `model_config` describes."""
+
+    recipes = ("pretrain_lm",)
+
+    @classmethod
+    def new_config(cls, recipe: str, settings: Settings) -> PreTrainedConfig:
+        names = ("model_config", "config_overrides", *LMOptions.architecture)
+        options = LMOptions(**{name: settings[name] for name in names if name in settings})
+        if isinstance(options.config_overrides, str):  # A file may give one without a list.
+            options.config_overrides = [options.config_overrides]
+        config = NewDecoder(options).outline.config
+        if "vocab_size" not in settings:
+            return config
+        no_ids = {role: None for role in ("pad_token_id", *_NO_SPECIAL_TOKENS) if hasattr(config, role)}
+        return with_overrides(config, {"vocab_size": settings["vocab_size"], **no_ids})
 
 
 class MaskedJob(Job):

@@ -1,5 +1,7 @@
-"""Estimates one device's peak memory in a training step with Adam, from the model's shapes."""
+"""Estimates one device's peak memory in a training step with Adam or Muon, from the model's shapes."""
 
+import functools
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,6 +9,8 @@ from torch import nn
 
 from hf_pretrain.formats.families import family_of
 from hf_pretrain.ops.linear_cross_entropy import rows_per_chunk
+from hf_pretrain.optim.matrices import muon_blocks
+from hf_pretrain.optim.muon import BATCH_ELEMENTS, MOST_BATCH_ELEMENTS
 from hf_pretrain.runs.planning.job import Job
 
 # `ModelFamily.activation_factor` for stock models. All were fitted with benchmarks/plan.py.
@@ -50,6 +54,8 @@ class Memory:
 
 def strategies_for(job: Job) -> list[Strategy]:
     """List the strategies that the job can use. Tensor parallelism is planned only with ZeRO-1 and ZeRO-2."""
+    if job.muon:  # It needs whole matrices, which ZeRO cuts up.
+        return [STRATEGIES[0]]
     return [strategy for strategy in STRATEGIES if job.tensor_parallel_size == 1 or strategy.stage in (1, 2)]
 
 
@@ -69,7 +75,12 @@ def estimate(job: Job, strategy: Strategy, batch_size: int, recomputing: bool = 
     if strategy.stage == 0:
         casts = 2 * trained * job.half_precision  # Autocast keeps float32 weights, and their copies for backward.
         buckets = 4 * trained * (job.devices > 1)  # DDP's copy of the gradients.
-        return Memory(4 * held, 4 * trained + buckets, 8 * trained, working + casts, host=0)
+        with_muon, batch = _muon_sizes(job.model, tuple(trained_blocks), job.devices) if job.muon else (0, 0)
+        # A device holds a batch's updates, and its own share's directions twice in fp32 and as they are iterated on.
+        iterated = 4 if job.on_cpu else 2
+        temporaries = batch * (iterated + (8 + 2 * iterated) / job.devices)
+        moments = 4 * with_muon + 8 * (trained - with_muon)
+        return Memory(4 * held, 4 * trained + buckets, moments, max(working + casts, temporaries), host=0)
 
     share = trained / job.replicas
     largest = max(map(_size, [job.model.get_input_embeddings(), *blocks])) / job.tensor_parallel_size
@@ -85,6 +96,23 @@ def estimate(job: Job, strategy: Strategy, batch_size: int, recomputing: bool = 
         return Memory(weights - moved, 0, 0, working, host=16 * share + moved)
     # The optimizer holds two moments and float32 weights, and its step needs the gradients in float32 too.
     return Memory(weights, gradients, 12 * share, max(working, 4 * share), host=0)
+
+
+@functools.cache
+def _muon_sizes(model: nn.Module, blocks: tuple[nn.Module, ...], devices: int) -> tuple[int, int]:
+    """Count the parameters in `blocks` that Muon updates, and those in its largest batch of equal matrices."""
+    trained = {weight for block in blocks for weight in block.parameters()}
+    total, largest_batch, waiting = 0, 0, Counter[tuple[int, int]]()
+    for weight, parts in muon_blocks(model).items():
+        for part in parts if weight in trained else ():
+            count, outputs, inputs = part.view(weight).flatten(1, 2).shape
+            total += count * outputs * inputs
+            waiting[outputs, inputs] += count
+            batch = waiting[outputs, inputs] * outputs * inputs
+            largest_batch = max(largest_batch, batch)
+            if batch >= (BATCH_ELEMENTS if waiting[outputs, inputs] >= devices else MOST_BATCH_ELEMENTS):
+                del waiting[outputs, inputs]
+    return total, largest_batch
 
 
 def _activations(job: Job, blocks: list[nn.Module], batch_size: int, recomputing: bool) -> float:
@@ -114,16 +142,19 @@ def _loss(job: Job, scored: float, vocab_size: int, width: int) -> float:
     return 4 * head + max(2 * job.half_precision * head + per_logit * logits, 4 * head)
 
 
+@functools.cache  # The search for the largest batch asks these hundreds of times.
 def _blocks(model: nn.Module) -> list[nn.Module]:
     """Return the model's stack of layers, which is taken to be its largest `ModuleList`."""
     return list(max((module for module in model.modules() if isinstance(module, nn.ModuleList)), key=_size, default=[]))
 
 
+@functools.cache
 def _widths(block: nn.Module, active_experts: int) -> int:
     """Return the summed input and output widths of a block's matmuls, for one token."""
     matrices = [weight for weight in block.parameters() if weight.ndim > 1 and min(weight.shape[-2:]) > 1]
     return sum(sum(weight.shape[-2:]) * (active_experts if weight.ndim > 2 else 1) for weight in matrices)
 
 
+@functools.cache
 def _size(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())

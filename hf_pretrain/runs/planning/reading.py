@@ -1,5 +1,6 @@
 """Turns a preset, a config file or a saved model into a job to plan."""
 
+import argparse
 import difflib
 import math
 from pathlib import Path
@@ -7,26 +8,27 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, PreTrainedConfig
+from transformers.training_args import OptimizerNames
 
-from hf_pretrain.errors import InputError, did_you_mean
+from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.files.settings import Setting, read_settings
 from hf_pretrain.formats.reading import explained, is_hub_name
-from hf_pretrain.runs.planning.job import Job, Settings, job_class
+from hf_pretrain.runs.budget import TokenCount
+from hf_pretrain.runs.planning.job import ConfiguredJob, Job, Settings, job_class
 from hf_pretrain.runs.presets import default_preset, lineage, merge, presets, recipe_of
 
 _LONGEST_DEFAULT_ROW = 4096
 # A setting whose name ends in one of these must be a positive integer.
 _COUNTS = ("_size", "_length", "_heads", "hidden_layers", "accumulation_steps", "samples_per_epoch")
+_EXCLUSIVE_LENGTHS = (("max_tokens", "max_steps"), ("max_tokens", "num_train_epochs"))
 
 
 def read_job(name: str, devices: int, flags: Settings) -> Job:
     """Build the job for a preset, a config file or a saved model. `flags` override its settings."""
-    is_config = name in presets() or (Path(name).is_file() and Path(name).name != "config.json")
-    recipe = _recipe_for(name) if is_config else None
-    settings = _preset_settings(name, recipe, flags) if recipe else {"model_name_or_path": name, **flags}
+    recipe, settings = _recipe_and_settings(name, flags)
     if settings.get("model_name_or_path"):
         config = _saved_config(str(settings["model_name_or_path"]))
-    elif "hidden_size" not in settings:
+    elif not settings.keys() & {"hidden_size", "model_config"}:
         raise InputError(f"{name}: does not set a model's size. Give a saved model, or another preset.")
     else:
         with explained(f"{name}: its settings make no model"):
@@ -47,6 +49,7 @@ def read_job(name: str, devices: int, flags: Settings) -> Job:
         accumulation=settings.get("gradient_accumulation_steps", 1),
         half_precision=settings["precision"] != "fp32" if "precision" in settings else bool(half),
         recomputing=bool(settings.get("activation_checkpointing") or settings.get("gradient_checkpointing")),
+        muon=_uses_muon(settings),
         on_cpu=bool(settings.get("use_cpu")),
         devices=devices,
         tensor_parallel_size=settings.get("tensor_parallel_size", 1),
@@ -54,6 +57,29 @@ def read_job(name: str, devices: int, flags: Settings) -> Job:
     if devices % job.tensor_parallel_size:
         raise InputError(f"{name} splits each layer over {job.tensor_parallel_size} devices. Give a multiple of that.")
     return job
+
+
+def _recipe_and_settings(name: str, flags: Settings) -> tuple[str | None, Settings]:
+    """Return the recipe and settings of a preset or config file. A saved model has no recipe, and only the flags."""
+    is_settings = name in presets() or (Path(name).is_file() and not _is_model_config(Path(name)))
+    recipe = _recipe_for(name) if is_settings else None
+    if "model_config" in flags and recipe not in ConfiguredJob.recipes:
+        raise InputError(f"--model_config replaces the model of a preset such as lm-125m, which {name} is not.")
+    return recipe, _preset_settings(name, recipe, flags) if recipe else {"model_name_or_path": name, **flags}
+
+
+def _is_model_config(path: Path) -> bool:
+    return path.name == "config.json" or (path.suffix == ".json" and "model_type" in read_settings(path))
+
+
+def _uses_muon(settings: Settings) -> bool:
+    """Return whether the optimizer is Muon. Any other is planned as AdamW."""
+    optim, known = str(settings.get("optim", "adamw_torch")), ["muon", *(name.value for name in OptimizerNames)]
+    if optim not in known:
+        raise InputError(f"{optim} is not an optimizer.{did_you_mean(optim, known)}")
+    if optim not in ("muon", "adamw_torch", "adamw_torch_fused"):
+        notify_once(f"The memory of {optim} is counted as AdamW's.")
+    return optim == "muon"
 
 
 def _recipe_for(name: str) -> str:
@@ -73,7 +99,7 @@ def _preset_settings(name: str, recipe: str, flags: Settings) -> Settings:
         layers += [file.own] if flags.get("use_cpu") else [file.own, file.on_gpu]
     _refuse_misspellings(layers)
     values = [{key: _checked(key, setting) for key, setting in layer.items()} for layer in layers]
-    return merge([*values, dict(flags)])
+    return merge([*values, dict(flags)], _EXCLUSIVE_LENGTHS)
 
 
 def _refuse_misspellings(layers: list[dict[str, Setting]]) -> None:
@@ -92,6 +118,11 @@ def _refuse_misspellings(layers: list[dict[str, Setting]]) -> None:
 
 def _checked(name: str, setting: Setting) -> Any:
     """Return a setting's value. A count must be a positive integer, which may be written as in 1e3."""
+    if name == "max_tokens" and setting.value is not None:
+        try:
+            return TokenCount(setting.written)
+        except argparse.ArgumentTypeError as error:
+            raise InputError(f"{setting.place}: {error}") from None
     if not name.endswith(_COUNTS) or setting.value is None:
         return setting.value
     if not (str(setting.value).removesuffix(".0").isdigit() and setting.value):

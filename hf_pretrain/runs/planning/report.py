@@ -1,5 +1,6 @@
 """Writes a plan as text: the job's steps and FLOPs, its memory under each strategy, and the flags that fit."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
@@ -20,7 +21,7 @@ def describe_plan(job: Job, device_memory: float) -> str:
 def _work(job: Job) -> Iterator[str]:
     """Yield the lines on the model's size, and on the tokens and FLOPs of a step and of the run."""
     precision = "16-bit" if job.half_precision else "fp32"
-    how = ", with activation checkpointing" if job.recomputing else ""
+    how = " by Muon" * job.muon + ", with activation checkpointing" * job.recomputing
     yield f"{type(job.model).__name__}: {job.model.num_parameters():,} parameters, trained in {precision}{how}"
     tokens, flops = job.rows_per_step * job.max_length, _flops_per_step(job)
     yield (
@@ -43,8 +44,8 @@ def _flops_per_step(job: Job) -> float:
 
 def _steps(job: Job) -> int | None:
     """Return the number of steps in the run, or None if it depends on the data."""
-    if job.settings.get("tokens"):
-        return math.ceil(job.settings["tokens"] / job.rows_per_step / job.max_length)
+    if "max_tokens" in job.settings:
+        return math.ceil(job.settings["max_tokens"] / job.rows_per_step / job.max_length)
     if job.settings.get("max_steps", -1) > 0:
         return int(job.settings["max_steps"])
     return job.steps_in_run()
@@ -65,6 +66,8 @@ def _table(job: Job, room: float) -> Iterator[str]:
     for row in rows:
         yield "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
     yield "In brackets: with activation checkpointing."
+    if job.muon:
+        yield "Muon needs whole matrices, so it runs without ZeRO. For ZeRO's figures, give --optim adamw_torch_fused."
 
 
 def _in_gib(size: float) -> str:
@@ -84,7 +87,17 @@ def _largest_batch(job: Job, strategy: Strategy, room: float, recomputing: bool)
 
 
 def _advice(job: Job, room: float) -> Iterator[str]:
-    """Yield the flags of the fastest setup that fits, with the same global batch.
+    """Yield the flags that fit. Muon is given up only if nothing fits with it."""
+    if flags := _flags_that_fit(job, room):
+        yield f"Settings that fit: {flags}"
+    elif job.muon and (flags := _flags_that_fit(dataclasses.replace(job, muon=False), room)):
+        yield f"Nothing fits with Muon. Settings that fit: --optim adamw_torch_fused {flags}"
+    else:
+        yield "Nothing fits. Use more or larger devices, or a shorter --max_length."
+
+
+def _flags_that_fit(job: Job, room: float) -> str | None:
+    """Return the flags of the fastest setup that fits, with the same global batch.
 
     More sharding is tried first, then activation checkpointing (a third more FLOPs), then offloading (slower still).
     """
@@ -97,6 +110,5 @@ def _advice(job: Job, room: float) -> Iterator[str]:
             flags = [f"--deepspeed {strategy.name}"] if strategy.stage else []
             flags += ["--activation_checkpointing"] if recomputing else []
             flags += [f"--per_device_train_batch_size {batch_size} --gradient_accumulation_steps {rows // batch_size}"]
-            yield f"Settings that fit: {' '.join(flags)}"
-            return
-    yield "Nothing fits. Use more or larger devices, or a shorter --max_length."
+            return " ".join(flags)
+    return None
