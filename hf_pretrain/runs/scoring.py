@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch
-from hf_pretrain.data.text.documents import Documents
+from hf_pretrain.data.text.documents import Document, Documents
 from hf_pretrain.data.text.packing import PackingCollator, PackingPlan
 from hf_pretrain.data.text.tokens import TokenBytes
 from hf_pretrain.errors import InputError, notify_once
@@ -45,7 +45,11 @@ class Scorer:
     ) -> None:
         self._model, self._batch_size = model, batch_size
         self._collator = PackingCollator(max_length)
-        self._token_bytes = TokenBytes(tokenizer)
+        self._tokenizer, self._token_bytes = tokenizer, TokenBytes(tokenizer)
+        self._vocab_size = model.config.get_text_config().vocab_size
+        self._lacks_eos = (tokenizer.eos_token_id or 0) >= self._vocab_size  # As a .pth of characters does.
+        if self._lacks_eos:
+            notify_once("The model has no embedding for EOS, so documents are scored without it.")
         self._decoder = Decoder(Probe(model, model, model.device, model.dtype), lambda value: value, packed=True)
 
     @torch.no_grad()
@@ -73,13 +77,20 @@ class Scorer:
         plan = PackingPlan(stops - starts, width)
         for first in tqdm(range(0, plan.num_rows, self._batch_size), desc="Scoring", leave=False, disable=None):
             rows = (plan.row(row).document for row in range(first, min(first + self._batch_size, plan.num_rows)))
-            yield self._collator.lay_out([documents.read(owners[row], starts[row], stops[row]) for row in rows])
+            windows = [documents.read(owners[row], starts[row], stops[row]) for row in rows]
+            if self._lacks_eos:
+                windows = [[self._without_eos(window) for window in row] for row in windows]
+            yield self._collator.lay_out(windows)
+
+    def _without_eos(self, window: Document) -> Document:
+        kept = window.input_ids != self._tokenizer.eos_token_id
+        return Document(window.input_ids[kept], window.labels[kept])
 
     def _check_ids(self, ids: list[int]) -> None:
-        size = self._model.config.get_text_config().vocab_size
-        if outside := [token_id for token_id in ids if not 0 <= token_id < size]:
+        if outside := [token_id for token_id in ids if not 0 <= token_id < self._vocab_size]:
             raise InputError(
-                f"The data holds the token id {outside[0]}, but the model has {size} embeddings. Use its own tokenizer."
+                f"The data holds the token id {outside[0]}, but the model has {self._vocab_size} embeddings. Use the "
+                "model's own tokenizer, on text that its vocabulary covers."
             )
 
 
