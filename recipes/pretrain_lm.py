@@ -7,13 +7,13 @@ from hf_pretrain import CausalLMTrainer
 from hf_pretrain.errors import exit_on_input_error, notify_once
 from hf_pretrain.formats.byte_bpe import train_byte_bpe
 from hf_pretrain.optim import zero_output_projections
-from hf_pretrain.runs import Run, fit_max_length, load_model_and_tokenizer, parse_arguments
+from hf_pretrain.runs import LoraOptions, Run, fit_max_length, load_model_and_tokenizer, parse_arguments, with_lora
 from hf_pretrain.runs.lm import LMOptions, new_decoder
 from hf_pretrain.runs.text import load_documents
 
 
 @dataclass
-class Options(LMOptions):
+class Options(LoraOptions, LMOptions):
     """Pretrain any decoder of transformers from its config, or continue a saved one, on packed documents."""
 
 
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if options.zero_output_projections and not zero_output_projections(model):
             notify_once("Zeroed output projections do not suit this model, so it keeps its own initial weights.")
     trainer = CausalLMTrainer(
-        model=model,
+        model=with_lora(model, options),
         args=args,
         train_dataset=train,
         eval_dataset=held_out,

@@ -57,6 +57,10 @@ def test_a_saved_model_goes_on_with_its_own_weights_and_config(weights, caplog):
     assert "config_overrides is ignored" in caplog.text
     assert "model_config is ignored" not in caplog.text
 
+    run("--model_name_or_path first --lora_rank 2 --max_steps 2 --output_dir tuned")
+    changed = {name for name, weight in weights("tuned").items() if not weight.equal(weights("first")[name])}
+    assert changed and all(name.endswith("_proj.weight") for name in changed)
+
 
 def test_a_bad_config_is_refused_before_the_data_is_read(refusal):
     assert "Did you mean rope_theta?" in refusal(run, "--data lost.txt --config_overrides rope_teta=1")
