@@ -22,11 +22,13 @@ def short_help(parser: argparse.ArgumentParser, options_class: Any) -> str:
     shown = {name for names in groups.values() for name in names}
     own = [field.name for field in dataclasses.fields(options_class) if field.init]
     summary = " ".join((parser.description or "").split())
-    lines = [textwrap.fill(" ".join(parser.format_usage().split()), _WIDTH), textwrap.fill(summary, _WIDTH)]
+    lines = [textwrap.fill(" ".join(parser.format_usage().split()), _WIDTH, break_on_hyphens=False)]
+    lines.append(textwrap.fill(summary, _WIDTH, break_on_hyphens=False))
     for title, names in groups.items():
         lines += ["", f"{title}:", *(_explained(actions[name]) for name in names)]
     lines += ["", "Training (any field of TrainingArguments is a flag, and --optim also takes muon):"]
-    lines.append(_listed(_with_default(actions[name]) for name in _TRAINING))
+    unused = "num_train_epochs" if actions["max_steps"].default > 0 else None  # Its default would mislead.
+    lines.append(_listed(f"--{name}" if name == unused else _with_default(actions[name]) for name in _TRAINING))
     lines += ["", "--help-all explains those, and these:" if set(own) - shown else "--help-all explains those."]
     lines.append(_listed(f"--{name}" for name in own if name not in shown))
     return "\n".join(lines).rstrip() + "\n"
@@ -53,6 +55,8 @@ def _groups(options_class: Any) -> dict[str, list[str]]:
 
 def _with_default(action: argparse.Action) -> str:
     default = getattr(action.default, "value", action.default)  # It may be an enum.
+    if isinstance(default, float) and default.is_integer():
+        default = int(default)
     is_shown = isinstance(default, int | float | str) and default is not False and default not in ("", -1)
     return f"--{action.dest} {default}" if is_shown else f"--{action.dest}"
 

@@ -33,7 +33,7 @@ class GpuDefaults(Layer):
 
 
 class _FullHelp(argparse.Action):
-    def __call__(self, parser: Any, *args: Any) -> NoReturn:  # type: ignore[override]
+    def __call__(self, parser: Any, *args: Any, **kwargs: Any) -> None:
         print(parser.format_help(), HfArgumentParser.format_help(parser), sep="\n", end="")
         parser.exit()
 

@@ -49,7 +49,8 @@ def fit_rate(trainer: BaseTrainer, options: RecipeOptions, checkpoint: Path | No
     final = schedule.pop("final_learning_rate", None)
     if final and trainer.final_learning_rate:
         trainer.final_learning_rate = final
-    vars(trainer.args).update(schedule)
+    for name, value in schedule.items():
+        setattr(trainer.args, name, value)
 
 
 def _new_schedule(trainer: BaseTrainer, options: RecipeOptions) -> dict[str, Any]:

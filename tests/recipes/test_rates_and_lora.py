@@ -8,8 +8,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 from hf_pretrain import CharTokenizer, Rwkv4Config
-from hf_pretrain.recipes import pretrain_baichuan, pretrain_rwkv
+from hf_pretrain.recipes import pretrain_baichuan, pretrain_geneformer, pretrain_lm, pretrain_rwkv, train_ppo
 from hf_pretrain.runs.rates import usual_rate
+from hf_pretrain.runs.record import RunRecord
 
 TEXT = "".join(f"{n} and {n} make {n + n}.\n" for n in range(60))
 SHORT = "--data text.txt --eval_strategy no --max_length 16 --max_steps 4 --save_steps 2 --output_dir run"
@@ -69,6 +70,28 @@ def test_a_larger_new_model_gets_a_lower_rate_and_final_rate_and_a_warm_up():
         2.4e-4,
         0.05,
     ]
+
+
+def test_a_muon_presets_rate_does_not_go_to_adamw():
+    flags = "--config lm-tiny --optim adamw_torch_fused --max_steps 1 --vocab_size 270"
+    assert train(flags, pretrain_lm)["learning_rate"] == 3e-3
+
+
+def test_a_saved_geneformer_gets_its_own_rate():
+    flags = ["--max_steps", "1", "--max_length", "16", "--eval_strategy", "no", "--optim", "muon"]
+    pretrain_geneformer.main([*flags, "--output_dir", "base"])
+    pretrain_geneformer.main([*flags, "--output_dir", "run", "--model_name_or_path", "base"])
+    settings = [RunRecord.read(Path(folder)).settings for folder in ("base", "run")]
+    assert [(each["optim"], each["learning_rate"]) for each in settings] == [("muon", 3e-3), ("muon", 1e-4)]
+
+
+def test_a_policy_with_lora_gets_ten_times_trlxs_rate():
+    save_base()
+    Path("reward.py").write_text("def length(samples, **others): return [len(sample) for sample in samples]")
+    flags = "--model_name_or_path base --inline_prompts 1 2 --reward_fn reward.py:length --lora_rank 2 --max_steps 1"
+    sizes = "--num_rollouts 2 --chunk_size 2 --per_device_train_batch_size 2 --max_new_tokens 2"
+    train_ppo.main(f"{flags} {sizes} --eval_strategy no --eval_on_start false --output_dir run".split())
+    assert RunRecord.read(Path("run")).settings["learning_rate"] == 3e-4
 
 
 def test_a_run_keeps_the_rate_that_it_began_with(monkeypatch, weights):

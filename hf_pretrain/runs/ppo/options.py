@@ -29,8 +29,8 @@ def _from_config(name: str) -> Any:
 class PPOOptions(RecipeOptions):
     """Train a causal language model with PPO. trlX's settings may come first, as JSON or as a file.
 
-    Without --model_name_or_path it learns a random-walk task, with the defaults shown here. With it, the batch sizes,
-    the learning rate and the response length default to trlX's.
+    Without --model_name_or_path it learns a random-walk task, with the defaults shown here. With it, the batch sizes
+    and the response length default to trlX's, and the learning rate is chosen for the policy's size.
     """
 
     model_name_or_path: str | None = HfArg(default=None, help="The policy: any saved causal language model.")
