@@ -1,13 +1,14 @@
 """Samples text from a causal language model."""
 
+import inspect
 from typing import Any
 
 import torch
 from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from hf_pretrain.errors import InputError, check_range, notify_once
+from hf_pretrain.formats.start_token import default_start, recorded_start
 from hf_pretrain.models.tokenization_char import CharTokenizer
-from hf_pretrain.models.tokenization_sentencepiece import SentencePieceTokenizer
 from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 
 __all__ = ["generate_text"]
@@ -40,7 +41,7 @@ def generate_text(
     check_sampling(
         max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, repetition_penalty=repetition_penalty
     )
-    ids = encode_prompt(tokenizer, prompt)
+    ids = encode_prompt(tokenizer, prompt, recorded_start(model))
     rows = model.config.get_text_config().vocab_size
     if max(ids) >= rows:
         raise InputError(f"The prompt has token {max(ids)}, but the model has {rows}. Use the model's own tokenizer.")
@@ -50,6 +51,7 @@ def generate_text(
         temperature = 0
     options: dict[str, Any] = {
         "max_new_tokens": fit_positions(model, len(ids), max_new_tokens),
+        "use_cache": _takes_a_cache(model),  # Trainer turns the cache off in the config.
         "do_sample": temperature > 0,
         "repetition_penalty": float(repetition_penalty),
         "logits_processor": LogitsProcessorList([_RequireFiniteScores(temperature or 1.0)]),
@@ -70,12 +72,18 @@ def generate_text(
         with own_generator, without_cudnn_attention():
             if seed is not None:
                 torch.manual_seed(seed)
-            # Trainer turns the cache off in the config.
-            output = model.eval().generate(inputs, attention_mask=torch.ones_like(inputs), use_cache=True, **options)
+            output = model.eval().generate(inputs, attention_mask=torch.ones_like(inputs), **options)
     finally:
         model.train(was_training)
     # Decoded in context, because some tokenizers drop a leading space.
     return prompt + tokenizer.decode(output[0], **DECODING)[len(tokenizer.decode(ids, **DECODING)) :]
+
+
+def _takes_a_cache(model: PreTrainedModel) -> bool:
+    """Return whether `forward` has a cache. With `use_cache`, a model without one would see only the last token."""
+    bare = model.get_base_model() if hasattr(model, "get_base_model") else model
+    parameters = inspect.signature(bare.forward).parameters
+    return any("cache" in name or name.startswith("past") or name in ("state", "mems") for name in parameters)
 
 
 def check_sampling(*, max_new_tokens: int, temperature: float, top_p: float, repetition_penalty: float = 1.0) -> None:
@@ -86,8 +94,12 @@ def check_sampling(*, max_new_tokens: int, temperature: float, top_p: float, rep
     check_range("repetition_penalty", repetition_penalty, float, above=0)
 
 
-def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
-    """Return the ids to continue from: at least one token, without a repeated BOS or the tokenizer's closing EOS."""
+def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str, start: int | None = None) -> list[int]:
+    """Return the ids to continue from: at least one token, without a repeated BOS or the tokenizer's closing EOS.
+
+    Args:
+        start: The token that was put before the model's training documents, if any.
+    """
     if any("\ud800" <= character <= "\udfff" for character in prompt):
         raise InputError("The prompt has bytes that are not valid text. Set your terminal to UTF-8.")
     if isinstance(tokenizer, CharTokenizer):
@@ -97,6 +109,8 @@ def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
             notify_once(f"The model does not know {', '.join(map(repr, unknown))} in the prompt, and skips them.")
         # The model never saw the unknown token in training, and perhaps not EOS, so an empty prompt is a newline.
         usable = prompt.translate(dict.fromkeys(map(ord, unknown)))
+        if start is not None:
+            return [start, *tokenizer.encode(usable, add_special_tokens=False)]
         return tokenizer.encode(usable or ("\n" if "\n" in known else known[0]))
 
     ids = tokenizer.encode(prompt)
@@ -104,11 +118,11 @@ def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
         del ids[0]
     if ids and ids[-1] == tokenizer.eos_token_id:  # A tokenizer set up for training ends every text with EOS.
         ids.pop()
-    starts = [token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None]
-    if not ids and not starts:
+    if start is not None and ids[:1] != [start]:
+        ids.insert(0, start)
+    if not ids and default_start(tokenizer) is None:
         raise InputError("This tokenizer has no token to start a text with. Give a prompt.")
-    # A SentencePieceTokenizer that adds no BOS here added none in training, so the model starts texts after EOS.
-    return ids or [starts[-1] if isinstance(tokenizer, SentencePieceTokenizer) else starts[0]]
+    return ids or [default_start(tokenizer)]
 
 
 def fit_positions(model: PreTrainedModel, prompt_length: int, wanted: int) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.text.file_formats import Entries, read_entries
-from hf_pretrain.data.text.layouts import BrokenRecord
+from hf_pretrain.data.text.records import BrokenRecord
 from hf_pretrain.data.text.shards import Shard, find_shards
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.files.finding import PathLike, as_list, data_suffix

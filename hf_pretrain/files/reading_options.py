@@ -23,3 +23,6 @@ class ReadingOptions:
         "auto", "Record layouts to accept: plain documents, instructions and dialogues, or both (auto)."
     )
     skip_broken_lines: bool = _flag(False, "Skip and count unreadable lines instead of stopping.")
+    dialogue_format: Literal["chat", "paired"] = _flag(
+        "chat", "Write dialogues by the chat template, or as Open-Llama's pairs, which lose each literal backslash-n."
+    )

@@ -1,5 +1,6 @@
 """The options, data loading and model config shared by the recipes that train a decoder on documents."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -7,23 +8,30 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from huggingface_hub.errors import StrictDataclassError
+from jinja2 import TemplateError
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainingArguments
 from transformers.hf_argparser import HfArg
 
 from hf_pretrain.data.rows import data_seed
 from hf_pretrain.data.text import Corpus, LengthFilter, demo_text, notify_of_overlap
+from hf_pretrain.data.text.columns import PAIRED_NOTICE
 from hf_pretrain.data.text.shards import ReadingOptions
 from hf_pretrain.distributed.processes import first_process_first
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files import cache
+from hf_pretrain.files.checkpoints import Manifest
+from hf_pretrain.files.text import read_chunks
 from hf_pretrain.formats.sentencepiece_training import train_sentencepiece
 from hf_pretrain.formats.tokenizers import load_tokenizer
 from hf_pretrain.runs.arguments import Names, RecipeOptions
 from hf_pretrain.runs.budget import BudgetOptions
+from hf_pretrain.runs.folder import has_saved_results
 from hf_pretrain.runs.record import earlier_record
 
 _READING = tuple(field.name for field in dataclasses.fields(ReadingOptions))
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+# Ends the recorded digest of the data, unless the run began before there were start tokens and chat templates.
+_READING_MARK = "-2"
 
 TokenizerTrainer = Callable[[Iterable[str], int], PreTrainedTokenizerBase]
 
@@ -56,17 +64,36 @@ class DecoderOptions(BudgetOptions):
     num_hidden_layers: int = HfArg(default=2, help="Layers in a new model.")
     num_attention_heads: int = HfArg(default=4, help="Attention heads in a new model.")
     prompt: str = HfArg(default="", help="Prompt for the sample that is printed after training.")
+    start_token: bool | None = HfArg(
+        default=None, kw_only=True, help="Start each text with BOS or EOS if the tokenizer adds none. On in new runs."
+    )
+    assistant_only: bool = HfArg(default=False, kw_only=True, help="In chats, train on the assistant's turns alone.")
+    chat_template: str | None = HfArg(default=None, kw_only=True, help="Jinja file to use as the chat template.")
+    dialogue_format: Literal["chat", "paired"] | None = HfArg(
+        default=None,
+        kw_only=True,
+        help="Write dialogues by the chat template (the default), or as Open-Llama's pairs, without backslash-n.",
+    )
 
     architecture: ClassVar[Names] = _SIZES
     positive: ClassVar[Names] = ("max_length", "vocab_size", *_SIZES)
     not_negative: ClassVar[Names] = ("min_tokens",)
-    inputs: ClassVar[Names] = (*RecipeOptions.inputs, "data", "eval_data", "tokenizer_path")
+    inputs: ClassVar[Names] = (*RecipeOptions.inputs, "data", "eval_data", "tokenizer_path", "chat_template")
     incidental: ClassVar[Names] = ("prompt", "skip_broken_lines", "encoding")
     help_groups: ClassVar[Mapping[str, Names]] = {
-        "Data": ("data", "data_weights", "eval_data", "streaming", "text_field", "tokenizer_path", "max_length"),
+        "Data": (
+            "data",
+            "data_weights",
+            "eval_data",
+            "streaming",
+            "text_field",
+            "tokenizer_path",
+            "max_length",
+            "assistant_only",
+        ),
         "Model": ("hidden_size", "num_hidden_layers"),
     }
-    needs: ClassVar[Mapping[str, Names]] = {"data": ("text_field", "skip_broken_lines")}
+    needs: ClassVar[Mapping[str, Names]] = {"data": ("text_field", "skip_broken_lines", "assistant_only")}
 
 
 class TextData(NamedTuple):
@@ -93,13 +120,18 @@ def load_documents(
         raise InputError(
             "A stream's length is not known in advance. Give --max_tokens or --max_steps with --streaming."
         )
+    earlier = _earlier_settings(options, args)
+    is_older = earlier is not None and _began_before_chat_templates(earlier)
+    if is_older:
+        notify_once(PAIRED_NOTICE)
     reading = {name: getattr(options, name) for name in _READING}
+    reading["dialogue_format"] = options.dialogue_format or ("paired" if is_older else "chat")
     corpus = Corpus(options.data or demo_text(), weights=options.data_weights, **reading)
     held_out = Corpus(options.eval_data, **reading) if options.eval_data else None
     if held_out is not None:
         notify_of_overlap(corpus.files, held_out.files)
     elif args.eval_strategy != "no" or args.eval_on_start:
-        corpus, held_out = corpus.hold_out()
+        corpus, held_out = corpus.hold_out(each_source=not is_older and len(options.data or ()) > 1)
         if held_out is None:
             notify_once("No document fits in 1% of the data, so there is no evaluation. Give --eval_data for one.")
 
@@ -108,16 +140,52 @@ def load_documents(
     elif "vocab_size" in options.chosen and options.vocab_size != len(tokenizer):
         notify_once(f"vocab_size={options.vocab_size} is ignored: the tokenizer has {len(tokenizer)} tokens.")
 
+    if options.chat_template:
+        tokenizer = _with_template(tokenizer, Path(options.chat_template).expanduser())
+
     cutting = () if options.long_documents == "keep" else (options.long_documents, options.max_length, data_seed(args))
     prepare = corpus.stream if options.streaming else corpus.tokenize
-    train: Any = prepare(tokenizer, LengthFilter(options.min_tokens, *cutting))
-    earlier = None if options.streaming else earlier_record(options, args)
-    if earlier:  # A run that an earlier release began goes on in that release's data order.
-        train = train.as_recorded(earlier.settings.get("data"))
-    evaluation = None if held_out is None else held_out.tokenize(tokenizer)
+    start_token = not is_older if options.start_token is None else options.start_token
+    labeling = {"start_token": start_token, "assistant_only": options.assistant_only}
+    train: Any = prepare(tokenizer, LengthFilter(options.min_tokens, *cutting), **labeling)
+    if earlier is not None and is_older:
+        train = train.as_recorded(earlier.get("data"))
+    else:
+        train.digest, train.older_readings = train.digest + _READING_MARK, None
+    evaluation = None if held_out is None else held_out.tokenize(tokenizer, **labeling)
     if evaluation is not None and not options.eval_data:
         notify_once(f"{len(evaluation):,} documents of {evaluation.num_tokens:,} tokens are held out for evaluation.")
     return TextData(train, evaluation, tokenizer)
+
+
+def _earlier_settings(options: DecoderOptions, args: TrainingArguments) -> dict[str, Any] | None:
+    """Return the recorded settings of the run that this command goes on with, or None for a new run."""
+    record = earlier_record(options, args)
+    if record and (options.cooldown_from or has_saved_results(Path(args.output_dir))):
+        return record.settings
+    named = args.resume_from_checkpoint
+    return Manifest.read(Path(named)).settings or None if named and Path(named).is_dir() else None
+
+
+def _began_before_chat_templates(settings: Mapping[str, Any]) -> bool:
+    if isinstance(digest := settings.get("data"), str):
+        return not digest.endswith(_READING_MARK)
+    return "start_token" not in settings and "labeling" not in settings
+
+
+def _with_template(tokenizer: PreTrainedTokenizerBase, path: Path) -> PreTrainedTokenizerBase:
+    """Return a copy of the tokenizer with the chat template in this file. The template is saved with the model."""
+    if not path.is_file():
+        raise InputError(f"{path}: no such file. Give --chat_template a Jinja file.")
+    tokenizer = copy.copy(tokenizer)
+    tokenizer.chat_template = "".join(read_chunks(path, "utf-8-sig"))
+    try:
+        text = tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
+    except (TemplateError, TypeError, ValueError) as error:
+        raise InputError(f"{path}: not a chat template that works ({error}).") from None
+    if "Hello" not in text:
+        raise InputError(f"{path}: not a chat template, since it does not write the user's message.")
+    return tokenizer
 
 
 def _new_tokenizer(corpus: Corpus, vocab_size: int, train_tokenizer: TokenizerTrainer) -> PreTrainedTokenizerBase:

@@ -17,6 +17,8 @@ from hf_pretrain.data.text.document_rows import ExampleRows, example_rows_for, r
 from hf_pretrain.data.text.documents import Documents
 from hf_pretrain.data.text.packing import PackingCollator
 from hf_pretrain.data.text.source_rows import SourceRows, documents_by_source
+from hf_pretrain.data.text.streams import CorpusStream
+from hf_pretrain.data.text.tokenizing import Labeling, is_raw_text
 from hf_pretrain.data.text.tokens import TokenBytes, notify_of_repeated_bos, special_ids
 from hf_pretrain.errors import InputError, notify_once, use_notice_log
 from hf_pretrain.fastpaths.batches import count_labels, targets_of
@@ -25,6 +27,7 @@ from hf_pretrain.fastpaths.fused_loss import next_labels
 from hf_pretrain.fastpaths.kernels import liger_layers
 from hf_pretrain.fastpaths.probe import Probe
 from hf_pretrain.formats.families import uses_every_weight
+from hf_pretrain.formats.start_token import missing_start, record_start
 from hf_pretrain.ops.devices import host_copy, upload
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.base.checks import check_keywords, context_length, learns_positions
@@ -40,12 +43,14 @@ class CausalLMTrainer(BaseTrainer):
     """Trains any decoder to predict the next token. Takes Trainer's arguments, and packs documents into rows.
 
     A dataset holds documents: `input_ids`, taken as they are and with optional `labels` or loss masks, or `text`
-    when `processing_class` is a tokenizer. Examples that come packed keep their boundaries. Batch sizes count rows.
+    or `messages` when `processing_class` is a tokenizer. Packed examples keep their boundaries. Batch sizes count rows.
 
     Args:
         max_length: Tokens in a row. By default the model's context, up to 4,096.
         isolate_documents: Whether documents that share a row are kept from seeing each other.
         final_learning_rate: Decay exponentially to this rate, in place of `lr_scheduler_type`.
+        start_token: Where the tokenizer adds no BOS, start each `text` with the token that generation starts from.
+        assistant_only: In `messages`, train on the assistant's turns alone.
     """
 
     _compiles_itself = True
@@ -59,6 +64,8 @@ class CausalLMTrainer(BaseTrainer):
         max_length: int | None = None,
         isolate_documents: bool = True,
         final_learning_rate: float | None = None,
+        start_token: bool = False,
+        assistant_only: bool = False,
         **trainer_kwargs: Any,
     ) -> None:
         check_keywords(trainer_kwargs, Trainer, BaseTrainer, CausalLMTrainer)
@@ -69,6 +76,7 @@ class CausalLMTrainer(BaseTrainer):
         )
         self.max_length = max_length
         self.isolate_documents = isolate_documents
+        self._labeling = Labeling(start_token, assistant_only)
         self._given_collator = data_collator
         is_tokenizer = isinstance(self.processing_class, PreTrainedTokenizerBase)
         self._tokenizer = self.processing_class if is_tokenizer else None
@@ -100,18 +108,50 @@ class CausalLMTrainer(BaseTrainer):
         if version != self._reading_version:
             self._reading_version = version
             self._loaders.forget_rows()
-        if "data" in earlier and isinstance(self.train_dataset, Documents):
+        if "data" in earlier and isinstance(self.train_dataset, Documents | CorpusStream):
             self.train_dataset: Any = self.train_dataset.as_recorded(earlier["data"])
+        began = Labeling(*earlier.get("labeling", ())) if "data" in earlier else self._labeling
+        if began != self._labeling:
+            notify_once(f"The run goes on as it began: start_token={began[0]}, assistant_only={began[1]}.")
+            self._labeling = began
+            self._loaders.forget_rows()
+        if (start := self._start_token_id()) is not None:
+            record_start(self._bare_model, start)  # Here, since Trainer resets the special ids as `train` begins.
         return super().get_train_dataloader()
 
+    def _start_token_id(self) -> int | None:
+        """Return the token that is put before the training texts. Say so if the options that label text are ignored."""
+        dataset = self.train_dataset
+        tokenizes = any(self._labeling) and isinstance(self._given_collator, PackingCollator | None)
+        if tokenizes and not isinstance(dataset, Documents | CorpusStream | Rows):
+            first = next(iter(dataset), None)
+            if is_raw_text(first, self._tokenizer):
+                is_plain = "text" in first or not self._tokenizer.chat_template
+                return missing_start(self._tokenizer) if self._labeling.start_token and is_plain else None
+        if any(self._labeling):
+            notify_once(
+                "start_token and assistant_only apply only to the `text` and `messages` that the trainer tokenizes "
+                "and packs. For a Corpus, pass them to `tokenize` or `stream`."
+            )
+        return getattr(dataset, "start_token_id", None)
+
     def _settings_to_record(self) -> dict[str, Any]:
-        return super()._settings_to_record() | {"reading_version": self._reading_version}
+        return super()._settings_to_record() | {"reading_version": self._reading_version, "labeling": [*self._labeling]}
 
     def build_rows(self, dataset: Any, seed: int | None, training: bool) -> Any:
         if not training and (sources := documents_by_source(dataset)):
             return SourceRows({name: self.build_rows(part, seed, training) for name, part in sources.items()})
         eos, legacy = self._special_ids("eos_token_id"), training and self._reading_version == 1
-        return rows_for(dataset, self._tokenizer, self._collator(), seed, training, eos_token_ids=eos, legacy=legacy)
+        return rows_for(
+            dataset,
+            self._tokenizer,
+            self._collator(),
+            seed,
+            training,
+            eos_token_ids=eos,
+            legacy=legacy,
+            labeling=self._labeling,
+        )
 
     def _special_ids(self, name: str) -> list[int]:
         collators_tokenizer = getattr(self._given_collator, "tokenizer", None)
@@ -247,7 +287,7 @@ class CausalLMTrainer(BaseTrainer):
         """Return the logits and labels of each example, in order: one row each, padded on the right with -100."""
         if not isinstance(test_dataset, Rows) and isinstance(self._given_collator, PackingCollator | None):
             use_notice_log(self._notice_log)
-            test_dataset = example_rows_for(test_dataset, self._tokenizer, self._collator())
+            test_dataset = example_rows_for(test_dataset, self._tokenizer, self._collator(), self._labeling)
         return super().predict(test_dataset, ignore_keys, metric_key_prefix)
 
     def prediction_step(

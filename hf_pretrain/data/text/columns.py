@@ -16,6 +16,7 @@ LEGACY_NOTICE = (
     "This run began on a release that ignored loss masks and the boundaries in packed rows, and kept a repeated BOS. "
     "It goes on as it began, to keep its data order. A new run from its weights uses the masks and boundaries."
 )
+PAIRED_NOTICE = "This run began on a release without start tokens or chat templates. It goes on as it began."
 
 _LOSS_RELATED_NAME = re.compile(r"mask|weight|loss|label|advantage", re.IGNORECASE)
 _TOKENIZER_BYPRODUCTS = ("special_tokens_mask", "offset_mapping", "word_ids", "length")

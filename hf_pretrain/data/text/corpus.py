@@ -9,7 +9,7 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,17 +18,20 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.rows import describe_dropped
-from hf_pretrain.data.text.columns import Example
+from hf_pretrain.data.text.chats import Chat
+from hf_pretrain.data.text.columns import LEGACY_NOTICE, Example
 from hf_pretrain.data.text.documents import Document, Documents, open_tokens, write_tokens
-from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, choose_held_out, find_shards, take_batch
+from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, choose_held_out, find_shards, take_batch, texts_in
 from hf_pretrain.data.text.streams import CorpusStream
-from hf_pretrain.data.text.tokenizing import Encoder, LengthFilter, map_in_order
+from hf_pretrain.data.text.tokenizing import Encoder, Labeling, LengthFilter, map_in_order
 from hf_pretrain.errors import InputError, collecting_notices, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.finding import PathLike, as_list
+from hf_pretrain.formats.start_token import missing_start
 
 _BATCH_CHARACTERS = 1 << 20
 _KEEP_EVERYTHING = LengthFilter()
+_WITH_MASKS = "masks, boundaries and one BOS"
 
 
 class Corpus:
@@ -36,8 +39,8 @@ class Corpus:
 
     Args:
         weights: Each source's share of the tokens. Sources then repeat until every one has been used in full.
-        reading: `encoding`, `text_unit` ("line" or "file"), `text_field`, `mode` ("auto", "pretrain" or "instruct")
-            and `skip_broken_lines`.
+        reading: `encoding`, `text_unit` ("line" or "file"), `text_field`, `mode` ("auto", "pretrain" or "instruct"),
+            `skip_broken_lines` and `dialogue_format` ("chat" or "paired").
     """
 
     def __init__(
@@ -52,6 +55,7 @@ class Corpus:
         self._weights = weights
         self._options = ReadingOptions(**reading)
         self._sources = [find_shards(path) for path in paths]
+        self._whole: Self | None = None  # The corpus of which `hold_out` left this one to train on.
         if weights is None:
             self._sources = _without_repeats(self._sources)
 
@@ -70,56 +74,119 @@ class Corpus:
             for _, raw in shard.read(self._options, dropped):
                 if isinstance(raw, Example):
                     raise InputError(f"{shard.name}: holds token ids, not text. Give the tokenizer that made them.")
-                yield from raw
+                yield from texts_in(raw)
         self._report(dropped)
 
-    def hold_out(self) -> tuple[Self, Self | None]:
-        """Split off a fixed sample of under 1% of each source. Return the rest, and the sample or None if empty."""
+    def hold_out(self, *, each_source: bool = False) -> tuple[Self, Self | None]:
+        """Split off a fixed sample of under 1% of each source. Return the rest, and the sample or None if empty.
+
+        With `each_source`, a source too small for that gives one document, if that is at most a tenth of it.
+        """
         train, held_out = copy.copy(self), copy.copy(self)
         train._sources, held_out._sources, held_out._weights = [], [], None
+        train._whole, held_out._whole = self, None
         for shards in self._sources:
-            chosen = self._held_out_numbers(shards)
+            chosen = self._held_out_numbers(shards, each_source)
             pairs = [shard.split(frozenset(chosen.get(str(index), ()))) for index, shard in enumerate(shards)]
             train._sources.append([rest for rest, _ in pairs])
             held_out._sources.append([sample for _, sample in pairs if sample.only])
         return train, (held_out if any(held_out._sources) else None)
 
     def tokenize(
-        self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter = _KEEP_EVERYTHING, workers: int = 0
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        length_filter: LengthFilter = _KEEP_EVERYTHING,
+        workers: int = 0,
+        *,
+        start_token: bool = False,
+        assistant_only: bool = False,
     ) -> Documents:
-        """Return the documents from the token cache, filling it first on `workers` processes (0: one per core)."""
-        encoder = Encoder(tokenizer, length_filter)
-        key = ["documents", self.stamp(), cache.tokenizer_stamp(tokenizer), dataclasses.astuple(length_filter)]
-        # An entry under the bare key was written with legacy reading. It is reused if that makes no difference.
-        if cache.has(key) and not self._legacy_reading_differs(tokenizer):
-            return self._documents(key, encoder, workers)
-        documents = self._documents([*key, "masks, boundaries and one BOS"], encoder, workers)
-        documents.read_as_legacy = functools.partial(self._legacy_documents, key, encoder, workers)
+        """Return the documents from the token cache, filling it first on `workers` processes (0: one per core).
+
+        Args:
+            start_token: Where the tokenizer adds no BOS, start each text with the token that generation starts from.
+            assistant_only: In chats, label only the assistant's turns.
+        """
+        encoder = self._encoder(tokenizer, length_filter, start_token, assistant_only)
+        ending = [cache.tokenizer_stamp(tokenizer), dataclasses.astuple(length_filter)]
+        key = ["documents", self.stamp(), *ending]
+        if any(encoder.labeling):
+            documents = self._documents([*key, encoder.labeling._asdict()], encoder, workers)
+        else:
+            # An entry of an older reading is reused if that reading makes no difference.
+            paired = ["documents", [self._key(shards, "paired") for shards in self._sources], *ending]
+            if paired != key and any(map(cache.has, (paired, [*paired, _WITH_MASKS]))) and not self._has_chats():
+                key = paired
+            is_reused = cache.has(key) and not self._legacy_reading_differs(tokenizer)
+            documents = self._documents(key if is_reused else [*key, _WITH_MASKS], encoder, workers)
+        documents.older_readings = functools.partial(self._older_documents, tokenizer, length_filter, workers)
         return documents
 
     def stream(
-        self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter = _KEEP_EVERYTHING
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        length_filter: LengthFilter = _KEEP_EVERYTHING,
+        *,
+        start_token: bool = False,
+        assistant_only: bool = False,
     ) -> CorpusStream:
-        """Return the documents as a stream that is tokenized during training."""
+        """Return the documents as a stream that is tokenized during training. The keywords are as in `tokenize`."""
+        encoder = self._encoder(tokenizer, length_filter, start_token, assistant_only)
         # Streaming is meant to avoid a full pass over the data, so the digest uses file sizes in place of contents.
         sizes = [[(shard.size, sorted(shard.without)) for shard in shards] for shards in self._sources]
-        identity = [sizes, sorted(tokenizer.get_vocab().items())]
+        identity: list[Any] = [sizes, sorted(tokenizer.get_vocab().items())]
+        if self._options.dialogue_format == "chat" or any(encoder.labeling):
+            identity += [self._options.dialogue_format, tokenizer.chat_template, encoder.labeling]
         digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
-        return CorpusStream(self._sources, self._weights, self._options, Encoder(tokenizer, length_filter), digest)
+        older = functools.partial(self._older_streams, tokenizer, length_filter)
+        return CorpusStream(self._sources, self._weights, self._options, encoder, digest, older)
 
     def stamp(self) -> Any:
         """Return a cache key that changes with the files or the way they are read."""
         return [self._key(shards) for shards in self._sources]
 
-    def _held_out_numbers(self, shards: list[Shard]) -> dict[str, list[int]]:
-        """Return `choose_held_out` for a source, through the cache."""
-        key = ["held out", self._key(shards)]
-        return cache.cached(key, lambda _: {"numbers": choose_held_out(shards, self._options)})[1]["numbers"]
+    def _encoder(
+        self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter, start_token: bool, assistant_only: bool
+    ) -> Encoder:
+        if assistant_only and self._options.dialogue_format == "paired":
+            raise InputError("assistant_only needs chats, but dialogues are paired. Use --dialogue_format chat.")
+        labeling = Labeling(start_token and missing_start(tokenizer) is not None, assistant_only)
+        return Encoder(tokenizer, length_filter, labeling=labeling, skip_refused_chats=self._options.skip_broken_lines)
 
-    def _legacy_documents(self, key: Any, encoder: Encoder, workers: int) -> Documents | None:
-        """Return the documents as `Encoder(legacy=True)` reads them, or None if that makes no difference."""
-        differs = self._legacy_reading_differs(encoder.tokenizer)
-        return self._documents(key, dataclasses.replace(encoder, legacy=True), workers) if differs else None
+    def _held_out_numbers(self, shards: list[Shard], at_least_one: bool) -> dict[str, list[int]]:
+        """Return `choose_held_out` for a source, through the cache."""
+
+        def choose(_: Path) -> cache.Summary:
+            return {"numbers": choose_held_out(shards, self._options, at_least_one)}
+
+        name = "held out, at least one" if at_least_one else "held out"
+        return cache.cached([name, self._key(shards)], choose)[1]["numbers"]
+
+    def _paired(self) -> Self:
+        """Return the corpus with paired dialogues, which also changes the sample that is held out."""
+        if self._whole is not None:
+            return self._whole._paired().hold_out()[0]
+        paired = copy.copy(self)
+        paired._options = dataclasses.replace(self._options, dialogue_format="paired")
+        return paired
+
+    def _older_streams(self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter) -> Iterator[CorpusStream]:
+        yield self._paired().stream(tokenizer, length_filter)
+
+    def _older_documents(
+        self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter, workers: int
+    ) -> Iterator[Documents]:
+        """Yield the documents with paired dialogues and no start token, then as `Encoder(legacy=True)` reads them."""
+        paired = self._paired()
+        yield paired.tokenize(tokenizer, length_filter, workers)
+        if paired._legacy_reading_differs(tokenizer):
+            key = ["documents", paired.stamp(), cache.tokenizer_stamp(tokenizer), dataclasses.astuple(length_filter)]
+            documents = paired._documents(key, Encoder(tokenizer, length_filter, legacy=True), workers)
+            documents.notice = LEGACY_NOTICE
+            yield documents
+
+    def _has_chats(self) -> bool:
+        return self._has_any(["has chats", self.stamp()], lambda raw: isinstance(raw, Chat))
 
     def _legacy_reading_differs(self, tokenizer: PreTrainedTokenizerBase) -> bool:
         """Return whether any record has a loss mask, a boundary or its own BOS. The answer is cached."""
@@ -129,16 +196,20 @@ class Corpus:
             return (
                 raw.has_masks_or_boundaries
                 if isinstance(raw, Example)
-                else bool(bos) and raw[0].lstrip().startswith(bos)
+                else bool(bos) and texts_in(raw)[0].lstrip().startswith(bos)
             )
+
+        return self._has_any(["depends on the reading", self.stamp(), bos], differs)
+
+    def _has_any(self, key: Any, matches: Callable[[Raw], bool]) -> bool:
+        """Return whether any document matches. The answer is cached under `key`."""
 
         def scan(_: Path | None = None) -> cache.Summary:
             shards = itertools.chain(*self._sources)
             with collecting_notices(show=True) as notices:
-                found = any(differs(raw) for shard in shards for _, raw in shard.read(self._options, Counter()))
+                found = any(matches(raw) for shard in shards for _, raw in shard.read(self._options, Counter()))
             return {"found": found, "notices": notices}
 
-        key = ["depends on the reading", self.stamp(), bos]
         summary = cache.cached(key, scan)[1] if cache.has(key) or cache.is_writable() else scan()
         _replay_notices(summary)
         return summary["found"]
@@ -149,6 +220,7 @@ class Corpus:
         _replay_notices(summary)
         self._report(summary["dropped"])
         documents = open_tokens(entry, summary["digest"])
+        documents.start_token_id = encoder.start_token_id if summary.get("has_start_tokens") else None
         if not len(documents):
             qualifier = " of min_tokens" if encoder.length_filter.min_tokens else ""
             raise InputError(f"{self}: holds no documents{qualifier}.")
@@ -157,24 +229,30 @@ class Corpus:
             documents.source_sizes.setdefault(name, count)  # A path that is named again adds no documents.
         return documents if self._weights is None else self._weigh(documents, summary["documents"], self._weights)
 
-    def _key(self, shards: list[Shard]) -> Any:
-        return [shard.stamp() for shard in shards], dataclasses.astuple(self._options)
+    def _key(self, shards: list[Shard], dialogue_format: str | None = None) -> Any:
+        """Return a source's cache key. For paired dialogues it is the one that earlier releases wrote."""
+        *options, own_format = dataclasses.astuple(self._options)
+        ending = ["chat"] if (dialogue_format or own_format) == "chat" else []
+        return [shard.stamp() for shard in shards], (*options, *ending)
 
     def _write(self, entry: Path, encoder: Encoder, workers: int) -> cache.Summary:
         """Tokenize the corpus into a cache entry, and return the entry's summary."""
         dropped, counts = Counter[str](), [0] * len(self._sources)
+        first_ids = set[int]()
 
         def encoded() -> Iterator[list[Document]]:
             with tqdm(desc="Tokenizing", unit=" tokens", unit_scale=True, delay=2, disable=None) as progress:
                 for source, (documents, filtered) in map_in_order(encoder, self._batches(dropped), workers):
                     counts[source] += len(documents)
                     dropped.update(filtered)
+                    first_ids.update(first for document in documents for first in document.input_ids[:1].tolist())
                     progress.update(sum(len(document.input_ids) for document in documents))
                     yield documents
 
         with collecting_notices(show=True) as notices:
             digest = write_tokens(entry, encoded())
-        return {"digest": digest, "documents": counts, "dropped": dropped, "notices": notices}
+        summary = {"digest": digest, "documents": counts, "dropped": dropped, "notices": notices}
+        return summary | {"has_start_tokens": encoder.start_token_id in first_ids}
 
     def _batches(self, dropped: Counter[str]) -> Iterator[tuple[int, list[Raw]]]:
         """Yield (source index, documents), in batches large enough to be worth sending to another process."""

@@ -14,7 +14,7 @@ from hf_pretrain.data.text.collated import CollatedRows
 from hf_pretrain.data.text.documents import Documents
 from hf_pretrain.data.text.packing import PackingCollator, PackingPlan, Pieces
 from hf_pretrain.data.text.streams import as_stream
-from hf_pretrain.data.text.tokenizing import as_documents
+from hf_pretrain.data.text.tokenizing import DEFAULT_LABELING, Labeling, as_documents
 from hf_pretrain.errors import InputError, notify_once
 
 
@@ -27,6 +27,7 @@ def rows_for(
     *,
     eos_token_ids: Sequence[int] = (),
     legacy: bool = False,
+    labeling: Labeling = DEFAULT_LABELING,
 ) -> Rows | RowStream:
     """Return the rows for training or evaluating on a dataset, by its kind and by the collator.
 
@@ -39,23 +40,28 @@ def rows_for(
     if is_stream and training:
         if not isinstance(collator, PackingCollator):
             raise InputError("A stream is always packed, so it cannot have a data_collator. Use `map` on the dataset.")
-        return PackedStream(as_stream(dataset, tokenizer, collator.isolate_documents, legacy), collator, seed)
+        return PackedStream(as_stream(dataset, tokenizer, collator.isolate_documents, legacy, labeling), collator, seed)
     if is_stream:
         dataset = list(iter(dataset))  # Every evaluation reads it to its end anyway.
     if not isinstance(collator, PackingCollator):
         notify_once("A data_collator was given, so documents are not packed and batch sizes count documents.")
         return CollatedRows(dataset, collator, seed, eos_token_ids, legacy)
-    documents = as_documents(dataset, tokenizer, collator.isolate_documents, legacy)
+    documents = as_documents(dataset, tokenizer, collator.isolate_documents, legacy, labeling)
     if empty := int((documents.lengths == 0).sum()):
         notify_once(f"{empty:,} of the {len(documents):,} documents are empty.")
     return PackedRows(documents, collator, seed)
 
 
-def example_rows_for(dataset: Any, tokenizer: PreTrainedTokenizerBase | None, collator: PackingCollator) -> Rows:
+def example_rows_for(
+    dataset: Any,
+    tokenizer: PreTrainedTokenizerBase | None,
+    collator: PackingCollator,
+    labeling: Labeling = DEFAULT_LABELING,
+) -> Rows:
     """Return the rows for `predict`, whose results can be traced back to the dataset's examples."""
     if isinstance(dataset, IterableDataset):
         dataset = list(iter(dataset))
-    return ExampleRows(as_documents(dataset, tokenizer, collator.isolate_documents), collator)
+    return ExampleRows(as_documents(dataset, tokenizer, collator.isolate_documents, labeling=labeling), collator)
 
 
 class PackedRows(Rows):

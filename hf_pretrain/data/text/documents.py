@@ -1,5 +1,6 @@
 """Tokenized documents with known lengths, read from a dataset only when a row needs them, and their cache format."""
 
+import contextlib
 import copy
 import hashlib
 import itertools
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from hf_pretrain.data.rows import BOUNDARY_COLUMNS, LOSS_MASKS
-from hf_pretrain.data.text.columns import LEGACY_NOTICE, TOKEN_COLUMNS, Example, notify_of_ignored_columns
+from hf_pretrain.data.text.columns import PAIRED_NOTICE, TOKEN_COLUMNS, Example, notify_of_ignored_columns
 from hf_pretrain.errors import InputError, notify_once
 
 _SAMPLED_ROWS = 64
@@ -38,8 +39,12 @@ class Documents:
         legacy: See `Example.read`.
     """
 
-    read_as_legacy: Callable[[], "Documents | None"] | None = None
-    """Set by `Corpus`. Returns the documents with legacy reading, or None if that makes no difference."""
+    older_readings: Callable[[], Iterable["Documents"]] | None = None
+    """Set by `Corpus`. Yields the documents in each of the ways that earlier releases read them."""
+    notice = PAIRED_NOTICE
+    """What `as_recorded` says when it chooses this reading."""
+    start_token_id: int | None = None
+    """Set by `Corpus`. The token that it put before each text."""
     source_sizes: dict[str, int] | None = None
     """Set by `Corpus`. The number of consecutive documents from each of its paths."""
 
@@ -84,16 +89,17 @@ class Documents:
         selected._examples = indices if self._examples is None else self._examples[indices]
         selected._offsets = None if self._offsets is None else self._offsets[indices]
         selected.lengths = self.lengths[indices]
-        selected.read_as_legacy = selected.source_sizes = None
+        selected.older_readings = selected.source_sizes = None
         return selected
 
     def as_recorded(self, digest: Any) -> "Documents":
-        """Return the documents with legacy reading if that gives the `digest` that a run recorded, or else `self`."""
-        if digest != self.digest and self.read_as_legacy is not None:
-            legacy = self.read_as_legacy()
-            if legacy is not None and legacy.digest == digest:
-                notify_once(LEGACY_NOTICE)
-                return legacy
+        """Return the older reading that has the `digest` that a run recorded, or else `self`."""
+        if digest != self.digest and self.older_readings is not None:
+            with contextlib.suppress(InputError):  # No run can have begun with a reading that fails.
+                for older in self.older_readings():
+                    if older.digest == digest:
+                        notify_once(older.notice)
+                        return older
         return self
 
     def read(self, indices: Collection[int], starts: Iterable[int], stops: Iterable[int]) -> list[Document]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hf_pretrain.data.text.layouts import BrokenRecord, DamagedFile, Record
+from hf_pretrain.data.text.records import BrokenRecord, DamagedFile, Record, without_nested_nulls
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.finding import data_suffix
 from hf_pretrain.files.guesswork import guess_encoding
@@ -167,6 +167,6 @@ def _table_rows(path: Path, suffix: str) -> Iterator[Any]:
 def _decode_row(item: tuple[Any, int]) -> Record:
     batch, row = item
     try:
-        return batch.slice(row, 1).to_pylist()[0]
+        return without_nested_nulls(batch.slice(row, 1).to_pylist()[0])
     except UnicodeDecodeError:
         raise BrokenRecord("a string is not valid UTF-8.") from None

@@ -8,20 +8,23 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 
+from hf_pretrain.data.text.chats import Chat
 from hf_pretrain.data.text.columns import Example, notify_of_ignored_columns
-from hf_pretrain.data.text.file_formats import Entries, as_record, check_size, read_entries
-from hf_pretrain.data.text.layouts import BrokenRecord, DamagedFile, Mode, document_parts
+from hf_pretrain.data.text.file_formats import Entries, check_size, read_entries
+from hf_pretrain.data.text.layouts import document_parts
+from hf_pretrain.data.text.records import BrokenRecord, DamagedFile, without_nested_nulls
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.finding import PathLike, data_suffix, find_files
+from hf_pretrain.files.reading_options import ReadingOptions
 from hf_pretrain.files.writing import read_json
 
-# A document as it was stored: parts of text, or token ids.
-Raw = list[str] | Example
+# A document as it was stored: parts of text, a chat, or token ids.
+Raw = list[str] | Chat | Example
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?::([\w.-]+))?")
 
@@ -30,17 +33,6 @@ _HELD_OUT_SHARE = 0.009
 _CHARACTERS_TO_SCAN = 1 << 25
 _DOCUMENTS_TO_SCAN = 1 << 17
 _SHARDS_TO_SCAN = 256
-
-
-@dataclass(frozen=True)
-class ReadingOptions:
-    """How files are read. The fields are the recipes' flags of the same names."""
-
-    encoding: str | None = None
-    text_unit: Literal["line", "file"] = "line"
-    text_field: str | None = None
-    mode: Mode = "auto"
-    skip_broken_lines: bool = False
 
 
 @dataclass(frozen=True)
@@ -101,12 +93,16 @@ class Shard:
             return read_entries(self.origin, options.encoding, whole_file=options.text_unit == "file")
         # Unlike plain iteration, `iter` does not split the rows among loader workers.
         batches = self.origin.with_format("arrow").iter(batch_size=256)
-        return Entries((row for batch in batches for row in batch.to_pylist()), as_record, "row")
+        return Entries((row for batch in batches for row in batch.to_pylist()), without_nested_nulls, "row")
 
 
 def size_of(document: Raw) -> int:
     """Return a document's size in characters, or in tokens if it is already tokenized."""
-    return len(document.input_ids) if isinstance(document, Example) else sum(map(len, document))
+    return len(document.input_ids) if isinstance(document, Example) else sum(map(len, texts_in(document)))
+
+
+def texts_in(document: list[str] | Chat) -> list[str]:
+    return document.texts() if isinstance(document, Chat) else document
 
 
 def find_shards(source: PathLike) -> list[Shard]:
@@ -125,10 +121,11 @@ def find_shards(source: PathLike) -> list[Shard]:
     return [Shard(str(file), file.stat().st_size, file) for file in files]
 
 
-def choose_held_out(shards: list[Shard], options: ReadingOptions) -> dict[str, list[int]]:
+def choose_held_out(shards: list[Shard], options: ReadingOptions, at_least_one: bool = False) -> dict[str, list[int]]:
     """Choose documents to evaluate on, and return their entry numbers by shard index.
 
     They are sampled from the beginnings of shards spread over the source, so that a stream need not be read in full.
+    With `at_least_one`, a source with no document under 1% gives its shortest, if that is at most a tenth of it.
     """
     scanned = range(0, len(shards), len(shards) // _SHARDS_TO_SCAN + 1)
     candidates = []
@@ -140,7 +137,10 @@ def choose_held_out(shards: list[Shard], options: ReadingOptions) -> dict[str, l
             if room <= 0:
                 break
 
-    budget = _HELD_OUT_SHARE * sum(size for _, _, size in candidates)
+    total = sum(size for _, _, size in candidates)
+    budget = _HELD_OUT_SHARE * total
+    if at_least_one and candidates and (shortest := min(size for _, _, size in candidates)) <= total / 10:
+        budget = max(budget, shortest)
     chosen: dict[str, list[int]] = {}
     for at in np.random.default_rng(0).permutation(len(candidates)):
         index, number, size = candidates[at]
@@ -175,8 +175,8 @@ def _raw_document(record: Any, options: ReadingOptions, dropped: Counter[str]) -
             raise BrokenRecord(
                 "input_ids, labels and attention_mask must be lists of whole numbers, of one length."
             ) from None
-    parts = document_parts(record, options.mode, options.text_field, dropped)
-    check_size(parts)
+    parts = document_parts(record, options.mode, options.text_field, dropped, options.dialogue_format == "paired")
+    check_size(texts_in(parts))
     notify_of_ignored_columns(record, used=())
     return parts
 

@@ -1,10 +1,11 @@
 """The kinds of `DocumentStream`: a corpus of files, and a user's own iterable dataset of `input_ids` or `text`."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,10 +16,17 @@ from transformers import PreTrainedTokenizerBase
 from hf_pretrain.data.text.blocks import DocumentStream, Reader, WorkerShard
 from hf_pretrain.data.text.documents import Document, read_documents
 from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, take_batch
-from hf_pretrain.data.text.tokenizing import Encoder, encode_texts, is_raw_text, texts_of
-from hf_pretrain.errors import notify_once
+from hf_pretrain.data.text.tokenizing import (
+    DEFAULT_LABELING,
+    Encoder,
+    Labeling,
+    LengthFilter,
+    encode_examples,
+    is_raw_text,
+)
+from hf_pretrain.errors import InputError, notify_once
 
-_Decoder = Callable[[list[Any]], list[Document]]
+_Decoder = Callable[[list[Any], Counter[str]], list[Document]]
 
 _DOCUMENTS_AT_ONCE = 16
 _CHARACTERS_AT_ONCE = 1 << 16
@@ -37,6 +45,19 @@ class CorpusStream(IterableDataset, DocumentStream):
     options: ReadingOptions
     encoder: Encoder
     digest: str
+    older_readings: Callable[[], Iterable["CorpusStream"]] | None = None
+    """Yields the stream with paired dialogues and no start token."""
+
+    @property
+    def start_token_id(self) -> int | None:
+        return self.encoder.start_token_id
+
+    def as_recorded(self, digest: Any) -> "CorpusStream":
+        """Return the older reading that has the `digest` that a run recorded, or else `self`."""
+        if digest != self.digest and self.older_readings is not None:
+            with contextlib.suppress(InputError):  # No run can have begun with a reading that fails.
+                return next((older for older in self.older_readings() if older.digest == digest), self)
+        return self
 
     def reader(self, worker_shard: WorkerShard, seed: int | None, epoch: int, cursor: Any = None) -> Reader:
         return _Mixture(self, worker_shard, seed, epoch, cursor)
@@ -52,14 +73,18 @@ class CorpusStream(IterableDataset, DocumentStream):
 
 
 def as_stream(
-    dataset: Any, tokenizer: PreTrainedTokenizerBase | None, split: bool = True, legacy: bool = False
+    dataset: Any,
+    tokenizer: PreTrainedTokenizerBase | None,
+    split: bool = True,
+    legacy: bool = False,
+    labeling: Labeling = DEFAULT_LABELING,
 ) -> DocumentStream:
     """Return an iterable dataset as a `DocumentStream`. `split` and `legacy` are as in `Documents`."""
     import datasets
 
     if isinstance(dataset, DocumentStream):
         return dataset.with_legacy_reading() if legacy else dataset
-    decode = functools.partial(_decode, tokenizer, split, legacy)
+    decode = functools.partial(_decode, Encoder(tokenizer, LengthFilter(), legacy, labeling), split)
     if isinstance(dataset, datasets.IterableDataset):
         if buffered := _has_shuffle_buffer(dataset._ex_iterable):
             notify_once(
@@ -164,11 +189,11 @@ def _has_shuffle_buffer(stage: Any) -> bool:
     return isinstance(stage, BufferShuffledExamplesIterable) or any(map(_has_shuffle_buffer, earlier))
 
 
-def _decode(tokenizer: PreTrainedTokenizerBase | None, split: bool, legacy: bool, batch: list[Any]) -> list[Document]:
-    """Turn a batch of examples into documents, tokenizing them if they are text."""
-    if is_raw_text(batch[0], tokenizer):
-        batch = [{"input_ids": ids} for ids in encode_texts(texts_of(batch), tokenizer, legacy)]
-    return read_documents(batch, split, legacy)
+def _decode(encoder: Encoder, split: bool, batch: list[Any], dropped: Counter[str]) -> list[Document]:
+    """Turn a batch of examples into documents, tokenizing them if they are text or chats."""
+    if is_raw_text(batch[0], encoder.tokenizer):
+        batch = [document._asdict() for document in encode_examples(batch, encoder, dropped)]
+    return read_documents(batch, split, encoder.legacy)
 
 
 @dataclass
@@ -228,6 +253,6 @@ class _ExampleReader(Reader):
     def __iter__(self) -> Iterator[list[Document]]:
         while batch := list(itertools.islice(self.examples, _DOCUMENTS_AT_ONCE)):
             self.count += len(batch)
-            documents = self.decode(batch)
+            documents = self.decode(batch, self.dropped)
             self.dropped["empty_documents"] += sum(not len(document.input_ids) for document in documents)
             yield documents

@@ -7,19 +7,26 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from hf_pretrain.data.text.columns import LEGACY_NOTICE, Example, notify_of_ignored_columns
+from hf_pretrain.data.rows import IGNORED_LABEL, describe_dropped
+from hf_pretrain.data.text.chat_encoding import ChatEncoder
+from hf_pretrain.data.text.chats import CHAT_LAYOUTS, Chat
+from hf_pretrain.data.text.columns import LEGACY_NOTICE, notify_of_ignored_columns
 from hf_pretrain.data.text.documents import Document, Documents, documents_in, notify_of_ignored_arrow_columns
+from hf_pretrain.data.text.records import BrokenRecord, without_nested_nulls
 from hf_pretrain.data.text.shards import Raw
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.formats.start_token import missing_start
 
 Tag = TypeVar("Tag")
 Result = TypeVar("Result")
 
+_CHAT_COLUMNS = ("messages", "conversations")
+_CHATS_AT_ONCE = 1000
 _MAX_WORKERS = 32
 _ITEMS_BEFORE_POOL = 4  # Small inputs are done before starting processes would pay off.
 _CHANCE_OF_FIRST_WINDOW = 0.25
@@ -42,6 +49,17 @@ class LengthFilter:
     seed: int = 0
 
 
+class Labeling(NamedTuple):
+    """Which tokens of a text or a chat become labels. By default, all but the first."""
+
+    start_token: bool = False
+    """Start each text with `missing_start`, so that its first token is a label."""
+    assistant_only: bool = False
+
+
+DEFAULT_LABELING = Labeling()
+
+
 @dataclass(frozen=True)
 class Encoder:
     """Tokenizes and filters batches of raw documents. It can be pickled, to run in other processes."""
@@ -50,11 +68,18 @@ class Encoder:
     length_filter: LengthFilter
     legacy: bool = False
     """Ignore loss masks and boundaries and keep a repeated BOS, to resume a run that began that way."""
+    labeling: Labeling = DEFAULT_LABELING
+    skip_refused_chats: bool = False
+
+    @property
+    def start_token_id(self) -> int | None:
+        """The id that is put before each text, beyond what the tokenizer adds."""
+        return missing_start(self.tokenizer) if self.labeling.start_token else None
 
     def __call__(self, batch: Sequence[Raw], epoch: int = 0) -> tuple[list[Document], Counter[str]]:
         """Return the documents that are kept, and the counts of what was dropped."""
         kept, dropped = [], Counter[str]()
-        for document in self._documents(batch):
+        for document in self._documents(batch, dropped):
             length = len(document.input_ids)
             if length < self.length_filter.min_tokens:
                 dropped.update(short_documents=1, short_document_tokens=length)
@@ -65,19 +90,45 @@ class Encoder:
                 kept.append(document)
         return kept, dropped
 
-    def _documents(self, batch: Sequence[Raw]) -> Iterator[Document]:
-        """Yield the batch's documents in order, tokenizing all of its text in one call."""
-        texts = [part for raw in batch if not isinstance(raw, Example) for part in raw]
-        parts = iter(encode_texts(texts, self.tokenizer, self.legacy) if texts else ())
+    def _documents(self, batch: Sequence[Raw], dropped: Counter[str]) -> Iterator[Document]:
+        """Yield the batch's documents in order, tokenizing all of its plain text in one call."""
+        texts, start = [part for raw in batch if isinstance(raw, list) for part in raw], self.start_token_id
+        has_chats = any(isinstance(raw, Chat) for raw in batch)
+        parts = iter(encode_texts(texts, self.tokenizer, self.legacy) if texts or has_chats else ())
+        if texts and self.labeling.assistant_only:
+            notify_once("assistant_only applies to chats. Plain text is trained on in full.")
+        if has_chats:
+            encode_chat = ChatEncoder(self.tokenizer, start, self.labeling.assistant_only)
         for raw in batch:
-            if not isinstance(raw, Example):
+            if isinstance(raw, list):
                 ids = np.concatenate([np.array(part, dtype=np.int32) for part in itertools.islice(parts, len(raw))])
+                if start is not None and ids[0] != start:
+                    ids = np.insert(ids, 0, start)
                 yield Document(ids, ids)
+            elif isinstance(raw, Chat):
+                yield from self._chat(encode_chat, raw, dropped)
             elif self.legacy and raw.has_masks_or_boundaries:
                 notify_once(LEGACY_NOTICE)
                 yield Document(raw.input_ids, raw.labels)
             else:
                 yield from documents_in(raw)
+
+    def _chat(self, encode: ChatEncoder, chat: Chat, dropped: Counter[str]) -> Iterator[Document]:
+        """Yield the chat's document, or count why it has none."""
+        if not chat.messages:
+            dropped["empty_documents"] += 1
+            return
+        try:
+            document = encode(chat, dropped)
+        except BrokenRecord as fault:
+            if not self.skip_refused_chats:
+                raise InputError(f"{fault} Fix it, use another template, or pass --skip_broken_lines.") from None
+            dropped["refused_chats"] += 1
+            return
+        if (document.labels == IGNORED_LABEL).all():
+            dropped["unanswered_chats"] += 1
+        else:
+            yield document
 
     def _window(self, document: Document, epoch: int) -> Document:
         """Cut a long document down to `max_length` tokens."""
@@ -120,36 +171,80 @@ def texts_of(examples: Iterable[Mapping[str, Any]]) -> list[Any]:
 
 
 def is_raw_text(example: Any, tokenizer: PreTrainedTokenizerBase | None) -> bool:
-    """Return whether an example has `text` and no `input_ids`. If so, there must be a tokenizer."""
-    if not isinstance(example, Mapping) or "input_ids" in example or "text" not in example:
+    """Return whether an example has `text` or a chat, and no `input_ids`. If so, there must be a tokenizer."""
+    if not isinstance(example, Mapping) or "input_ids" in example:
+        return False
+    if (column := next((name for name in ("text", *_CHAT_COLUMNS) if name in example), None)) is None:
         return False
     if tokenizer is None:
-        raise InputError("The dataset has `text` but no `input_ids`. Pass a tokenizer as `processing_class`.")
+        raise InputError(f"The dataset has `{column}` but no `input_ids`. Pass a tokenizer as `processing_class`.")
     return True
 
 
+def encode_examples(examples: Sequence[Mapping[str, Any]], encoder: Encoder, dropped: Counter[str]) -> list[Document]:
+    """Tokenize a dataset's examples. One with both `text` and a chat is read as text, unless `assistant_only`."""
+    batch: list[Raw] = []
+    for example in examples:
+        column = next((name for name in _CHAT_COLUMNS if example.get(name) is not None), None)
+        if column is None or (example.get("text") is not None and not encoder.labeling.assistant_only):
+            batch.append(texts_of([example]))
+            continue
+        notify_of_ignored_columns(example, used=())
+        try:
+            batch.append(CHAT_LAYOUTS[column,](without_nested_nulls(example), dropped))
+        except BrokenRecord as fault:
+            raise InputError(f"In a chat of the dataset, {fault}") from None
+    documents, counts = encoder(batch)
+    dropped.update(counts)
+    return documents
+
+
 def as_documents(
-    dataset: Any, tokenizer: PreTrainedTokenizerBase | None, split: bool = True, legacy: bool = False
+    dataset: Any,
+    tokenizer: PreTrainedTokenizerBase | None,
+    split: bool = True,
+    legacy: bool = False,
+    labeling: Labeling = DEFAULT_LABELING,
 ) -> Documents:
-    """Return a map-style dataset as `Documents`, tokenizing its `text` if it has no `input_ids`."""
-    from datasets import Dataset, DatasetDict
+    """Return a map-style dataset as `Documents`, tokenizing its `text` or chats if it has no `input_ids`."""
+    from datasets import DatasetDict
 
     if isinstance(dataset, Documents):
         return dataset
     if isinstance(dataset, DatasetDict):
         raise InputError(f"The dataset has the splits {list(dataset)}. Pass one of them.")
     if len(dataset) and is_raw_text(dataset[0], tokenizer):
-        if not isinstance(dataset, Dataset) or dataset.format["type"] == "custom":
-            dataset = Dataset.from_dict({"text": texts_of(dataset[index] for index in range(len(dataset)))})
-        notify_of_ignored_arrow_columns(dataset, used=["text"])
-        dataset = dataset.with_format(None).map(
-            lambda texts: {"input_ids": encode_texts(texts, tokenizer, legacy)},
-            input_columns="text",
-            remove_columns=dataset.column_names,
-            batched=True,
-            desc="Tokenizing",
-        )
+        encoder = Encoder(tokenizer, LengthFilter(), legacy, labeling)
+        has_chats = any(name in dataset[0] for name in _CHAT_COLUMNS)
+        dataset = _tokenize_chats(dataset, encoder) if has_chats else _tokenize_texts(dataset, encoder)
     return Documents(dataset, split=split, legacy=legacy)
+
+
+def _tokenize_texts(dataset: Any, encoder: Encoder) -> Any:
+    """Return a dataset of `input_ids`, through the cache of `datasets`."""
+    from datasets import Dataset
+
+    if not isinstance(dataset, Dataset) or dataset.format["type"] == "custom":
+        dataset = Dataset.from_dict({"text": texts_of(dataset[index] for index in range(len(dataset)))})
+    notify_of_ignored_arrow_columns(dataset, used=["text"])
+    return dataset.with_format(None).map(
+        lambda texts: {"input_ids": [document.input_ids for document in encoder([[text] for text in texts])[0]]},
+        input_columns="text",
+        remove_columns=dataset.column_names,
+        batched=True,
+        desc="Tokenizing",
+    )
+
+
+def _tokenize_chats(dataset: Any, encoder: Encoder) -> list[dict[str, np.ndarray]]:
+    """Return examples of `input_ids` and `labels`, in memory, and say what the template left out."""
+    dropped, examples = Counter[str](), []
+    for start in range(0, len(dataset), _CHATS_AT_ONCE):
+        batch = [dataset[index] for index in range(start, min(start + _CHATS_AT_ONCE, len(dataset)))]
+        examples += [document._asdict() for document in encode_examples(batch, encoder, dropped)]
+    if what := describe_dropped(dropped):
+        notify_once(f"A dataset of {len(dataset):,} chats: left out {what}.")
+    return examples
 
 
 def map_in_order(

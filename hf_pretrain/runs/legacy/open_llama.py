@@ -49,7 +49,13 @@ _TRANSLATED = (
     *("data.data", "data.pad_to_max", "data.sequence_sample_mode", "data.concat_multiple_sequence"),
     *("train.num_training_steps", "train.num_warmup_steps", "train.ckpt", "project_name"),
 )
-_FIXED_BY_THE_ORIGINAL = {"streaming": True, "lr_scheduler_type": "cosine", "adam_beta1": 0.9, "adam_beta2": 0.95}
+_FIXED_BY_THE_ORIGINAL = {
+    "streaming": True,
+    "dialogue_format": "paired",
+    "lr_scheduler_type": "cosine",
+    "adam_beta1": 0.9,
+    "adam_beta2": 0.95,
+}
 
 
 def original_settings(chosen: Mapping[str, Any]) -> dict[str, Setting]:

@@ -74,7 +74,7 @@ def test_a_folder_mixes_layouts_and_ignores_strays(tmp_path, caplog):
     assert decoded(Corpus([tmp_path, tmp_path / "1.jsonl"]).tokenize(TOKENIZER)) == [
         "a\nb<eos>",
         "1<eos>",
-        "user:Q\nsystem:A<eos>" * 2,
+        "user:Q\nassistant:A<eos>" * 2,
     ]
     assert "skipping 3 files" in caplog.text
     assert "left out 1 empty documents" in caplog.text

@@ -2,7 +2,8 @@ from collections import Counter
 
 import pytest
 
-from hf_pretrain.data.text.layouts import BrokenRecord, document_parts
+from hf_pretrain.data.text.layouts import document_parts
+from hf_pretrain.data.text.records import BrokenRecord
 
 TURN = "user:Q\nsystem:A"
 
@@ -53,7 +54,7 @@ def said(*pairs, keys=("from", "value")):
 )
 def test_layouts(record, parts, unpaired):
     dropped = Counter()
-    assert document_parts(record, "auto", None, dropped) == parts
+    assert document_parts(record, "auto", None, dropped, paired=True) == parts
     assert dropped["unpaired_messages"] == unpaired
     assert dropped["escaped_newlines"] == sum(
         str(value).count("\\n") for value in record.values() if isinstance(value, str)
