@@ -6,6 +6,7 @@ import json
 import math
 import sys
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -46,6 +47,7 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
     """Return the figures of each source and of all together."""
     from hf_pretrain.data.text import Corpus
     from hf_pretrain.runs.scoring import Scorer, summarize, window_length
+    from hf_pretrain.runs.text import with_template
 
     check_range("batch_size", args.batch_size, at_least=1)
     device = find_device(args.device)
@@ -57,7 +59,10 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
     if tokenizer is None:
         raise InputError(f"{args.model}: has no tokenizer. Name the model's own with --tokenizer_path.")
     max_length = window_length(model, args.max_length)
-    sources = {path: corpus.tokenize(tokenizer) for path, corpus in corpora.items()}
+    if args.chat_template:
+        tokenizer = with_template(tokenizer, Path(args.chat_template).expanduser())
+    labeling = {"start_token": args.start_token, "assistant_only": args.assistant_only}
+    sources = {path: corpus.tokenize(tokenizer, **labeling) for path, corpus in corpora.items()}
 
     scorer = Scorer(model.to(device), tokenizer, max_length, args.batch_size)
     figures, total = {}, Counter[str]()

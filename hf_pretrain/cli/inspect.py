@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hf_pretrain.cli._documents import add_data_arguments, boolean, printable, reading_keywords
+from hf_pretrain.cli._documents import LABELING, SWITCH, add_data_arguments, printable, reading_keywords
 from hf_pretrain.errors import InputError, check_range
 from hf_pretrain.formats import load_pretrained
 from hf_pretrain.formats.adapters import is_adapter
 from hf_pretrain.formats.tokenizers import load_tokenizer
 
-_SWITCH: dict[str, Any] = {"type": boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
 _RECIPE_OPTIONS = ("data", "data_weights", "max_length", "min_tokens", "long_documents", "isolate_documents")
 
 
@@ -25,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch_size", type=int, default=8, help="rows in a step, over all processes and passes (default: 8)")
     add("--max_length", type=int, default=256, help="tokens in each packed row (default: 256)")
     add("--seed", type=int, default=42, help="the run's data_seed, or else its seed (default: 42)")
-    add("--hold_out", default=True, help="false if the run has --eval_data or no evaluation (default: true)", **_SWITCH)
-    add("--isolate_documents", default=True, help="keep packed documents apart (default: true)", **_SWITCH)
+    add("--hold_out", default=True, help="false if the run has --eval_data or no evaluation (default: true)", **SWITCH)
+    add("--isolate_documents", default=True, help="keep packed documents apart (default: true)", **SWITCH)
     add("--data_weights", type=float, nargs="+", metavar="SHARE", help="share of the tokens for each source in --data")
     add("--min_tokens", type=int, default=0, help="drop documents with fewer tokens than this (default: 0)")
     add(
@@ -74,7 +73,8 @@ def training_rows(args: argparse.Namespace, tokenizer: Any) -> Any:
     from hf_pretrain.data.text.packing import PackingCollator
     from hf_pretrain.runs.text import DecoderOptions, load_documents
 
-    options = DecoderOptions(**{name: getattr(args, name) for name in _RECIPE_OPTIONS}, **reading_keywords(args))
+    flags = {name: getattr(args, name) for name in (*_RECIPE_OPTIONS, *LABELING)}
+    options = DecoderOptions(**flags, **reading_keywords(args))
     with tempfile.TemporaryDirectory() as empty:
         evaluation = "epoch" if args.hold_out else "no"
         training = TrainingArguments(empty, use_cpu=True, seed=args.seed, eval_strategy=evaluation)

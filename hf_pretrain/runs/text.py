@@ -141,7 +141,7 @@ def load_documents(
         notify_once(f"vocab_size={options.vocab_size} is ignored: the tokenizer has {len(tokenizer)} tokens.")
 
     if options.chat_template:
-        tokenizer = _with_template(tokenizer, Path(options.chat_template).expanduser())
+        tokenizer = with_template(tokenizer, Path(options.chat_template).expanduser())
 
     cutting = () if options.long_documents == "keep" else (options.long_documents, options.max_length, data_seed(args))
     prepare = corpus.stream if options.streaming else corpus.tokenize
@@ -173,7 +173,7 @@ def _began_before_chat_templates(settings: Mapping[str, Any]) -> bool:
     return "start_token" not in settings and "labeling" not in settings
 
 
-def _with_template(tokenizer: PreTrainedTokenizerBase, path: Path) -> PreTrainedTokenizerBase:
+def with_template(tokenizer: PreTrainedTokenizerBase, path: Path) -> PreTrainedTokenizerBase:
     """Return a copy of the tokenizer with the chat template in this file. The template is saved with the model."""
     if not path.is_file():
         raise InputError(f"{path}: no such file. Give --chat_template a Jinja file.")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, TokenizersBackend, TrainingArguments
 
 from hf_pretrain import CausalLMTrainer, CharTokenizer, Rwkv4Config, Rwkv4ForCausalLM
@@ -26,7 +26,6 @@ def files(tmp_path, monkeypatch):
     vocabulary = ["<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     raw = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary)}, []))
     raw.pre_tokenizer, raw.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    raw.post_processor = processors.TemplateProcessing("<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)])
     TokenizersBackend(tokenizer_object=raw, eos_token="<|endoftext|>").save_pretrained("model")
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -73,7 +72,7 @@ def test_evaluate_agrees_with_the_trainer_which_logs_each_source_in_one_entry(ru
     model, tokenizer = load_pretrained("model")
     args = TrainingArguments("out", use_cpu=True, per_device_eval_batch_size=3)
     trainer = CausalLMTrainer(model, args, processing_class=tokenizer, max_length=128)
-    trainer.evaluate(Corpus(list(TEXTS)).tokenize(tokenizer))
+    trainer.evaluate(Corpus(list(TEXTS)).tokenize(tokenizer, start_token=True))
     (entry,) = trainer.state.log_history
     for name in "loss", "perplexity", "bits_per_byte":
         assert entry[f"eval_{name}"] == pytest.approx(results["total"][name], rel=1e-5)
@@ -121,6 +120,18 @@ def test_inspect_marks_what_counts_and_escapes_control_characters(run):
         r'    + "a\x1b[2J\x9b\u202e\n\\né<|endoftext|>"',
         "  padding: 3 tokens",
     ]
+
+
+def test_both_commands_take_the_chat_options(run):
+    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
+    Path("chat.jsonl").write_text(json.dumps({"messages": turns}))
+    Path("chat.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}:{% if m.role == 'assistant' %}{% generation %}{{ m.content + eos_token }}"
+        "{% endgeneration %}{% else %}{{ m.content }};{% endif %}{% endfor %}"
+    )
+    flags = "model --data chat.jsonl --chat_template chat.jinja --assistant_only --max_length 40"
+    assert re.findall(r"(?m)^    \+ (.*)", run(f"inspect {flags}")) == ['"Hi<|endoftext|>"']
+    assert json.loads(run(f"evaluate {flags} --json"))["total"]["tokens"] == 3
 
 
 def history(steps, tokens):
