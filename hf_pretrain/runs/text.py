@@ -15,11 +15,11 @@ from transformers.hf_argparser import HfArg
 from hf_pretrain.data.rows import data_seed
 from hf_pretrain.data.text import Corpus, LengthFilter, demo_text, notify_of_overlap
 from hf_pretrain.data.text.columns import PAIRED_NOTICE
-from hf_pretrain.data.text.shards import ReadingOptions
 from hf_pretrain.distributed.processes import first_process_first
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.checkpoints import Manifest
+from hf_pretrain.files.reading_options import ReadingOptions
 from hf_pretrain.files.text import read_chunks
 from hf_pretrain.formats.sentencepiece_training import train_sentencepiece
 from hf_pretrain.formats.tokenizers import load_tokenizer
@@ -28,12 +28,17 @@ from hf_pretrain.runs.budget import BudgetOptions
 from hf_pretrain.runs.folder import has_saved_results
 from hf_pretrain.runs.record import earlier_record
 
-_READING = tuple(field.name for field in dataclasses.fields(ReadingOptions))
+_READING = {field.name: field for field in dataclasses.fields(ReadingOptions)}
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 # Ends the recorded digest of the data, unless the run began before there were start tokens and chat templates.
 _READING_MARK = "-2"
 
 TokenizerTrainer = Callable[[Iterable[str], int], PreTrainedTokenizerBase]
+
+
+def _reading_flag(name: str) -> Any:
+    """Declare one of the `ReadingOptions` as a recipe's flag, with its default and its help."""
+    return HfArg(default=_READING[name].default, help=_READING[name].metadata["help"])
 
 
 @dataclass
@@ -44,13 +49,11 @@ class DecoderOptions(BudgetOptions):
     data_weights: list[float] | None = HfArg(default=None, help="Share of the tokens for each source in --data.")
     eval_data: list[str] | None = HfArg(default=None, help="Evaluation data. By default, under 1%% of --data.")
     streaming: bool = HfArg(default=False, help="Tokenize while training, uncached. Needs --max_tokens or --max_steps.")
-    encoding: str | None = HfArg(default=None, help="Text encoding, if not UTF-8 or UTF-16, such as gb18030.")
-    text_unit: Literal["line", "file"] = HfArg(default="line", help="What counts as one document in a text file.")
-    text_field: str | None = HfArg(default=None, help="Record field that holds the text, if no known layout fits.")
-    mode: Literal["auto", "pretrain", "instruct"] = HfArg(
-        default="auto", help="Record layouts to accept: plain documents, instructions and dialogues, or both (auto)."
-    )
-    skip_broken_lines: bool = HfArg(default=False, help="Skip and count unreadable lines instead of stopping.")
+    encoding: str | None = _reading_flag("encoding")
+    text_unit: Literal["line", "file"] = _reading_flag("text_unit")
+    text_field: str | None = _reading_flag("text_field")
+    mode: Literal["auto", "pretrain", "instruct"] = _reading_flag("mode")
+    skip_broken_lines: bool = _reading_flag("skip_broken_lines")
     min_tokens: int = HfArg(default=0, help="Drop documents with fewer tokens than this, EOS included.")
     long_documents: Literal["keep", "truncate", "sample"] = HfArg(
         default="keep", help="For a document over --max_length, use all of it, its start, or a random window."
