@@ -149,7 +149,7 @@ def load_documents(
     cutting = () if options.long_documents == "keep" else (options.long_documents, options.max_length, data_seed(args))
     prepare = corpus.stream if options.streaming else corpus.tokenize
     start_token = not is_older if options.start_token is None else options.start_token
-    labeling = {"start_token": start_token, "assistant_only": options.assistant_only}
+    labeling: dict[str, Any] = {"start_token": start_token, "assistant_only": options.assistant_only}
     train: Any = prepare(tokenizer, LengthFilter(options.min_tokens, *cutting), **labeling)
     if earlier is not None and is_older:
         train = train.as_recorded(earlier.get("data"))

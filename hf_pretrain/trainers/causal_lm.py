@@ -124,8 +124,8 @@ class CausalLMTrainer(BaseTrainer):
         dataset = self.train_dataset
         tokenizes = any(self._labeling) and isinstance(self._given_collator, PackingCollator | None)
         if tokenizes and not isinstance(dataset, Documents | CorpusStream | Rows):
-            first = next(iter(dataset), None)
-            if is_raw_text(first, self._tokenizer):
+            first: Any = next(iter(dataset), None)
+            if is_raw_text(first, self._tokenizer) and self._tokenizer is not None:
                 is_plain = "text" in first or not self._tokenizer.chat_template
                 return missing_start(self._tokenizer) if self._labeling.start_token and is_plain else None
         if any(self._labeling):

@@ -78,7 +78,7 @@ class ChatEncoder:
         # The special tokens that a template spells are those tokens, whatever the tokenizer does in other text.
         ids, mask = self._tokenize(text, spans, split_special_tokens=False)
         for last in np.flatnonzero(np.diff([*mask, False], prepend=False) & ~np.array([*mask, False])) - 1:
-            end = self._end_of_turn(ids, last)
+            end = self._end_of_turn(ids, int(last))
             mask[last:end] = [True] * (end - last)
         if chat.messages[-1]["role"] == "assistant" and self._special.isdisjoint(ids[-3:]):
             ids, mask = [*ids, self._tokenizer.eos_token_id], [*mask, True]  # Or the model would never stop.

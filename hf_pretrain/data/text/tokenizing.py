@@ -39,7 +39,7 @@ class LengthFilter:
     """Which documents to drop or cut, by their length in tokens. By default, none.
 
     Args:
-        min_tokens: Drop shorter documents. The EOS counts.
+        min_tokens: Drop shorter documents. The EOS counts, and a start token does not.
         long_documents: For a document over `max_length`, keep all of it, its start, or a random window.
     """
 
@@ -78,11 +78,12 @@ class Encoder:
 
     def __call__(self, batch: Sequence[Raw], epoch: int = 0) -> tuple[list[Document], Counter[str]]:
         """Return the documents that are kept, and the counts of what was dropped."""
-        kept, dropped = [], Counter[str]()
+        kept, dropped, start = [], Counter[str](), [self.start_token_id]
         for document in self._documents(batch, dropped):
             length = len(document.input_ids)
-            if length < self.length_filter.min_tokens:
-                dropped.update(short_documents=1, short_document_tokens=length)
+            own_length = length - (length > 1 and document.input_ids[:1].tolist() == start)
+            if own_length < self.length_filter.min_tokens:
+                dropped.update(short_documents=1, short_document_tokens=own_length)
             elif self.length_filter.long_documents != "keep" and length > self.length_filter.max_length:
                 dropped.update(cut_tokens=length - self.length_filter.max_length)
                 kept.append(self._window(document, epoch))

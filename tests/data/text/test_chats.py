@@ -126,3 +126,15 @@ def test_a_model_taught_once_upon_writes_once_upon(tmp_path):
     for prompt in ("", "On"):
         assert generate_text(model, CHARACTERS, prompt, max_new_tokens=12, temperature=0) == "Once upon"
     assert CHARACTERS.decode(model.generate(max_new_tokens=9)[0], skip_special_tokens=True) == "Once upon"
+
+
+def test_a_model_without_a_cache_is_given_its_whole_context():
+    class Counting(GPT2LMHeadModel):
+        def forward(self, input_ids, **ignored):
+            lengths.append(input_ids.shape[1])
+            return super().forward(input_ids)
+
+    lengths, size = [], len(CHARACTERS)
+    config = GPT2Config(vocab_size=size, n_embd=8, n_layer=1, n_head=1, bos_token_id=None, eos_token_id=None)
+    generate_text(Counting(config), CHARACTERS, "ab", max_new_tokens=3, temperature=0)
+    assert lengths == [2, 3, 4]
