@@ -72,7 +72,7 @@ def read_rows(paths: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    settings = {"vocab_size": VOCAB_SIZE, "special_tokens": ["<eos>"], "initial_alphabet": alphabet}
+    settings: dict[str, Any] = {"vocab_size": VOCAB_SIZE, "special_tokens": ["<eos>"], "initial_alphabet": alphabet}
     tokenizer.train_from_iterator(training, trainers.BpeTrainer(**settings, show_progress=False))
 
     def rows(documents: list[str]) -> np.ndarray:

@@ -98,6 +98,15 @@ def settle_tensor_parallel_size(args: TrainingArguments, requested: int | None) 
     return size
 
 
+def set_learning_rate(args: TrainingArguments, rate: float) -> None:
+    """Change the peak rate, also where it has already replaced a DeepSpeed file's "auto"."""
+    args.learning_rate = rate
+    config = {} if args.deepspeed_plugin is None else args.deepspeed_plugin.deepspeed_config
+    for section, key in ("optimizer", "lr"), ("scheduler", "warmup_max_lr"):
+        if key in (values := config.get(section, {}).get("params", {})):
+            values[key] = rate
+
+
 def casts_weights(args: TrainingArguments) -> bool:
     """Whether the engine will cast the weights to the run's precision. Otherwise autocast runs over fp32 weights."""
     return args.deepspeed_plugin is not None

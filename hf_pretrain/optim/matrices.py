@@ -40,9 +40,9 @@ class Block:
 
 def muon_blocks(model: nn.Module) -> dict[nn.Parameter, list[Block]]:
     """Map each weight that Muon should update to its blocks."""
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     config = config.get_text_config() if hasattr(config, "get_text_config") else config
-    found = {}
+    found: dict[nn.Parameter, list[Block]] = {}
     for stack in _stacks_of_layers(model):
         found |= dict(_blocks_under(stack, config))
     tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
@@ -56,7 +56,7 @@ def _stacks_of_layers(module: nn.Module) -> list[nn.Module]:
     return [stack for child in module.children() for stack in _stacks_of_layers(child)]
 
 
-def _blocks_under(parent: nn.Module, config: Any) -> Iterator[tuple[Any, list[Block]]]:
+def _blocks_under(parent: Any, config: Any) -> Iterator[tuple[Any, list[Block]]]:
     if "Experts" in type(parent).__name__:
         for name, weight in parent.named_parameters(recurse=False):
             if weight.ndim == 3:

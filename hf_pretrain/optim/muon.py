@@ -218,7 +218,7 @@ def orthogonalize(matrices: Tensor, steps: int = 5) -> Tensor:
     return x.mT if is_tall else x
 
 
-def _rate_scales(model: Any, config: MuonConfig) -> dict[nn.Parameter, float]:
+def _rate_scales(model: Any, config: MuonConfig) -> dict[Tensor, float]:
     """Return the factor on the learning rate for the weights of embeddings, norms and the output layer."""
     scales = {}
     for module in model.modules():

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from hf_pretrain.distributed.launching import set_learning_rate
 from hf_pretrain.distributed.shards import full_shape
 from hf_pretrain.errors import notify_once
 from hf_pretrain.files.checkpoints import Manifest
@@ -49,8 +50,9 @@ def fit_rate(trainer: BaseTrainer, options: RecipeOptions, checkpoint: Path | No
     final = schedule.pop("final_learning_rate", None)
     if final and trainer.final_learning_rate:
         trainer.final_learning_rate = final
-    for name, value in schedule.items():
-        setattr(trainer.args, name, value)
+    if "learning_rate" in schedule:
+        set_learning_rate(trainer.args, schedule["learning_rate"])
+    trainer.args.warmup_steps = schedule.get("warmup_steps", trainer.args.warmup_steps)
 
 
 def _new_schedule(trainer: BaseTrainer, options: RecipeOptions) -> dict[str, Any]:

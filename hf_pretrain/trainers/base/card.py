@@ -14,6 +14,7 @@ from hf_pretrain.data.rows import Rows
 from hf_pretrain.formats.adapters import is_on_hub
 from hf_pretrain.hub.card import CUSTOM_CODE_TAG, Card, as_text, one_line, tables
 from hf_pretrain.models.remote_code import ConfigWithCode
+from hf_pretrain.optim.schedules import scheduler_kwargs
 from hf_pretrain.optim.settings import OptimizerSettings, describe_optimizer
 from hf_pretrain.trainers.base.checks import optimizer_name
 
@@ -102,13 +103,14 @@ def _training(trainer: Any, base: str) -> dict[str, Any]:
 def _settings(trainer: Any) -> dict[str, Any]:
     """Return the settings that really applied, which for the optimizer and its schedule need not be the arguments'."""
     args, scheduler = trainer.args, trainer.lr_scheduler
-    settings = dict(trainer.publisher.optimizer_settings or _optimizer_before_training(trainer))
+    settings = dict(trainer.publisher.training_settings or _optimizer_before_training(trainer))
     if trainer.muon:
         settings |= {f"muon_{name}": value for name, value in dataclasses.asdict(trainer.muon).items()}
     if scheduler is not None and not trainer._created_lr_scheduler:
         settings["lr_scheduler"] = type(getattr(scheduler, "scheduler", scheduler)).__name__
     else:
         settings |= {name: getattr(args, name) for name in _SCHEDULE}
+        settings["lr_scheduler_kwargs"] = scheduler_kwargs(args, trainer.state.max_steps)
         if trainer.final_learning_rate is not None:
             settings |= {"lr_scheduler_type": "exponential", "final_learning_rate": trainer.final_learning_rate}
     settings |= {name: getattr(args, name) for name in _ARGUMENTS}
@@ -116,6 +118,14 @@ def _settings(trainer: Any) -> dict[str, Any]:
         settings["precision"] = "bf16" if args.bf16 else "fp16"
     settings |= trainer.card_settings()
     return {name: getattr(value, "value", value) for name, value in settings.items()}
+
+
+def describe_training(model: Any, optimizer: Any) -> dict[str, Any]:
+    """Return the settings of the optimizer and of any LoRA. Merging an adapter discards both."""
+    settings = describe_optimizer(optimizer)
+    for config in getattr(model, "peft_config", {}).values():
+        settings |= {"lora_rank": getattr(config, "r", None), "lora_alpha": getattr(config, "lora_alpha", None)}
+    return settings
 
 
 def _optimizer_before_training(trainer: Any) -> dict[str, Any]:

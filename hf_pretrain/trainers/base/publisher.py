@@ -32,8 +32,8 @@ class Publisher:
     def __init__(self, trainer: Trainer) -> None:
         self.inputs: Mapping[str, Any] = {}
         """The files that the run reads, under their flags' names, for the card."""
-        self.optimizer_settings: Mapping[str, Any] | None = None
-        """Those of the optimizer that last trained. It may be gone by the time of the card."""
+        self.training_settings: Mapping[str, Any] | None = None
+        """Those of the optimizer and the adapter that last trained, which may be gone by the time of the card."""
         self.adapter_in_memory: Callable[[], Any] = lambda: None
         self._trainer = trainer
         self._queue, self._card_options = PushQueue(), CardOptions()

@@ -34,8 +34,9 @@ from hf_pretrain.ops.devices import upload
 from hf_pretrain.optim.muon import Muon, MuonConfig
 from hf_pretrain.optim.schedule_free import WeightSwitch
 from hf_pretrain.optim.schedules import exponential_decay, scheduler_kwargs
-from hf_pretrain.optim.settings import OptimizerSettings, describe_optimizer
+from hf_pretrain.optim.settings import OptimizerSettings
 from hf_pretrain.trainers.base import checks
+from hf_pretrain.trainers.base.card import describe_training
 from hf_pretrain.trainers.base.checkpointer import Checkpointer
 from hf_pretrain.trainers.base.flops import FlopCounter
 from hf_pretrain.trainers.base.loaders import Loaders
@@ -293,7 +294,7 @@ class BaseTrainer(Trainer):
             prepared = super()._prepare_for_training(*args, **kwargs)
         self._check_optimizer()  # A subclass or a factory may have made another.
         self._weight_switch.start(self.optimizer)
-        self.publisher.optimizer_settings = describe_optimizer(self.optimizer)
+        self.publisher.training_settings = describe_training(self._checkpointer.model, self.optimizer)
         return prepared
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:

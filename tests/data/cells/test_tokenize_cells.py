@@ -175,9 +175,9 @@ def with_array(name, values):
 MOUSE_IDS = [gene.replace("ENSG", "ENSMUSG") for gene in IDS]
 TENX = Path("sample")
 REFUSALS = {
-    "logged": (lambda: h5ad(LOGGED), {}, "X holds fractions .* normalised or log-transformed. Give raw counts"),
-    "logged loom": (lambda: loom(LOGGED), {}, "normalised"),
-    "logged raw": (lambda: h5ad(LOGGED, raw=LOGGED), {}, "normalised"),
+    "logged": (lambda: h5ad(LOGGED), {}, "X holds fractions .* normalized or log-transformed. Give raw counts"),
+    "logged loom": (lambda: loom(LOGGED), {}, "normalized"),
+    "logged raw": (lambda: h5ad(LOGGED, raw=LOGGED), {}, "normalized"),
     "scaled": (lambda: h5ad(COUNTS - 2), {"fractional_counts": True}, "which no count can be"),
     "NaN": (lambda: h5ad(np.where(COUNTS, COUNTS, np.nan)), {}, "the value nan"),
     "logged in part": (lambda: h5ad(np.vstack([COUNTS[:22], LOGGED[22:]])), {}, "cell 23: fractions"),
