@@ -165,7 +165,8 @@ def test_baichuans_original_command_line(history, caplog):
     lengths = [len(ids) + 1 for ids in AutoTokenizer.from_pretrained("saved")(LINES).input_ids]
     short = [length for length in lengths if length < 20]
     assert f"left out {len(short)} documents under min_tokens, {sum(short):,} tokens" in caplog.text
-    assert history("saved", "num_input_tokens_seen")[-1] == sum(lengths) - sum(short)
+    start_tokens = len(lengths) - len(short)
+    assert history("saved", "num_input_tokens_seen")[-1] == sum(lengths) - sum(short) + start_tokens
     assert set(history("saved", "learning_rate")) == {1e-8}
     assert "too low to pretrain with" in caplog.text
     assert Path("saved/checkpoint-3").is_dir()

@@ -50,7 +50,14 @@ class CorpusStream(IterableDataset, DocumentStream):
 
     @property
     def start_token_id(self) -> int | None:
-        return self.encoder.start_token_id
+        """The token that is put before each text, if the first document of any source begins with it."""
+        if (start := self.encoder.start_token_id) is None:
+            return None
+        sources = (
+            (raw for shard in shards for _, raw in shard.read(self.options, Counter())) for shards in self.sources
+        )
+        firsts, _ = self.encoder([raw for source in sources for raw in itertools.islice(source, 1)])
+        return start if any(document.input_ids[0] == start for document in firsts) else None
 
     def as_recorded(self, digest: Any) -> "CorpusStream":
         """Return the older reading that has the `digest` that a run recorded, or else `self`."""

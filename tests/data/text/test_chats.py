@@ -138,3 +138,9 @@ def test_a_model_without_a_cache_is_given_its_whole_context():
     config = GPT2Config(vocab_size=size, n_embd=8, n_layer=1, n_head=1, bos_token_id=None, eos_token_id=None)
     generate_text(Counting(config), CHARACTERS, "ab", max_new_tokens=3, temperature=0)
     assert lengths == [2, 3, 4]
+
+
+@pytest.mark.parametrize("method", ["tokenize", "stream"])
+def test_prompts_get_a_start_token_only_if_documents_did(tmp_path, method):
+    for record, start in [({"text": "a"}, CHARACTERS.eos_token_id), ({"input_ids": [9, 8]}, None)]:
+        assert getattr(Corpus(write(tmp_path, record)), method)(CHARACTERS, start_token=True).start_token_id == start
