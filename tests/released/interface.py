@@ -101,7 +101,8 @@ def parameters(value):
         if parameter.kind is parameter.KEYWORD_ONLY and not any(each.startswith("*") for each in written):
             written.append("*")
         if name not in left_out:
-            written.append(str(parameter.replace(annotation=parameter.empty)))
+            text = str(parameter.replace(annotation=parameter.empty))
+            written.append(re.sub(r"<function (\w+) at \w+>", r"\1", text))
     return written
 
 
