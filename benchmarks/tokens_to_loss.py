@@ -119,7 +119,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.tokens_to_loss", description=__doc__)
     parser.add_argument("data", nargs="+", help="files of documents, as a recipe's --data")
     parser.add_argument("--steps", type=int, default=256, help="of the two AdamW baselines")
-    parser.add_argument("--shares", type=float, nargs="+", default=[1 / 3, 1 / 2], help="of those steps, for Muon")
+    parser.add_argument("--shares", type=float, nargs="+", default=[1 / 3, 1 / 2, 2 / 3], help="of them, for Muon")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--sweep", action="store_true", help="run the baselines at half and twice their rates instead")
     options = parser.parse_args(argv)
