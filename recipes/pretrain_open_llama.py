@@ -19,7 +19,7 @@ PROMPTS = [
     "The oldest way to cross a river is",
     "def count_words(text):",
     "从前有一座山",
-    "user:What is a comet?\nsystem:",
+    "user:What is a comet?\n{answerer}:",
 ]
 
 
@@ -88,7 +88,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         muon=options.muon,
     )
     if options.generate_samples:
-        prompts = options.sample_prompts or PROMPTS
+        answerer = "system" if options.dialogue_format == "paired" else "assistant"
+        prompts = options.sample_prompts or [prompt.format(answerer=answerer) for prompt in PROMPTS]
         trainer.add_callback(SampleGeneration(prompts, max_new_tokens=256, repetition_penalty=2.0))
     run.train(trainer)
     run.show_sample(trainer.model, tokenizer, options.prompt)

@@ -14,7 +14,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.checkpoints import Manifest, checkpoints_in, discard, fault_of, require_resumable
-from hf_pretrain.files.resumable import OnChange, settings_that
+from hf_pretrain.files.resumable import OnChange, find_changes, settings_that
 from hf_pretrain.files.writing import read_json, write_json
 from hf_pretrain.runs.arguments import RecipeOptions
 from hf_pretrain.runs.budget import Progress
@@ -22,6 +22,7 @@ from hf_pretrain.runs.record import BranchPoint, RunRecord, digest_of_weights, s
 
 _COPYING_FOLDER = ".copying"
 _SCHEDULE_FLAGS = ("learning_rate", "final_learning_rate", "warmup_steps", "lr_scheduler_type", "lr_scheduler_kwargs")
+_ADAPTER_SETTINGS = ("lora_rank", "lora_alpha", "lora_target_modules", "use_lora")
 # A change to any other setting may change the rows, and then the parent's position in them means nothing.
 _LEAVING_ROWS_ALONE = (*settings_that(OnChange.APPLY), "bf16", "fp16", "label_smoothing_factor", "neftune_noise_alpha")
 
@@ -57,9 +58,11 @@ class Cooldown:
         if share == 0:
             raise InputError(f"{source}: its rate has decayed to 0 already. {_advice(source)}")
 
-        changes = record.changes_since(self._parent, self._options) if self._parent else {}
-        fixed = (*settings_that(OnChange.REFUSE), *self._options.architecture, *self._options.weights)
-        if listed := "; ".join(changes[name] for name in changes if name in fixed):
+        if self._parent:
+            changes = record.changes_since(self._parent, self._options)
+        else:  # The checkpoint was copied without its run's record.
+            changes = find_changes(settings, record.settings, settings_that(OnChange.CONFIRM))
+        if listed := "; ".join(changes[name] for name in changes if name in self._fixed_settings()):
             raise InputError(f"{source}: a cooldown keeps its model and optimizer ({listed}). Set that back.")
         if ignored := [name for name in changes if name in _SCHEDULE_FLAGS and name in self._options.chosen]:
             notify_once(f"A cooldown has its own schedule, and ignores {', '.join(ignored)}.")
@@ -73,6 +76,15 @@ class Cooldown:
         notify_once(f"Cooling down from {source}, {data}. The rate falls from {peak * share:.3g} to 0.")
         first_data_step = step if others else settings.get("first_data_step", 0)
         return BranchPoint(source.name, digest_of_weights(str(source)), step, tokens, peak, share, first_data_step)
+
+    def _fixed_settings(self) -> list[str]:
+        """Return the names of the settings that decide which model the checkpoint's tensors belong to."""
+        options = self._options
+        fixed = [*settings_that(OnChange.REFUSE), *options.architecture, *options.weights, *_ADAPTER_SETTINGS]
+        has_adapter = getattr(options, "lora_rank", 0) or getattr(options, "use_lora", False)
+        if has_adapter and not any(getattr(options, name) for name in options.weights):
+            fixed.append("seed")  # It draws the frozen weights, which no checkpoint holds.
+        return fixed
 
     def copy_checkpoint(self, point: BranchPoint) -> Path:
         """Make the parent's checkpoint this run's first, and return it. A crash leaves all of it, or nothing."""

@@ -79,3 +79,10 @@ def _read_flags(folder: Path) -> dict[str, Any]:
     if not (is_known and isinstance(stored.get("flags"), dict)):
         raise InputError(f"{path}: damaged, or from a newer hf_pretrain. Delete it, and repeat that run's flags.")
     return stored["flags"]
+
+
+def inherited_context(flags: Mapping[str, Any]) -> int:
+    """Return the context length of a cooldown's parent, which shorter rows must not lower. Return 0 for other runs."""
+    source = cooldown_source(flags)
+    config = (read_json(Path(source, "config.json")) if source else None) or {}
+    return config.get("max_position_embeddings") or config.get("n_positions") or 0

@@ -23,6 +23,7 @@ from hf_pretrain.formats.config_fields import build_config, own_name, value_of, 
 from hf_pretrain.formats.decoder_config import read_decoder_fields
 from hf_pretrain.formats.loading import tokenizer_beside
 from hf_pretrain.runs.arguments import Names
+from hf_pretrain.runs.flags import inherited_context
 from hf_pretrain.runs.text import DecoderOptions
 
 __all__ = ["LMOptions", "NewDecoder", "new_decoder"]
@@ -71,6 +72,7 @@ class NewDecoder:
     def __init__(self, options: LMOptions) -> None:
         if not options.model_config:
             raise InputError("There is no model to train. Give --model_config or --model_name_or_path.")
+        self._inherited_context = inherited_context(options.flags)
         self._source = options.model_config
         self._given = read_decoder_fields(options.model_config)
         config = build_config(CONFIG_MAPPING[self._given["model_type"]], self._given, "model_config")
@@ -100,6 +102,7 @@ class NewDecoder:
 
     def build(self, tokenizer: PreTrainedTokenizerBase, max_length: int) -> PreTrainedModel:
         """Return the model with random fp32 weights, for this tokenizer and for rows of `max_length` tokens."""
+        max_length = max(max_length, self._inherited_context)
         fitted = {"vocab_size": max(tokenizer.get_vocab().values()) + 1}
         fitted |= {role: getattr(tokenizer, role) for role in _ROLES if hasattr(self._config, role)}
         if (padded := self._overrides.get(own_name(self._config, "vocab_size"), 0)) > fitted["vocab_size"]:

@@ -73,7 +73,7 @@ class RunRecord:
             elif name not in (*_ABOUT_THE_COMMAND, "muon", *options.inputs, *options.incidental):
                 settings[name] = value
         if options.muon:
-            settings["optim"] = "muon"
+            settings |= {"optim": "muon", "optim_args": dataclasses.asdict(options.muon)}
         return cls(_as_json(settings | fingerprints))
 
     def changes_since(self, earlier: Self, options: "RecipeOptions") -> dict[str, str]:
@@ -125,7 +125,7 @@ def settings_in_effect(trainer: BaseTrainer, options: "RecipeOptions") -> dict[s
     if optimizer := section_of_deepspeed_file(args, "optimizer"):
         settings["optim"] = optimizer["type"]
     if trainer.muon or optimizer:
-        settings["optim_args"] = None
+        settings["optim_args"] = dataclasses.asdict(trainer.muon) if trainer.muon else None
     if scheduler := section_of_deepspeed_file(args, "scheduler"):
         settings |= {"lr_scheduler_type": scheduler["type"], "lr_scheduler_kwargs": None, "final_learning_rate": None}
     return settings

@@ -25,6 +25,7 @@ from hf_pretrain.formats.sentencepiece_training import train_sentencepiece
 from hf_pretrain.formats.tokenizers import load_tokenizer
 from hf_pretrain.runs.arguments import Names, RecipeOptions
 from hf_pretrain.runs.budget import BudgetOptions
+from hf_pretrain.runs.flags import inherited_context
 from hf_pretrain.runs.folder import has_saved_results
 from hf_pretrain.runs.record import earlier_record
 
@@ -152,9 +153,17 @@ def load_documents(
     labeling: dict[str, Any] = {"start_token": start_token, "assistant_only": options.assistant_only}
     train: Any = prepare(tokenizer, LengthFilter(options.min_tokens, *cutting), **labeling)
     if earlier is not None and is_older:
-        train = train.as_recorded(earlier.get("data"))
+        if not options.start_token and options.dialogue_format != "chat":  # Otherwise `Run` sees other data.
+            train = train.as_recorded(earlier.get("data"))
+        if options.cooldown_from and not options.dialogue_format and train.digest != earlier.get("data"):
+            notify_once("The new data is read as the parent's was. --dialogue_format chat keeps all of each dialogue.")
     else:
         train.digest, train.older_readings = train.digest + _READING_MARK, None
+    if options.assistant_only and not options.streaming and (cut := int((train.lengths > options.max_length).sum())):
+        notify_once(
+            f"{cut:,} documents are longer than a row, so their ends are trained on without what came before. "
+            f"The longest has {int(train.lengths.max()):,} tokens: raise --max_length."
+        )
     evaluation = None if held_out is None else held_out.tokenize(tokenizer, **labeling)
     if evaluation is not None and not options.eval_data:
         notify_once(f"{len(evaluation):,} documents of {evaluation.num_tokens:,} tokens are held out for evaluation.")
@@ -208,7 +217,11 @@ def new_config(
 ) -> PreTrainedConfig:
     """Return the config of a new model: `others`, overridden by the options and the tokenizer's size and ids."""
     roles = ("pad_token_id", "bos_token_id", "eos_token_id")
-    settings = {"max_position_embeddings": options.max_length, **others, "vocab_size": len(tokenizer)}
+    settings = {
+        "max_position_embeddings": max(options.max_length, inherited_context(options.flags)),
+        **others,
+        "vocab_size": len(tokenizer),
+    }
     settings |= {name: getattr(tokenizer, name) for name in roles}
     settings |= {name: getattr(options, name) for name in options.architecture}
     try:

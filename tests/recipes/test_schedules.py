@@ -231,3 +231,21 @@ def test_an_own_option_is_not_taken_for_a_checkpoints_setting():
     Path("x/run.json").write_text(json.dumps({"settings": {"momentum": 0.9}, "finished": False, "format_version": 1}))
     with pytest.raises(InputError, match=r"another run \(momentum was 0.9, now 0.5"):
         start("--momentum", "0.5")
+
+
+def test_a_cooldown_keeps_its_parents_context_adapter_and_muon_settings():
+    parent = f"{SMALL} --max_steps 6 --save_steps 3 --optim muon --optim_args momentum=0.9 --output_dir x"
+    run(parent)
+    assert read("x/run.json")["settings"]["optim_args"]["momentum"] == 0.9
+    with pytest.raises(SystemExit, match="2"):
+        run(parent.replace("0.9", "0.5"))
+    with pytest.raises(SystemExit, match="2"):
+        run("--cooldown_from x/checkpoint-3 --max_steps 1 --lora_rank 2 --output_dir c")
+    assert not Path("c/checkpoint-3").exists()
+    run("--cooldown_from x/checkpoint-3 --max_steps 1 --max_length 32 --output_dir c")
+    assert read("c/config.json")["max_position_embeddings"] == 64
+
+    shutil.copytree("x/checkpoint-3", "copied/checkpoint-3")
+    flags = f"{SMALL} --optim muon --optim_args momentum=0.9".replace("a.txt", "b.txt")
+    run(f"{flags} --cooldown_from copied/checkpoint-3 --max_steps 1 --output_dir d")
+    assert read("d/run.json")["finished"]

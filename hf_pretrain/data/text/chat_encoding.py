@@ -101,6 +101,7 @@ class ChatEncoder:
         question = [{"role": "user", "content": "?"}]
         prompt = self._try_to_render(question, [], add_generation_prompt=True)
         header, stop = prompt[_shared(prompt, self._try_to_render(question, [])) :], 0
+        closing = self._plain_closing(question)
         for index, message in enumerate(chat.messages):
             if message["role"] != "assistant":
                 continue
@@ -114,7 +115,14 @@ class ChatEncoder:
             if header.strip() and (at := text.rfind(header, stop, start)) >= 0:
                 start = at + len(header)  # The model itself writes what follows, such as an empty <think>.
             stop = len(text) - _shared(text[start:][::-1], (after if found else marked)[::-1])
+            if text.startswith(closing, stop):
+                stop += len(closing)
             yield start, max(stop, start + 1)
+
+    def _plain_closing(self, question: list[Message]) -> str:
+        """Return the text that closes an assistant's turn, or nothing if a special token does. It must be trained."""
+        closing = self._try_to_render([*question, {"role": "assistant", "content": _MARK}], []).partition(_MARK)[2]
+        return closing if self._special.isdisjoint(self._tokenize(closing, [], split_special_tokens=False)[0]) else ""
 
     def _end_of_turn(self, ids: list[int], last: int) -> int:
         """Return the index after the special token that closes a turn, given the index of the turn's last word."""

@@ -90,6 +90,7 @@ class Corpus:
             pairs = [shard.split(frozenset(chosen.get(str(index), ()))) for index, shard in enumerate(shards)]
             train._sources.append([rest for rest, _ in pairs])
             held_out._sources.append([sample for _, sample in pairs if sample.only])
+        held_out._sources = _without_repeats(held_out._sources)  # Weighted data may name a path twice.
         return train, (held_out if any(held_out._sources) else None)
 
     def tokenize(

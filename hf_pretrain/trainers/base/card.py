@@ -14,8 +14,9 @@ from hf_pretrain.data.rows import Rows
 from hf_pretrain.formats.adapters import is_on_hub
 from hf_pretrain.hub.card import CUSTOM_CODE_TAG, Card, as_text, one_line, tables
 from hf_pretrain.models.remote_code import ConfigWithCode
+from hf_pretrain.optim.muon import Muon
 from hf_pretrain.optim.schedules import scheduler_kwargs
-from hf_pretrain.optim.settings import OptimizerSettings, describe_optimizer
+from hf_pretrain.optim.settings import OptimizerSettings, describe_optimizer, innermost
 from hf_pretrain.trainers.base.checks import optimizer_name
 
 _SCHEDULE = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")
@@ -104,8 +105,6 @@ def _settings(trainer: Any) -> dict[str, Any]:
     """Return the settings that really applied, which for the optimizer and its schedule need not be the arguments'."""
     args, scheduler = trainer.args, trainer.lr_scheduler
     settings = dict(trainer.publisher.training_settings or _optimizer_before_training(trainer))
-    if trainer.muon:
-        settings |= {f"muon_{name}": value for name, value in dataclasses.asdict(trainer.muon).items()}
     if scheduler is not None and not trainer._created_lr_scheduler:
         settings["lr_scheduler"] = type(getattr(scheduler, "scheduler", scheduler)).__name__
     else:
@@ -123,6 +122,11 @@ def _settings(trainer: Any) -> dict[str, Any]:
 def describe_training(model: Any, optimizer: Any) -> dict[str, Any]:
     """Return the settings of the optimizer and of any LoRA. Merging an adapter discards both."""
     settings = describe_optimizer(optimizer)
+    if isinstance(muon := innermost(optimizer), Muon):
+        if any(group["muon"] for group in muon.param_groups):
+            settings |= {f"muon_{name}": value for name, value in dataclasses.asdict(muon.config).items()}
+        else:
+            settings["optimizer"] = "AdamW"
     for config in getattr(model, "peft_config", {}).values():
         settings |= {"lora_rank": getattr(config, "r", None), "lora_alpha": getattr(config, "lora_alpha", None)}
     return settings

@@ -75,6 +75,17 @@ def test_a_template_that_rewrites_turns_is_masked_and_its_omissions_are_counted(
         assert count in said[-1]
 
 
+def test_a_turns_closing_text_is_trained_though_it_is_no_special_token(tmp_path, bpe):
+    bpe.chat_template = (
+        "{% for m in messages %}{{ m.role + ': ' + m.content + ' [end]' }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abcd", strict=True)]
+    documents = Corpus(write(tmp_path, {"messages": turns})).tokenize(bpe, assistant_only=True)
+    (document,) = documents.read([0], [0], documents.lengths)
+    assert bpe.decode(document.labels[document.labels >= 0]) == f"b [end]d [end]{bpe.eos_token}"
+
+
 def test_a_refused_chat_stops_the_run_or_is_counted(tmp_path, bpe, said):
     bpe.chat_template = "{{ raise_exception('No.') if messages[2] else messages[0].content }}"
     path = write(tmp_path, {"messages": MESSAGES}, {"prompt": "Q", "completion": "A"})

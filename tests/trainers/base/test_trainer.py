@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from matplotlib.image import imread
+from peft import LoraConfig, get_peft_model
 from transformers import Trainer, TrainerCallback
 
 from hf_pretrain import CausalLMTrainer, InputError
@@ -92,6 +93,13 @@ def test_flops_count_only_the_experts_that_run(name, active, experts):
     routed = sum(weight.numel() for key, weight in model.named_parameters() if ".experts." in key)
     weights = model.num_parameters() - VOCAB * 16 - routed + routed * active // experts
     assert FlopCounter(model, causal=True)([3]) == 6 * weights * 3 + 6 * 2 * 16 * 9
+
+
+def test_flops_of_experts_are_counted_through_an_adapter():
+    adapted = get_peft_model(decoder("mixtral"), LoraConfig(target_modules="all-linear", r=2))
+    frozen = FlopCounter(decoder("mixtral").requires_grad_(False), causal=True)([3])
+    added = sum(weight.numel() for weight in adapted.parameters() if weight.requires_grad)
+    assert frozen < FlopCounter(adapted, causal=True)([3]) <= frozen + 6 * added * 3
 
 
 def test_flops_follow_each_layers_kind_of_attention():
