@@ -12,6 +12,7 @@ from tests.gpu.training import COMPILE_BACKEND
 DECODER = "--vocab_size 400 --hidden_size 32 --intermediate_size 64 --num_attention_heads 2 --max_length 64"
 # The recipe, the flags that shrink the preset, the real data, and the kernel that mixes tokens.
 PRESETS = {
+    "lm-125m": ("pretrain_lm", f"{DECODER} --head_dim 16", "text/binidx/wikitext.jsonl", "flash_backward"),
     "baichuan2-13b": ("pretrain_baichuan", DECODER, "text/binidx/wikitext.jsonl", "flash_backward"),
     "open-llama-13b": ("pretrain_open_llama", DECODER, "text/binidx/wikitext.jsonl", "flash_backward"),
     "rwkv-L24-D1024": (

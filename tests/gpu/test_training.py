@@ -7,7 +7,7 @@ from transformers import Trainer
 from benchmarks.gpu import llama
 from hf_pretrain import CausalLMTrainer
 from hf_pretrain.optim.muon import orthogonalize
-from tests.gpu.training import assert_resume_is_exact, assert_update_matches_cpu
+from tests.gpu.training import assert_resume_is_exact, assert_update_matches_cpu, train
 from tests.ops.wkv.definition import relative_error
 from tests.trainers.decoders import decoder, documents
 
@@ -67,5 +67,6 @@ def test_muon_iterates_in_bf16_near_the_cpus_update_and_resumes(tmp_path):
     update = orthogonalize(gradient.cuda())
     assert update.dtype == torch.bfloat16
     assert relative_error(update.float().cpu(), orthogonalize(gradient)) < 5e-2
-    resumed = assert_resume_is_exact(muon_trainer, tmp_path, bf16=True, logging_nan_inf_filter=False)
-    assert len(resumed.steps[-1].host_reads) == 1
+    assert_resume_is_exact(muon_trainer, tmp_path, bf16=True)
+    step = train(muon_trainer, tmp_path, max_steps=3, optim="adamw_torch_fused", logging_nan_inf_filter=False).steps[1]
+    assert step.waits.total() == 1, step.waits
