@@ -12,14 +12,14 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.timing import describe_machine
-from hf_pretrain.data.text.documents import Documents
 from hf_pretrain.data.text.packing import PackingPlan
+from hf_pretrain.data.text.stores import DocumentStore
 from hf_pretrain.formats.tokenizers import load_tokenizer
 from hf_pretrain.runs import parse_arguments
 from hf_pretrain.runs.text import load_documents
 
 
-def targets(documents: Documents, max_length: int) -> np.ndarray:
+def targets(documents: DocumentStore, max_length: int) -> np.ndarray:
     """Every token but the first of each piece, as in training."""
     pieces = documents.read(range(len(documents)), [0] * len(documents), documents.lengths)
     return np.concatenate([np.delete(document.input_ids, np.s_[::max_length]) for document in pieces])

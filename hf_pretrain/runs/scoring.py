@@ -11,8 +11,8 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch
-from hf_pretrain.data.text.documents import Document, Documents
 from hf_pretrain.data.text.packing import PackingCollator, PackingPlan
+from hf_pretrain.data.text.stores import Document, DocumentStore
 from hf_pretrain.data.text.tokens import TokenBytes
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.fastpaths.batches import targets_of
@@ -53,7 +53,7 @@ class Scorer:
         self._decoder = Decoder(Probe(model, model, model.device, model.dtype), lambda value: value, packed=True)
 
     @torch.no_grad()
-    def sums(self, documents: Documents) -> Counter[str]:
+    def sums(self, documents: DocumentStore) -> Counter[str]:
         """Return the number of `documents`, of scored `tokens` and of their `bytes`, and their loss in `nats`."""
         sums: Any = Counter(documents=len(documents))
         for batch in self._batches(documents):
@@ -67,7 +67,7 @@ class Scorer:
             sums.update(tokens=len(predicted), bytes=self._token_bytes.total(predicted))
         return sums
 
-    def _batches(self, documents: Documents) -> Iterator[Batch]:
+    def _batches(self, documents: DocumentStore) -> Iterator[Batch]:
         """Pack the documents. A long one is cut into windows that overlap by one token, so that none goes unscored."""
         width = self._collator.max_length
         counts = -(-np.maximum(documents.lengths - 1, 0) // (width - 1))

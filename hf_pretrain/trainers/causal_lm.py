@@ -14,9 +14,9 @@ from transformers.trainer_utils import PredictionOutput
 
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
 from hf_pretrain.data.text.document_rows import ExampleRows, example_rows_for, rows_for
-from hf_pretrain.data.text.documents import Documents
 from hf_pretrain.data.text.packing import PackingCollator
 from hf_pretrain.data.text.source_rows import SourceRows, documents_by_source
+from hf_pretrain.data.text.stores import DocumentStore
 from hf_pretrain.data.text.streams import CorpusStream
 from hf_pretrain.data.text.tokenizing import Labeling, is_raw_text
 from hf_pretrain.data.text.tokens import TokenBytes, notify_of_repeated_bos, special_ids
@@ -108,7 +108,7 @@ class CausalLMTrainer(BaseTrainer):
         if version != self._reading_version:
             self._reading_version = version
             self._loaders.forget_rows()
-        if "data" in earlier and isinstance(self.train_dataset, Documents | CorpusStream):
+        if "data" in earlier and isinstance(self.train_dataset, DocumentStore | CorpusStream):
             self.train_dataset: Any = self.train_dataset.as_recorded(earlier["data"])
         began = Labeling(*earlier.get("labeling", ())) if "data" in earlier else self._labeling
         if began != self._labeling:
@@ -123,7 +123,7 @@ class CausalLMTrainer(BaseTrainer):
         """Return the token that is put before the training texts. Say so if the options that label text are ignored."""
         dataset = self.train_dataset
         tokenizes = any(self._labeling) and isinstance(self._given_collator, PackingCollator | None)
-        if tokenizes and not isinstance(dataset, Documents | CorpusStream | Rows):
+        if tokenizes and not isinstance(dataset, DocumentStore | CorpusStream | Rows):
             first: Any = next(iter(dataset), None)
             if is_raw_text(first, self._tokenizer) and self._tokenizer is not None:
                 is_plain = "text" in first or not self._tokenizer.chat_template

@@ -28,8 +28,8 @@ from hf_pretrain.data.rows import (
     collecting_worker_notices,
     describe_dropped,
 )
-from hf_pretrain.data.text.documents import Document
 from hf_pretrain.data.text.packing import PackingCollator
+from hf_pretrain.data.text.stores import Document
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.resumable import find_changes
 

@@ -16,8 +16,8 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.rows import IGNORED_LABEL
 from hf_pretrain.data.text.chats import REASONING_FIELDS, Chat, Message
-from hf_pretrain.data.text.documents import Document
 from hf_pretrain.data.text.records import BrokenRecord
+from hf_pretrain.data.text.stores import Document
 from hf_pretrain.errors import notify_once
 from hf_pretrain.formats.start_token import added_start
 

@@ -20,8 +20,9 @@ from transformers import PreTrainedTokenizerBase
 from hf_pretrain.data.rows import describe_dropped
 from hf_pretrain.data.text.chats import Chat
 from hf_pretrain.data.text.columns import LEGACY_NOTICE, Example
-from hf_pretrain.data.text.documents import Document, Documents, open_tokens, write_tokens
+from hf_pretrain.data.text.documents import open_tokens, write_tokens
 from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, choose_held_out, find_shards, take_batch, texts_in
+from hf_pretrain.data.text.stores import Document, DocumentStore
 from hf_pretrain.data.text.streams import CorpusStream
 from hf_pretrain.data.text.tokenizing import Encoder, Labeling, LengthFilter, map_in_order
 from hf_pretrain.errors import InputError, collecting_notices, notify_once
@@ -101,7 +102,7 @@ class Corpus:
         *,
         start_token: bool = False,
         assistant_only: bool = False,
-    ) -> Documents:
+    ) -> DocumentStore:
         """Return the documents from the token cache, filling it first on `workers` processes (0: one per core).
 
         Args:
@@ -176,7 +177,7 @@ class Corpus:
 
     def _older_documents(
         self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter, workers: int
-    ) -> Iterator[Documents]:
+    ) -> Iterator[DocumentStore]:
         """Yield the documents with paired dialogues and no start token, then as `Encoder(legacy=True)` reads them."""
         paired = self._paired()
         yield paired.tokenize(tokenizer, length_filter, workers)
@@ -215,7 +216,7 @@ class Corpus:
         _replay_notices(summary)
         return summary["found"]
 
-    def _documents(self, key: Any, encoder: Encoder, workers: int) -> Documents:
+    def _documents(self, key: Any, encoder: Encoder, workers: int) -> DocumentStore:
         """Open the cache entry under `key`, writing it first if needed, and apply the sources' weights."""
         entry, summary = cache.cached(key, lambda entry: self._write(entry, encoder, workers))
         _replay_notices(summary)
@@ -262,7 +263,7 @@ class Corpus:
             while batch := take_batch(documents, _BATCH_CHARACTERS):
                 yield source, batch
 
-    def _weigh(self, documents: Documents, counts: list[int], weights: Sequence[float]) -> Documents:
+    def _weigh(self, documents: DocumentStore, counts: list[int], weights: Sequence[float]) -> DocumentStore:
         """Repeat sources until each has its share of the tokens. The largest for its weight is used exactly once."""
         sources = np.split(np.arange(len(documents)), np.cumsum(counts)[:-1])
         tokens = np.array([documents.lengths[source].sum() for source in sources])

@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerBase
 from hf_pretrain.data.rows import Batch, Rows, RowStream
 from hf_pretrain.data.text.blocks import PackedStream
 from hf_pretrain.data.text.collated import CollatedRows
-from hf_pretrain.data.text.documents import Documents
 from hf_pretrain.data.text.packing import PackingCollator, PackingPlan, Pieces
+from hf_pretrain.data.text.stores import DocumentStore
 from hf_pretrain.data.text.streams import as_stream
 from hf_pretrain.data.text.tokenizing import DEFAULT_LABELING, Labeling, as_documents
 from hf_pretrain.errors import InputError, notify_once
@@ -67,7 +67,7 @@ def example_rows_for(
 class PackedRows(Rows):
     """Packed rows that hold every token once an epoch, in a new order each epoch unless `seed` is None."""
 
-    def __init__(self, documents: Documents, collator: PackingCollator, seed: int | None) -> None:
+    def __init__(self, documents: DocumentStore, collator: PackingCollator, seed: int | None) -> None:
         self.documents, self.collator, self.seed = documents, collator, seed
         self._plan = PackingPlan(documents.lengths, collator.max_length)
         self._shuffled_epoch: int | None = None
@@ -93,7 +93,7 @@ class PackedRows(Rows):
 class ExampleRows(Rows):
     """Rows for `predict`, with one position per example. A packed batch's `example_slots` locate the examples."""
 
-    def __init__(self, documents: Documents, collator: PackingCollator) -> None:
+    def __init__(self, documents: DocumentStore, collator: PackingCollator) -> None:
         self.documents, self.collator = documents, collator
         self._firsts = np.append(documents.first_of_each_example(), len(documents))
         if longer := int((documents.lengths > collator.max_length).sum()):

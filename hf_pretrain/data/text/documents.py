@@ -1,35 +1,24 @@
 """Tokenized documents with known lengths, read from a dataset only when a row needs them, and their cache format."""
 
-import contextlib
-import copy
 import hashlib
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
 
 from hf_pretrain.data.rows import BOUNDARY_COLUMNS, LOSS_MASKS
-from hf_pretrain.data.text.columns import PAIRED_NOTICE, TOKEN_COLUMNS, Example, notify_of_ignored_columns
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.data.text.columns import TOKEN_COLUMNS, Example, notify_of_ignored_columns
+from hf_pretrain.data.text.stores import Document, DocumentStore, offsets_of
+from hf_pretrain.errors import InputError
 
 _SAMPLED_ROWS = 64
 _TOKENS = "tokens.arrow"
 
 
-class Document(NamedTuple):
-    """One document, or a piece of one. Both arrays are (tokens,), and the labels are not shifted."""
-
-    input_ids: np.ndarray
-    labels: np.ndarray
-
-    def piece(self, start: int, stop: int) -> Self:
-        return type(self)(self.input_ids[start:stop], self.labels[start:stop])
-
-
-class Documents:
+class Documents(DocumentStore):
     """The documents in a map-style dataset of `input_ids`, with their `lengths`.
 
     Plain Arrow columns give their lengths without being read. Any other dataset is read once to find them.
@@ -38,15 +27,6 @@ class Documents:
         split: Split a packed example into the documents in it.
         legacy: See `Example.read`.
     """
-
-    older_readings: Callable[[], Iterable["Documents"]] | None = None
-    """Set by `Corpus`. Yields the documents in each of the ways that earlier releases read them."""
-    notice = PAIRED_NOTICE
-    """What `as_recorded` says when it chooses this reading."""
-    start_token_id: int | None = None
-    """Set by `Corpus`. The token that it put before each text."""
-    source_sizes: dict[str, int] | None = None
-    """Set by `Corpus`. The number of consecutive documents from each of its paths."""
 
     def __init__(self, dataset: Any, digest: str | None = None, *, split: bool = True, legacy: bool = False) -> None:
         self.digest = digest
@@ -62,6 +42,7 @@ class Documents:
             parts = [self._lengths_of(dataset[index] for index in range(len(dataset)))]
         nothing = np.zeros(0, dtype=np.int64)
         self.lengths = np.concatenate([nothing, *(lengths for lengths, _ in parts)])
+        self._totals = offsets_of(self.lengths)
 
         # Each document's example, and its offset there. None as long as document n is all of example n.
         self._examples: np.ndarray | None = None
@@ -69,41 +50,19 @@ class Documents:
         if len(self.lengths) > len(dataset):
             counts = np.concatenate([np.ones_like(lengths) if counts is None else counts for lengths, counts in parts])
             self._examples = np.repeat(np.arange(len(counts)), counts)
-            starts = np.cumsum(self.lengths) - self.lengths
+            starts = self._totals[:-1]
             self._offsets = starts - starts[np.cumsum(counts) - counts][self._examples]
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    @property
-    def num_tokens(self) -> int:
-        return int(self.lengths.sum())
+    def offsets(self, start: int, stop: int) -> np.ndarray:
+        return self._totals[start : stop + 1]
 
     def first_of_each_example(self) -> np.ndarray:
-        """Return the indices of the documents that start an example."""
         return np.arange(len(self)) if self._offsets is None else np.flatnonzero(self._offsets == 0)
 
-    def select(self, indices: np.ndarray) -> Self:
-        """Return a view of the documents at these indices, which may repeat."""
-        selected = copy.copy(self)
-        selected._examples = indices if self._examples is None else self._examples[indices]
-        selected._offsets = None if self._offsets is None else self._offsets[indices]
-        selected.lengths = self.lengths[indices]
-        selected.older_readings = selected.source_sizes = None
-        return selected
-
-    def as_recorded(self, digest: Any) -> "Documents":
-        """Return the older reading that has the `digest` that a run recorded, or else `self`."""
-        if digest != self.digest and self.older_readings is not None:
-            with contextlib.suppress(InputError):  # No run can have begun with a reading that fails.
-                for older in self.older_readings():
-                    if older.digest == digest:
-                        notify_once(older.notice)
-                        return older
-        return self
-
     def read(self, indices: Collection[int], starts: Iterable[int], stops: Iterable[int]) -> list[Document]:
-        """Return the tokens from `start` to `stop` of each document."""
         if self._offsets is not None:
             offsets, lengths = self._offsets[list(indices)], self.lengths[list(indices)]
             starts, stops = offsets + list(starts), offsets + np.minimum(list(stops), lengths)

@@ -17,7 +17,8 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
-from hf_pretrain.data.text.documents import Document, Documents, open_tokens, write_tokens
+from hf_pretrain.data.text.documents import open_tokens, write_tokens
+from hf_pretrain.data.text.stores import Document, DocumentStore
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.finding import PathLike, data_suffix, find_files
@@ -32,7 +33,7 @@ _MAX_TOKENS_HELD_OUT = 1_000_000
 class TokenSequence:
     """Documents read as one sequence of tokens, or a slice of that sequence."""
 
-    def __init__(self, documents: Documents, name: str = "The data") -> None:
+    def __init__(self, documents: DocumentStore, name: str = "The data") -> None:
         self.documents = documents
         self.name = name
         self.digest = documents.digest

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch
-from hf_pretrain.data.text.documents import Document, read_documents
+from hf_pretrain.data.text.documents import read_documents
+from hf_pretrain.data.text.stores import Document
 from hf_pretrain.errors import InputError
 from hf_pretrain.models.decoder_masks import flash_boundaries
 

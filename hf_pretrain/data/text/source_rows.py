@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hf_pretrain.data.rows import Batch, Rows
-from hf_pretrain.data.text.documents import Documents
+from hf_pretrain.data.text.stores import DocumentStore
 
 
 class SourceRows(Rows):
@@ -37,9 +37,9 @@ class SourceRows(Rows):
         return batch
 
 
-def documents_by_source(dataset: Any) -> dict[str, Documents]:
+def documents_by_source(dataset: Any) -> dict[str, DocumentStore]:
     """Split a tokenized `Corpus` of several sources, by short name. Any other dataset gives an empty dict."""
-    sizes = dataset.source_sizes if isinstance(dataset, Documents) else None
+    sizes = dataset.source_sizes if isinstance(dataset, DocumentStore) else None
     if not sizes or len(sizes) == 1:
         return {}
     parts = np.split(np.arange(len(dataset)), np.cumsum(list(sizes.values()))[:-1])

@@ -14,8 +14,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.text.blocks import DocumentStream, Reader, WorkerShard
-from hf_pretrain.data.text.documents import Document, read_documents
+from hf_pretrain.data.text.documents import read_documents
 from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, take_batch
+from hf_pretrain.data.text.stores import Document
 from hf_pretrain.data.text.tokenizing import (
     DEFAULT_LABELING,
     Encoder,

@@ -16,9 +16,10 @@ from hf_pretrain.data.rows import IGNORED_LABEL, describe_dropped
 from hf_pretrain.data.text.chat_encoding import ChatEncoder
 from hf_pretrain.data.text.chats import CHAT_LAYOUTS, Chat
 from hf_pretrain.data.text.columns import LEGACY_NOTICE, notify_of_ignored_columns
-from hf_pretrain.data.text.documents import Document, Documents, documents_in, notify_of_ignored_arrow_columns
+from hf_pretrain.data.text.documents import Documents, documents_in, notify_of_ignored_arrow_columns
 from hf_pretrain.data.text.records import BrokenRecord, without_nested_nulls
 from hf_pretrain.data.text.shards import Raw
+from hf_pretrain.data.text.stores import Document, DocumentStore
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.formats.start_token import missing_start
 
@@ -206,11 +207,11 @@ def as_documents(
     split: bool = True,
     legacy: bool = False,
     labeling: Labeling = DEFAULT_LABELING,
-) -> Documents:
+) -> DocumentStore:
     """Return a map-style dataset as `Documents`, tokenizing its `text` or chats if it has no `input_ids`."""
     from datasets import DatasetDict
 
-    if isinstance(dataset, Documents):
+    if isinstance(dataset, DocumentStore):
         return dataset
     if isinstance(dataset, DatasetDict):
         raise InputError(f"The dataset has the splits {list(dataset)}. Pass one of them.")
