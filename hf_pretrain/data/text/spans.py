@@ -14,11 +14,13 @@ _BYTES_AT_ONCE = 1 << 20
 
 def has_plain_lines(path: Path, encoding: str | None) -> bool:
     """Return whether a line can be found from any byte: the file is not compressed, and a newline is the byte 10."""
-    with path.open("rb") as file:
-        head = read_head(path)
-        if file.read(len(head)) != head:
-            return False
-    return b"\n".decode(marked_encoding(head) or encoding or "utf-8", errors="ignore") == "\n"
+    head = read_head(path)
+    try:
+        with path.open("rb") as file:
+            is_compressed = not head or file.read(len(head)) != head
+        return not is_compressed and b"\n".decode(marked_encoding(head) or encoding or "utf-8", "ignore") == "\n"
+    except (OSError, LookupError):  # Reading the file reports these.
+        return False
 
 
 def whole_lines(path: Path, span: range) -> range:
