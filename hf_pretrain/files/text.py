@@ -54,14 +54,15 @@ def find_fault(text: str) -> tuple[int, str] | None:
 
 
 @contextlib.contextmanager
-def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """Open a text file for reading. A byte-order mark overrides `encoding`.
+def open_text(path: Path, encoding: str | None = None, *, span: range | None = None) -> Iterator[TextIO]:
+    """Open a text file, or a `span` of an uncompressed one's bytes. A byte-order mark overrides `encoding`.
 
     Bytes that do not decode raise nothing here, so the caller must check what it reads with `find_fault`.
     """
     try:
         encoding = _choose_encoding(read_head(path), "utf-8" if encoding is None else encoding)
-        with io.TextIOWrapper(_open_bytes(path), encoding, errors="hf_pretrain.mark") as text:
+        stream = _open_bytes(path) if span is None else _open_span(path, span)
+        with io.TextIOWrapper(stream, encoding, errors="hf_pretrain.mark") as text:
             yield text
     except OSError as error:
         if error.strerror:
@@ -91,6 +92,12 @@ def _open_bytes(path: Path) -> BinaryIO:
 
             return pyarrow.input_stream(str(path), compression=compression)
     return path.open("rb")
+
+
+def _open_span(path: Path, span: range) -> BinaryIO:
+    import pyarrow
+
+    return pyarrow.OSFile(str(path)).get_stream(span.start, len(span))
 
 
 def _choose_encoding(head: bytes, requested: str) -> str:

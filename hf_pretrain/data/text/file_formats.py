@@ -3,6 +3,7 @@
 Entries are yielded undecoded, so that skipping one (to resume, or because it is another worker's) costs little.
 """
 
+import functools
 import itertools
 import json
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hf_pretrain.data.text.records import BrokenRecord, DamagedFile, Record, without_nested_nulls
+from hf_pretrain.data.text.spans import has_plain_lines, row_groups, whole_lines
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.finding import data_suffix
 from hf_pretrain.files.guesswork import guess_encoding
@@ -28,28 +30,31 @@ class Entries(NamedTuple):
         items: The entries, with a `BrokenRecord` in place of any that could not be read.
         decode: Turns an item into a record or plain text, or None if it is blank.
         unit: What an error message calls an entry, such as "line".
+        within: Yields the items that begin in a span of the file's bytes. None if it must be read from its start.
     """
 
     items: Iterator[Any]
     decode: Callable[[Any], Record | str | None]
     unit: str
+    within: Callable[[range], Iterator[Any]] | None = None
 
 
 def read_entries(path: Path, encoding: str | None, whole_file: bool) -> Entries:
     """Return a file's entries, in the format of its suffix. With `whole_file`, a text file is a single entry."""
     suffix = data_suffix(path)
     if suffix in (".parquet", ".arrow"):
-        return Entries(_table_rows(path, suffix), _decode_row, "row")
+        within = functools.partial(_table_rows, path, suffix) if suffix == ".parquet" else None
+        return Entries(_table_rows(path, suffix), _decode_row, "row", within)
     encoding = guess_encoding(path, encoding)
     if suffix not in (".txt", ".jsonl", ".ndjson"):
         suffix = _guess_suffix(path, encoding, suffix)
     if suffix == ".json":
         return Entries(_json_array(path, encoding), as_record, "item")
     if suffix != ".txt":
-        return Entries(_lines(path, encoding), _decode_json, "line")
+        return _line_entries(path, encoding, _decode_json)
     if whole_file:
         return Entries(_entire_file(path, encoding), _decode_file, "file")
-    return Entries(_lines(path, encoding), lambda line: _checked(line).strip() or None, "line")
+    return _line_entries(path, encoding, lambda line: _checked(line).strip() or None)
 
 
 def as_record(value: Any) -> Record:
@@ -80,9 +85,14 @@ def _guess_suffix(path: Path, encoding: str | None, suffix: str) -> str:
     return guess
 
 
-def _lines(path: Path, encoding: str | None) -> Iterator[str | BrokenRecord]:
+def _line_entries(path: Path, encoding: str | None, decode: Callable[[str], Record | str | None]) -> Entries:
+    within = functools.partial(_lines, path, encoding) if has_plain_lines(path, encoding) else None
+    return Entries(_lines(path, encoding), decode, "line", within)
+
+
+def _lines(path: Path, encoding: str | None, span: range | None = None) -> Iterator[str | BrokenRecord]:
     """Yield a file's lines, without ever holding more than `LONGEST_DOCUMENT` characters of one."""
-    with open_text(path, encoding) as file:
+    with open_text(path, encoding, span=None if span is None else whole_lines(path, span)) as file:
         try:
             while line := file.readline(LONGEST_DOCUMENT + 1):
                 is_cut = len(line) > LONGEST_DOCUMENT and not line.endswith("\n")
@@ -147,7 +157,7 @@ def _decode_json(line: str) -> Record | None:
         raise BrokenRecord("nested too deeply to be a document.") from None
 
 
-def _table_rows(path: Path, suffix: str) -> Iterator[Any]:
+def _table_rows(path: Path, suffix: str, span: range | None = None) -> Iterator[Any]:
     """Yield (record batch, row index) for each row of a Parquet or Arrow file."""
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -155,7 +165,9 @@ def _table_rows(path: Path, suffix: str) -> Iterator[Any]:
     try:
         with pa.OSFile(str(path)) as file:
             if suffix == ".parquet":
-                batches = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(_ROWS_AT_ONCE)
+                table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+                groups = None if span is None else row_groups(table.metadata, file.size(), span)
+                batches = table.iter_batches(_ROWS_AT_ONCE, groups) if groups != [] else []
             else:
                 batches = pa.ipc.open_stream(file)
             for batch in batches:

@@ -44,10 +44,16 @@ class Shard:
     origin: Any
     only: frozenset[int] | None = None
     without: frozenset[int] = frozenset()
+    span: range | None = None
+    """If set, the shard holds only the entries that begin in these bytes of the file. See `is_divisible`."""
 
     def split(self, numbers: frozenset[int]) -> tuple[Self, Self]:
         """Return the shard without these entries, and the shard with only them."""
         return dataclasses.replace(self, without=numbers), dataclasses.replace(self, only=numbers)
+
+    def is_divisible(self, options: ReadingOptions) -> bool:
+        """Return whether the file's format lets a `span` of it be read alone."""
+        return self._entries(options).within is not None
 
     def stamp(self) -> Any:
         """Return a cache key that changes with the file and the selection of entries."""
@@ -63,6 +69,8 @@ class Shard:
     ) -> Iterator[tuple[int, Raw]]:
         """Yield (entry number, document) for the `wanted` entries after `after`. Count what is skipped in `dropped`."""
         entries = self._entries(options)
+        if self.span is not None and entries.within is not None:
+            entries = entries._replace(items=entries.within(self.span))
         last = None if self.only is None else max(self.only, default=0)
         for number, item in enumerate(itertools.islice(entries.items, after, last), after + 1):
             if number in self.without or (self.only is not None and number not in self.only):
