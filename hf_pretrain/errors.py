@@ -105,6 +105,17 @@ def notify_once(message: str) -> None:
         _log.held.append(message)
 
 
+@contextlib.contextmanager
+def reporting(what: str) -> Iterator[None]:
+    """Turn a failure of the block into a notice. It is for a picture, a card or another report, which no run needs."""
+    try:
+        yield
+    except Exception as error:
+        reason = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        with contextlib.suppress(OSError):  # The terminal may be what has failed.
+            notify_once(f"{what} failed, which does not stop the run ({' '.join(reason.split())}).")
+
+
 def show_notice(message: str) -> None:
     """Log a notice on a line of its own, without breaking a progress bar."""
     with tqdm.external_write_mode(sys.stderr, nolock=True):
