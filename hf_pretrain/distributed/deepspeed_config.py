@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
+from hf_pretrain.distributed.deepspeed_checkpoints import read_without_running
 from hf_pretrain.distributed.deepspeed_files import (
     DeepSpeedFile,
     check_sections,
@@ -19,6 +20,7 @@ from hf_pretrain.distributed.deepspeed_files import (
     update_old_sections,
 )
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.files.checkpoints import Manifest
 
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _PRECISIONS = ("bf16", "fp16")
@@ -110,14 +112,20 @@ def refuse_matrix_optimizer(name: str, config: dict[str, Any]) -> None:
         raise InputError(f"{name} needs whole matrices, which ZeRO cuts up. Use AdamW, or train without ZeRO.")
 
 
+def accumulation_dtype(config: dict[str, Any]) -> str | None:
+    return config.get("data_types", {}).get("grad_accum_dtype")
+
+
 def keep_accumulation_dtype(config: dict[str, Any], checkpoint: Path) -> None:
     """Have a resumed run accumulate gradients as it did. In bf16, that decides ZeRO-1's optimizer and its files."""
     file = next(checkpoint.glob("global_step*/*model_states.pt"), None)
-    if file is None or not any(config.get(name, {}).get("enabled") for name in ("bf16", "fp16")):
+    if file is None or not any(config.get(name, {}).get("enabled") for name in _PRECISIONS):
         return
-    # DeepSpeed is about to unpickle the same file in the same way. No tensor is read here.
-    saved = torch.load(file, map_location="cpu", mmap=True, weights_only=False).get("ds_config", config)
-    earlier, now = (each.get("data_types", {}).get("grad_accum_dtype") for each in (saved, config))
+    recorded, now = Manifest.read(checkpoint).settings, accumulation_dtype(config)
+    if "grad_accum_dtype" in recorded:
+        earlier = recorded["grad_accum_dtype"]
+    else:  # An older checkpoint, or the stock Trainer's.
+        earlier = accumulation_dtype(read_without_running(file).get("ds_config", config))
     if earlier != now:
         notify_once(f"Gradients go on accumulating in {earlier or 'half precision'}, as they did up to {checkpoint}.")
         config["data_types"] = config.get("data_types", {}) | {"grad_accum_dtype": earlier}

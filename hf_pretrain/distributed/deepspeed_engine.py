@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import transformers.trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hf_pretrain.distributed import deepspeed_config
+from hf_pretrain.distributed import deepspeed_checkpoints, deepspeed_config
 from hf_pretrain.distributed.deepspeed_files import tensor_parallel_size
 from hf_pretrain.distributed.engine import Engine, StateDict, TensorParallelPlanner
 from hf_pretrain.distributed.shards import gathered, is_sharded
@@ -49,7 +50,11 @@ class DeepSpeedEngine(Engine):
 
     @property
     def settings_fixed_on_resuming(self) -> tuple[str, ...]:
-        return () if self._config.get("checkpoint", {}).get("load_universal") else ("engine", "processes")
+        return ("engine",)
+
+    @property
+    def settings_to_record(self) -> dict[str, Any]:
+        return {"grad_accum_dtype": deepspeed_config.accumulation_dtype(self._config)}
 
     # Training and evaluating
 
@@ -93,15 +98,37 @@ class DeepSpeedEngine(Engine):
             trainer.deepspeed, trainer.model_wrapped = None, trainer.model
         super().reset()
 
-    def starting(self, checkpoint: Path | None) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def starting(self, checkpoint: Path | None) -> Iterator[None]:
         from deepspeed.runtime.zero.utils import ZeRORuntimeException
 
+        args = self._trainer.args
+        if args.process_index == 0:
+            deepspeed_checkpoints.remove_scratch(Path(args.output_dir))
         if checkpoint:
             deepspeed_config.keep_accumulation_dtype(self._config, checkpoint)
         # DeepSpeed checks the optimizer, the scheduler and combinations of settings only as it starts.
         rejections = AssertionError, NotImplementedError, TypeError, ValueError, ZeRORuntimeException
-        place = deepspeed_config.source_of(self._trainer.args)
-        return deepspeed_config.explaining_rejections(place, self._config, *rejections)
+        place = deepspeed_config.source_of(args)
+        with deepspeed_config.explaining_rejections(place, self._config, *rejections), self.loading():
+            yield
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Trainer has no hook between starting DeepSpeed and loading into it, so its loader is exchanged for ours."""
+        module: Any = transformers.trainer
+        stock, module.deepspeed_load_checkpoint = module.deepspeed_load_checkpoint, self._load
+        try:
+            yield
+        finally:
+            module.deepspeed_load_checkpoint = stock
+
+    def _load(self, wrapper: Any, checkpoint: str, load_module_strict: bool = True) -> None:
+        layout = deepspeed_checkpoints.Layout(self.processes.replicas, self.processes.replica_size)
+        output_dir = Path(self._trainer.args.output_dir)
+        deepspeed_checkpoints.load(wrapper, Path(checkpoint), layout, output_dir, load_module_strict)
+        if hasattr(wrapper.optimizer, "clip_grad"):  # Loading brings back the checkpoint's `max_grad_norm`.
+            wrapper.optimizer.clip_grad = wrapper.gradient_clipping()
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
