@@ -129,6 +129,16 @@ class StreamSettings:
 class RowStream(abc.ABC):
     """An endless loader for data without random access. It saves its own position in each checkpoint."""
 
+    is_elastic = False
+    """Whether `load` takes a position that another number of processes saved."""
+
+    def snapshot(self) -> "RowStream | None":
+        """Return a cheap copy whose `save` writes the present position, however far this stream goes on.
+
+        One is taken before each step, to be saved if the step's data fails. With None, such a run ends unsaved.
+        """
+        return None
+
     @abc.abstractmethod
     def start(self, settings: StreamSettings) -> None:
         """Go to the beginning of the data."""
