@@ -85,8 +85,8 @@ def _text_files(pattern: Path) -> list[Path]:
         return [pattern]
     if pattern.exists() and not pattern.is_dir():
         raise InputError(f"{pattern}: a pipe or device cannot be read twice. Save its contents to a file.")
-    matches = [path for path in matching_paths(pattern) if path == pattern or not _is_clutter(path.name)]
-    files = [file for match in matches for file in files_under(match, _is_clutter)]
+    matches = [path for path in matching_paths(pattern) if path == pattern or not is_clutter(path.name)]
+    files = [file for match in matches for file in files_under(match, is_clutter)]
     if not files:
         raise InputError(f"{pattern}: holds no files. Name a file, or a folder with data in it.")
     if unreadable := [file for file in files if not file.is_file()]:
@@ -101,5 +101,5 @@ def _text_files(pattern: Path) -> list[Path]:
     return data or files
 
 
-def _is_clutter(name: str) -> bool:
+def is_clutter(name: str) -> bool:
     return name.startswith((".", "~$")) or name.endswith("~") or name.lower() in _CLUTTER

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 
-def _flag(default: Any, text: str) -> Any:
-    return field(default=default, metadata={"help": text})
+def _flag(default: Any, text: str, kw_only: bool = False) -> Any:
+    return field(default=default, kw_only=kw_only, metadata={"help": text})
 
 
 @dataclass(frozen=True)
