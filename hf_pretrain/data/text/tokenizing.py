@@ -1,13 +1,16 @@
 """Tokenizes text into documents, both from files and from a trainer's datasets, and filters them by length."""
 
 import itertools
+import multiprocessing
 import os
+import signal
+import threading
 import zlib
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -18,7 +21,7 @@ from hf_pretrain.data.text.chats import CHAT_LAYOUTS, Chat
 from hf_pretrain.data.text.columns import LEGACY_NOTICE, notify_of_ignored_columns
 from hf_pretrain.data.text.documents import Documents, documents_in, notify_of_ignored_arrow_columns
 from hf_pretrain.data.text.records import BrokenRecord, without_nested_nulls
-from hf_pretrain.data.text.shards import Raw
+from hf_pretrain.data.text.shards import Raw, ReadingOptions
 from hf_pretrain.data.text.stores import Document, DocumentStore
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.formats.start_token import missing_start
@@ -71,6 +74,21 @@ class Encoder:
     """Ignore loss masks and boundaries and keep a repeated BOS, to resume a run that began that way."""
     labeling: Labeling = DEFAULT_LABELING
     skip_refused_chats: bool = False
+
+    @classmethod
+    def for_files(
+        cls,
+        tokenizer: PreTrainedTokenizerBase,
+        length_filter: LengthFilter,
+        options: ReadingOptions,
+        start_token: bool,
+        assistant_only: bool,
+    ) -> Self:
+        """Return the encoder of documents that are read from files with these options."""
+        if assistant_only and options.dialogue_format == "paired":
+            raise InputError("assistant_only needs chats, but dialogues are paired. Use --dialogue_format chat.")
+        labeling = Labeling(start_token and missing_start(tokenizer) is not None, assistant_only)
+        return cls(tokenizer, length_filter, labeling=labeling, skip_refused_chats=options.skip_broken_lines)
 
     @property
     def start_token_id(self) -> int | None:
@@ -251,10 +269,11 @@ def _tokenize_chats(dataset: Any, encoder: Encoder) -> list[dict[str, np.ndarray
 
 def map_in_order(
     function: Callable[[Any], Result], tagged: Iterable[tuple[Tag, Any]], workers: int = 0
-) -> Iterator[tuple[Tag, Result]]:
+) -> Generator[tuple[Tag, Result]]:
     """Yield (tag, function(item)) for each (tag, item), in order, computed on `workers` processes (0: one per core).
 
-    Unlike `Executor.map`, this reads only a little ahead, so the input may be larger than memory.
+    Unlike `Executor.map`, this reads only a little ahead, so the input may be larger than memory. The workers
+    end with this process, however it ends.
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = workers or min(cores, _MAX_WORKERS)
@@ -277,6 +296,16 @@ def _start_worker(function: Callable[[Any], Any]) -> None:
     global _function
     _function = function
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent answers it.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A trainer's handler, if inherited, would only note the signal.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """Wait on a pipe that closes when the parent ends. An orphan would wait for work forever, and keep its locks."""
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os._exit(1)
 
 
 def _call(item: Any) -> Any:
