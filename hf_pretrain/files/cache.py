@@ -1,44 +1,58 @@
 """The token cache: data is tokenized once, into files that later runs map into memory.
 
-Each entry is a folder named by a hash of its key. Its summary is written last, and marks it as complete.
+Each entry is a folder named by a hash of its key. Its summary is written last, and marks it as complete. The summary
+holds a checksum of each file, which is compared again whenever the file's size or times have changed.
 """
 
+import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from hf_pretrain.errors import InputError
-from hf_pretrain.files.writing import DISK_ERRORS, read_json_object, write_json
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.files.writing import DISK_ERRORS, flush, nearest_existing, read_json, write_json
 
 FORMAT_VERSION = 1
 _SUMMARY = "summary.json"
+_ENTRY_NAME = re.compile(r"[0-9a-f]{32}")
 
 Summary = dict[str, Any]
 
 
+class Entry(NamedTuple):
+    """What `entries` says of an entry. One that an earlier release wrote has no `kind` and no `sources`."""
+
+    path: Path
+    kind: str | None
+    size: int
+    last_used: float
+    sources: list[Path]
+    """The files that it was made from."""
+    is_complete: bool
+
+
 def cached(key: Any, build: Callable[[Path], Summary]) -> tuple[Path, Summary]:
-    """Return the entry's folder and summary. For a new key, `build` fills the folder and returns the summary.
+    """Return the entry's folder and summary. If it is new or damaged, `build` fills the folder and returns the summary.
 
     A lock makes other processes wait for the one that builds.
     """
-    from filelock import FileLock
-
     entry = _entry_of(key)
-    if not (entry / _SUMMARY).is_file():
+    summary = _summary_of(entry)
+    if summary is None or _touched_files(entry, summary):
         building = False
         try:
-            entry.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(entry.with_suffix(".lock")):
-                if not (entry / _SUMMARY).is_file():
+            with _lock_of(entry) if is_writable() or summary is None else contextlib.nullcontext():
+                if (summary := _verified_summary(entry)) is None:
                     building = True
-                    _build_entry(entry, build)
+                    summary = _build_entry(entry, key, build)
         except OSError as error:
             cause = error.strerror or str(error) or type(error).__name__
             if building and not _is_write_error(entry, error):  # Building also reads the data, perhaps over a network.
@@ -46,7 +60,53 @@ def cached(key: Any, build: Callable[[Path], Summary]) -> tuple[Path, Summary]:
             raise InputError(
                 f"{entry.parent}: cannot write the token cache: {cause}. Set HF_PRETRAIN_CACHE to a folder with room."
             ) from None
-    return entry, read_json_object(entry / _SUMMARY)
+    _note_use(entry)
+    return entry, summary
+
+
+def find(key: Any) -> tuple[Path, Summary] | None:
+    """Return the folder and the summary of the entry for `key`, if there is one. Its files are not checked."""
+    entry = _entry_of(key)
+    if (summary := _summary_of(entry)) is None:
+        return None
+    _note_use(entry)
+    return entry, summary
+
+
+def remembered(key: Any, compute: Callable[[], Summary]) -> Summary:
+    """Return what `compute` does, through the cache if it can be written."""
+    return cached(key, lambda _: compute())[1] if has(key) or is_writable() else compute()
+
+
+def entries() -> Iterator[Entry]:
+    """Yield the cache's entries. Nothing else in its folder is one."""
+    for path in sorted(root().glob("*/")):
+        if _ENTRY_NAME.fullmatch(path.name):
+            with contextlib.suppress(FileNotFoundError):  # Another process is writing or removing it.
+                summary = _summary_of(path)
+                about = (summary or {}).get("entry", {})
+                size = sum(file.stat().st_size for file in _files_in(path))
+                sources = [*map(Path, about.get("sources", ()))]
+                yield Entry(path, about.get("kind"), size, path.stat().st_mtime, sources, summary is not None)
+
+
+def remove(entry: Path) -> bool:
+    """Delete an entry, unless a process is writing it. Return whether it was deleted."""
+    from filelock import Timeout
+
+    try:
+        with _lock_of(entry).acquire(blocking=False):
+            (entry / _SUMMARY).unlink(missing_ok=True)  # First, so that what a failure leaves is not taken as complete.
+            shutil.rmtree(entry, ignore_errors=True)
+    except Timeout:
+        return False
+    except OSError as error:
+        raise InputError(f"{entry}: cannot be removed from the token cache: {error.strerror}.") from None
+    return True
+
+
+def notify_of_damage(entry: Path) -> None:
+    notify_once(f"{entry}: this entry of the token cache is damaged, so it is made again.")
 
 
 def has(key: Any) -> bool:
@@ -55,7 +115,13 @@ def has(key: Any) -> bool:
 
 
 def is_writable() -> bool:
-    return os.access(_cache_root(), os.W_OK)
+    return os.access(nearest_existing(root()), os.W_OK)
+
+
+def root() -> Path:
+    from huggingface_hub.constants import HF_HOME
+
+    return Path(os.environ.get("HF_PRETRAIN_CACHE") or Path(HF_HOME) / "hf_pretrain").expanduser()
 
 
 def file_stamps(files: Iterable[Path]) -> list[tuple[Path, int, int, int]]:
@@ -75,7 +141,7 @@ def tokenizer_stamp(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def _entry_of(key: Any) -> Path:
-    return _cache_root() / hashlib.sha256(json.dumps([FORMAT_VERSION, key], default=str).encode()).hexdigest()[:32]
+    return root() / hashlib.sha256(json.dumps([FORMAT_VERSION, key], default=str).encode()).hexdigest()[:32]
 
 
 def _is_write_error(entry: Path, error: OSError) -> bool:
@@ -85,19 +151,81 @@ def _is_write_error(entry: Path, error: OSError) -> bool:
     return error.errno in DISK_ERRORS
 
 
-def _build_entry(entry: Path, build: Callable[[Path], Summary]) -> None:
+def _note_use(entry: Path) -> None:
+    with contextlib.suppress(OSError):  # The cache may be read-only.
+        os.utime(entry)
+
+
+def _lock_of(entry: Path) -> Any:
+    from filelock import FileLock
+
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(entry.with_suffix(".lock"))
+
+
+def _build_entry(entry: Path, key: Any, build: Callable[[Path], Summary]) -> Summary:
     """Build an entry from scratch, and leave nothing of it if that fails."""
-    shutil.rmtree(entry, ignore_errors=True)
+    if entry.exists():
+        shutil.rmtree(entry)
     entry.mkdir()
     try:
         summary = {"format_version": FORMAT_VERSION, **build(entry)}
+        files = {}
+        for file in _files_in(entry):
+            flush(file)
+            files[file.relative_to(entry).as_posix()] = {"sha256": _checksum(file), "stamp": _stamp(file)}
+        summary["entry"] = {"kind": key[0], "sources": sorted(set(_paths_in(key))), "files": files}
+        write_json(entry / _SUMMARY, summary)
     except BaseException:
         shutil.rmtree(entry, ignore_errors=True)
         raise
-    write_json(entry / _SUMMARY, summary)
+    return read_json(entry / _SUMMARY)  # With lists for tuples, as a later run will see it.
 
 
-def _cache_root() -> Path:
-    from huggingface_hub.constants import HF_HOME
+def _summary_of(entry: Path) -> Summary | None:
+    summary = read_json(entry / _SUMMARY)
+    return summary if isinstance(summary, dict) else None
 
-    return Path(os.environ.get("HF_PRETRAIN_CACHE") or Path(HF_HOME) / "hf_pretrain").expanduser()
+
+def _touched_files(entry: Path, summary: Summary) -> dict[Path, dict[str, Any]]:
+    """Return the records of the files that were written, copied or removed since their checksums were compared."""
+    records = summary.get("entry", {}).get("files", {})
+    return {entry / name: record for name, record in records.items() if _stamp(entry / name) != record["stamp"]}
+
+
+def _verified_summary(entry: Path) -> Summary | None:
+    """Return the summary of an entry whose files are as they were written, and otherwise None."""
+    if not (entry / _SUMMARY).exists():
+        return None
+    summary = _summary_of(entry)
+    touched = _touched_files(entry, summary or {})
+    if summary is None or any(not f.is_file() or _checksum(f) != record["sha256"] for f, record in touched.items()):
+        notify_of_damage(entry)
+        return None
+    if touched:
+        for file, record in touched.items():
+            record["stamp"] = _stamp(file)
+        with contextlib.suppress(OSError):  # A read-only cache is compared at each start.
+            write_json(entry / _SUMMARY, summary)
+    return summary
+
+
+def _stamp(file: Path) -> list[int] | None:
+    return list(file_stamps([file])[0][1:]) if file.is_file() else None
+
+
+def _checksum(file: Path) -> str:
+    with file.open("rb") as contents:
+        return hashlib.file_digest(contents, "sha256").hexdigest()
+
+
+def _files_in(entry: Path) -> list[Path]:
+    return sorted(filter(Path.is_file, entry.rglob("*")))
+
+
+def _paths_in(key: Any) -> Iterator[str]:
+    if isinstance(key, Path):
+        yield str(key)
+    elif isinstance(key, list | tuple):
+        for part in key:
+            yield from _paths_in(part)

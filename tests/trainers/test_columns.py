@@ -1,6 +1,5 @@
 """Loss masks, packed rows and special tokens, on every route from a dataset to a batch."""
 
-import dataclasses
 import json
 import os
 
@@ -15,7 +14,6 @@ from hf_pretrain import CausalLMTrainer, InputError, PackingCollator
 from hf_pretrain.data.rows import LOSS_MASKS
 from hf_pretrain.data.text import Corpus, LengthFilter
 from hf_pretrain.data.text.tokenizing import Encoder
-from hf_pretrain.files import cache
 from tests.launch import launch, launched_arguments
 from tests.trainers.decoders import VOCAB, assert_same_weights, decoder, separate_loss, stepped
 
@@ -190,8 +188,7 @@ def test_text_starts_with_one_bos(route, trainer_for):
 
 
 def write_legacy_entry(corpus, tokenizer):
-    key = ["documents", corpus.stamp(), cache.tokenizer_stamp(tokenizer), dataclasses.astuple(LengthFilter())]
-    return corpus._documents(key, Encoder(tokenizer, LengthFilter(), legacy=True), workers=1)
+    return corpus._tokenize_sources(Encoder(tokenizer, LengthFilter(), legacy=True), workers=1)[0]
 
 
 @pytest.mark.parametrize(

@@ -13,17 +13,17 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.rows import describe_dropped
 from hf_pretrain.data.text.chats import Chat
-from hf_pretrain.data.text.columns import LEGACY_NOTICE, Example
-from hf_pretrain.data.text.documents import open_tokens, write_tokens
+from hf_pretrain.data.text.columns import LEGACY_NOTICE, PAIRED_NOTICE, Example
+from hf_pretrain.data.text.mixture import Mixture, shuffled_together
 from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, choose_held_out, find_shards, take_batch, texts_in
-from hf_pretrain.data.text.stores import Document, DocumentStore
+from hf_pretrain.data.text.stores import Document, DocumentStore, Joined
 from hf_pretrain.data.text.streams import CorpusStream
+from hf_pretrain.data.text.token_cache import cached_tokens, digest_of, open_released_entry, write_tokens
 from hf_pretrain.data.text.tokenizing import Encoder, Labeling, LengthFilter, map_in_order
 from hf_pretrain.errors import InputError, collecting_notices, notify_once
 from hf_pretrain.files import cache
@@ -110,18 +110,15 @@ class Corpus:
             assistant_only: In chats, label only the assistant's turns.
         """
         encoder = self._encoder(tokenizer, length_filter, start_token, assistant_only)
-        ending = [cache.tokenizer_stamp(tokenizer), dataclasses.astuple(length_filter)]
-        key = ["documents", self.stamp(), *ending]
-        if any(encoder.labeling):
-            documents = self._documents([*key, encoder.labeling._asdict()], encoder, workers)
-        else:
-            # An entry of an older reading is reused if that reading makes no difference.
-            paired = ["documents", [self._key(shards, "paired") for shards in self._sources], *ending]
-            if paired != key and any(map(cache.has, (paired, [*paired, _WITH_MASKS]))) and not self._has_chats():
-                key = paired
-            is_reused = cache.has(key) and not self._legacy_reading_differs(tokenizer)
-            documents = self._documents(key if is_reused else [*key, _WITH_MASKS], encoder, workers)
-        documents.older_readings = functools.partial(self._older_documents, tokenizer, length_filter, workers)
+        sources = self._tokenize_sources(encoder, workers)
+        documents = self._join(sources)
+        if self._weights is not None and len(sources) > 1:
+            mixture = Mixture(sources, self._weights)
+            mixture.start_token_id, documents = documents.start_token_id, mixture
+            shares = ", ".join(f"{name} {times:.3g}" for name, times in zip(self._names, mixture.repeats, strict=True))
+            notify_once(f"Times that each source is used in an epoch: {shares}.")
+        digests = [source.digest for source in sources]
+        documents.older_readings = functools.partial(self._older_documents, tokenizer, length_filter, workers, digests)
         return documents
 
     def stream(
@@ -176,16 +173,29 @@ class Corpus:
         yield self._paired().stream(tokenizer, length_filter)
 
     def _older_documents(
-        self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter, workers: int
+        self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter, workers: int, digests: list[str | None]
     ) -> Iterator[DocumentStore]:
-        """Yield the documents with paired dialogues and no start token, then as `Encoder(legacy=True)` reads them."""
+        """Yield the documents with paired dialogues and no start token, then as `Encoder(legacy=True)` reads them.
+
+        Args:
+            digests: Those of the sources as they are read today. A reading that has the same needs no notice.
+        """
         paired = self._paired()
-        yield paired.tokenize(tokenizer, length_filter, workers)
-        if paired._legacy_reading_differs(tokenizer):
-            key = ["documents", paired.stamp(), cache.tokenizer_stamp(tokenizer), dataclasses.astuple(length_filter)]
-            documents = paired._documents(key, Encoder(tokenizer, length_filter, legacy=True), workers)
-            documents.notice = LEGACY_NOTICE
-            yield documents
+        for legacy, notice in ((False, PAIRED_NOTICE), (True, LEGACY_NOTICE)):
+            if not legacy or paired._legacy_reading_differs(tokenizer):
+                encoder = dataclasses.replace(paired._encoder(tokenizer, length_filter, False, False), legacy=legacy)
+                sources = paired._tokenize_sources(encoder, workers)
+                documents = paired._as_one_entry(sources)
+                documents.notice = None if [source.digest for source in sources] == digests else notice
+                yield documents
+
+    def _as_one_entry(self, sources: list[DocumentStore]) -> DocumentStore:
+        """Join the sources with the digest and the weighing that they had when one cache entry held them all."""
+        documents = self._join(sources)
+        if len(sources) == 1:
+            return documents
+        documents.digest = cache.remembered(["digest", documents.digest], lambda: {"is": digest_of(documents)})["is"]
+        return documents if self._weights is None else shuffled_together(documents, self._weights)
 
     def _has_chats(self) -> bool:
         return self._has_any(["has chats", self.stamp()], lambda raw: isinstance(raw, Chat))
@@ -206,46 +216,84 @@ class Corpus:
     def _has_any(self, key: Any, matches: Callable[[Raw], bool]) -> bool:
         """Return whether any document matches. The answer is cached under `key`."""
 
-        def scan(_: Path | None = None) -> cache.Summary:
+        def scan() -> cache.Summary:
             shards = itertools.chain(*self._sources)
             with collecting_notices(show=True) as notices:
                 found = any(matches(raw) for shard in shards for _, raw in shard.read(self._options, Counter()))
             return {"found": found, "notices": notices}
 
-        summary = cache.cached(key, scan)[1] if cache.has(key) or cache.is_writable() else scan()
+        summary = cache.remembered(key, scan)
         _replay_notices(summary)
         return summary["found"]
 
-    def _documents(self, key: Any, encoder: Encoder, workers: int) -> DocumentStore:
-        """Open the cache entry under `key`, writing it first if needed, and apply the sources' weights."""
-        entry, summary = cache.cached(key, lambda entry: self._write(entry, encoder, workers))
-        _replay_notices(summary)
-        self._report(summary["dropped"])
-        documents = open_tokens(entry, summary["digest"])
-        documents.start_token_id = encoder.start_token_id if summary.get("has_start_tokens") else None
-        if not len(documents):
+    def _tokenize_sources(self, encoder: Encoder, workers: int) -> list[DocumentStore]:
+        """Return each source's documents. Each has a cache entry of its own, so the others do not matter to it."""
+        ending = [cache.tokenizer_stamp(encoder.tokenizer), dataclasses.astuple(encoder.length_filter)]
+        sources, summaries = None, []
+        if len(self._sources) > 1 and (released := cache.find(self._entry_key(encoder, ending))):
+            sources, summaries = open_released_entry(*released), [released[1]]  # One entry held all sources then.
+        if sources is None:
+            sources, summaries = [], []
+            for shards in self._sources:
+                alone = copy.copy(self)
+                alone._sources = [shards]
+                write = functools.partial(self._write, shards, encoder, workers)
+                documents, summary = cached_tokens(alone._entry_key(encoder, ending), write)
+                sources.append(documents)
+                summaries.append(summary)
+        for summary in summaries:
+            _replay_notices(summary)
+        self._report(sum((Counter(summary["dropped"]) for summary in summaries), Counter()))
+        if any(summary.get("has_start_tokens") for summary in summaries):
+            for source in sources:
+                source.start_token_id = encoder.start_token_id
+        if not any(map(len, sources)):
             qualifier = " of min_tokens" if encoder.length_filter.min_tokens else ""
             raise InputError(f"{self}: holds no documents{qualifier}.")
+        return sources
+
+    def _join(self, sources: list[DocumentStore]) -> Joined:
+        documents = Joined(sources)
+        documents.start_token_id = next((s.start_token_id for s in sources if s.start_token_id is not None), None)
         documents.source_sizes = {}
-        for name, count in zip(self._names, summary["documents"], strict=True):
-            documents.source_sizes.setdefault(name, count)  # A path that is named again adds no documents.
-        return documents if self._weights is None else self._weigh(documents, summary["documents"], self._weights)
+        for name, source in zip(self._names, sources, strict=True):
+            if self._weights is not None and not source.num_tokens:
+                raise InputError(f"{name}: holds no documents, so it cannot have a weight.")
+            documents.source_sizes.setdefault(name, len(source))  # A path that is named again adds no documents.
+        return documents
+
+    def _entry_key(self, encoder: Encoder, ending: list[Any]) -> list[Any]:
+        """Return the key of the documents' entry: that of an older reading if there is one, and it reads the same."""
+        key = ["documents", self.stamp(), *ending]
+        if encoder.legacy:
+            return key
+        if any(encoder.labeling):
+            return [*key, encoder.labeling._asdict()]
+        paired = ["documents", [self._key(shards, "paired") for shards in self._sources], *ending]
+        if paired != key and any(map(cache.has, (paired, [*paired, _WITH_MASKS]))) and not self._has_chats():
+            key = paired
+        return key if cache.has(key) and not self._legacy_reading_differs(encoder.tokenizer) else [*key, _WITH_MASKS]
 
     def _key(self, shards: list[Shard], dialogue_format: str | None = None) -> Any:
         """Return a source's cache key. For paired dialogues it is the one that earlier releases wrote."""
-        *options, own_format = dataclasses.astuple(self._options)
+        *options, own_format = dataclasses.astuple(self._options)[:6]
         ending = ["chat"] if (dialogue_format or own_format) == "chat" else []
         return [shard.stamp() for shard in shards], (*options, *ending)
 
-    def _write(self, entry: Path, encoder: Encoder, workers: int) -> cache.Summary:
-        """Tokenize the corpus into a cache entry, and return the entry's summary."""
-        dropped, counts = Counter[str](), [0] * len(self._sources)
-        first_ids = set[int]()
+    def _write(self, shards: list[Shard], encoder: Encoder, workers: int, entry: Path) -> cache.Summary:
+        """Tokenize a source into a cache entry, and return the entry's summary."""
+        dropped, first_ids, count = Counter[str](), set[int](), 0
+
+        def batches() -> Iterator[tuple[None, list[Raw]]]:
+            documents = (raw for shard in shards for _, raw in shard.read(self._options, dropped))
+            while batch := take_batch(documents, _BATCH_CHARACTERS):
+                yield None, batch
 
         def encoded() -> Iterator[list[Document]]:
+            nonlocal count
             with tqdm(desc="Tokenizing", unit=" tokens", unit_scale=True, delay=2, disable=None) as progress:
-                for source, (documents, filtered) in map_in_order(encoder, self._batches(dropped), workers):
-                    counts[source] += len(documents)
+                for _, (documents, filtered) in map_in_order(encoder, batches(), workers):
+                    count += len(documents)
                     dropped.update(filtered)
                     first_ids.update(first for document in documents for first in document.input_ids[:1].tolist())
                     progress.update(sum(len(document.input_ids) for document in documents))
@@ -253,32 +301,8 @@ class Corpus:
 
         with collecting_notices(show=True) as notices:
             digest = write_tokens(entry, encoded())
-        summary = {"digest": digest, "documents": counts, "dropped": dropped, "notices": notices}
+        summary = {"digest": digest, "documents": [count], "dropped": dropped, "notices": notices}
         return summary | {"has_start_tokens": encoder.start_token_id in first_ids}
-
-    def _batches(self, dropped: Counter[str]) -> Iterator[tuple[int, list[Raw]]]:
-        """Yield (source index, documents), in batches large enough to be worth sending to another process."""
-        for source, shards in enumerate(self._sources):
-            documents = (raw for shard in shards for _, raw in shard.read(self._options, dropped))
-            while batch := take_batch(documents, _BATCH_CHARACTERS):
-                yield source, batch
-
-    def _weigh(self, documents: DocumentStore, counts: list[int], weights: Sequence[float]) -> DocumentStore:
-        """Repeat sources until each has its share of the tokens. The largest for its weight is used exactly once."""
-        sources = np.split(np.arange(len(documents)), np.cumsum(counts)[:-1])
-        tokens = np.array([documents.lengths[source].sum() for source in sources])
-        if not tokens.all():
-            raise InputError(f"{self._names[tokens.argmin()]}: holds no documents, so it cannot have a weight.")
-        repeats = np.asarray(weights) / tokens
-        repeats /= repeats.min()
-        shares = ", ".join(f"{name} {times:.3g}" for name, times in zip(self._names, repeats, strict=True))
-        notify_once(f"Times that each source is used in an epoch: {shares}.")
-        chosen = []
-        for source, total, times in zip(sources, tokens, repeats, strict=True):
-            shuffled = np.random.default_rng(0).permutation(source)
-            part = shuffled[np.cumsum(documents.lengths[shuffled]) <= times % 1 * total]
-            chosen += [np.tile(source, int(times)), part]
-        return documents.select(np.concatenate(chosen))
 
     def _report(self, dropped: dict[str, int]) -> None:
         if what := describe_dropped(dropped):

@@ -1,10 +1,6 @@
-"""Tokenized documents with known lengths, read from a dataset only when a row needs them, and their cache format."""
+"""Tokenized documents with known lengths, read from a dataset only when a row needs them."""
 
-import hashlib
-import itertools
-import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +11,6 @@ from hf_pretrain.data.text.stores import Document, DocumentStore, offsets_of
 from hf_pretrain.errors import InputError
 
 _SAMPLED_ROWS = 64
-_TOKENS = "tokens.arrow"
 
 
 class Documents(DocumentStore):
@@ -135,36 +130,6 @@ def notify_of_ignored_arrow_columns(dataset: Any, used: Collection[str]) -> None
     if others := [name for name in dataset.column_names if name not in used]:
         for example in dataset.select_columns(others).with_format("arrow")[spread_over(len(dataset))].to_pylist():
             notify_of_ignored_columns(example, used)
-
-
-def write_tokens(entry: Path, batches: Iterable[Sequence[Document]]) -> str:
-    """Write batches of documents into a cache entry, and return a digest of their contents."""
-    import pyarrow as pa
-
-    schema = pa.schema(dict.fromkeys(Document._fields, pa.list_(pa.int32())))
-    digest = hashlib.sha256()
-    with (entry / _TOKENS).open("wb") as file:
-        with pa.ipc.new_stream(file, schema) as writer:
-            for documents in filter(len, batches):
-                ids = [document.input_ids.astype(np.int32) for document in documents]
-                # Labels that equal the ids are stored as null.
-                labels = [None if np.array_equal(*pair) else pair.labels.astype(np.int32) for pair in documents]
-                writer.write_batch(pa.record_batch([ids, labels], schema=schema))
-                for column in itertools.chain.from_iterable(zip(ids, labels, strict=True)):
-                    digest.update(b"|" if column is None else column.tobytes())
-        file.flush()
-        os.fsync(file.fileno())
-    return digest.hexdigest()[:16]
-
-
-def open_tokens(entry: Path, digest: str) -> Documents:
-    """Memory-map the documents that `write_tokens` wrote."""
-    from datasets import Dataset
-
-    try:
-        return Documents(Dataset.from_file(str(entry / _TOKENS)), digest)
-    except (OSError, ValueError):
-        raise InputError(f"{entry}: this entry of the token cache is damaged. Delete the folder.") from None
 
 
 def _is_plain_arrow(dataset: Any) -> bool:

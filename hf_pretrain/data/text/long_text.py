@@ -17,8 +17,8 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
-from hf_pretrain.data.text.documents import open_tokens, write_tokens
 from hf_pretrain.data.text.stores import Document, DocumentStore
+from hf_pretrain.data.text.token_cache import cached_tokens, write_tokens
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.finding import PathLike, data_suffix, find_files
@@ -96,8 +96,8 @@ class LongText:
     def tokenize(self, tokenizer: PreTrainedTokenizerBase) -> TokenSequence:
         """Return the text's ids, without special tokens, from the token cache."""
         key = ["long text", self._key, cache.tokenizer_stamp(tokenizer)]
-        entry, summary = cache.cached(key, functools.partial(self._write, tokenizer))
-        tokens = TokenSequence(open_tokens(entry, summary["digest"]), name=str(self))
+        documents, summary = cached_tokens(key, functools.partial(self._write, tokenizer))
+        tokens = TokenSequence(documents, name=str(self))
         if unknown := summary["unknown"]:
             notify_once(f"{self}: {unknown:,} tokens are the tokenizer's unknown token ({unknown / len(tokens):.1%}).")
         return tokens

@@ -139,6 +139,10 @@ class Joined(DocumentStore):
     def __len__(self) -> int:
         return self._firsts[-1]
 
+    @property
+    def num_tokens(self) -> int:
+        return self._tokens_before[-1]
+
     def offsets(self, start: int, stop: int) -> np.ndarray:
         parts = []
         while start <= min(stop, len(self) - 1):
@@ -149,6 +153,8 @@ class Joined(DocumentStore):
         return np.concatenate([*parts, self._tokens_before[-1:]] if stop == len(self) else parts)
 
     def read(self, indices: Collection[int], starts: Iterable[int], stops: Iterable[int]) -> list[Document]:
+        if len(self.stores) == 1:
+            return self.stores[0].read(indices, starts, stops)
         pieces = []
         spans = zip(indices, starts, stops, strict=True)
         for owner, group in itertools.groupby(spans, key=lambda span: self._owner(span[0])):
