@@ -26,12 +26,16 @@ class Engine:
 
     name = "plain"
     """As checkpoints record it."""
+    resumes_from: tuple[str, ...] = ("FSDP",)
+    """The names of the other engines whose checkpoints it can load."""
     checkpoints_weights = False
     """Whether a checkpoint has the weights in the engine's own files, from which Trainer restores them."""
     owns_model = False
     """Whether the engine moves, casts and checkpoints every module inside the model, and keeps fp32 master weights."""
     gathers_weights = False
     """Whether hooks gather each layer's weights as it is called."""
+    background: Any = None
+    """The `BackgroundWriter`, while a checkpoint is saved in the background. The engine hands it its large writes."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -87,6 +91,10 @@ class Engine:
         """The context in which Trainer wraps the model, makes the optimizer and loads `checkpoint` into them."""
         return contextlib.nullcontext()
 
+    def loading(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which a checkpoint's weights are loaded into the model."""
+        return contextlib.nullcontext()
+
     def evaluating(self) -> contextlib.AbstractContextManager[None]:
         """The context in which Trainer's evaluation loop runs."""
         return contextlib.nullcontext()
@@ -104,6 +112,16 @@ class Engine:
         """Whether a step with gradients that are not finite is skipped, as it is with fp16's loss scale."""
         scaler = self._trainer.accelerator.scaler
         return scaler is not None and scaler.is_enabled()
+
+    def deferring_the_step(self) -> contextlib.AbstractContextManager[None]:
+        """The context of a forward and backward pass, in which the engine must not update the weights."""
+        return contextlib.nullcontext()
+
+    def step_if(self, accept: Callable[[Any], bool], grad_norm: Any) -> Any:
+        """Let this step update the weights only if `accept` takes its gradient norm. Return the norm."""
+        if not accept(grad_norm):
+            self._trainer.model.zero_grad()  # An optimizer passes over a weight that has no gradient.
+        return grad_norm
 
     # Weights
 

@@ -1,6 +1,7 @@
 """What a run reports: training's running means and timings, and evaluation's metrics and table of samples."""
 
 import contextlib
+import copy
 import textwrap
 import time
 from collections import defaultdict
@@ -94,6 +95,12 @@ class Meters(TrainerCallback):
         if all(rates):
             self.latest["samples_per_second"] = 1 / sum(1 / rate for rate in rates)
         return self.latest | seconds
+
+    def snapshot(self) -> "Meters":
+        """Return a copy that later additions do not reach. Unlike `to_save`, it does not wait for the device."""
+        frozen = copy.copy(self)
+        frozen._sums, frozen._counts = copy.copy(self._sums), copy.copy(self._counts)
+        return frozen
 
     def to_save(self) -> dict[str, Any]:
         """Return the state as JSON data. It has the open interval too, so resuming does not change the next log."""

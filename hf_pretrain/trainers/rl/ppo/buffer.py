@@ -1,5 +1,6 @@
 """PPO's data loader: it samples a round of rollouts whenever it is empty, and serves them once in each PPO epoch."""
 
+import copy
 import dataclasses
 import json
 import math
@@ -166,6 +167,12 @@ class RolloutBuffer(RowStream):
         self._meters.add(len(logprobs), entropy=-logprobs.sum())
 
     # Checkpoints
+
+    def snapshot(self) -> "RolloutBuffer":
+        frozen = copy.copy(self)
+        frozen.progress, frozen._rollouts = copy.deepcopy(self.progress), [*self._rollouts]
+        frozen._meters = self._meters.snapshot()
+        return frozen
 
     def save(self, checkpoint: Path) -> None:
         """Write this process's rollouts, with the progress, the meters and the settings."""
