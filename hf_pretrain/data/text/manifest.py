@@ -95,6 +95,10 @@ class Plan:
         except (KeyError, TypeError):
             raise InputError(f"{path}: is damaged. Copy it again, or tokenize into a new folder.") from None
 
+    def difference(self, other: Self) -> str | None:
+        """Name the first thing on which two plans disagree."""
+        return next((name for name, value in self.identity.items() if other.identity.get(name) != value), None)
+
     @property
     def identity(self) -> dict[str, Any]:
         """What two tasks must agree on, under the words that an error uses."""
