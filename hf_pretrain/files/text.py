@@ -5,10 +5,12 @@ gzip and zstd files are known by their signatures, and are unpacked while readin
 
 import codecs
 import contextlib
+import errno
 import io
+import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from hf_pretrain.errors import InputError
 
@@ -28,6 +30,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 _HEAD_BYTES = 4096
+_BUFFER_BYTES = 1 << 16
 _CHUNK_CHARACTERS = 1 << 18
 
 
@@ -82,6 +85,38 @@ def marked_encoding(head: bytes) -> str | None:
     return next((encoding for mark, encoding in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
 
 
+def open_unheld(path: Path) -> BinaryIO:
+    """Open a file for reading bytes, holding no descriptor between reads. A stream reads thousands side by side."""
+    return io.BufferedReader(_UnheldFile(path), _BUFFER_BYTES)
+
+
+class _UnheldFile(io.RawIOBase):
+    """A file that is opened again for each read."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._opened, self._position = path.absolute(), path.stat(), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._opened.st_size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        with self._path.open("rb", buffering=0) as file:
+            now, opened = os.fstat(file.fileno()), self._opened
+            if now.st_size < opened.st_size or (now.st_size > opened.st_size and now.st_ino != opened.st_ino):
+                raise OSError(errno.ESTALE, "it changed while it was being read")
+            file.seek(self._position)
+            count = file.readinto(buffer) or 0
+        self._position += count
+        return count
+
+
 def _open_bytes(path: Path) -> BinaryIO:
     """Open a file for reading bytes, unpacking it if it is compressed."""
     with path.open("rb") as file:
@@ -90,8 +125,8 @@ def _open_bytes(path: Path) -> BinaryIO:
         if magic.startswith(prefix):
             import pyarrow  # Unlike zstandard's reader, Arrow's notices a truncated archive.
 
-            return pyarrow.input_stream(str(path), compression=compression)
-    return path.open("rb")
+            return pyarrow.input_stream(open_unheld(path), compression=compression)
+    return open_unheld(path)
 
 
 def _open_span(path: Path, span: range) -> BinaryIO:

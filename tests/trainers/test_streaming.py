@@ -1,3 +1,5 @@
+import dataclasses
+import gzip
 import json
 import os
 import socket
@@ -7,14 +9,19 @@ from collections import Counter
 from pathlib import Path
 
 import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
 from hf_pretrain import CausalLMTrainer, CharTokenizer, InputError
 from hf_pretrain.data.text import Corpus
 from hf_pretrain.data.text.blocks import WorkerShard
 from hf_pretrain.data.text.streams import as_stream
 from hf_pretrain.data.text.tokenizing import Encoder
+from hf_pretrain.files.checkpoints import Manifest
 from tests.trainers.decoders import assert_same_weights, decoder, logged
 
 TOKENIZER = CharTokenizer.from_text("0123456789")
@@ -140,6 +147,82 @@ def test_another_worker_count_is_refused_on_resuming(make_stream, arguments):
     trainer_for(make_stream("corpus"), arguments(max_steps=1, save_strategy="steps")).train()
     with pytest.raises(InputError, match="had dataloader_num_workers 1, and now 2"):
         trainer_for(make_stream("corpus"), arguments(max_steps=2, dataloader_num_workers=2)).train(True)
+
+
+def write_numbers(path, numbers):
+    path.write_text("".join(f"{number}\n" for number in numbers))
+    return path
+
+
+@pytest.mark.parametrize(("workers", "rows_in_a_block"), [(0, 4), (0, 256), (2, 256)])
+def test_a_weighted_source_is_covered_before_it_repeats(workers, rows_in_a_block, tmp_path, arguments, monkeypatch):
+    monkeypatch.setattr("hf_pretrain.data.text.blocks._ROWS_IN_A_BLOCK", rows_in_a_block)
+    small = [str(number) for number in range(100, 150)]
+    write_numbers(tmp_path / "small-1.txt", small[:13])
+    write_numbers(tmp_path / "small-2.txt", small[13:])
+    sources = [tmp_path / "small-*.txt", write_numbers(tmp_path / "large.txt", range(10**6, 10**6 + 170))]
+    args = arguments(max_steps=1, per_device_train_batch_size=1, dataloader_num_workers=workers)
+    rows = iter(trainer_for(Corpus(sources, weights=[1, 1]).stream(TOKENIZER), args).get_train_dataloader())
+    seen, tokens = Counter(), 0
+    for _ in range(250):  # About three epochs, none of which is a whole number of the small source's rounds.
+        texts = documents_in([next(rows)])
+        seen.update(texts)
+        tokens += sum(len(text) + 1 for text in texts)
+        counts = [seen[text] for text in small]
+        assert max(counts) - min(counts) <= 1
+    assert 4 * sum(counts) / tokens == pytest.approx(0.5, abs=0.02)
+    assert tokens / (250 * 32) > (0.96 if rows_in_a_block == 256 else 0.88)
+
+
+@pytest.mark.parametrize("kind", ["other size", "same size", "datasets", "format 1"])
+def test_other_data_is_read_from_its_start_without_the_old_rows(kind, tmp_path, arguments, monkeypatch):
+    def stream(numbers):
+        path = str(write_numbers(tmp_path / f"{numbers[0]}.txt", numbers))
+        if kind == "datasets":
+            return datasets.load_dataset("text", data_files=path, streaming=True, cache_dir=str(tmp_path))["train"]
+        return Corpus(path).stream(TOKENIZER)
+
+    args = arguments(max_steps=1, per_device_train_batch_size=1, save_strategy="steps")
+    trainer_for(stream(range(100, 200)), args).train()
+    if kind == "format 1":
+        as_format_1(Path(args.output_dir, "checkpoint-1"))
+    new = range(500, 600 if kind == "same size" else 604)
+    trainer, batches = trainer_for(stream(new), arguments(max_steps=14, per_device_train_batch_size=1)), []
+    step = trainer.training_step
+    monkeypatch.setattr(trainer, "training_step", lambda *inputs: batches.append(inputs[1]) or step(*inputs))
+    trainer.train(f"{args.output_dir}/checkpoint-1", allow_changes=True)
+    assert sorted(map(int, documents_in(batches))) == list(new)
+
+
+def as_format_1(checkpoint):
+    path = checkpoint / "stream_0.safetensors"
+    with safe_open(path, "numpy") as file:
+        position = json.loads(file.metadata()["position"])
+    kept = {name: position[name] for name in ("layout", "epoch", "lanes", "dropped")}
+    save_file(load_file(path), path, {"position": json.dumps(kept | {"format_version": 1})})
+    dataclasses.replace(Manifest.read(checkpoint), files=None).seal(checkpoint)
+
+
+def test_a_weighted_run_of_format_1_keeps_its_order_through_two_resumes(make_stream, arguments):
+    args = arguments(max_steps=9, per_device_train_batch_size=16, save_strategy="steps", save_steps=1)
+    unbroken = trainer_for(make_stream("weighted").mixing_rounds(), args)
+    unbroken.train()
+    as_format_1(Path(args.output_dir, "checkpoint-1"))
+    for step in (1, 2):
+        resumed = trainer_for(make_stream("weighted"), args)
+        resumed.train(f"{args.output_dir}/checkpoint-{step}")
+        assert_same_weights(resumed.model, unbroken.model, atol=0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Counts descriptors in /proc.")
+def test_sources_hold_no_descriptors_between_reads(tmp_path):
+    for index in range(10):
+        text = write_numbers(tmp_path / f"{index}.txt", range(100)).read_bytes()
+        (tmp_path / f"{index}.txt.gz").write_bytes(gzip.compress(text))
+        pq.write_table(pa.table({"text": text.decode().split()}), tmp_path / f"{index}.parquet")
+    before = len([*Path("/proc/self/fd").iterdir()])
+    reader = Corpus(sorted(tmp_path.iterdir())).stream(TOKENIZER).reader(WorkerShard(), 0, 0)
+    assert max(len([*Path("/proc/self/fd").iterdir()]) for _ in reader) <= before
 
 
 def test_a_broken_line_in_a_worker_is_one_line_or_a_logged_count(tmp_path, arguments, caplog):

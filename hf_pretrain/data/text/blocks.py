@@ -6,10 +6,11 @@ the start of the files that were open.
 """
 
 import abc
+import copy
 import itertools
 import json
 from collections import Counter, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,9 +32,10 @@ from hf_pretrain.data.rows import (
 from hf_pretrain.data.text.packing import PackingCollator
 from hf_pretrain.data.text.stores import Document
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.files.checkpoints import Manifest
 from hf_pretrain.files.resumable import find_changes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # A block's last row is half empty on average, which costs 0.2% at this size.
 _ROWS_IN_A_BLOCK = 256
 _FEWEST_TOKENS_IN_A_BLOCK = 1 << 19
@@ -54,19 +56,48 @@ class Reader(abc.ABC):
     """Iterates over one worker shard's documents for one epoch, a few at a time."""
 
     dropped: Counter[str]
+    is_paused = False
+    """Whether `until_pause` stopped before the end of the epoch."""
 
     @abc.abstractmethod
     def __iter__(self) -> Iterator[list[Document]]: ...
 
+    def until_pause(self) -> Iterator[list[Document]]:
+        """Yield the next documents, up to any that must not be shuffled with them."""
+        return iter(self)
+
     @abc.abstractmethod
     def cursor(self) -> Any:
         """Return the position after the documents yielded so far, as a JSON-serializable value."""
+
+    def cursor_for_next_epoch(self) -> Any:
+        """Return the cursor that the next epoch begins at, or None for the start of the data."""
+        return None
+
+
+class Identity(NamedTuple):
+    """Digests that tell a stream from the one that a checkpoint was reading. None means not known."""
+
+    contents: str | None = None
+    """If this differs, the rows that were read ahead are of other data."""
+    beginnings: str | None = None
+    """If this differs too, the data is not just an edited copy, and a position in it means nothing."""
 
 
 class DocumentStream(abc.ABC):
     """A source of documents that can be split into worker shards, and read on from a saved cursor."""
 
     allows_workers = True
+    digest: str | None = None
+    mixes_rounds = False
+    """Whether a source's repeats are shuffled with its first use, as release 0.1.0 did."""
+
+    def identity(self) -> Identity:
+        return Identity()
+
+    def mixing_rounds(self) -> "DocumentStream":
+        """Return the stream with `mixes_rounds` set, to resume a run that began that way."""
+        return self
 
     def with_legacy_reading(self) -> "DocumentStream":
         """Return the stream as `Encoder(legacy=True)` reads it, to resume a run that began that way."""
@@ -93,6 +124,8 @@ class Block(NamedTuple):
     dropped: Counter[str]
     position_after: WorkerPosition
     notices: list[str]
+    is_short: bool = False
+    """The reader paused, so the block may be far too small to fill its rows."""
 
 
 @dataclass
@@ -124,8 +157,8 @@ class Blocks(IterableDataset):
     def _read(self, worker_shard: WorkerShard, position: WorkerPosition) -> Iterator[Block]:
         """Yield a worker shard's blocks, up to the end of the epoch."""
         reader = self.stream.reader(worker_shard, self.seed, self.epoch, position.cursor)
-        batches = iter(reader)
         while not position.finished:
+            batches = reader.until_pause()
             documents: list[Document] = []
             room = max(_ROWS_IN_A_BLOCK * self.collator.max_length, _FEWEST_TOKENS_IN_A_BLOCK)
             with collecting_worker_notices() as notices:
@@ -134,11 +167,13 @@ class Blocks(IterableDataset):
                     room -= sum(len(document.input_ids) for document in batch)
             entropy: list[Any] = [self.seed, self.epoch, *worker_shard, position.blocks]
             rng = None if self.seed is None else np.random.default_rng(entropy)
-            finished = room > 0
-            position = WorkerPosition(position.blocks + 1, None if finished else reader.cursor(), finished)
+            finished = room > 0 and not reader.is_paused
+            cursor = reader.cursor_for_next_epoch() if finished else reader.cursor()
+            position = WorkerPosition(position.blocks + 1, cursor, finished)
             dropped = +reader.dropped  # A copy, without the zero counts.
             reader.dropped.clear()
-            yield Block(worker_shard.worker, flatten(self.collator.pack(documents, rng)), dropped, position, notices)
+            rows = flatten(self.collator.pack(documents, rng))
+            yield Block(worker_shard.worker, rows, dropped, position, notices, reader.is_paused)
 
 
 class PackedStream(RowStream):
@@ -154,11 +189,10 @@ class PackedStream(RowStream):
             self._loader_options = {"num_workers": 0, "generator": self._loader_options["generator"]}
         self._dropped = Counter[str]()
         self._rows: deque[Row] = deque()
-        self._begin_epoch(0)
-
-    def _begin_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+        self._open_row: Row = []  # The emptiest row of a short block, which waits for the next block to fill it.
         self._positions = [WorkerPosition()] * max(self._loader_options["num_workers"], 1)
+        self._identity = self.documents.identity()
+        self.epoch = 0
 
     def __iter__(self) -> Iterator[Batch]:
         """Yield batches forever. A process that ends an epoch early yields label-free rows until all have ended it."""
@@ -176,7 +210,8 @@ class PackedStream(RowStream):
             if is_empty:
                 left_out = describe_dropped(self._dropped)
                 raise InputError(f"The training stream holds no tokens{left_out and ' after leaving out '}{left_out}.")
-            self._begin_epoch(self.epoch + 1)
+            self.epoch += 1
+            self._positions = [WorkerPosition(cursor=position.cursor) for position in self._positions]
 
     def _rest_of_epoch(self) -> Iterator[Row]:
         """Yield this process's remaining rows of the epoch, keeping the saved position up to date."""
@@ -192,9 +227,28 @@ class PackedStream(RowStream):
                     notify_once(notice)
                 self._positions[block.worker] = block.position_after
                 self._dropped += block.dropped
-                self._rows.extend(unflatten(block.rows))
+                self._queue(block)
                 while self._rows:
                     yield self._rows.popleft()
+
+    def _queue(self, block: Block) -> None:
+        """Queue a block's rows. If a row is open, it is filled from them and goes first."""
+        rows, position = unflatten(block.rows), block.position_after
+        if self._open_row:
+            entropy: list[Any] = [self.seed, self.epoch, position.blocks]
+            rng = None if self.seed is None else np.random.default_rng(entropy)
+            first, rest = _top_up(self._open_row, itertools.chain(*rows), self.collator.max_length)
+            rows, self._open_row = self.collator.pack(rest, rng), []
+            (self._rows if rows else rows).append(first)  # If it took the whole block, it may stay open.
+        if block.is_short and rows:
+            self._open_row = rows.pop(int(np.argmin(list(map(_tokens_in, rows)))))
+        self._rows.extend(rows)
+
+    def snapshot(self) -> "PackedStream":
+        """Return a copy that can `save` the present position, however far this stream then goes."""
+        frozen = copy.copy(self)
+        frozen._rows, frozen._positions, frozen._dropped = self._rows.copy(), [*self._positions], self._dropped.copy()
+        return frozen
 
     def dropped(self) -> dict[str, float]:
         return {reason: self._dropped[reason] for reason in REASONS}
@@ -206,8 +260,12 @@ class PackedStream(RowStream):
             "epoch": self.epoch,
             "lanes": self._positions,  # One for each worker shard.
             "dropped": self._dropped,
+            "identity": self._identity,
+            "mixes_rounds": self.documents.mixes_rounds,
+            "last_row_is_open": bool(self._open_row),
         }
-        save_file(flatten(self._rows), self._file(checkpoint), metadata={"position": json.dumps(position)})
+        rows = [*self._rows, self._open_row] if self._open_row else self._rows
+        save_file(flatten(rows), self._file(checkpoint), metadata={"position": json.dumps(position)})
 
     def load(self, checkpoint: Path) -> None:
         path, cure = self._file(checkpoint), "or set ignore_data_skip to read the data from its start"
@@ -221,11 +279,29 @@ class PackedStream(RowStream):
             raise InputError(f"{path}: missing or damaged. Resume from another checkpoint, {cure}.") from None
         if position["format_version"] > FORMAT_VERSION:
             raise InputError(f"{path}: was written by a newer hf_pretrain. Upgrade, {cure}.")
+        if self._has_other_data(checkpoint, position):
+            rows = []
+            beginnings = Identity(*position.get("identity", ())).beginnings
+            if beginnings is None or beginnings != self._identity.beginnings:
+                notify_once(f"{checkpoint} was reading other data, so this stream is read from its start.")
+                return
+            notify_once(f"The data was edited since {checkpoint}. The rows that had been read ahead are skipped.")
+        if position.get("mixes_rounds", True):
+            self.documents = self.documents.mixing_rounds()
+        self._open_row = rows.pop() if rows and position.get("last_row_is_open") else []
         saved, now = position["layout"], self._layout()
         if changes := [f"{name} {saved[name]}, and now {now[name]}" for name in find_changes(saved, now, now)]:
             raise InputError(f"{checkpoint}: the stream had {'; '.join(changes)}. Set it back, {cure}.")
         self.epoch, self._dropped, self._rows = position["epoch"], Counter(position["dropped"]), deque(rows)
         self._positions = [WorkerPosition(*fields) for fields in position["lanes"]]
+
+    def _has_other_data(self, checkpoint: Path, position: dict[str, Any]) -> bool:
+        """Return whether the checkpoint is known to have read other data. Format 1 has only its manifest to tell."""
+        if "identity" in position:
+            earlier, now = Identity(*position["identity"]).contents, self._identity.contents
+        else:
+            earlier, now = Manifest.read(checkpoint).settings.get("data"), self.documents.digest
+        return earlier is not None and now is not None and earlier != now
 
     def _layout(self) -> dict[str, int]:
         """Return the settings that must be the same for a saved position to be valid."""
@@ -237,6 +313,22 @@ class PackedStream(RowStream):
 
     def _file(self, checkpoint: Path) -> Path:
         return checkpoint / f"stream_{self._settings.process}.safetensors"
+
+
+def _tokens_in(row: Row) -> int:
+    return sum(len(piece.input_ids) for piece in row)
+
+
+def _top_up(row: Row, pieces: Iterable[Document], max_length: int) -> tuple[Row, list[Document]]:
+    """Return the row with each of the pieces that it still has room for, and the other pieces."""
+    row, rest, room = [*row], [], max_length - _tokens_in(row)
+    for piece in pieces:
+        if len(piece.input_ids) <= room:
+            row.append(piece)
+            room -= len(piece.input_ids)
+        else:
+            rest.append(piece)
+    return row, rest
 
 
 def flatten(rows: Collection[Row]) -> dict[str, np.ndarray]:

@@ -15,7 +15,7 @@ from hf_pretrain.data.text.spans import has_plain_lines, row_groups, whole_lines
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.finding import data_suffix
 from hf_pretrain.files.guesswork import guess_encoding
-from hf_pretrain.files.text import DAMAGED_ARCHIVE, find_fault, open_text
+from hf_pretrain.files.text import DAMAGED_ARCHIVE, find_fault, open_text, open_unheld
 
 LONGEST_DOCUMENT = 2**25
 _LARGEST_JSON_ARRAY = 2**29
@@ -163,11 +163,11 @@ def _table_rows(path: Path, suffix: str, span: range | None = None) -> Iterator[
     import pyarrow.parquet as pq
 
     try:
-        with pa.OSFile(str(path)) as file:
+        with pa.PythonFile(open_unheld(path), "r") as file:
             if suffix == ".parquet":
                 table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
                 groups = None if span is None else row_groups(table.metadata, file.size(), span)
-                batches = table.iter_batches(_ROWS_AT_ONCE, groups) if groups != [] else []
+                batches = table.iter_batches(_ROWS_AT_ONCE, groups, use_threads=False) if groups != [] else []
             else:
                 batches = pa.ipc.open_stream(file)
             for batch in batches:

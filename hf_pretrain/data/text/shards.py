@@ -1,5 +1,6 @@
 """Splits a source of documents into shards, each of which can be read alone, starting from any entry."""
 
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -33,6 +34,7 @@ _HELD_OUT_SHARE = 0.009
 _CHARACTERS_TO_SCAN = 1 << 25
 _DOCUMENTS_TO_SCAN = 1 << 17
 _SHARDS_TO_SCAN = 256
+_SAMPLED_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,16 @@ class Shard:
         """Return a cache key that changes with the file and the selection of entries."""
         content = cache.file_stamps([self.origin]) if isinstance(self.origin, Path) else self.name
         return content, sorted(self.without), None if self.only is None else sorted(self.only)
+
+    def ends(self) -> tuple[bytes, bytes]:
+        """Return a file's first and last bytes, or a Hub dataset's name. They tell it from others of the same size."""
+        if not isinstance(self.origin, Path):
+            return self.name.encode(), b""
+        with contextlib.suppress(OSError), self.origin.open("rb") as file:  # Reading the file reports an error.
+            head = file.read(_SAMPLED_BYTES)
+            file.seek(max(self.size - _SAMPLED_BYTES, 0))
+            return head, file.read(_SAMPLED_BYTES)
+        return b"", b""
 
     def read(
         self,

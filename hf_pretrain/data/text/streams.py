@@ -3,7 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
+import heapq
 import itertools
+import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +16,7 @@ import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 from transformers import PreTrainedTokenizerBase
 
-from hf_pretrain.data.text.blocks import DocumentStream, Reader, WorkerShard
+from hf_pretrain.data.text.blocks import DocumentStream, Identity, Reader, WorkerShard
 from hf_pretrain.data.text.documents import read_documents
 from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, take_batch
 from hf_pretrain.data.text.stores import Document
@@ -31,6 +34,7 @@ _Decoder = Callable[[list[Any], Counter[str]], list[Document]]
 
 _DOCUMENTS_AT_ONCE = 16
 _CHARACTERS_AT_ONCE = 1 << 16
+_SHARDS_TO_SAMPLE = 256
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -45,9 +49,10 @@ class CorpusStream(IterableDataset, DocumentStream):
     weights: Sequence[float] | None
     options: ReadingOptions
     encoder: Encoder
-    digest: str
+    digest: str = dataclasses.field()  # Required, although the base class has a default.
     older_readings: Callable[[], Iterable["CorpusStream"]] | None = None
     """Yields the stream with paired dialogues and no start token."""
+    mixes_rounds: bool = False
 
     @property
     def start_token_id(self) -> int | None:
@@ -69,6 +74,18 @@ class CorpusStream(IterableDataset, DocumentStream):
 
     def reader(self, worker_shard: WorkerShard, seed: int | None, epoch: int, cursor: Any = None) -> Reader:
         return _Mixture(self, worker_shard, seed, epoch, cursor)
+
+    def identity(self) -> Identity:
+        """Digest the settings that choose the documents, and a sample of both ends of the files."""
+        shards = list(itertools.chain(*self.sources))
+        ends = [shard.ends() for shard in shards[:: len(shards) // _SHARDS_TO_SAMPLE + 1]]
+        weights = self.weights and [round(weight / sum(self.weights), 12) for weight in self.weights]
+        beginnings = _digest([*map(len, self.sources)], weights, self.options.text_unit, [head for head, _ in ends])
+        limits = dataclasses.astuple(self.encoder.length_filter)
+        return Identity(_digest(beginnings, self.digest, self.options.text_field, limits, ends), beginnings)
+
+    def mixing_rounds(self) -> "CorpusStream":
+        return dataclasses.replace(self, mixes_rounds=True)
 
     def with_legacy_reading(self) -> "CorpusStream":
         return dataclasses.replace(self, encoder=dataclasses.replace(self.encoder, legacy=True))
@@ -105,6 +122,10 @@ def as_stream(
         "again up to the checkpoint. A datasets.IterableDataset avoids both."
     )
     return _PlainStream(dataset, decode)
+
+
+def _digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:16]
 
 
 class _Share(NamedTuple):
@@ -146,47 +167,80 @@ class _SourcePosition:
 
 
 class _Mixture(Reader):
-    """Interleaves sources by reading from the one that is furthest behind its weight, which by default is its size."""
+    """Interleaves sources by reading from the one that is furthest behind its weight, which by default is its size.
+
+    A weighted source is read in full before any of it repeats. For that, each of its documents belongs to one worker,
+    the reader pauses between two of its rounds, and a round goes on from one epoch into the next.
+    """
 
     def __init__(self, stream: CorpusStream, worker: WorkerShard, seed: int | None, epoch: int, cursor: Any) -> None:
         self.stream, self.worker, self.seed, self.epoch = stream, worker, seed, epoch
         self.positions = [_SourcePosition(**position) for position in cursor or [{}] * len(stream.sources)]
         self.dropped = Counter()
+        self._keeps_rounds_apart = stream.weights is not None and not stream.mixes_rounds
+        self._rounds = [self._read_round(source) for source in range(len(self.positions))]
 
     def cursor(self) -> Any:
-        return [dataclasses.asdict(position) for position in self.positions]
+        return [dict(vars(position)) for position in self.positions]
+
+    def cursor_for_next_epoch(self) -> Any:
+        return self.cursor() if self._keeps_rounds_apart else None
 
     def __iter__(self) -> Iterator[list[Document]]:
+        yield from self.until_pause()
+        while self.is_paused:
+            yield from self.until_pause()
+
+    def until_pause(self) -> Iterator[list[Document]]:
         positions, stream = self.positions, self.stream
         weights = stream.weights or [1 + sum(shard.size for shard in shards) for shards in stream.sources]
-        rounds = [self._read_round(source) for source in range(len(positions))]
-        while not all(position.rounds for position in positions):
-            open_sources = [source for source, position in enumerate(positions) if position.open]
-            source = min(open_sources, key=lambda source: positions[source].tokens / weights[source])
-            position = positions[source]
-            if batch := take_batch(itertools.islice(rounds[source], _DOCUMENTS_AT_ONCE), _CHARACTERS_AT_ONCE):
+        queue = sorted((at.tokens / weights[source], source) for source, at in enumerate(positions) if at.open)
+        rounds_due = self.epoch + 1 if self._keeps_rounds_apart else 1
+        unfinished = {source for _, source in queue if positions[source].rounds < rounds_due}
+        yielded = set[int]()
+        self.is_paused = False
+        while unfinished and not self.is_paused:
+            _, source = heapq.heappop(queue)
+            if batch := take_batch(itertools.islice(self._rounds[source], _DOCUMENTS_AT_ONCE), _CHARACTERS_AT_ONCE):
                 documents, dropped = stream.encoder(batch, self.epoch)
                 self.dropped.update(dropped)
-                position.tokens += sum(len(document.input_ids) for document in documents)
+                positions[source].tokens += sum(len(document.input_ids) for document in documents)
+                yielded.add(source)
                 yield documents
             else:
-                # A weighted source repeats, unless it gave this worker no tokens.
-                again = stream.weights is not None and position.tokens > position.tokens_before_round
-                rounds_done, tokens = position.rounds + 1, position.tokens
-                positions[source] = _SourcePosition(rounds_done, tokens=tokens, tokens_before_round=tokens, open=again)
-                rounds[source] = self._read_round(source)
+                self._begin_next_round(source)
+                if positions[source].rounds >= rounds_due or not positions[source].open:
+                    unfinished.discard(source)
+                self.is_paused = self._keeps_rounds_apart and source in yielded and bool(unfinished)
+            if positions[source].open:
+                heapq.heappush(queue, (positions[source].tokens / weights[source], source))
+
+    def _begin_next_round(self, source: int) -> None:
+        """Go back to a source's start. A weighted source repeats, unless it gave this worker no tokens."""
+        position = self.positions[source]
+        again = self.stream.weights is not None and position.tokens > position.tokens_before_round
+        rounds, tokens = position.rounds + 1, position.tokens
+        self.positions[source] = _SourcePosition(rounds, tokens=tokens, tokens_before_round=tokens, open=again)
+        self._rounds[source] = self._read_round(source)
 
     def _read_round(self, source: int) -> Iterator[Raw]:
         """Yield the rest of the current pass over a source, keeping its position up to date."""
         position, shards = self.positions[source], self.stream.sources[source]
-        if self.seed is not None:
-            order = np.random.default_rng([self.seed, self.epoch, source, position.rounds]).permutation(len(shards))
-            shards = [shards[index] for index in order]
-        for share in itertools.islice(_shares(shards, self.worker), position.share, None):
+        if self._keeps_rounds_apart:
+            own = list(_shares(self._shuffled(shards, source), self.worker))
+            shares = self._shuffled(own, source, position.rounds + 1)
+        else:
+            shares = list(_shares(self._shuffled(shards, self.epoch, source, position.rounds), self.worker))
+        for share in shares[position.share :]:
             for number, raw in share.shard.read(self.stream.options, self.dropped, position.entry, share.holds):
                 position.entry = number
                 yield raw
             position.share, position.entry = position.share + 1, 0
+
+    def _shuffled(self, items: list[Any], *entropy: int) -> list[Any]:
+        if self.seed is None:
+            return items
+        return [items[index] for index in np.random.default_rng([self.seed, *entropy]).permutation(len(items))]
 
 
 def _has_shuffle_buffer(stage: Any) -> bool:
@@ -211,6 +265,17 @@ class _DatasetsStream(DocumentStream):
     dataset: Any
     decode: _Decoder
     can_save_position: bool
+
+    def identity(self) -> Identity:
+        """Digest the first example, unless it changes from one reading to the next."""
+        first, again = (self._first_example() for _ in range(2))
+        return Identity(first, first) if first == again else Identity()
+
+    def _first_example(self) -> str:
+        dataset = self.dataset.take(1)
+        dataset.set_epoch(0)
+        columns = ("input_ids", "text", "messages", "conversations")
+        return _digest([[example.get(name) for name in columns] for example in dataset])
 
     def reader(self, worker_shard: WorkerShard, seed: int | None, epoch: int, cursor: Any = None) -> Reader:
         from datasets.distributed import split_dataset_by_node
