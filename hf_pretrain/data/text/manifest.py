@@ -282,13 +282,13 @@ def digest_of(value: Any) -> str:
 def _verify_once(shards: list[Receipt], folder: Path) -> None:
     """Compare the shards' checksums, unless the cache says that these very files have passed."""
 
-    def verify(_: Path) -> cache.Summary:
+    def verify() -> cache.Summary:
         notify_once(f"{folder}: {len(shards):,} shards were copied or touched, so their checksums are compared once.")
         _verify(shards, folder, checksums=True)
         return {}
 
     stamps = cache.file_stamps(shard.path(folder, suffix) for shard in shards for suffix in shard.files)
-    cache.cached(["verified shards", stamps, [shard.files for shard in shards]], verify)
+    cache.remembered(["verified shards", stamps, [shard.files for shard in shards]], verify)
 
 
 def _verify(shards: list[Receipt], folder: Path, *, checksums: bool) -> None:
