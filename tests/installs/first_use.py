@@ -59,6 +59,9 @@ def main():
         expect(0, f"Model: mes résultats/{name}", name, f"{STEPS} {arguments} --output_dir 'mes résultats/{name}'")
     expect(0, "The ", "hf-pretrain", "generate 'mes résultats/pretrain_rwkv' --prompt 'The ' --max_new_tokens 2")
     expect(2, "pip install 'hf_pretrain[deepspeed]'", "pretrain_rwkv", "--deepspeed zero2")
+    job = "--data 'mes données/café.txt' --tokenizer_path 'mes résultats/pretrain_lm' --output 'mes jetons'"
+    expect(0, "mes jetons is complete", "hf-pretrain", f"tokenize {job}")
+    expect(2, "pip install 'hf_pretrain[datatrove]'", "tokenize_corpus", job)
     expect(2, "pip install 'hf_pretrain[cells]'", "hf-pretrain", "tokenize-cells cells.h5ad --output cells")
 
 

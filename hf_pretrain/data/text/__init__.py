@@ -2,6 +2,7 @@
 
 from hf_pretrain.data.text.corpus import Corpus
 from hf_pretrain.data.text.long_text import ConsecutiveWindows, LongText, RandomWindows, TokenSequence, demo_text
+from hf_pretrain.data.text.shard_writing import tokenize_to_shards
 from hf_pretrain.data.text.tokenizing import LengthFilter
 from hf_pretrain.files.finding import notify_of_overlap
 
@@ -14,4 +15,5 @@ __all__ = [
     "TokenSequence",
     "demo_text",
     "notify_of_overlap",
+    "tokenize_to_shards",
 ]
