@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel, SchedulerType, Trainer, TrainingArguments
 
-from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.errors import InputError, check_range, did_you_mean, notify_once
 from hf_pretrain.optim.muon import MuonConfig
 from hf_pretrain.optim.settings import innermost
 
@@ -63,6 +63,13 @@ def muon_config(trainer: Trainer, muon: Any) -> MuonConfig | None:
     if not trainer.args.optim.value.startswith("adamw_torch") or trainer.args.optim_args:
         notify_once("optim and optim_args are ignored: with muon, the weights that it does not suit get plain AdamW.")
     return MuonConfig() if muon is True else muon
+
+
+def check_skipping(skip_nonfinite: Any, skip_spikes: Any) -> None:
+    if not isinstance(skip_nonfinite, bool):
+        raise InputError(f"skip_nonfinite must be True or False, not {skip_nonfinite!r}.")
+    if skip_spikes is not None:
+        check_range("skip_spikes", skip_spikes, float, above=1)
 
 
 def optimizer_name(trainer: Trainer) -> str:

@@ -9,17 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
+from hf_pretrain.errors import reporting
 from hf_pretrain.files.run_files import CURVES_NAME
 from hf_pretrain.trainers.callbacks.figures import DEFAULT_FIGURES, Figures
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from matplotlib.text import Text
 
 AXES = {"steps": "step", "tokens": "num_input_tokens_seen"}
 """What a curve can be drawn against, and its name in a log."""
 
 _SECONDS_BETWEEN_DRAWINGS = 60
 _MARKERS = "osD^vP"
+_LONGEST_NAME = 64
 
 History = Sequence[Mapping[str, Any]]
 
@@ -39,7 +42,8 @@ class TrainingCurves(TrainerCallback):
 
     def draw(self, args: TrainingArguments, state: TrainerState, *others: Any, **kwargs: Any) -> None:
         if args.should_save:
-            plot_log(state.log_history, Path(args.output_dir) / CURVES_NAME, self.figures)
+            with reporting("Drawing the curves"):
+                plot_log(state.log_history, Path(args.output_dir) / CURVES_NAME, self.figures)
         self._drawn_at = time.monotonic()
 
     on_train_end = draw
@@ -81,11 +85,11 @@ def draw_runs(runs: Mapping[str, History], figures: Figures = DEFAULT_FIGURES, x
             panels[name].plot(*_series(history, name, x), color=color, marker=marker)
 
     for metric in large:
-        # Labels are set afterwards, since matplotlib hides one that starts with "_" and reads "$" as mathematics.
+        # Labels are set afterwards, since matplotlib hides one that starts with "_".
         lines = panels[metric].get_lines()
         legend = panels[metric].legend(lines, ["line"] * len(lines), frameon=False, ncols=1 + len(lines) // 13)
         for text, line in zip(legend.get_texts(), lines, strict=True):
-            text.set(text=line.get_label(), parse_math=False)
+            _write(text, line.get_label())
     for name in small:
         values = _series(entries, name, x)[1]
         if name == "grad_norm" and any(values):  # One spike would flatten the rest.
@@ -94,13 +98,21 @@ def draw_runs(runs: Mapping[str, History], figures: Figures = DEFAULT_FIGURES, x
             panels[name].set_ylim(0, 1.05 * max(values, default=0) or 1)
     for name, title in {**large, **small}.items():
         panel = panels[name]
-        panel.set_title(title, parse_math=False)
+        _write(panel.title, title)
         panel.set(xlabel=x, xlim=(0, 1.02 * max([1, *_series(entries, AXES[x], x)[0]])))
         panel.locator_params("x", integer=True, nbins=5 if name in large or len(small) < 4 else 3)
         panel.xaxis.set_major_formatter(FuncFormatter(lambda value, _: _abbreviated(value)))
         panel.grid(alpha=0.3)
         panel.spines[["top", "right"]].set_visible(False)
     return figure
+
+
+def _write(place: "Text", name: str) -> None:
+    """Show a user's name as it is: not as mathematics or TeX, with escapes for what no font has, and cut to fit."""
+    text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in name)
+    if len(text) > _LONGEST_NAME:  # Names often differ only at one end.
+        text = f"{text[: _LONGEST_NAME // 2]}…{text[-_LONGEST_NAME // 2 :]}"
+    place.set(text=text, parse_math=False, usetex=False)
 
 
 def _evaluations(history: History, metric: str) -> list[str]:

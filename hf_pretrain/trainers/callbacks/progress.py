@@ -7,6 +7,7 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerControl, TrainerState, TrainingArguments
 
+from hf_pretrain.errors import reporting
 from hf_pretrain.trainers.callbacks.figures import DEFAULT_FIGURES, Figures
 
 _TIMINGS = ("_runtime", "_per_second", "_preparation_time")
@@ -31,6 +32,7 @@ class ProgressBar(ProgressCallback):
                 total=state.max_steps, initial=state.global_step, unit="step", dynamic_ncols=True, disable=None
             )
 
+    @reporting("The progress bar")
     def on_step_end(self, args: TrainingArguments, state: TrainerState, *others: Any, **kwargs: Any) -> None:
         if self.training_bar is not None:
             self.training_bar.total = state.max_steps  # A stream with a budget of tokens corrects it as it goes.
@@ -40,6 +42,7 @@ class ProgressBar(ProgressCallback):
         if sys.stderr.isatty():  # A second bar moves the cursor, which litters a log file.
             super().on_prediction_step(*args, **kwargs)
 
+    @reporting("The progress bar")
     def on_log(
         self, args: TrainingArguments, state: TrainerState, *others: Any, logs: dict[str, Any], **_: Any
     ) -> None:
@@ -68,6 +71,7 @@ class ProgressBar(ProgressCallback):
         parts = [f"{state.num_input_tokens_seen:,} tokens", *figures, *rate, f"{left} left"]
         return f"step {state.global_step}/{state.max_steps}: {', '.join(parts)}"
 
+    @reporting("The progress bar")
     def close(self) -> None:
         """End the bar's line, so that an error starts on its own."""
         if self.training_bar is not None:

@@ -9,6 +9,7 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from hf_pretrain.errors import reporting
 from hf_pretrain.files.run_files import SAMPLES_NAME
 from hf_pretrain.generation import generate_text
 
@@ -28,8 +29,10 @@ class SampleGeneration(TrainerCallback):
     ) -> None:
         if state.is_world_process_zero and (path := Path(args.output_dir) / SAMPLES_NAME).is_file():
             # Steps past the checkpoint are about to be taken again. A line without its end was cut off by the crash.
-            lines = path.read_bytes().split(b"\n")[:-1] if state.global_step else []
-            path.write_bytes(b"".join(line + b"\n" for line in lines if json.loads(line)["step"] <= state.global_step))
+            with reporting(f"Cutting {SAMPLES_NAME} back to the checkpoint"):
+                lines = path.read_bytes().split(b"\n")[:-1] if state.global_step else []
+                kept = [line + b"\n" for line in lines if json.loads(line)["step"] <= state.global_step]
+                path.write_bytes(b"".join(kept))
         if state.global_step == 0:
             self._sample(args, state, **kwargs)
 
@@ -41,6 +44,7 @@ class SampleGeneration(TrainerCallback):
         if not args.eval_steps:
             self._sample(args, state, **kwargs)
 
+    @reporting("Sampling")  # All processes sample alike, so a bad prompt or setting fails on all at the same point.
     def _sample(
         self, args: TrainingArguments, state: TrainerState, model: Any, processing_class: Any, **_: Any
     ) -> None:
