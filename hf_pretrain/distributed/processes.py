@@ -1,6 +1,7 @@
 """Collectives: what the processes of a run tell each other. On a single process they cost nothing."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -18,6 +19,8 @@ from hf_pretrain.ops.devices import upload
 T = TypeVar("T")
 
 _LONGEST_WAIT = timedelta(days=7)
+_EVERYWHERE = "_is_raised_everywhere"
+_TIMED_OUT = re.compile(r"Timed out waiting \d+ms|collective operation timeout")  # As gloo and NCCL say it.
 
 
 @dataclass(frozen=True)
@@ -110,35 +113,72 @@ class ProcessGroup:
 def first_process_first() -> Iterator[None]:
     """Run the block on the first process and then on the others, however long it takes, as when filling a cache.
 
-    An `InputError` in any process is raised in all. The block must use no collective.
+    An error in any process is raised in all. The block must use no collective.
     """
     if not dist.is_initialized() or dist.get_world_size() == 1:
         yield
         return
     group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)  # The default one gives up after `ddp_timeout`.
     if dist.get_rank() > 0:
-        _share_error(None, group)  # Wait for the first process.
+        raise_everywhere(None, group)  # Wait for the first process.
     with _raising_everywhere(group):
         yield
     if dist.get_rank() == 0:
-        _share_error(None, group)  # Wait for the others.
+        raise_everywhere(None, group)  # Wait for the others.
     dist.destroy_process_group(group)
 
 
 @contextlib.contextmanager
 def _raising_everywhere(group: Any = None) -> Iterator[None]:
-    """Raise one process's `InputError` on all of them, where the others would hang in the next collective."""
-    message = None
+    """Raise one process's error on all of them, where the others would hang in the next collective."""
     try:
         yield
-    except InputError as error:
-        message = str(error)
-    _share_error(message, group)
+    except Exception as error:
+        raise_everywhere(error, group)
+    raise_everywhere(None, group)
 
 
-def _share_error(message: str | None, group: Any) -> None:
-    messages: list[str | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(messages, message, group)
-    for each in messages:
-        if each:
-            raise InputError(each)
+def raise_everywhere(error: Exception | None, group: Any = None) -> None:
+    """If any process has an error, raise it on all. On the others, all but an `InputError` is a `RuntimeError`."""
+    errors = [error]
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        errors *= dist.get_world_size()
+        dist.all_gather_object(errors, None if error is None else _for_others(error), group)
+    if raised := next((each for each in [error, *errors] if each is not None), None):
+        vars(raised)[_EVERYWHERE] = True
+        raise raised
+
+
+def is_raised_everywhere(error: Exception) -> bool:
+    """Whether all processes are known to have raised at the same point, so that they can still act together."""
+    return _EVERYWHERE in vars(error)
+
+
+def _for_others(error: Exception) -> Exception:
+    """Return an error that says the same, and that can be pickled."""
+    if isinstance(error, InputError):
+        return InputError(str(error))
+    return RuntimeError(f"Process {dist.get_rank()} raised {type(error).__name__}: {error}")
+
+
+def limit_waits(seconds: float) -> None:
+    """Make a collective fail after `seconds`, in every process group that exists.
+
+    Trainer passes `ddp_timeout` only to the first group, and not on a CPU. Later groups start with torch's default.
+    """
+    for group in dist.distributed_c10d._world.pg_map if dist.is_initialized() else ():
+        group.set_timeout(timedelta(seconds=seconds))
+
+
+@contextlib.contextmanager
+def explaining_a_timeout(seconds: float) -> Iterator[None]:
+    """Add the likely cause and the cure to the error of a collective that has timed out."""
+    try:
+        yield
+    except RuntimeError as error:
+        if dist.is_initialized() and _TIMED_OUT.search(str(error)):
+            error.add_note(
+                f"Another process has not answered for {seconds:g} seconds. Resume from the last checkpoint, with a "
+                "larger ddp_timeout if that process was only slow."
+            )
+        raise

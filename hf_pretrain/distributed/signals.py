@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as a request to stop, which the program honours when it is ready."""
+"""Ctrl-C and SIGTERM as a request to stop, which the program honours when it is ready, and loader workers' signals."""
 
 import contextlib
 import multiprocessing
@@ -8,6 +8,8 @@ import threading
 import time
 from collections.abc import Iterator
 from typing import Any
+
+from torch.utils.data._utils.signal_handling import _set_SIGCHLD_handler
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SECONDS_OF_ECHO = 1  # A launcher passes on the Ctrl-C that the terminal has just sent to both.
@@ -40,6 +42,57 @@ class StopRequest:
                 os.write(2, b"\nSaving at the end of this step. Ctrl-C again stops without saving.\n")
         elif number == signal.SIGINT and time.monotonic() - self._received_at > _SECONDS_OF_ECHO:
             raise KeyboardInterrupt
+
+
+class WorkerDeaths:
+    """Holds back the error for a dead loader worker until the program asks for data.
+
+    torch raises it from a signal handler, wherever the program is: half way through an update or a checkpoint, say.
+    """
+
+    def __init__(self) -> None:
+        self._death: RuntimeError | None = None
+        self._is_raising = False
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Catch that error inside the block, if this is the main thread."""
+        self._death = None
+        if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "SIGCHLD"):
+            yield
+            return
+        _set_SIGCHLD_handler()  # torch does this once, and would otherwise replace ours at the first worker.
+        self._check_workers: Any = signal.signal(signal.SIGCHLD, self._receive)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGCHLD, self._check_workers or signal.SIG_DFL)
+            self._death = None
+
+    @contextlib.contextmanager
+    def raising(self, at_once: bool = True) -> Iterator[None]:
+        """Raise it before or during the block, which might wait forever for a half-sent batch. False defers it again."""
+        earlier = self._is_raising
+        try:
+            self._switch(at_once)
+            yield
+        finally:
+            self._is_raising = earlier
+        self._switch(earlier)
+
+    def _switch(self, is_raising: bool) -> None:
+        self._is_raising = is_raising
+        if is_raising and (death := self._death):
+            self._death = None
+            raise death
+
+    def _receive(self, number: int, frame: Any) -> None:
+        try:
+            if callable(self._check_workers):
+                self._check_workers(number, frame)
+        except RuntimeError as death:
+            self._death = death
+            self._switch(self._is_raising)
 
 
 def worker_context(start_method: str | None) -> Any:

@@ -1,6 +1,7 @@
 """Data loaders that address rows by position, so that resuming reads nothing twice."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from hf_pretrain.data.rows import Rows, RowSampler, RowStream, StreamSettings, a
 from hf_pretrain.distributed.engine import Engine
 from hf_pretrain.distributed.signals import obey_only_the_parent, worker_context
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.trainers.base.fetching import Fetcher
 
 
 class Loaders:
@@ -23,6 +25,7 @@ class Loaders:
 
     def __init__(self, trainer: Trainer, engine: Engine) -> None:
         self._trainer, self._engine = trainer, engine
+        self.fetcher = Fetcher(trainer, engine)
         self._built: dict[tuple[int, bool, int | None], tuple[Any, Any]] = {}
 
     def rows(self, dataset: Any, training: bool) -> Any:
@@ -68,7 +71,7 @@ class Loaders:
                 self._trainer.args.gradient_accumulation_steps,
                 processes.replica,
                 processes.replicas,
-                on_any_process=lambda flag: bool(processes.largest(int(flag))),
+                on_any_process=self.fetcher.on_any_process,
                 loader_options=self._options(),
             )
         )
@@ -81,6 +84,18 @@ class Loaders:
             return self.stream
         sampler: Any = loader.batch_sampler
         return self._loader(loader.dataset, dataclasses.replace(sampler, first_batch=batches_done))
+
+    def saving_from_here(self, save: Callable[[], None]) -> Callable[[], None] | None:
+        """Return a `save` that records the data's present position however much is read by then, or None."""
+        if self.stream is None:
+            return save
+        snapshot = self.stream.snapshot()
+
+        def rewind_and_save() -> None:
+            self.stream = snapshot
+            save()
+
+        return None if snapshot is None else rewind_and_save
 
     def for_evaluation(self, dataset: Any) -> DataLoader:
         rows = self.rows(dataset, training=False)
