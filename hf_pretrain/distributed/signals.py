@@ -71,7 +71,7 @@ class WorkerDeaths:
 
     @contextlib.contextmanager
     def raising(self, at_once: bool = True) -> Iterator[None]:
-        """Raise it before or during the block, which might wait forever for a half-sent batch. False defers it again."""
+        """Raise it before or during the block, which might wait forever for a half-sent batch. False defers it."""
         earlier = self._is_raising
         try:
             self._switch(at_once)

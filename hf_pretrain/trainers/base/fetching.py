@@ -1,4 +1,4 @@
-"""Takes batches from loaders so that a failure on one process is raised on all, at a point where they can still save."""
+"""Takes batches from loaders, and raises one process's failure on all, at a point where they can still save."""
 
 import contextlib
 import random
