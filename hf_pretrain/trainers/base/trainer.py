@@ -60,6 +60,8 @@ class BaseTrainer(Trainer):
     Args:
         final_learning_rate: Decay exponentially to this rate, in place of `lr_scheduler_type`.
         muon: Train with Muon, in place of `optim`: True, or a `MuonConfig`.
+        skip_nonfinite: Skip and count a step whose loss or gradient is not finite, in place of ending the run.
+        skip_spikes: Skip and count a step whose gradient norm is over this many times the recent median.
     """
 
     figures: ClassVar[Figures] = DEFAULT_FIGURES
@@ -153,8 +155,16 @@ class BaseTrainer(Trainer):
         return trainer
 
     def __init__(
-        self, *args: Any, final_learning_rate: float | None = None, muon: bool | MuonConfig = False, **kwargs: Any
+        self,
+        *args: Any,
+        final_learning_rate: float | None = None,
+        muon: bool | MuonConfig = False,
+        skip_nonfinite: bool = False,
+        skip_spikes: float | None = None,
+        **kwargs: Any,
     ) -> None:
+        checks.check_skipping(skip_nonfinite, skip_spikes)
+        self.skip_nonfinite, self.skip_spikes = skip_nonfinite, skip_spikes
         self.publisher = Publisher(self)  # Trainer's constructor creates the repository.
         super().__init__(*args, **kwargs)
         self.final_learning_rate, self.muon = final_learning_rate, checks.muon_config(self, muon)
