@@ -30,7 +30,7 @@ WARMUP_STEPS_WHEN_CONTINUING = 50  # Saved weights come without Adam's moments.
 class Options(LoraOptions, BudgetOptions):
     """Pretrain RWKV-4 on random windows of one long text."""
 
-    data: list[str] | None = HfArg(default=None, help="Training text: files, folders or globs, joined in order.")
+    data: list[str] | None = HfArg(default=None, help="Text or token files, folders or globs, joined in order.")
     eval_data: list[str] | None = HfArg(default=None, help="Text to evaluate on. By default, the last 1%% of --data.")
     encoding: str | None = HfArg(default=None, help="Text encoding, if not UTF-8 or UTF-16, such as cp1252.")
     tokenizer_path: str | None = HfArg(default=None, help="Tokenizer file, folder or Hub name. By default, characters.")
@@ -46,6 +46,7 @@ class Options(LoraOptions, BudgetOptions):
     samples_per_epoch: int | None = HfArg(default=None, help="Windows per epoch. By default, as many as the text has.")
     save_every_epochs: int | None = HfArg(default=None, help="Epochs between checkpoints, in place of --save_steps.")
     prompt: str = HfArg(default="", help="Prompt for the sample that is printed after training.")
+    token_dtype: str | None = HfArg(default=None, kw_only=True, help="Type of the ids in a bare .bin, such as uint16.")
 
     architecture = ("num_hidden_layers", "hidden_size", "head_qk_dim", "ffn_pre", "l2_wrap")
     positive = ("max_length", "num_hidden_layers", "hidden_size", "samples_per_epoch", "save_every_epochs")
@@ -69,8 +70,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     options, args = parse_arguments(Options, recipe="pretrain_rwkv", default_config="rwkv-tiny", argv=argv)
     if options.final_learning_rate and "final_learning_rate" not in options.chosen:
         options.final_learning_rate = args.learning_rate / 10
-    text = LongText(options.data or demo_text(), options.encoding)
-    eval_text = LongText(options.eval_data, options.encoding) if options.eval_data else None
+    reading = {"encoding": options.encoding, "token_dtype": options.token_dtype}
+    text = LongText(options.data or demo_text(), **reading)
+    eval_text = LongText(options.eval_data, **reading) if options.eval_data else None
     model, tokenizer = load_model_and_tokenizer(options, options.tokenizer_path, adjustable=["l2_wrap"])
     options.max_length = fit_max_length(options, model)
     with first_process_first():

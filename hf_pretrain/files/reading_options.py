@@ -26,3 +26,4 @@ class ReadingOptions:
     dialogue_format: Literal["chat", "paired"] = _flag(
         "chat", "Write dialogues by the chat template, or as Open-Llama's pairs, which lose each literal backslash-n."
     )
+    token_dtype: str | None = _flag(None, "Type of the ids in a bare .bin, such as uint16 for nanoGPT's.", kw_only=True)

@@ -46,7 +46,7 @@ def _reading_flag(name: str) -> Any:
 class DecoderOptions(BudgetOptions):
     """The options of a recipe that trains a decoder on packed documents."""
 
-    data: list[str] | None = HfArg(default=None, help="Training files, folders, globs, saved datasets or Hub names.")
+    data: list[str] | None = HfArg(default=None, help="Text or token files, folders, globs, datasets or Hub names.")
     data_weights: list[float] | None = HfArg(default=None, help="Share of the tokens for each source in --data.")
     eval_data: list[str] | None = HfArg(default=None, help="Evaluation data. By default, under 1%% of --data.")
     streaming: bool = HfArg(default=False, help="Tokenize while training, uncached. Needs --max_tokens or --max_steps.")
@@ -55,6 +55,7 @@ class DecoderOptions(BudgetOptions):
     text_field: str | None = _reading_flag("text_field")
     mode: Literal["auto", "pretrain", "instruct"] = _reading_flag("mode")
     skip_broken_lines: bool = _reading_flag("skip_broken_lines")
+    token_dtype: str | None = HfArg(default=None, kw_only=True, help=_READING["token_dtype"].metadata["help"])
     min_tokens: int = HfArg(default=0, help="Drop documents with fewer tokens than this, EOS included.")
     long_documents: Literal["keep", "truncate", "sample"] = HfArg(
         default="keep", help="For a document over --max_length, use all of it, its start, or a random window."
@@ -130,6 +131,7 @@ def load_documents(
         notify_once(PAIRED_NOTICE)
     reading = {name: getattr(options, name) for name in _READING}
     reading["dialogue_format"] = options.dialogue_format or ("paired" if is_older else "chat")
+    reading["prefer_text"] = is_older
     corpus = Corpus(options.data or demo_text(), weights=options.data_weights, **reading)
     held_out = Corpus(options.eval_data, **reading) if options.eval_data else None
     if held_out is not None:
@@ -139,6 +141,8 @@ def load_documents(
         if held_out is None:
             notify_once("No document fits in 1% of the data, so there is no evaluation. Give --eval_data for one.")
 
+    if tokenizer is None and corpus.tokenizer_path:
+        tokenizer = load_tokenizer(corpus.tokenizer_path)
     if tokenizer is None:
         tokenizer = _new_tokenizer(corpus, options.vocab_size, train_tokenizer)
     elif "vocab_size" in options.chosen and options.vocab_size != len(tokenizer):

@@ -24,11 +24,12 @@ from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, choose_held
 from hf_pretrain.data.text.stores import Document, DocumentStore, Joined
 from hf_pretrain.data.text.streams import CorpusStream
 from hf_pretrain.data.text.token_cache import cached_tokens, digest_of, open_released_entry, write_tokens
-from hf_pretrain.data.text.tokenizing import Encoder, Labeling, LengthFilter, map_in_order
+from hf_pretrain.data.text.token_files import find_sources, open_sources, without_repeats
+from hf_pretrain.data.text.token_files.views import as_shards, filtered
+from hf_pretrain.data.text.tokenizing import Encoder, LengthFilter, map_in_order
 from hf_pretrain.errors import InputError, collecting_notices, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.finding import PathLike, as_list
-from hf_pretrain.formats.start_token import missing_start
 
 _BATCH_CHARACTERS = 1 << 20
 _KEEP_EVERYTHING = LengthFilter()
@@ -38,14 +39,22 @@ _WITH_MASKS = "masks, boundaries and one BOS"
 class Corpus:
     """Documents from one or more sources. Each path is a file, folder, glob, saved dataset or Hub dataset name.
 
+    Token files, which may also be named by their prefix, are read where they lie, and nothing is added to them.
+
     Args:
         weights: Each source's share of the tokens. Sources then repeat until every one has been used in full.
+        prefer_text: In a folder that holds both text and token files, read the text.
         reading: `encoding`, `text_unit` ("line" or "file"), `text_field`, `mode` ("auto", "pretrain" or "instruct"),
-            `skip_broken_lines` and `dialogue_format` ("chat" or "paired").
+            `skip_broken_lines`, `dialogue_format` ("chat" or "paired") and `token_dtype` (of a bare `.bin`).
     """
 
     def __init__(
-        self, paths: PathLike | Sequence[PathLike], *, weights: Sequence[float] | None = None, **reading: Any
+        self,
+        paths: PathLike | Sequence[PathLike],
+        *,
+        weights: Sequence[float] | None = None,
+        prefer_text: bool = False,
+        **reading: Any,
     ) -> None:
         paths = as_list(paths)
         if not paths:
@@ -55,10 +64,13 @@ class Corpus:
         self._names = [os.fspath(path) for path in paths]
         self._weights = weights
         self._options = ReadingOptions(**reading)
-        self._sources = [find_shards(path) for path in paths]
+        found = find_sources(paths, self._options.token_dtype, prefer_text)
+        # Token files by the place of their source, which then has no shards.
+        self._token_sources = {place: tokens for place, tokens in enumerate(found) if tokens}
+        self._sources = [[] if tokens else find_shards(path) for path, tokens in zip(paths, found, strict=True)]
         self._whole: Self | None = None  # The corpus of which `hold_out` left this one to train on.
         if weights is None:
-            self._sources = _without_repeats(self._sources)
+            self._drop_repeats()
 
     def __str__(self) -> str:
         return ", ".join(self._names)
@@ -66,10 +78,19 @@ class Corpus:
     @property
     def files(self) -> list[Path]:
         """The local files of all sources."""
-        return [shard.origin for shard in itertools.chain(*self._sources) if isinstance(shard.origin, Path)]
+        texts = [shard.origin for shard in itertools.chain(*self._sources) if isinstance(shard.origin, Path)]
+        return [*texts, *(path for tokens in self._token_sources.values() for path in tokens.paths)]
+
+    @property
+    def tokenizer_path(self) -> Path | None:
+        """The tokenizer that `hf-pretrain tokenize` saved with a source, if it wrote any."""
+        manifests = (manifest for tokens in self._token_sources.values() for manifest in tokens.manifests)
+        return next((manifest.tokenizer_path for manifest in manifests), None)
 
     def texts(self) -> Iterator[str]:
         """Yield every document's text once. A dialogue yields each turn."""
+        for tokens in self._token_sources.values():
+            raise tokens.refuse_as_text()
         dropped = Counter[str]()
         for shard in itertools.chain(*self._sources):
             for _, raw in shard.read(self._options, dropped):
@@ -87,12 +108,15 @@ class Corpus:
         train._sources, held_out._sources, held_out._weights = [], [], None
         train._whole, held_out._whole = self, None
         for shards in self._sources:
-            chosen = self._held_out_numbers(shards, each_source)
+            chosen = self._held_out_numbers(shards, each_source) if shards else {}
             pairs = [shard.split(frozenset(chosen.get(str(index), ()))) for index, shard in enumerate(shards)]
             train._sources.append([rest for rest, _ in pairs])
             held_out._sources.append([sample for _, sample in pairs if sample.only])
-        held_out._sources = _without_repeats(held_out._sources)  # Weighted data may name a path twice.
-        return train, (held_out if any(held_out._sources) else None)
+        train._token_sources, held_out._token_sources = {}, {}
+        for place, tokens in self._token_sources.items():
+            train._token_sources[place], held_out._token_sources[place] = tokens.hold_out(each_source)
+        held_out._drop_repeats()  # Weighted data may name a path twice.
+        return train, (held_out if any(held_out._sources) or held_out._token_sources else None)
 
     def tokenize(
         self,
@@ -109,7 +133,7 @@ class Corpus:
             start_token: Where the tokenizer adds no BOS, start each text with the token that generation starts from.
             assistant_only: In chats, label only the assistant's turns.
         """
-        encoder = self._encoder(tokenizer, length_filter, start_token, assistant_only)
+        encoder = Encoder.for_files(tokenizer, length_filter, self._options, start_token, assistant_only)
         sources = self._tokenize_sources(encoder, workers)
         documents = self._join(sources)
         if self._weights is not None and len(sources) > 1:
@@ -130,27 +154,30 @@ class Corpus:
         assistant_only: bool = False,
     ) -> CorpusStream:
         """Return the documents as a stream that is tokenized during training. The keywords are as in `tokenize`."""
-        encoder = self._encoder(tokenizer, length_filter, start_token, assistant_only)
+        encoder = Encoder.for_files(tokenizer, length_filter, self._options, start_token, assistant_only)
+        stores = self._open_token_sources(encoder)
+        sources = [
+            as_shards(stores[place], name) if place in stores else self._sources[place]
+            for place, name in enumerate(self._names)
+        ]
         # Streaming is meant to avoid a full pass over the data, so the digest uses file sizes in place of contents.
         sizes = [[(shard.size, sorted(shard.without)) for shard in shards] for shards in self._sources]
         identity: list[Any] = [sizes, sorted(tokenizer.get_vocab().items())]
         if self._options.dialogue_format == "chat" or any(encoder.labeling):
             identity += [self._options.dialogue_format, tokenizer.chat_template, encoder.labeling]
+        identity += [store.digest for store in stores.values()]
         digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
         older = functools.partial(self._older_streams, tokenizer, length_filter)
-        return CorpusStream(self._sources, self._weights, self._options, encoder, digest, older)
+        return CorpusStream(sources, self._weights, self._options, encoder, digest, older)
 
     def stamp(self) -> Any:
         """Return a cache key that changes with the files or the way they are read."""
-        return [self._key(shards) for shards in self._sources]
+        return [*map(self._key, self._sources), *(tokens.stamp() for tokens in self._token_sources.values())]
 
-    def _encoder(
-        self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter, start_token: bool, assistant_only: bool
-    ) -> Encoder:
-        if assistant_only and self._options.dialogue_format == "paired":
-            raise InputError("assistant_only needs chats, but dialogues are paired. Use --dialogue_format chat.")
-        labeling = Labeling(start_token and missing_start(tokenizer) is not None, assistant_only)
-        return Encoder(tokenizer, length_filter, labeling=labeling, skip_refused_chats=self._options.skip_broken_lines)
+    def _drop_repeats(self) -> None:
+        self._sources = _without_repeats(self._sources)
+        kept = zip(self._token_sources, without_repeats([*self._token_sources.values()]), strict=True)
+        self._token_sources = {place: tokens for place, tokens in kept if tokens.files}
 
     def _held_out_numbers(self, shards: list[Shard], at_least_one: bool) -> dict[str, list[int]]:
         """Return `choose_held_out` for a source, through the cache."""
@@ -162,15 +189,21 @@ class Corpus:
         return cache.cached([name, self._key(shards)], choose)[1]["numbers"]
 
     def _paired(self) -> Self:
-        """Return the corpus with paired dialogues, which also changes the sample that is held out."""
+        """Return the corpus with paired dialogues, which also changes the sample that is held out.
+
+        A folder is read as text if it has any, as it was before token files could be read.
+        """
         if self._whole is not None:
             return self._whole._paired().hold_out()[0]
         paired = copy.copy(self)
+        if self._token_sources:
+            paired = type(self)(self._names, weights=self._weights, prefer_text=True, **vars(self._options))
         paired._options = dataclasses.replace(self._options, dialogue_format="paired")
         return paired
 
     def _older_streams(self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter) -> Iterator[CorpusStream]:
-        yield self._paired().stream(tokenizer, length_filter)
+        if not (paired := self._paired())._token_sources:
+            yield paired.stream(tokenizer, length_filter)
 
     def _older_documents(
         self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter, workers: int, digests: list[str | None]
@@ -180,11 +213,12 @@ class Corpus:
         Args:
             digests: Those of the sources as they are read today. A reading that has the same needs no notice.
         """
-        paired = self._paired()
+        if (paired := self._paired())._token_sources:
+            return
         for legacy, notice in ((False, PAIRED_NOTICE), (True, LEGACY_NOTICE)):
             if not legacy or paired._legacy_reading_differs(tokenizer):
-                encoder = dataclasses.replace(paired._encoder(tokenizer, length_filter, False, False), legacy=legacy)
-                sources = paired._tokenize_sources(encoder, workers)
+                encoder = Encoder.for_files(tokenizer, length_filter, paired._options, False, False)
+                sources = paired._tokenize_sources(dataclasses.replace(encoder, legacy=legacy), workers)
                 documents = paired._as_one_entry(sources)
                 documents.notice = None if [source.digest for source in sources] == digests else notice
                 yield documents
@@ -230,15 +264,21 @@ class Corpus:
         """Return each source's documents. Each has a cache entry of its own, so the others do not matter to it."""
         ending = [cache.tokenizer_stamp(encoder.tokenizer), dataclasses.astuple(encoder.length_filter)]
         sources, summaries = None, []
-        if len(self._sources) > 1 and (released := cache.find(self._entry_key(encoder, ending))):
+        stores = self._open_token_sources(encoder)  # First, so that a fault in them shows before any long tokenizing.
+        if len(self._sources) > 1 and not stores and (released := cache.find(self._entry_key(encoder, ending))):
             sources, summaries = open_released_entry(*released), [released[1]]  # One entry held all sources then.
         if sources is None:
             sources, summaries = [], []
-            for shards in self._sources:
-                alone = copy.copy(self)
-                alone._sources = [shards]
-                write = functools.partial(self._write, shards, encoder, workers)
-                documents, summary = cached_tokens(alone._entry_key(encoder, ending), write)
+            for place, shards in enumerate(self._sources):
+                if place in stores:
+                    documents, summary = filtered(stores[place], encoder)
+                elif not shards and self._token_sources:  # Its token files belong to an earlier source.
+                    documents, summary = Joined([]), {"dropped": {}}
+                else:
+                    alone = copy.copy(self)
+                    alone._sources, alone._token_sources = [shards], {}
+                    write = functools.partial(self._write, shards, encoder, workers)
+                    documents, summary = cached_tokens(alone._entry_key(encoder, ending), write)
                 sources.append(documents)
                 summaries.append(summary)
         for summary in summaries:
@@ -251,6 +291,10 @@ class Corpus:
             qualifier = " of min_tokens" if encoder.length_filter.min_tokens else ""
             raise InputError(f"{self}: holds no documents{qualifier}.")
         return sources
+
+    def _open_token_sources(self, encoder: Encoder) -> dict[int, DocumentStore]:
+        stores = open_sources([*self._token_sources.values()], encoder.tokenizer, encoder.labeling.assistant_only)
+        return dict(zip(self._token_sources, stores, strict=True))
 
     def _join(self, sources: list[DocumentStore]) -> Joined:
         documents = Joined(sources)
@@ -292,9 +336,9 @@ class Corpus:
         def encoded() -> Iterator[list[Document]]:
             nonlocal count
             with tqdm(desc="Tokenizing", unit=" tokens", unit_scale=True, delay=2, disable=None) as progress:
-                for _, (documents, filtered) in map_in_order(encoder, batches(), workers):
+                for _, (documents, counts) in map_in_order(encoder, batches(), workers):
                     count += len(documents)
-                    dropped.update(filtered)
+                    dropped.update(counts)
                     first_ids.update(first for document in documents for first in document.input_ids[:1].tolist())
                     progress.update(sum(len(document.input_ids) for document in documents))
                     yield documents

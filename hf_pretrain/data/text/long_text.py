@@ -6,6 +6,7 @@ and n targets.
 
 import copy
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -17,11 +18,12 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
-from hf_pretrain.data.text.stores import Document, DocumentStore
+from hf_pretrain.data.text.stores import Document, DocumentStore, Joined
 from hf_pretrain.data.text.token_cache import cached_tokens, write_tokens
+from hf_pretrain.data.text.token_files import TokenSource, find_sources, open_sources, without_repeats
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files import cache
-from hf_pretrain.files.finding import PathLike, data_suffix, find_files
+from hf_pretrain.files.finding import PathLike, as_list, data_suffix, find_files
 from hf_pretrain.files.guesswork import guess_encoding
 from hf_pretrain.files.text import read_chunks
 
@@ -37,8 +39,7 @@ class TokenSequence:
         self.documents = documents
         self.name = name
         self.digest = documents.digest
-        self._offsets = np.concatenate([[0], np.cumsum(documents.lengths)])
-        self._span = range(int(self._offsets[-1]))
+        self._span = range(documents.num_tokens)
 
     def __len__(self) -> int:
         return len(self._span)
@@ -58,33 +59,74 @@ class TokenSequence:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Return the ids from `start` to `stop`, or fewer at the end of the sequence."""
+        return self._read_with_labels(start, stop).input_ids
+
+    def _read_with_labels(self, start: int, stop: int) -> Document:
         span = self._span[start:stop]
         if not span:
-            return np.zeros(0, dtype=np.int64)
-        first, last = np.searchsorted(self._offsets, [span[0], span[-1]], side="right") - 1
-        offsets = self._offsets[first : last + 1]
+            return Document(*np.zeros((2, 0), dtype=np.int64))
+        first, last = self.documents.document_at(span[0]), self.documents.document_at(span[-1])
+        offsets = self.documents.offsets(first, last)
         pieces = self.documents.read(range(first, last + 1), np.maximum(span.start - offsets, 0), span.stop - offsets)
-        return np.concatenate([piece.input_ids for piece in pieces])
+        return Document(*map(np.concatenate, zip(*pieces, strict=True)))
 
 
 class LongText:
-    """Text files, folders or globs, joined in order with nothing between them."""
+    """Text files, token files, folders or globs, joined in order with nothing between them.
 
-    def __init__(self, paths: PathLike | Iterable[PathLike], encoding: str | None = None) -> None:
-        self.files = find_files(paths)
-        for path in self.files:
-            if data_suffix(path) in (".jsonl", ".ndjson"):
-                notify_once(f"{path} is read as plain text, with its JSON syntax.")
+    Args:
+        token_dtype: The type of the ids in a bare `.bin` file, such as "uint16".
+    """
+
+    def __init__(
+        self, paths: PathLike | Iterable[PathLike], encoding: str | None = None, *, token_dtype: str | None = None
+    ) -> None:
         self.encoding = encoding
-        self._key = [cache.file_stamps(self.files), encoding]
+        self._parts: list[_TextFiles | TokenSource] = []
+        paths = as_list(paths)
+        found = zip(paths, find_sources(paths, token_dtype), strict=True)
+        for is_text, group in itertools.groupby(found, key=lambda pair: pair[1] is None):
+            if is_text:
+                self._parts.append(_TextFiles(find_files(path for path, _ in group), encoding))
+            else:
+                self._parts += without_repeats([source for _, source in group if source])
+        self.files = [path for part in self._parts for path in part.paths]
+        if not self.files:
+            raise InputError("No data was given. Name at least one file or folder.")
 
     def __str__(self) -> str:
-        others = len(self.files) - 1
-        return f"{self.files[0]} and {others} more" if others else str(self.files[0])
+        return _describe(self.files)
 
     def characters(self) -> str:
         """Return the text's distinct characters, for `CharTokenizer.from_text`."""
+        found = set[str]()
+        for part in self._parts:
+            if isinstance(part, TokenSource):
+                raise part.refuse_as_text()
+            found.update(part.characters())
+        return "".join(sorted(found))
 
+    def tokenize(self, tokenizer: PreTrainedTokenizerBase) -> TokenSequence:
+        """Return the ids: those of text from the token cache, without special tokens, and token files as they are."""
+        opened = iter(open_sources([part for part in self._parts if isinstance(part, TokenSource)], tokenizer))
+        stores = [next(opened) if isinstance(part, TokenSource) else part.tokenize(tokenizer) for part in self._parts]
+        return TokenSequence(stores[0] if len(stores) == 1 else Joined(stores), name=str(self))
+
+
+class _TextFiles:
+    """Consecutive text files, which are tokenized as one text."""
+
+    def __init__(self, paths: list[Path], encoding: str | None) -> None:
+        for path in paths:
+            if data_suffix(path) in (".jsonl", ".ndjson"):
+                notify_once(f"{path} is read as plain text, with its JSON syntax.")
+        self.paths, self.encoding = paths, encoding
+        self._key = [cache.file_stamps(paths), encoding]
+
+    def __str__(self) -> str:
+        return _describe(self.paths)
+
+    def characters(self) -> str:
         def scan(_: Path) -> cache.Summary:
             found: set[str] = set()
             for chunk in self._chunks("Reading"):
@@ -93,14 +135,13 @@ class LongText:
 
         return cache.cached(["characters", self._key], scan)[1]["characters"]
 
-    def tokenize(self, tokenizer: PreTrainedTokenizerBase) -> TokenSequence:
-        """Return the text's ids, without special tokens, from the token cache."""
+    def tokenize(self, tokenizer: PreTrainedTokenizerBase) -> DocumentStore:
         key = ["long text", self._key, cache.tokenizer_stamp(tokenizer)]
         documents, summary = cached_tokens(key, functools.partial(self._write, tokenizer))
-        tokens = TokenSequence(documents, name=str(self))
         if unknown := summary["unknown"]:
-            notify_once(f"{self}: {unknown:,} tokens are the tokenizer's unknown token ({unknown / len(tokens):.1%}).")
-        return tokens
+            share = unknown / documents.num_tokens
+            notify_once(f"{self}: {unknown:,} tokens are the tokenizer's unknown token ({share:.1%}).")
+        return documents
 
     def _write(self, tokenizer: PreTrainedTokenizerBase, entry: Path) -> cache.Summary:
         """Tokenize the text into a cache entry, and return the entry's summary."""
@@ -120,7 +161,7 @@ class LongText:
         """Yield the text in chunks, under a progress bar labelled `activity`."""
         empty = True
         with tqdm(desc=activity, unit=" characters", unit_scale=True, delay=2, disable=None) as progress:
-            for path in self.files:
+            for path in self.paths:
                 for chunk in read_chunks(path, guess_encoding(path, self.encoding)):
                     empty = empty and chunk.isspace()
                     progress.update(len(chunk))
@@ -141,10 +182,10 @@ class _Windows(Rows):
         labels, targets = np.full_like(input_ids, IGNORED_LABEL), np.full_like(input_ids, IGNORED_LABEL)
         lengths = []
         for row, start in enumerate(starts):
-            window = self.tokens.read(start, start + self.max_length + 1)
-            if (length := len(window) - 1) > 0:
-                input_ids[row, :length] = labels[row, :length] = window[:-1]
-                targets[row, :length] = window[1:]
+            window = self.tokens._read_with_labels(start, start + self.max_length + 1)
+            if (length := len(window.input_ids) - 1) > 0:
+                input_ids[row, :length], labels[row, :length] = window.input_ids[:-1], window.labels[:-1]
+                targets[row, :length] = window.labels[1:]
                 lengths.append(length)
         columns = {"input_ids": input_ids, "labels": labels, "shift_labels": targets}
         batch = Batch({name: torch.from_numpy(column) for name, column in columns.items()})
@@ -225,6 +266,10 @@ def demo_text() -> Path:
         return {}
 
     return cache.cached(["demo text", sys.version], write)[0] / "python-reference.txt"
+
+
+def _describe(files: Sequence[Path]) -> str:
+    return f"{files[0]} and {len(files) - 1} more" if len(files) > 1 else str(files[0])
 
 
 def _find_cut(text: str, encode: Callable[[str], list[int]]) -> int:
