@@ -12,13 +12,13 @@ PathLike = str | os.PathLike[str]
 # What operating systems and editors leave in folders, besides hidden files.
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "icon\r"}
 _TEXT_SUFFIXES = {"", ".txt", ".jsonl", ".ndjson", ".json", ".parquet", ".arrow"}
-_DOCUMENTATION = {"readme", "license", "licence", "notice", "copying", "md5sums", "sha256sums"}
+DOCUMENTATION = {"readme", "license", "licence", "notice", "copying", "md5sums", "sha256sums"}
 
 
 def find_files(patterns: PathLike | Iterable[PathLike]) -> list[Path]:
     """Return the files of text data that `patterns` name, each once and in the order given.
 
-    Folders are searched at every depth, in order of name.
+    Folders are searched at every depth, in order of name. Files are chosen by suffix alone, as in release 0.1.0.
     """
     files = expand_each(patterns, _text_files)
     if not files:
@@ -79,25 +79,32 @@ def notify_of_overlap(training: Iterable[Path], evaluation: Iterable[Path]) -> N
         notify_once(f"{shared[0]} is evaluation data, but is trained on too, so the evaluation will flatter the model.")
 
 
-def _text_files(pattern: Path) -> list[Path]:
-    """Return the files of text data that one path, folder or glob names."""
-    if pattern.is_file():
-        return [pattern]
+def list_files(pattern: Path) -> list[Path]:
+    """Return every file but the clutter that a folder or glob holds. There is at least one."""
     if pattern.exists() and not pattern.is_dir():
         raise InputError(f"{pattern}: a pipe or device cannot be read twice. Save its contents to a file.")
     matches = [path for path in matching_paths(pattern) if path == pattern or not is_clutter(path.name)]
-    files = [file for match in matches for file in files_under(match, is_clutter)]
+    files = list(dict.fromkeys(file for match in matches for file in files_under(match, is_clutter)))
     if not files:
         raise InputError(f"{pattern}: holds no files. Name a file, or a folder with data in it.")
     if unreadable := [file for file in files if not file.is_file()]:
         raise InputError(f"{unreadable[0]}: a broken link, pipe or device cannot be read. Remove it from the folder.")
+    return files
 
-    # A picture or a README is skipped only beside data. If there is nothing else, the user must have meant it.
-    data = [file for file in files if data_suffix(file) in _TEXT_SUFFIXES and file.stem.lower() not in _DOCUMENTATION]
-    skipped = sorted(set(files) - set(data))
-    if data and skipped:
+
+def notify_of_skipped(pattern: Path, skipped: list[Path]) -> None:
+    if skipped:
         names = ", ".join(file.name for file in skipped[:3]) + (" and more" if len(skipped) > 3 else "")
         notify_once(f"{pattern}: skipping {len(skipped):,} files that do not look like data: {names}.")
+
+
+def _text_files(pattern: Path) -> list[Path]:
+    """Return the files of text data that one path, folder or glob names."""
+    files = [pattern] if pattern.is_file() else list_files(pattern)
+    # A picture or a README is skipped only beside data. If there is nothing else, the user must have meant it.
+    data = [file for file in files if data_suffix(file) in _TEXT_SUFFIXES and file.stem.lower() not in DOCUMENTATION]
+    if data:
+        notify_of_skipped(pattern, sorted(set(files) - set(data)))
     return data or files
 
 

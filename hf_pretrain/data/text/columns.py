@@ -20,6 +20,7 @@ PAIRED_NOTICE = "This run began on a release without start tokens or chat templa
 
 _LOSS_RELATED_NAME = re.compile(r"mask|weight|loss|label|advantage", re.IGNORECASE)
 _TOKENIZER_BYPRODUCTS = ("special_tokens_mask", "offset_mapping", "word_ids", "length")
+_ID_LIMIT = 2**31  # Ids are stored in 32 bits.
 _NO_BOUNDARIES = np.zeros(0, dtype=np.int64)
 
 
@@ -43,8 +44,8 @@ class Example(NamedTuple):
         if not isinstance(example, Mapping) or example.get("input_ids") is None:
             found = f"has only {sorted(example)}" if isinstance(example, Mapping) else f"is a {type(example).__name__}"
             raise InputError(f"A document {found}. Each needs `input_ids`, or `text` and a tokenizer.")
-        input_ids = np.asarray(example["input_ids"], dtype=np.int64)
-        labels = input_ids if example.get("labels") is None else np.asarray(example["labels"], dtype=np.int64)
+        input_ids = _whole_numbers(example, "input_ids")
+        labels = input_ids if example.get("labels") is None else _whole_numbers(example, "labels")
         if input_ids.ndim != 1 or labels.shape != input_ids.shape:
             raise InputError(
                 f"A document has `input_ids` of shape {input_ids.shape} and `labels` of shape {labels.shape}. "
@@ -64,6 +65,18 @@ class Example(NamedTuple):
     @property
     def has_masks_or_boundaries(self) -> bool:
         return self.loss_mask is not None or len(self.boundaries) > 0
+
+    @property
+    def highest_id(self) -> int:
+        """The highest of the ids and the labels."""
+        return int(max(self.input_ids.max(initial=0), self.labels.max(initial=0)))
+
+    def check_range(self) -> None:
+        """Raise `InputError` for an id or a label that no vocabulary has."""
+        labels = self.labels[self.labels != IGNORED_LABEL] if self.labels is not self.input_ids else self.labels[:0]
+        for name, column in ("input_ids", self.input_ids), ("labels", labels):
+            if len(outside := np.flatnonzero((column < 0) | (column >= _ID_LIMIT))):
+                raise _not_an_id(name, column[outside[0]].item())
 
     @property
     def masked_labels(self) -> np.ndarray:
@@ -107,6 +120,28 @@ def _could_change_the_loss(name: str, value: Any) -> bool:
     while isinstance(value, list | tuple) and value:
         value = value[0]
     return isinstance(value, numbers.Number)
+
+
+def _whole_numbers(example: Mapping[str, Any], name: str) -> np.ndarray:
+    """Return a column of ids as int64. Unlike a cast, which would round or wrap them, refuse any other numbers."""
+    column = np.asarray(example[name])
+    if column.dtype.kind == "i" or (column.dtype.kind == "u" and column.itemsize < 8) or not column.size:
+        return column.astype(np.int64, copy=False)
+    if column.dtype.kind not in "uf":  # Also integers beyond 64 bits, and lists with a null.
+        for value in column.ravel().tolist():
+            if not isinstance(value, numbers.Number) or isinstance(value, bool) or abs(value) >= _ID_LIMIT:
+                raise _not_an_id(name, value)
+        column = column.astype(np.float64)
+    if not (is_id := (column == np.floor(column)) & (np.abs(column) < np.float64(_ID_LIMIT))).all():
+        raise _not_an_id(name, column[~is_id][0].item())
+    return column.astype(np.int64)
+
+
+def _not_an_id(name: str, value: Any) -> InputError:
+    return InputError(
+        f"`{name}` holds {value!r:.40}, which is no token's id. Ids must be lists of whole numbers from 0 to "
+        f"{_ID_LIMIT - 1:,}."
+    )
 
 
 def _per_token(example: Mapping[str, Any], name: str) -> np.ndarray | None:

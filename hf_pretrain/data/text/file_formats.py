@@ -6,12 +6,16 @@ Entries are yielded undecoded, so that skipping one (to resume, or because it is
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterator
+import math
+import re
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from hf_pretrain.data.text.columns import TOKEN_COLUMNS
 from hf_pretrain.data.text.records import BrokenRecord, DamagedFile, Record, without_nested_nulls
 from hf_pretrain.data.text.spans import has_plain_lines, row_groups, whole_lines
+from hf_pretrain.data.text.tables import table_records
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.finding import data_suffix
 from hf_pretrain.files.guesswork import guess_encoding
@@ -21,6 +25,11 @@ LONGEST_DOCUMENT = 2**25
 _LARGEST_JSON_ARRAY = 2**29
 _TOO_LONG = f"a document of over {LONGEST_DOCUMENT:,} characters. Split it into several."
 _ROWS_AT_ONCE = 256
+_SAMPLED_CHARACTERS = 1 << 13
+_CONTROL_CHARACTER = re.compile("[\\x00-\\x08\\x0e-\\x1a]")
+
+Form = Literal["document", "table"]
+"""A file that is one document with all of its whitespace, or one that is CSV or TSV."""
 
 
 class Entries(NamedTuple):
@@ -55,6 +64,37 @@ def read_entries(path: Path, encoding: str | None, whole_file: bool) -> Entries:
     if whole_file:
         return Entries(_entire_file(path, encoding), _decode_file, "file")
     return _line_entries(path, encoding, lambda line: _checked(line).strip() or None)
+
+
+def document_entries(path: Path, encoding: str | None) -> Entries:
+    """Return a file as a single entry, which keeps all of its whitespace."""
+    return Entries(_entire_file(path, guess_encoding(path, encoding)), _decode_document, "file")
+
+
+def table_entries(path: Path, encoding: str | None, layouts: Collection[tuple[str, ...]]) -> Entries:
+    """Return the rows of a CSV or TSV file, numbered by their first lines. Its header must fit one of `layouts`."""
+    return Entries(table_records(path, _lines(path, encoding), layouts, LONGEST_DOCUMENT), lambda row: row, "line")
+
+
+def is_binary(path: Path, encoding: str | None, by_one_zero: bool = False) -> bool:
+    """Return whether a file's beginning is binary data, and not just text with a broken line or in another encoding.
+
+    Args:
+        by_one_zero: Take a single zero byte as evidence enough, for a file that nothing else marks as data.
+    """
+    if data_suffix(path) in (".parquet", ".arrow"):
+        return False
+    with open_text(path, guess_encoding(path, encoding)) as file:
+        try:
+            head = file.read(_SAMPLED_CHARACTERS)
+        except OSError:  # Reading the entries reports this, with the line.
+            return False
+    if head.startswith("%PDF-") or (by_one_zero and "\0" in head):
+        return True
+    if not _CONTROL_CHARACTER.search(head):
+        return False
+    faulty = [bool(_CONTROL_CHARACTER.search(line) or find_fault(line)) for line in head.split("\n") if line]
+    return find_fault(head) is not None and 2 * sum(faulty) > len(faulty)
 
 
 def as_record(value: Any) -> Record:
@@ -112,12 +152,16 @@ def _entire_file(path: Path, encoding: str | None) -> Iterator[str | BrokenRecor
     yield text if len(text) <= LONGEST_DOCUMENT else BrokenRecord(_TOO_LONG)
 
 
-def _decode_file(text: str) -> str | None:
+def _decode_document(text: str) -> str | None:
     """Return a file's text, or None if it is blank. Raise `BrokenRecord` if it is not valid text."""
     if fault := find_fault(text):
         line = text.count("\n", 0, fault[0]) + 1
         raise BrokenRecord(f"line {line}: {fault[1]}")
-    return text.strip("\n") if text.strip() else None
+    return text if text.strip() else None
+
+
+def _decode_file(text: str) -> str | None:
+    return text.strip("\n") if _decode_document(text) else None
 
 
 def _json_array(path: Path, encoding: str | None) -> Iterator[Any]:
@@ -127,7 +171,7 @@ def _json_array(path: Path, encoding: str | None) -> Iterator[Any]:
     if len(text) > _LARGEST_JSON_ARRAY:
         raise InputError(f"{path}: a JSON array of over {_LARGEST_JSON_ARRAY:,} characters. Save it as JSON lines.")
     try:
-        _decode_file(text)
+        _decode_document(text)
         yield from json.loads(text, strict=False)
     except BrokenRecord as fault:
         raise InputError(f"{path}, {fault}") from None
@@ -179,6 +223,20 @@ def _table_rows(path: Path, suffix: str, span: range | None = None) -> Iterator[
 def _decode_row(item: tuple[Any, int]) -> Record:
     batch, row = item
     try:
-        return without_nested_nulls(batch.slice(row, 1).to_pylist()[0])
+        record = without_nested_nulls(batch.slice(row, 1).to_pylist()[0])
     except UnicodeDecodeError:
         raise BrokenRecord("a string is not valid UTF-8.") from None
+    return {name: _without_shape(name, value) for name, value in record.items()}
+
+
+def _without_shape(name: str, value: Any) -> Any:
+    """Return the list in one of Ray's ragged tensors, which are structs of `data` and `shape`, or any other value."""
+    if not (name in TOKEN_COLUMNS and isinstance(value, dict) and value.keys() == {"data", "shape"}):
+        return value
+    data, shape = value["data"], value["shape"]
+    is_list = isinstance(data, list) and isinstance(shape, list) and all(isinstance(size, int) for size in shape)
+    if not is_list or math.prod(shape) != len(data) or sum(size > 1 for size in shape) > 1:
+        raise BrokenRecord(
+            f"{name} is a tensor of shape {shape!r:.40}, but must be one flat list of that many numbers."
+        )
+    return data

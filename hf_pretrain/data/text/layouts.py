@@ -37,6 +37,11 @@ def document_parts(
     raise BrokenRecord(f"no known layout has the fields {present}. Name the field with the text in --text_field.")
 
 
+def known_fields(mode: Mode, text_field: str | None, paired: bool = False) -> list[tuple[str, ...]]:
+    """Return the fields that each layout needs, in the order in which `document_parts` tries them."""
+    return [(text_field,)] if text_field is not None else list((_PAIRED_LAYOUTS if paired else _LAYOUTS)[mode])
+
+
 def _turn(prompt: str, completion: str) -> str:
     return f"user:{prompt}\nsystem:{completion}"
 

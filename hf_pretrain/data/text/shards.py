@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import re
@@ -15,12 +16,21 @@ import numpy as np
 
 from hf_pretrain.data.text.chats import Chat
 from hf_pretrain.data.text.columns import Example, notify_of_ignored_columns
-from hf_pretrain.data.text.file_formats import Entries, check_size, read_entries
-from hf_pretrain.data.text.layouts import document_parts
+from hf_pretrain.data.text.file_formats import (
+    Entries,
+    Form,
+    check_size,
+    document_entries,
+    is_binary,
+    read_entries,
+    table_entries,
+)
+from hf_pretrain.data.text.folders import choose_files, form_of
+from hf_pretrain.data.text.layouts import document_parts, known_fields
 from hf_pretrain.data.text.records import BrokenRecord, DamagedFile, without_nested_nulls
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, collecting_notices, notify_once
 from hf_pretrain.files import cache
-from hf_pretrain.files.finding import PathLike, data_suffix, find_files
+from hf_pretrain.files.finding import PathLike, data_suffix, expand_each, find_files
 from hf_pretrain.files.reading_options import ReadingOptions
 from hf_pretrain.files.writing import read_json
 
@@ -35,6 +45,12 @@ _CHARACTERS_TO_SCAN = 1 << 25
 _DOCUMENTS_TO_SCAN = 1 << 17
 _SHARDS_TO_SCAN = 256
 _SAMPLED_BYTES = 1024
+_NOT_TEXT = (
+    "binary data, not text. Give text, Parquet, or token files under their own suffixes. If it is text, name its "
+    "encoding with --encoding."
+)
+_DEFAULT_OPTIONS = ReadingOptions()
+_FILE_SUFFIXES = (".txt", ".jsonl", ".json", ".parquet", ".csv", ".tsv")
 
 
 @dataclass(frozen=True)
@@ -48,6 +64,9 @@ class Shard:
     without: frozenset[int] = frozenset()
     span: range | None = None
     """If set, the shard holds only the entries that begin in these bytes of the file. See `is_divisible`."""
+    form: Form | None = dataclasses.field(default=None, kw_only=True)
+    legacy: bool = dataclasses.field(default=False, kw_only=True)
+    """Take a binary file for broken lines, to resume a run that skipped them."""
 
     def split(self, numbers: frozenset[int]) -> tuple[Self, Self]:
         """Return the shard without these entries, and the shard with only them."""
@@ -60,7 +79,18 @@ class Shard:
     def stamp(self) -> Any:
         """Return a cache key that changes with the file and the selection of entries."""
         content = cache.file_stamps([self.origin]) if isinstance(self.origin, Path) else self.name
-        return content, sorted(self.without), None if self.only is None else sorted(self.only)
+        stamp = content, sorted(self.without), None if self.only is None else sorted(self.only)
+        return stamp if self.form is None else (*stamp, self.form)
+
+    def outline(self) -> Any:
+        """Return what a stream's digest has of the shard. Unlike `stamp`, it is the same wherever the file lies."""
+        outline = self.size, sorted(self.without)
+        return outline if self.form is None else (*outline, self.form)
+
+    def place(self, number: int, options: ReadingOptions) -> str:
+        """Return how a message names an entry, such as "a.jsonl, line 3"."""
+        unit = self._entries(options).unit
+        return self.name if unit == "file" else f"{self.name}, {unit} {number}"
 
     def ends(self) -> tuple[bytes, bytes]:
         """Return a file's first and last bytes, or a Hub dataset's name. They tell it from others of the same size."""
@@ -80,6 +110,12 @@ class Shard:
         wanted: Callable[[int], bool] | None = None,
     ) -> Iterator[tuple[int, Raw]]:
         """Yield (entry number, document) for the `wanted` entries after `after`. Count what is skipped in `dropped`."""
+        if isinstance(self.origin, Path) and not self.legacy and is_binary(self.origin, options.encoding):
+            if not options.skip_broken_lines:
+                raise InputError(f"{self.name}: {_NOT_TEXT}")
+            notify_once(f"{self.name}: binary data, not text, so the whole file is skipped.")
+            dropped["damaged_files"] += not after
+            return
         entries = self._entries(options)
         if self.span is not None and entries.within is not None:
             entries = entries._replace(items=entries.within(self.span))
@@ -96,9 +132,11 @@ class Shard:
                     continue  # A blank line is not a document.
                 document = _raw_document(record, options, dropped)
             except BrokenRecord as fault:
-                place = self.name if entries.unit == "file" else f"{self.name}, {entries.unit} {number}"
+                place = self.place(number, options)
                 if not options.skip_broken_lines:
-                    raise InputError(f"{place}: {fault} Or pass --skip_broken_lines.") from None
+                    has_lines = entries.unit in ("line", "item") and not isinstance(fault, DamagedFile)
+                    advice = " Or pass --skip_broken_lines." if has_lines and "binary data" not in str(fault) else ""
+                    raise InputError(f"{place}: {fault}{advice}") from None
                 if isinstance(fault, DamagedFile):
                     notify_once(f"{place}: the file is damaged, and is skipped from here on.")
                 dropped["damaged_files" if isinstance(fault, DamagedFile) else "broken_lines"] += 1
@@ -109,11 +147,23 @@ class Shard:
                 dropped["empty_documents"] += 1
 
     def _entries(self, options: ReadingOptions) -> Entries:
+        if self.form == "document":
+            return document_entries(self.origin, options.encoding)
+        if self.form == "table":
+            layouts = known_fields(options.mode, options.text_field, options.dialogue_format == "paired")
+            return table_entries(self.origin, options.encoding, layouts)
         if isinstance(self.origin, Path):
             return read_entries(self.origin, options.encoding, whole_file=options.text_unit == "file")
         # Unlike plain iteration, `iter` does not split the rows among loader workers.
         batches = self.origin.with_format("arrow").iter(batch_size=256)
         return Entries((row for batch in batches for row in batch.to_pylist()), without_nested_nulls, "row")
+
+
+def outside_vocabulary(place: str, token_id: int, vocab_size: int) -> InputError:
+    return InputError(
+        f"{place}: the id {token_id} is outside the vocabulary, since the model has {vocab_size:,} embeddings. Use "
+        "the model that the data was tokenized for, or call resize_token_embeddings."
+    )
 
 
 def size_of(document: Raw) -> int:
@@ -125,11 +175,15 @@ def texts_in(document: list[str] | Chat) -> list[str]:
     return document.texts() if isinstance(document, Chat) else document
 
 
-def find_shards(source: PathLike) -> list[Shard]:
-    """Return the shards of a file, folder, glob, saved dataset, or Hub dataset named `owner/name[:configuration]`."""
+def find_shards(source: PathLike, options: ReadingOptions = _DEFAULT_OPTIONS, *, legacy: bool = False) -> list[Shard]:
+    """Return the shards of a file, folder, glob, saved dataset, or Hub dataset named `owner/name[:configuration]`.
+
+    Args:
+        legacy: Choose files by suffix alone, and read source code and CSV as plain text, as release 0.1.0 did.
+    """
     path = Path(source).expanduser()
     hub = _HUB_NAME.fullmatch(os.fspath(source))
-    if hub and not Path(hub[1]).exists() and data_suffix(path) not in (".txt", ".jsonl", ".json", ".parquet"):
+    if hub and not Path(hub[1]).exists() and data_suffix(path) not in _FILE_SUFFIXES:
         return _hub_shards(f"{hub[1]}/{hub[2]}", hub[3])
     if (path / "dataset_dict.json").is_file():
         if not (path / "train").is_dir():
@@ -137,8 +191,22 @@ def find_shards(source: PathLike) -> list[Shard]:
         notify_once(f"{path}: reading its train split.")
         path /= "train"
     is_saved_dataset = (path / "state.json").is_file() and (path / "dataset_info.json").is_file()
-    files = _saved_dataset_files(path) if is_saved_dataset else find_files(path)
-    return [Shard(str(file), file.stat().st_size, file) for file in files]
+    if is_saved_dataset or legacy:
+        files = _saved_dataset_files(path) if is_saved_dataset else find_files(path)
+        return [Shard(str(file), file.stat().st_size, file, legacy=legacy) for file in files]
+    forms = choose_files(path, options.encoding, functools.partial(_holds_documents, options=options))
+    files = expand_each(path, lambda _: list(forms))
+    if "document" in forms.values() and options.text_unit == "line":
+        notify_once("Source code and Markdown are one document a file, with their whitespace.")
+    return [Shard(str(file), file.stat().st_size, file, form=forms[file]) for file in files]
+
+
+def _holds_documents(file: Path, options: ReadingOptions) -> bool:
+    """Return whether a file's first record is a document."""
+    options = dataclasses.replace(options, skip_broken_lines=False)
+    with contextlib.suppress(InputError), collecting_notices(show=False):
+        return any(Shard(str(file), 0, file, form=form_of(file)).read(options, Counter()))
+    return False
 
 
 def choose_held_out(shards: list[Shard], options: ReadingOptions, at_least_one: bool = False) -> dict[str, list[int]]:
@@ -188,7 +256,9 @@ def _raw_document(record: Any, options: ReadingOptions, dropped: Counter[str]) -
     if options.text_field is None and record.get("input_ids") is not None:
         notify_of_ignored_columns(record)
         try:
-            return Example.read(record)
+            example = Example.read(record)
+            example.check_range()
+            return example
         except InputError as error:
             raise BrokenRecord(str(error)) from None
         except (ValueError, TypeError, OverflowError):

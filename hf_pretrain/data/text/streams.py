@@ -17,8 +17,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.text.blocks import DocumentStream, Identity, Reader, WorkerShard
+from hf_pretrain.data.text.columns import Example
 from hf_pretrain.data.text.documents import read_documents
-from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, take_batch
+from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, outside_vocabulary, take_batch
 from hf_pretrain.data.text.stores import Document
 from hf_pretrain.data.text.tokenizing import (
     DEFAULT_LABELING,
@@ -53,6 +54,8 @@ class CorpusStream(IterableDataset, DocumentStream):
     older_readings: Callable[[], Iterable["CorpusStream"]] | None = None
     """Yields the stream with paired dialogues and no start token."""
     mixes_rounds: bool = False
+    vocab_size: int | None = None
+    """If set, a record with an id of this or more is an error."""
 
     @property
     def start_token_id(self) -> int | None:
@@ -225,7 +228,7 @@ class _Mixture(Reader):
 
     def _read_round(self, source: int) -> Iterator[Raw]:
         """Yield the rest of the current pass over a source, keeping its position up to date."""
-        position, shards = self.positions[source], self.stream.sources[source]
+        position, shards, limit = self.positions[source], self.stream.sources[source], self.stream.vocab_size
         if self._keeps_rounds_apart:
             own = list(_shares(self._shuffled(shards, source), self.worker))
             shares = self._shuffled(own, source, position.rounds + 1)
@@ -233,6 +236,8 @@ class _Mixture(Reader):
             shares = list(_shares(self._shuffled(shards, self.epoch, source, position.rounds), self.worker))
         for share in shares[position.share :]:
             for number, raw in share.shard.read(self.stream.options, self.dropped, position.entry, share.holds):
+                if limit is not None and isinstance(raw, Example) and raw.highest_id >= limit:
+                    raise outside_vocabulary(share.shard.place(number, self.stream.options), raw.highest_id, limit)
                 position.entry = number
                 yield raw
             position.share, position.entry = position.share + 1, 0
