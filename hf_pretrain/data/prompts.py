@@ -44,7 +44,8 @@ def read_prompts(
     """
     prompts: list[Prompt] = []
     for source in as_list(sources):
-        found = [row for shard in find_shards(source) for row in _read_shard(shard, field, encoding, tokenizer)]
+        shards = find_shards(source, legacy=True)  # By suffix: source code holds no prompts.
+        found = [row for shard in shards for row in _read_shard(shard, field, encoding, tokenizer)]
         usable = [row for row in found if row["prompt"].strip()]
         if not usable:
             raise InputError(f"{source}: holds no prompts. Write one on each line.")
