@@ -1,32 +1,41 @@
 """Checkpoints on disk: which are complete, which is the newest, and which may be deleted.
 
 A checkpoint's `checkpoint.json` is written before anything else, and again once everything else is on the disk, now
-with the size of each file. A checkpoint without one is the stock Trainer's, and its files are inspected.
+with the size and checksum of each file. A checkpoint without one is the stock Trainer's, and its files are inspected.
+
+Where a function takes a `group`, its processes share the reading, and all of them must make the call.
 """
 
 import contextlib
 import dataclasses
+import itertools
 import re
 import shutil
+import uuid
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from safetensors import SafetensorError, safe_open
+from torch.distributed.checkpoint import CheckpointException
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.files.checksums import Group, checksum, from_each_process, own_share, remembered_checksum
 from hf_pretrain.files.writing import DISK_ERRORS, flush, nearest_existing, read_json, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_NAME = "checkpoint.json"
+SET_ASIDE_FOLDER = "set-aside"
 _NAME = re.compile(r"checkpoint-(\d+)")
 _DISCARDED_FOLDER = ".discarded"
-# Resuming reads none of these, so they may be edited or left behind.
+# Resuming reads none of these, nor the copies of source files, so they may be edited or left behind.
 _INESSENTIAL = (MANIFEST_NAME, "README.md", "training_args.bin")
-_TORCH_WRITE_FAILURES = ("inline_container", "PytorchStreamWriter", "iostream error")
+_SOURCE_SUFFIXES = (".py", ".pyc")
+_TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".distcp")
+_TORCH_WRITE_FAILURES = ("inline_container", "PytorchStreamWriter", "iostream error", "write(): fd")
 
 
 class WriteFailed(InputError):
@@ -43,49 +52,129 @@ class Manifest:
     files: dict[str, int] | None = None
     """The bytes in each file, or None while they are being written."""
     format_version: int = FORMAT_VERSION
+    checksums: dict[str, str] = field(default_factory=dict)
+    """Each file's XXH3. Format 1 has none."""
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """Tells the run from one of the same number, whose checkpoint was copied here. Empty in format 1."""
+    spared: list[str] = field(default_factory=list)
+    """The run's checkpoints that it has found damaged, and so never deletes."""
 
     @classmethod
     def read(cls, checkpoint: Path) -> Self:
-        """Read a checkpoint's manifest. One without gets the defaults."""
+        """Read a checkpoint's manifest. One that is missing or damaged gives the defaults, which match no run."""
+        return cls._parse(checkpoint) or cls()
+
+    @classmethod
+    def _parse(cls, checkpoint: Path) -> Self | None:
         stored = read_json(checkpoint / MANIFEST_NAME)
-        if not isinstance(stored, dict) or "format_version" not in stored:
-            return cls()
+        if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int):
+            return None
         if stored["format_version"] > FORMAT_VERSION:
             raise InputError(f"{checkpoint}: was written by a newer hf_pretrain. Upgrade.")
-        return cls(**stored)
+        known = {each.name for each in dataclasses.fields(cls)}
+        return cls(**{"run_id": ""} | stored) if "files" in stored and stored.keys() <= known else None
+
+    def is_of_run(self, other: Self) -> bool:
+        return (self.run, self.run_id) == (other.run, other.run_id)
 
     def begin(self, checkpoint: Path) -> None:
-        """Create the folder, in place of any that is there, and mark it as being written."""
-        if checkpoint.exists():
-            discard(checkpoint)
+        """Create the folder, after making room for it, and mark it as being written."""
+        make_room(checkpoint)
         checkpoint.mkdir(parents=True)
         write_json(checkpoint / MANIFEST_NAME, dataclasses.asdict(self))
 
-    def seal(self, checkpoint: Path) -> None:
-        """Flush the checkpoint's files to the disk, and mark it as complete by recording their sizes."""
-        files = [path for path in sorted(checkpoint.rglob("*")) if path.is_file() and path.name not in _INESSENTIAL]
-        for path in files:
-            flush(path)
-        self.files = {path.relative_to(checkpoint).as_posix(): path.stat().st_size for path in files}
+    def seal(self, checkpoint: Path, known: Mapping[str, str] | None = None) -> None:
+        """Mark the checkpoint as complete. Files that `flush_files` has not made `known` are flushed here."""
+        self.format_version, self.files, known = FORMAT_VERSION, _sizes_in(checkpoint), known or {}
+        self.checksums = {name: known.get(name) or _flush_and_sum(checkpoint / name) for name in self.files}
         write_json(checkpoint / MANIFEST_NAME, dataclasses.asdict(self))
 
 
-def fault_of(checkpoint: Path) -> str | None:
-    """Return why the checkpoint is not complete, or None if it is."""
-    if not checkpoint.is_dir():
-        return "there is no such folder"
-    if not (checkpoint / MANIFEST_NAME).exists():
-        return _fault_by_inspection(checkpoint)
-    files = Manifest.read(checkpoint).files
-    if files is None:
-        return "it was not written to its end"
-    for name, size in files.items():
-        if not (checkpoint / name).is_file():
-            return f"{name} is missing"
-        # JSON is judged by its syntax, since people do edit a config.
-        if (found := (checkpoint / name).stat().st_size) != size and not _is_json(checkpoint / name):
-            return f"{name} has {found:,} of its {size:,} bytes"
-    return None
+def flush_files(checkpoint: Path, group: Group) -> dict[str, str]:
+    """Force this process's share of a written checkpoint onto the disk, and return those files' checksums."""
+    return {name: _flush_and_sum(checkpoint / name) for name in own_share(_sizes_in(checkpoint), group)}
+
+
+def _flush_and_sum(path: Path) -> str:
+    flush(path)
+    return checksum(path)
+
+
+def _sizes_in(checkpoint: Path) -> dict[str, int]:
+    files = (path for path in sorted(checkpoint.rglob("*")) if path.is_file() and _is_essential(path))
+    return {path.relative_to(checkpoint).as_posix(): path.stat().st_size for path in files}
+
+
+def _is_essential(path: Path) -> bool:
+    return path.name not in _INESSENTIAL and path.suffix not in _SOURCE_SUFFIXES
+
+
+# Which are complete
+
+
+def fault_of(checkpoint: Path, group: Group = None) -> str | None:
+    """Return why the checkpoint is not complete, or None if it is. This reads all of it."""
+    faults = from_each_process(lambda: _fault(checkpoint, lambda sizes: own_share(sizes, group)), group)
+    return next(filter(None, faults), None)
+
+
+def fault_at_a_glance(checkpoint: Path) -> str | None:
+    """Answer as `fault_of` does, but judge files of tensors by their sizes alone."""
+    return _fault(checkpoint, lambda sizes: [name for name in sizes if not name.endswith(_TENSOR_SUFFIXES)])
+
+
+def _fault(checkpoint: Path, to_read: Callable[[dict[str, int]], Iterable[str]]) -> str | None:
+    try:
+        if not checkpoint.is_dir():
+            return "there is no such folder"
+        if is_unfinished(checkpoint):
+            return "it was not written to its end"
+        if not (checkpoint / MANIFEST_NAME).exists():
+            return _fault_by_inspection(checkpoint)
+        manifest = Manifest.read(checkpoint)
+        if manifest.files is None:
+            return f"{MANIFEST_NAME} is damaged"
+        sizes = {name: size for name, size in manifest.files.items() if _is_essential(Path(name))}
+        faults = itertools.chain(
+            (_fault_of_size(checkpoint, name, size) for name, size in sizes.items()),
+            (
+                _fault_of_contents(checkpoint, name, sizes[name], manifest.checksums.get(name))
+                for name in to_read(sizes)
+            ),
+        )
+        return next(filter(None, faults), None)
+    except OSError as error:
+        return f"{Path(error.filename or 'a file').name} cannot be read: {error.strerror or error}"
+
+
+def _fault_of_size(checkpoint: Path, name: str, size: int) -> str | None:
+    if not (checkpoint / name).is_file():
+        return f"{name} is missing"
+    found = (checkpoint / name).stat().st_size
+    return None if found == size or _is_json(checkpoint / name) else f"{name} has {found:,} of its {size:,} bytes"
+
+
+def _fault_of_contents(checkpoint: Path, name: str, size: int, expected: str | None) -> str | None:
+    path = checkpoint / name
+    if expected and remembered_checksum(path) == expected:
+        return None
+    if path.suffix == ".json":
+        # People do edit these. Damage keeps the size, which an edit seldom does, unless it is to a number in a config.
+        may_be_edited = not expected or name.endswith("config.json") or path.stat().st_size != size
+        is_intact = may_be_edited and _is_json(path)
+    else:
+        is_intact = not expected
+    return None if is_intact else f"{name} is damaged"
+
+
+def is_unfinished(checkpoint: Path) -> bool:
+    """Return whether the folder is a checkpoint of ours whose writing never ended, so that nothing in it is of use."""
+    if manifest := Manifest._parse(checkpoint):
+        return manifest.files is None
+    try:  # A kill may have come before the first manifest was in place.
+        return all(path.name == f".{MANIFEST_NAME}" for path in checkpoint.iterdir())
+    except OSError:
+        return False
 
 
 def _fault_by_inspection(checkpoint: Path) -> str | None:
@@ -121,26 +210,39 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: (Manifest.read(path).run, _step_of(path)), reverse=True)
 
 
-def newest_whole(folder: Path) -> Path | None:
+def newest_whole(folder: Path, group: Group = None) -> Path | None:
     """Return the folder's newest complete checkpoint, with a notice for each newer one that is skipped."""
     checkpoints = checkpoints_in(folder)
-    newest = next((path for path in checkpoints if fault_of(path) is None), None)
+    newest, faults = _first_whole(checkpoints, group)
     skipped = checkpoints[: checkpoints.index(newest)] if newest else checkpoints
     if newest:  # One that has lost its manifest sorts last, though it may be the newest.
         skipped += [path for path in checkpoints if _step_of(path) > _step_of(newest) and not Manifest.read(path).run]
     for path in skipped:
-        notify_once(f"{path} is skipped: {fault_of(path) or 'nothing in it says that it belongs to this run'}.")
+        fault = faults.get(path) or fault_at_a_glance(path)
+        notify_once(f"{path} is skipped: {fault or 'nothing in it says that it belongs to this run'}.")
     return newest
+
+
+def _first_whole(checkpoints: list[Path], group: Group) -> tuple[Path | None, dict[Path, str]]:
+    """Return the first complete checkpoint, and the faults of those before it."""
+    if len(set(from_each_process(lambda: tuple(path.name for path in checkpoints), group))) > 1:
+        group = None  # The machines do not share the folder.
+    faults: dict[Path, str] = {}
+    for path in checkpoints:
+        if (fault := fault_of(path, group)) is None:
+            return path, faults
+        faults[path] = fault
+    return None, faults
 
 
 def _step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.rpartition("-")[2])
 
 
-def require_resumable(checkpoint: Path) -> None:
+def require_resumable(checkpoint: Path, group: Group = None) -> None:
     """Refuse a checkpoint that is incomplete, or that holds only weights."""
-    if fault := fault_of(checkpoint):
-        other = newest_whole(checkpoint.parent)
+    if fault := fault_of(checkpoint, group):
+        other = newest_whole(checkpoint.parent, group)
         raise InputError(
             f"{checkpoint}: not a complete checkpoint ({fault})." + (f" {other} is complete." if other else "")
         )
@@ -151,30 +253,49 @@ def require_resumable(checkpoint: Path) -> None:
         )
 
 
-def run_number(folder: Path, resumed: Path | None) -> int:
-    """Return the number under which a run that starts now saves in `folder`."""
+# Which may be deleted
+
+
+def manifest_of_run(folder: Path, resumed: Path | None, group: Group = None) -> Manifest:
+    """Return what marks the checkpoints that a run which starts now saves in `folder`."""
     checkpoints = checkpoints_in(folder)
-    newest = next((path for path in checkpoints if fault_of(path) is None), None)
-    if resumed and newest and newest.samefile(resumed):
-        return Manifest.read(newest).run
-    if newest and not resumed:
+    if resumed and resumed.resolve().parent == folder.resolve():
+        newest, faults = _first_whole(checkpoints, group)
+        if newest and newest.samefile(resumed) and (earlier := Manifest._parse(newest)):
+            damaged = {path.name for path in faults if not is_unfinished(path)}
+            return Manifest(earlier.run, run_id=earlier.run_id, spared=sorted({*earlier.spared, *damaged}))
+    if not resumed and (other := next((path for path in checkpoints if not is_unfinished(path)), None)):
         notify_once(
-            f"{folder} holds {newest.name} of an earlier run, and resume_from_checkpoint was not given. This run "
-            "starts at step 0, and replaces the checkpoints whose step it saves."
+            f"{folder} holds {other.name} of an earlier run, and resume_from_checkpoint was not given. This run "
+            f"starts at step 0. Where it saves a step that is there, the earlier one moves to {SET_ASIDE_FOLDER}/."
         )
-    return 1 + max((Manifest.read(path).run for path in checkpoints), default=0)
+    return Manifest(1 + max((Manifest.read(path).run for path in checkpoints), default=0))
 
 
-def rotate(folder: Path, run: int, limit: int, best: str | None) -> None:
-    """Delete the run's checkpoints but for its newest complete one, its best, and as many more as `limit` allows."""
-    own = [path for path in checkpoints_in(folder) if Manifest.read(path).run == run]
-    complete = [path for path in own if fault_of(path) is None]
+def rotate(folder: Path, run: Manifest, limit: int, best: str | None) -> None:
+    """Delete the run's checkpoints but for its newest complete one, its best, and as many more as `limit` allows.
+
+    One that is damaged neither counts nor is deleted.
+    """
+    own = [path for path in checkpoints_in(folder) if Manifest.read(path).is_of_run(run)]
+    complete = [path for path in own if path.name not in run.spared and fault_at_a_glance(path) is None]
     kept = {*complete[:1], *(path for path in own if best and path.name == Path(best).name)}
     others = [path for path in complete if path not in kept]
-    kept.update(others[: max(0, limit - len(kept))])
-    for path in own:
-        if path not in kept:
-            discard(path)
+    for path in (*others[max(0, limit - len(kept)) :], *filter(is_unfinished, own)):
+        discard(path)
+
+
+def make_room(checkpoint: Path) -> None:
+    """Free a checkpoint's name. What has it is set aside, unless it is unfinished."""
+    if is_unfinished(checkpoint):
+        discard(checkpoint)
+    elif checkpoint.exists():
+        folder = checkpoint.with_name(SET_ASIDE_FOLDER)
+        names = itertools.chain([checkpoint.name], (f"{checkpoint.name}.{number}" for number in itertools.count(2)))
+        place = next(folder / name for name in names if not (folder / name).exists())
+        folder.mkdir(exist_ok=True)
+        shutil.move(checkpoint, place)
+        notify_once(f"The {checkpoint.name} that was there is now {place}. Delete it if you do not need it.")
 
 
 def discard(checkpoint: Path) -> None:
@@ -193,7 +314,7 @@ def explaining_a_failed_write(folder: Path, newest: Callable[[], Path | None]) -
     """Turn any library's error for a full disk into `WriteFailed`, which names the `newest` complete checkpoint."""
     try:
         yield
-    except Exception as error:  # The tokenizers library raises nothing narrower.
+    except (Exception, CheckpointException) as error:  # The tokenizers library raises nothing narrower.
         cause = _cause_of_failed_write(error)
         if cause is None:
             raise
@@ -206,6 +327,8 @@ def explaining_a_failed_write(folder: Path, newest: Callable[[], Path | None]) -
 
 def _cause_of_failed_write(error: BaseException) -> str | None:
     """Recognize a failed write by Python, safetensors, tokenizers or torch. Return None for any other error."""
+    if isinstance(error, CheckpointException):
+        return next(filter(None, (_cause_of_failed_write(each) for each, _ in error.failures.values())), None)
     if isinstance(error, OSError):
         return error.strerror if error.errno in DISK_ERRORS else None
     if isinstance(error, SafetensorError):

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from hf_pretrain.errors import InputError
-from hf_pretrain.files.checkpoints import checkpoints_in, discard, fault_of
+from hf_pretrain.files.checkpoints import checkpoints_in, discard, fault_at_a_glance, make_room
 from hf_pretrain.files.finding import matching_paths
-from hf_pretrain.files.run_files import SAVED_MODEL, outputs_in, published_files
+from hf_pretrain.files.run_files import RECORD_NAME, SAVED_MODEL, outputs_in, published_files
 from hf_pretrain.files.writing import nearest_existing
 
 # An earlier run is either entirely in the first, or partly in the second and partly in the output folder.
@@ -21,6 +21,12 @@ _REPLACED_FOLDER, _MOVING_FOLDER = ".replaced", ".moving"
 def has_saved_results(folder: Path) -> bool:
     """Return whether a run has saved anything in `folder` besides its logs."""
     return outputs_in(folder) != outputs_in(folder, ["log"])
+
+
+def last_recorded(folder: Path) -> int | None:
+    """Return when a run last wrote its record in `folder`, as each does when it begins and after every save."""
+    record = folder / RECORD_NAME
+    return record.stat().st_mtime_ns if record.is_file() else None
 
 
 def leftovers_in(folder: Path, inputs: Mapping[str, Any]) -> list[Path]:
@@ -66,9 +72,11 @@ def settle_replacement(folder: Path) -> None:
     If this is killed at any point, calling it again finishes the job.
     """
     replaced, moving = folder / _REPLACED_FOLDER, folder / _MOVING_FOLDER
-    if replaced.is_dir() and any(fault_of(checkpoint) is None for checkpoint in checkpoints_in(folder)):
+    if replaced.is_dir() and any(fault_at_a_glance(checkpoint) is None for checkpoint in checkpoints_in(folder)):
         delete_replaced(folder)
     elif replaced.is_dir():
+        for checkpoint in checkpoints_in(folder):
+            make_room(checkpoint)
         in_the_way = [folder / path.name for path in replaced.iterdir() if (folder / path.name).exists()]
         for path in sorted({*outputs_in(folder), *in_the_way}):
             if path.is_dir():

@@ -1,27 +1,45 @@
 """Writing checkpoints, rotating them, and restoring their weights.
 
-Trainer writes its own files into a checkpoint. The checkpointer adds what they lack, and then marks it as complete.
+Trainer writes its own files into a checkpoint. The checkpointer adds what they lack, and then marks it as complete. In
+a background save, a thread writes the large files and marks the checkpoint, and the run takes note a few steps later.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import PreTrainedModel, Trainer
+from transformers import PreTrainedModel, Trainer, TrainerControl, TrainerState, modeling_utils
+from transformers.trainer import OPTIMIZER_NAME
 
+from hf_pretrain.distributed.background import BackgroundWriter
 from hf_pretrain.distributed.engine import Engine, StateDict
-from hf_pretrain.errors import notify_once
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.fastpaths.patching import swapped
 from hf_pretrain.files import checkpoints
+from hf_pretrain.files.checksums import Group, from_each_process
+from hf_pretrain.files.locking import locked
 from hf_pretrain.files.side_files import restore_side_file, write_side_file
 from hf_pretrain.formats.adapters import has_adapter, restore_adapters, trained_outside_adapters
 from hf_pretrain.formats.reading import name_some, require_fit
 from hf_pretrain.formats.saved_weights import OTHER_MODEL, find_misfit, restore_weights, weight_files
 from hf_pretrain.optim.schedule_free import WeightSwitch
+from hf_pretrain.trainers.base.save_clock import SaveClock
 
 OUTSIDE_ADAPTER_NAME = "outside_adapter.safetensors"
 TRAINING_WEIGHTS_NAME = "training_weights.safetensors"
+_LARGE_PICKLES = (OPTIMIZER_NAME, "_states.pt")  # Trainer's, and DeepSpeed's.
+
+
+def _call_each(writes: Sequence[Callable[[], object]]) -> None:
+    for write in writes:
+        write()
 
 
 class Checkpointer:
@@ -33,41 +51,108 @@ class Checkpointer:
 
     def __init__(self, trainer: Trainer, engine: Engine, weight_switch: WeightSwitch) -> None:
         self._trainer, self._engine, self._weight_switch = trainer, engine, weight_switch
-        self._run_number = 0
+        self._run = checkpoints.Manifest()
+        self._writer: BackgroundWriter | None = None
+        self._clock: SaveClock | None = None
+        self._in_flight: tuple[Path, TrainerState] | None = None
+        """The checkpoint that the thread is writing, and the trainer's state as it holds it."""
         self._folder_to_rotate: Path | None = None
         self._trained_modules: Mapping[str, nn.Module] = {}
         self._frozen_modules: Mapping[str, nn.Module] = {}
 
     # Writing and rotating
 
+    def locking(self, saves_by_the_clock: bool) -> contextlib.AbstractContextManager[None]:
+        """Return a context that keeps other runs out of the output folder."""
+        args = self._trainer.args
+        # Programs that save no checkpoints share folders, and so do the trials of a search, each with a subfolder.
+        if (args.save_strategy == "no" and not saves_by_the_clock) or self._trainer.hp_search_backend is not None:
+            return contextlib.nullcontext()
+        return locked(Path(args.output_dir), dist.group.WORLD)
+
+    @contextlib.contextmanager
+    def training(self, in_background: bool, minutes: float | None) -> Iterator[None]:
+        """Set up saving for the block, which is one call of `train`."""
+        trainer, args = self._trainer, self._trainer.args
+        with contextlib.ExitStack() as stack:
+            if self._writer:  # A second Ctrl-C may have left its thread running.
+                with contextlib.suppress(Exception):
+                    self._writer.wait()
+            self._in_flight, self._writer = None, BackgroundWriter(args.ddp_timeout) if in_background else None
+            self._clock = SaveClock(minutes, self._engine.processes) if minutes else None
+            if self._clock:
+                trainer.add_callback(self._clock)
+                stack.callback(trainer.remove_callback, self._clock)
+            if self._writer:
+                stack.enter_context(self._saving_in_background(self._writer))
+            yield
+
     def start(self, resumed: Path | None, step: int | None) -> None:
         """Begin a run, from the checkpoint `resumed` of `step` if there is one."""
         self.newest, self.saved_step, self._folder_to_rotate = resumed, step, None
 
     def claim(self, folder: Path) -> None:
-        """Choose the number that tells this run's checkpoints in `folder` from those of other runs."""
-        if self._trainer.args.should_save:
-            self._run_number = checkpoints.run_number(folder, self.newest)
+        """Choose the marks that tell this run's checkpoints in `folder` from those of other runs."""
+        self._run = checkpoints.manifest_of_run(folder, self.newest, dist.group.WORLD)
 
     @contextlib.contextmanager
     def writing(self, checkpoint: Path, settings: dict[str, Any]) -> Iterator[None]:
-        """Mark the checkpoint as complete once the block has written it. If the disk is full, remove it."""
-        trainer, manifest = self._trainer, checkpoints.Manifest(self._run_number, settings)
+        """Complete the checkpoint once the block has written it, or start to. If the disk is full, remove it."""
+        trainer, writer = self._trainer, self._writer
+        self._run.spared = [name for name in self._run.spared if name != checkpoint.name]  # It is set aside.
+        manifest = dataclasses.replace(self._run, settings=settings)
+        with self._discarding_a_failed_write(checkpoint):
+            if trainer.args.should_save:
+                manifest.begin(checkpoint)
+            trainer.accelerator.wait_for_everyone()
+            with self._handing_large_writes_to(writer) if writer else contextlib.nullcontext():
+                yield
+            self._write_missing_weights(checkpoint)
+        if writer:
+            state = copy.copy(trainer.state)
+            state.log_history = list(state.log_history)
+            self._in_flight = checkpoint, state
+            writer.start(functools.partial(self._seal, checkpoint, manifest, writer.group))
+        else:
+            self._seal(checkpoint, manifest, dist.group.WORLD)
+            self._count(checkpoint, trainer.state.global_step)
+        if self._clock:
+            self._clock.restart()
+
+    def _seal(
+        self,
+        checkpoint: Path,
+        manifest: checkpoints.Manifest,
+        group: Group,
+        writes: Sequence[Callable[[], object]] = (),
+    ) -> None:
+        """Make the remaining writes, share out the flushing and the checksums, and then write the manifest."""
+
+        def everywhere(work: Callable[[], Any]) -> list[Any]:
+            return from_each_process(
+                checkpoints.explaining_a_failed_write(checkpoint, lambda: self.newest)(work), group
+            )
+
+        args = self._trainer.args
+        with self._discarding_a_failed_write(checkpoint):
+            everywhere(lambda: _call_each(writes))
+            # With `save_on_each_node`, a name may stand for another file on each machine.
+            shares = [] if args.save_on_each_node else everywhere(lambda: checkpoints.flush_files(checkpoint, group))
+            known = {name: checksum for share in shares for name, checksum in share.items()}
+            everywhere(lambda: manifest.seal(checkpoint, known) if args.should_save else None)
+
+    def _count(self, checkpoint: Path, step: int) -> None:
+        self.newest, self.saved_step, self._folder_to_rotate = checkpoint, step, checkpoint.parent
+
+    @contextlib.contextmanager
+    def _discarding_a_failed_write(self, checkpoint: Path) -> Iterator[None]:
         try:
             with self.explaining_a_failed_write(checkpoint):
-                if trainer.args.should_save:
-                    manifest.begin(checkpoint)
-                trainer.accelerator.wait_for_everyone()
                 yield
-                self._write_missing_weights(checkpoint)
-                trainer.accelerator.wait_for_everyone()
-                if trainer.args.should_save:
-                    manifest.seal(checkpoint)
         except checkpoints.WriteFailed:
-            checkpoints.discard(checkpoint)
+            if checkpoints.is_unfinished(checkpoint):
+                checkpoints.discard(checkpoint)
             raise
-        trainer.accelerator.wait_for_everyone()
-        self.newest, self.saved_step, self._folder_to_rotate = checkpoint, trainer.state.global_step, checkpoint.parent
 
     def explaining_a_failed_write(self, folder: Path) -> contextlib.AbstractContextManager[None]:
         return checkpoints.explaining_a_failed_write(folder, lambda: self.newest)
@@ -88,11 +173,85 @@ class Checkpointer:
 
     def rotate(self) -> None:
         """Delete this run's oldest checkpoints, down to `save_total_limit`, if one was written since the last call."""
+        if self._in_flight:  # It may have displaced the best, and may yet fail.
+            return
         folder, self._folder_to_rotate = self._folder_to_rotate, None
         args = self._trainer.args
         if folder and args.should_save and (args.save_total_limit or 0) > 0:
             best = self._trainer.state.best_model_checkpoint
-            checkpoints.rotate(folder, self._run_number, args.save_total_limit, best)
+            checkpoints.rotate(folder, self._run, args.save_total_limit, best)
+
+    # Saving in the background
+
+    @property
+    def is_writing(self) -> bool:
+        """Whether a checkpoint has been begun that does not count yet."""
+        return self._in_flight is not None
+
+    def poll(self) -> None:
+        """Do what `wait` does, if that takes no waiting on any process."""
+        if self._in_flight and self._writer and not self._engine.processes.largest(int(self._writer.is_busy)):
+            self.wait()
+
+    def wait(self) -> None:
+        """Wait for the checkpoint that is being written, if any. Then count it, push it, and tell the callbacks."""
+        if state := self._collect():
+            trainer = self._trainer
+            with swapped(trainer, "state", state):  # Callbacks find the checkpoint by its step.
+                trainer.publisher.push_checkpoint(self.newest)
+                trainer.control = trainer.callback_handler.call_event("on_save", trainer.args, state, trainer.control)
+
+    def _collect(self) -> TrainerState | None:
+        if not (self._in_flight and self._writer):
+            return None
+        (checkpoint, state), self._in_flight = self._in_flight, None
+        self._writer.wait()
+        self._count(checkpoint, state.global_step)
+        return state
+
+    @contextlib.contextmanager
+    def _saving_in_background(self, writer: BackgroundWriter) -> Iterator[None]:
+        """Hold back Trainer's `on_save` until `wait`, and let an error end the block only once the thread has ended."""
+        handler = self._trainer.callback_handler
+        tell_callbacks = handler.on_save
+
+        def on_save(args: Any, state: TrainerState, control: TrainerControl) -> TrainerControl:
+            control.should_save = False
+            return control if self._in_flight else tell_callbacks(args, state, control)
+
+        try:
+            with swapped(handler, "on_save", on_save):
+                yield
+        except Exception as error:
+            # Any other error may mean that a process is gone or hangs, and then so would the thread.
+            if self._trainer.args.world_size == 1 or isinstance(error, InputError):
+                try:
+                    self._collect()
+                except Exception as failure:
+                    notify_once(f"The last save has failed too: {failure}")
+            raise
+        finally:
+            if not writer.is_busy:
+                self._writer = None
+                writer.close()
+
+    @contextlib.contextmanager
+    def _handing_large_writes_to(self, writer: BackgroundWriter) -> Iterator[None]:
+        """Divert the calls that write the weights and the optimizer's state. Their libraries have no hook for it."""
+        save_pickle, save_weights = torch.save, modeling_utils.safe_save_file
+
+        def save(state: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+            if isinstance(f, str) and f.endswith(_LARGE_PICKLES):
+                writer.write_later(save_pickle, state, f, *args, **kwargs)
+            else:
+                save_pickle(state, f, *args, **kwargs)
+
+        with (
+            swapped(torch, "save", save),
+            swapped(modeling_utils, "safe_save_file", functools.partial(writer.write_later, save_weights)),
+            swapped(self._engine, "background", writer),
+        ):
+            yield
 
     # Restoring. Trainer matches tensors by name and only warns of the rest. Here each is restored, or it is an error.
 

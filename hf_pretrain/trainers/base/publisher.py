@@ -13,7 +13,7 @@ from typing import Any
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import HubStrategy
 
-from hf_pretrain.errors import InputError, did_you_mean, logger, notify_once
+from hf_pretrain.errors import InputError, did_you_mean, logger, notify_once, reporting
 from hf_pretrain.files.run_files import CARD_NAME
 from hf_pretrain.formats import adapters
 from hf_pretrain.formats.model_folder import require_model
@@ -162,7 +162,8 @@ class Publisher:
         push = CheckpointPush(self._folder, self._repository, f"Training in progress, step {trainer.state.global_step}")
         with _discarding_on_failure(push):
             push.add_checkpoint(checkpoint, places.get(args.hub_strategy))
-            describe_run(trainer, self._card_options, self.inputs).write(push.files)
+            with reporting("The model card"):
+                describe_run(trainer, self._card_options, self.inputs).write(push.files)
             each_counts = args.hub_always_push or args.hub_strategy == HubStrategy.ALL_CHECKPOINTS
             self._queue.add_checkpoint(push, replaceable=not each_counts)
 

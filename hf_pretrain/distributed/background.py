@@ -1,0 +1,86 @@
+"""Writing a checkpoint while training goes on: its tensors are copied to host memory, and a thread writes them."""
+
+import functools
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+T = TypeVar("T")
+
+
+class BackgroundWriter:
+    """Writes one checkpoint at a time. Every process must make one, and call `start` for each checkpoint.
+
+    Args:
+        timeout: The seconds for which the thread waits for the other processes' threads.
+    """
+
+    def __init__(self, timeout: int) -> None:
+        self.group = (
+            dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)) if dist.is_initialized() else None
+        )
+        """For the thread's collectives, which would otherwise be interleaved with those of training."""
+        self._stagers: list[DefaultStager] = []
+        self._copies = 0
+        self._writes: list[Callable[[], object]] = []
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    def copy(self, state: T) -> T:
+        """Return a copy of `state` with its tensors in host memory. The next checkpoint reuses that memory."""
+        # Each call has its own buffers, since a weight may be copied twice with different values: a schedule-free
+        # optimizer's are saved for evaluation and for training.
+        if self._copies == len(self._stagers):
+            on_gpu = torch.cuda.is_available()
+            options = StagingOptions(
+                use_pinned_memory=on_gpu, use_non_blocking_copy=on_gpu, use_shared_memory=False, use_async_staging=False
+            )
+            self._stagers.append(DefaultStager(options))
+        stager: Any = self._stagers[self._copies]
+        self._copies += 1
+        return stager.stage(state)
+
+    def later(self, write: Callable[[], object]) -> None:
+        """Have the thread call `write`, after those that were added before it."""
+        self._writes.append(write)
+
+    def write_later(self, save: Callable[..., object], state: Any, *args: Any, **kwargs: Any) -> None:
+        """Have the thread call `save` with a copy of `state` as it is now."""
+        self.later(functools.partial(save, self.copy(state), *args, **kwargs))
+
+    def start(self, job: Callable[[list[Callable[[], object]]], None]) -> None:
+        """Call `job` on the thread, with the writes that have been added."""
+        writes, self._writes, self._copies = self._writes, [], 0
+        # A daemon, so that a second Ctrl-C does not wait for it.
+        self._thread = threading.Thread(target=self._run, args=(job, writes), name="checkpoint", daemon=True)
+        self._thread.start()
+
+    def _run(self, job: Callable[..., None], writes: list[Callable[[], object]]) -> None:
+        try:
+            job(writes)
+        except BaseException as error:  # torch.distributed.checkpoint's is no `Exception`.
+            self._error = error
+
+    @property
+    def is_busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def wait(self) -> None:
+        """Wait for the thread, and raise its error if it had one."""
+        if self._thread is not None:
+            self._thread.join()
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def close(self) -> None:
+        """Free the host memory and the process group, once the thread has ended."""
+        for stager in self._stagers:
+            stager.close()
+        if self.group is not None:
+            dist.destroy_process_group(self.group)
