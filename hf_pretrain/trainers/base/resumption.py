@@ -1,11 +1,13 @@
 """Resuming from a complete checkpoint, with each change since then either applied or refused."""
 
 import dataclasses
+import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
-from transformers import EarlyStoppingCallback, Trainer, TrainerState
+from transformers import EarlyStoppingCallback, PreTrainedTokenizerBase, Trainer, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
@@ -64,6 +66,17 @@ class Resumption:
         if changes:
             raise self._cannot_load(changes)
 
+    def _check_vocabulary(self) -> None:
+        """Refuse a tokenizer in which the checkpoint's ids mean other tokens. Nothing excuses that."""
+        tokenizer = self._trainer.processing_class
+        if isinstance(tokenizer, PreTrainedTokenizerBase):
+            self.now["vocabulary"] = vocabulary_digest(tokenizer)
+        if find_changes(self.earlier, self.now, ["vocabulary"]):
+            raise InputError(
+                f"{self.checkpoint}: was trained with another vocabulary, so its ids would mean other tokens. Use the "
+                "tokenizer that is saved in it, or start a new run."
+            )
+
     def _cannot_load(self, changes: str) -> InputError:
         return InputError(
             f"{self.checkpoint}: its optimizer state cannot be loaded ({changes}). Set that back, or start a new run "
@@ -83,6 +96,7 @@ class Resumption:
             "lr_scheduler_type": args.lr_scheduler_type.value,
             "lr_scheduler_kwargs": str(args.lr_scheduler_kwargs or {}),
         }
+        self._check_vocabulary()
 
     def check_data_order(self, is_streamed: bool) -> None:
         """Refuse settings under which the run would not go on through its data as it began."""
@@ -94,7 +108,7 @@ class Resumption:
             if not (self._allow_changes or restarts_data):
                 raise InputError(
                     f"{self.checkpoint}: resuming would repeat or skip data ({changes}). Restore the setting, or "
-                    "pass allow_changes."
+                    f"pass allow_changes.{how_to_keep_batch(self.earlier, self.now, self._trainer.args)}"
                 )
             notify_once(f"Resuming regardless ({changes}), so some data may be repeated or skipped.")
         if changes := describe_changes(self.earlier, self.now, ["processes"]):
@@ -181,6 +195,24 @@ class Resumption:
         if has_stopped:
             notify_once(f"This run stopped early at step {self.step}. Raise the patience to go on.")
         return has_stopped
+
+
+def vocabulary_digest(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return a short hash of which token each id stands for."""
+    return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()[:16]
+
+
+def how_to_keep_batch(earlier: dict[str, Any], now: dict[str, Any], args: TrainingArguments) -> str:
+    """If the global batch has changed, return a sentence that says how these processes can keep the earlier one."""
+    if not find_changes(earlier, now, ["global_batch_size"]):
+        return ""
+    rows, size = earlier["global_batch_size"], args.per_device_train_batch_size
+    replicas = now["global_batch_size"] // (size * args.gradient_accumulation_steps)
+    share, rest = divmod(rows, replicas)
+    if rest:
+        return f" A batch of {rows} rows cannot be shared equally by {replicas} processes."
+    size = max(smaller for smaller in range(1, size + 1) if share % smaller == 0)  # A larger one may not fit.
+    return f" To keep the batch: per_device_train_batch_size {size}, gradient_accumulation_steps {share // size}."
 
 
 def _choose_checkpoint(wanted: Any, output_dir: Path) -> Path:
