@@ -36,7 +36,7 @@ def tokenizer_of_run(
 ) -> PreTrainedTokenizerBase | None:
     """Return the tokenizer to train with: `given` for a new run, and otherwise one with the contents of the run's own.
 
-    A tokenizer is known by its contents and not by its path. One that numbers its tokens differently is refused.
+    A tokenizer is known by its contents and not by its path. A `--tokenizer_path` with other ids is refused.
     """
     for folder in folders_with_own_tokenizer(options, args):
         with contextlib.suppress(InputError):  # It is damaged, or loading it would run code.
@@ -46,15 +46,16 @@ def tokenizer_of_run(
         return given
     if given is None:
         return own
-    if vocabulary_digest(given) != Manifest.read(folder).settings.get("vocabulary", vocabulary_digest(own)):
+    has_same_ids = vocabulary_digest(given) == Manifest.read(folder).settings.get("vocabulary", vocabulary_digest(own))
+    if has_same_ids and _splitting_rules(given) == _splitting_rules(own):
+        return given  # The token cache knows it, and may not know its saved copy.
+    if not has_same_ids and "tokenizer_path" in options.chosen:
         raise InputError(
             f"{folder}: was trained with another vocabulary than this command's, so its ids would mean other tokens. "
             f"To go on with its own, leave out --tokenizer_path. {OTHER_FOLDER}"
         )
-    if _splitting_rules(given) != _splitting_rules(own):
-        notify_once(f"The given tokenizer splits text differently, so the run goes on with its own, from {folder}.")
-        return own
-    return given
+    notify_once(f"This command's tokenizer would give other tokens, so the run keeps its own, from {folder}.")
+    return own
 
 
 def _splitting_rules(tokenizer: Any) -> Any:
