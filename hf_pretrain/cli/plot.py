@@ -54,13 +54,14 @@ def read_history(folder: Path) -> list[dict[str, Any]]:
     """Return a run's log, from the folder itself or from its newest checkpoint, whichever got further."""
     from transformers.trainer import TRAINER_STATE_NAME
 
-    from hf_pretrain.files.checkpoints import newest_whole
+    from hf_pretrain.files.checkpoints import checkpoints_in, fault_at_a_glance
     from hf_pretrain.files.writing import read_json
 
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder. Give a run's output_dir, or one of its checkpoints.")
     histories = []
-    for place in filter(None, [folder, newest_whole(folder)]):
+    newest = next((path for path in checkpoints_in(folder) if not fault_at_a_glance(path)), None)
+    for place in filter(None, [folder, newest]):
         state = read_json(place / TRAINER_STATE_NAME)
         if isinstance(state, dict) and isinstance(log := state.get("log_history"), list):
             histories.append([entry for entry in log if isinstance(entry, dict) and isinstance(entry.get("step"), int)])

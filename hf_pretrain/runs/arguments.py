@@ -29,7 +29,7 @@ from hf_pretrain.runs.presets import Layer, OptionPairs, lineage, merge
 Names = tuple[str, ...]
 
 _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size")
-_POSITIVE = (*_BATCH_SIZES, "gradient_accumulation_steps", "num_train_epochs")
+_POSITIVE = (*_BATCH_SIZES, "gradient_accumulation_steps", "num_train_epochs", "save_minutes")
 _NOT_NEGATIVE = ("learning_rate", "weight_decay", "seed", "data_seed", "dataloader_num_workers")
 _LOGGER_PACKAGES = ("tensorboard", "wandb", "mlflow", "trackio")
 
@@ -44,6 +44,12 @@ class RecipeOptions:
     allow_changes: bool = HfArg(default=False, help="Resume even if the data, seed or global batch size has changed.")
     cooldown_from: str | None = HfArg(
         default=None, kw_only=True, help="Branch from this checkpoint into a new --output_dir, and decay the rate to 0."
+    )
+    save_minutes: float | None = HfArg(
+        default=None, kw_only=True, help="Also save whenever this many minutes have passed since the last checkpoint."
+    )
+    save_in_background: bool = HfArg(
+        default=False, kw_only=True, help="Go on training while a checkpoint is written, from a copy in host memory."
     )
     chosen: frozenset[str] = field(default=frozenset(), init=False)
     """The names of the settings that `--config` or a flag set, as opposed to defaults."""
@@ -73,7 +79,7 @@ class RecipeOptions:
     """Options that have no effect without an `eval_strategy`. Empty for a recipe that evaluates in any case."""
     help_groups: ClassVar[Mapping[str, Names]] = {
         "Model": ("model_name_or_path",),
-        "Run": ("config", "max_tokens", "cooldown_from", "overwrite_output_dir"),
+        "Run": ("config", "max_tokens", "cooldown_from", "overwrite_output_dir", "save_minutes", "save_in_background"),
     }
     """The options that `--help` explains, by title, beyond the bases'. Without this, all that a class adds.
 

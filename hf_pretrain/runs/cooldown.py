@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from transformers import SchedulerType, TrainingArguments
 from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.files.checkpoints import Manifest, checkpoints_in, discard, fault_of, require_resumable
+from hf_pretrain.files.checkpoints import Manifest, checkpoints_in, fault_at_a_glance, make_room, require_resumable
 from hf_pretrain.files.resumable import OnChange, find_changes, settings_that
 from hf_pretrain.files.writing import read_json, write_json
 from hf_pretrain.runs.arguments import RecipeOptions
@@ -44,14 +45,14 @@ class Cooldown:
 
     def began_at(self, point: BranchPoint) -> bool:
         """Return whether `--cooldown_from` names the checkpoint at `point`, as far as that can still be told."""
-        if fault_of(self._source):
+        if fault_at_a_glance(self._source):
             return self._source.name == point.checkpoint
         return digest_of_weights(str(self._source)) == point.weights
 
     def branch(self, record: RunRecord) -> BranchPoint:
         """Check the checkpoint, and the command in `record` against the parent's. Say how the cooldown will start."""
         source = self._source
-        require_resumable(source)
+        require_resumable(source, dist.group.WORLD)
         settings, share, (step, tokens) = Manifest.read(source).settings, _rate_share(source), Progress.at(source)
         if share is None or "learning_rate" not in settings:
             raise InputError(f"{source}: does not record its rate. Start from its weights (--model_name_or_path).")
@@ -102,8 +103,7 @@ class Cooldown:
         if point.first_data_step == point.step:
             settings = {name: settings[name] for name in settings if name not in settings_that(OnChange.CONFIRM)}
         Manifest(run=1, settings=settings).seal(copy)
-        if target.exists():
-            discard(target)
+        make_room(target)
         return copy.rename(target)
 
 
@@ -131,7 +131,7 @@ def _rate_share(checkpoint: Path) -> float | None:
 def _advice(checkpoint: Path) -> str:
     """Name the newest checkpoint of the same run that is at the peak rate."""
     for other in checkpoints_in(checkpoint.parent):
-        if fault_of(other) is None and _rate_share(other) == 1:
+        if fault_at_a_glance(other) is None and _rate_share(other) == 1:
             return f"{other} is in the stable phase."
     return (
         "No checkpoint of that run is in a stable phase, which takes --lr_scheduler_type warmup_stable_decay, and a "

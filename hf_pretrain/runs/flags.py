@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_pretrain.errors import InputError
-from hf_pretrain.files.checkpoints import checkpoints_in, fault_of
+from hf_pretrain.files.checkpoints import checkpoints_in, fault_at_a_glance
 from hf_pretrain.files.run_files import FLAGS_NAME, TOKENIZER_FILES
 from hf_pretrain.files.writing import read_json, write_json
 
@@ -45,7 +45,8 @@ def cooldown_layers(flags: dict[str, Any], known: Collection[str]) -> list[dict[
     flags = {name: value for name, value in flags.items() if name not in dropped}
 
     source = Path(str(cooldown_source(flags)))
-    if source == checkpoint and (fault := "it is a run's folder" if checkpoints_in(source) else fault_of(source)):
+    fault = "it is a run's folder" if checkpoints_in(source) else fault_at_a_glance(source)
+    if source == checkpoint and fault:
         others = [path.name for path in checkpoints_in(checkpoint) or checkpoints_in(checkpoint.parent)]
         hint = f" Choose from {', '.join(others)}." if others else ""
         raise InputError(f"--cooldown_from {checkpoint}: not a complete checkpoint ({fault}).{hint}")
@@ -65,7 +66,7 @@ def cooldown_source(flags: Mapping[str, Any]) -> str | None:
         return None
     folder = Path(flags["output_dir"])
     own = [] if flags.get("overwrite_output_dir") else [*checkpoints_in(folder), folder]
-    saved = (path for path in own if fault_of(path) is None)
+    saved = (path for path in own if fault_at_a_glance(path) is None)
     return str(next(saved, Path(flags["cooldown_from"]).expanduser()))
 
 

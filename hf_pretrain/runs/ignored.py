@@ -53,7 +53,7 @@ def _without_effect(given: Layer, options: "RecipeOptions", args: TrainingArgume
     for name in "eval", "save", "logging":
         if getattr(args, f"{name}_strategy") != "steps":
             yield (f"{name}_steps",), f"without --{name}_strategy steps"
-    if args.save_strategy == "no":
+    if args.save_strategy == "no" and not options.save_minutes:
         yield ("save_total_limit", "save_only_model"), "with --save_strategy no"
 
     if args.max_steps > 0:

@@ -5,13 +5,22 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallback, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.utils.logging import disable_progress_bar
 
 from hf_pretrain.distributed.signals import StopRequest
 from hf_pretrain.errors import InputError, TrainingInterrupted, notify_once
-from hf_pretrain.files.checkpoints import checkpoints_in, explaining_a_failed_write, newest_whole, require_resumable
+from hf_pretrain.files.checkpoints import (
+    checkpoints_in,
+    explaining_a_failed_write,
+    is_unfinished,
+    newest_whole,
+    require_resumable,
+)
+from hf_pretrain.files.checksums import from_each_process
+from hf_pretrain.files.locking import locked
 from hf_pretrain.files.resumable import ON_CHANGE, OnChange
 from hf_pretrain.files.run_files import ADAPTER_FOLDER, CURVES_NAME, outputs_in
 from hf_pretrain.files.writing import flush, read_json
@@ -24,6 +33,7 @@ from hf_pretrain.runs.flags import write_flags
 from hf_pretrain.runs.folder import (
     delete_replaced,
     has_saved_results,
+    last_recorded,
     leftovers_in,
     outputs_set_aside,
     protect_inputs,
@@ -61,7 +71,7 @@ class Run:
         *,
         adjustable: Collection[str] = (),
     ) -> None:
-        self.args, self._options = args, options
+        self.args, self._options, self._fingerprints = args, options, fingerprints
         self.folder = Path(args.output_dir)
         self.checkpoint = Path(args.resume_from_checkpoint) if args.resume_from_checkpoint else None
         self._allow_changes = options.allow_changes or args.ignore_data_skip
@@ -70,13 +80,20 @@ class Run:
         self._rules = dict.fromkeys(fingerprints, OnChange.CONFIRM) | shared | dict.fromkeys(adjustable, OnChange.APPLY)
         self._overwrites = options.overwrite_output_dir
         self._cooldown = Cooldown(options, args) if options.cooldown_from else None
+        with locked(self.folder, dist.group.WORLD):
+            self._inspect_the_folder()
+
+    def _inspect_the_folder(self) -> None:
+        """Find out whether this command begins a run, goes on with one, or has nothing left to do."""
+        args, options = self.args, self._options
         with args.main_process_first(local=False):
             if args.should_save:
                 settle_replacement(self.folder)
+        self._last_recorded = last_recorded(self.folder)
         self._max_tokens = budget_of(options, args)
         if self._max_tokens:
             args.max_steps = -1
-        self._record = RunRecord.of(args, options, dict(fingerprints))
+        self._record = RunRecord.of(args, options, dict(self._fingerprints))
         self._record.resumed_from = self.checkpoint.name if self.checkpoint else None
         self._inputs = {name: path for name in options.inputs if not isinstance(path := getattr(options, name), dict)}
         if self._cooldown:
@@ -94,7 +111,7 @@ class Run:
         if self._cooldown and not (self.checkpoint or self.finished):
             self._record.branch_point = self._cooldown.branch(self._record)
         if self.checkpoint:
-            require_resumable(self.checkpoint)
+            require_resumable(self.checkpoint, dist.group.WORLD)
         if self.finished:
             self._say(f"The run in {self.folder} is finished. Pass --overwrite_output_dir to train it again.")
             push_finished_run(args)
@@ -110,10 +127,25 @@ class Run:
 
     def train(self, trainer: BaseTrainer) -> None:
         """Train or resume, then leave the model, its tokenizer and the trainer's state in the folder itself."""
+        with locked(self.folder, dist.group.WORLD):
+            from_each_process(self._require_an_untouched_folder, dist.group.WORLD)
+            try:
+                self._train(trainer)
+            finally:
+                self._last_recorded = last_recorded(self.folder)
+
+    def _require_an_untouched_folder(self) -> None:
+        """Refuse to go on if another run has come and gone while the model was being built."""
+        if self.args.should_save and last_recorded(self.folder) != self._last_recorded:
+            raise InputError(f"{self.folder}: another run has written to it since this command began. Run it again.")
+
+    def _train(self, trainer: BaseTrainer) -> None:
         if self.checkpoint:
             notify_once(f"Resuming from {self.checkpoint}.")
         if self._options.muon and not trainer.muon:  # A recipe need not pass it on.
             trainer.muon = muon_config(trainer, self._options.muon)
+        trainer.save_in_background = self._options.save_in_background or trainer.save_in_background
+        trainer.save_minutes = self._options.save_minutes or trainer.save_minutes
         if not self._cooldown:
             fit_rate(trainer, self._options, self.checkpoint)
         self._fit_schedule(trainer)
@@ -224,14 +256,13 @@ class Run:
             if earlier.finished and not changes:
                 self._record.finished, self.checkpoint = True, None
                 return
-            self.checkpoint = newest_whole(self.folder) or self.checkpoint
+            self.checkpoint = newest_whole(self.folder, dist.group.WORLD) or self.checkpoint
             if named and self.checkpoint and named.resolve() != self.checkpoint.resolve():
                 notify_once(f"The run has resumed from {named} before. To do so again, remove later checkpoints.")
             if earlier.finished:
                 self._require_an_extension(changes)
-            if self.checkpoint is None and checkpoints_in(self.folder):
-                step = point.step if point else 0
-                notify_once(f"{self.folder} holds no complete checkpoint, so the run starts again at step {step}.")
+            if self.checkpoint is None:
+                self._start_again(point.step if point else 0)
 
         if listed := "; ".join(change for name, change in changes.items() if self._rules[name] is OnChange.CONFIRM):
             if not self._allow_changes:
@@ -240,6 +271,17 @@ class Run:
                     f"--allow_changes. {_CURE}"
                 )
             notify_once(f"Going on despite changes: {listed}.")
+
+    def _start_again(self, step: int) -> None:
+        """Let a run without a complete checkpoint start again, unless one that is damaged might be restored."""
+        checkpoints = checkpoints_in(self.folder)
+        if damaged := [path.name for path in checkpoints if not is_unfinished(path)]:
+            raise InputError(
+                f"{self.folder}: none of its checkpoints can be read ({', '.join(damaged)}). Restore one. To start "
+                f"again at step {step}, move them away, or pass --overwrite_output_dir, which deletes them."
+            )
+        if checkpoints:
+            notify_once(f"{self.folder} holds no complete checkpoint, so the run starts again at step {step}.")
 
     def _holds_a_complete_model(self) -> bool:
         try:

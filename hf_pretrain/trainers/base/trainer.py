@@ -22,7 +22,15 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, Tr
 from hf_pretrain._moved import keep_underscored_hooks
 from hf_pretrain.data.rows import Batch, Rows, RowStream, describe_dropped
 from hf_pretrain.distributed.launching import check_launch, engine_for
-from hf_pretrain.errors import InputError, NoticeLog, TrainingInterrupted, new_notice_log, notify_once, use_notice_log
+from hf_pretrain.errors import (
+    InputError,
+    NoticeLog,
+    TrainingInterrupted,
+    check_range,
+    new_notice_log,
+    notify_once,
+    use_notice_log,
+)
 from hf_pretrain.fastpaths.compiling import Compiler
 from hf_pretrain.fastpaths.kernels import check_liger, settle_hub_kernels, without_ligers_loss
 from hf_pretrain.fastpaths.patching import swapped
@@ -62,6 +70,8 @@ class BaseTrainer(Trainer):
         muon: Train with Muon, in place of `optim`: True, or a `MuonConfig`.
         skip_nonfinite: Skip and count a step whose loss or gradient is not finite, in place of ending the run.
         skip_spikes: Skip and count a step whose gradient norm is over this many times the recent median.
+        save_in_background: Go on training while a checkpoint is written, from a copy in host memory.
+        save_minutes: Also save whenever this many minutes have passed since the last checkpoint.
     """
 
     figures: ClassVar[Figures] = DEFAULT_FIGURES
@@ -161,6 +171,8 @@ class BaseTrainer(Trainer):
         muon: bool | MuonConfig = False,
         skip_nonfinite: bool = False,
         skip_spikes: float | None = None,
+        save_in_background: bool = False,
+        save_minutes: float | None = None,
         **kwargs: Any,
     ) -> None:
         checks.check_skipping(skip_nonfinite, skip_spikes)
@@ -168,6 +180,9 @@ class BaseTrainer(Trainer):
         self.publisher = Publisher(self)  # Trainer's constructor creates the repository.
         super().__init__(*args, **kwargs)
         self.final_learning_rate, self.muon = final_learning_rate, checks.muon_config(self, muon)
+        if save_minutes is not None:
+            check_range("save_minutes", save_minutes, float, above=0)
+        self.save_in_background, self.save_minutes = save_in_background, save_minutes
         self._engine.set_up(plan_tensor_parallelism)
         self._check_optimizer()
         self._weight_switch = WeightSwitch(self._engine)
@@ -239,9 +254,11 @@ class BaseTrainer(Trainer):
             contextlib.closing(self._progress_bar),
             without_ligers_loss(self.args),
             self._compiler.in_charge(),
+            self._checkpointer.locking(bool(self.save_minutes)),
             self.publisher.training(),
             self._watchdog.stop_request.listening(),
             self._checkpointer.explaining_a_failed_write(Path(self.args.output_dir)),
+            self._checkpointer.training(self.save_in_background, self.save_minutes),
         ):
             self._resumption = Resumption(self, resume_from_checkpoint, allow_changes)
             checkpoint = self._resumption.checkpoint
@@ -409,9 +426,8 @@ class BaseTrainer(Trainer):
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """After each step and each epoch: rotate checkpoints, log, evaluate, save, and stop at a signal."""
-        # Older checkpoints stay until a good step has been taken from the newest.
-        if self.state.global_step != self._checkpointer.saved_step and not self._watchdog.bad_steps:
-            self._checkpointer.rotate()
+        self._checkpointer.poll()
+        self._rotate_after_a_good_step()
         signal = self._watchdog.signal_to_stop_for()
         if signal and self.args.metric_for_best_model is None:  # A job scheduler kills what is slow to stop.
             self.control.should_evaluate = False
@@ -419,11 +435,18 @@ class BaseTrainer(Trainer):
         if signal:
             self._stop(signal)
 
+    def _rotate_after_a_good_step(self) -> None:
+        """Older checkpoints stay until a good step has been taken from the newest."""
+        if self.state.global_step != self._checkpointer.saved_step and not self._watchdog.bad_steps:
+            self._checkpointer.rotate()
+
     def _stop(self, signal: int) -> None:
         step = self.state.global_step
+        self._checkpointer.wait()
         if self._checkpointer.saved_step != step:
             self._save_checkpoint(self.model_wrapped, self._trial)
             self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+            self._checkpointer.wait()
         self._checkpointer.rotate()
         self.accelerator.wait_for_everyone()  # A launcher kills the others as soon as one process exits.
         self.is_in_train = False
@@ -440,6 +463,7 @@ class BaseTrainer(Trainer):
     # The end of training
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        self._checkpointer.wait()
         self._watchdog.check_weights()
         self._weight_switch.use_evaluation_weights(self.optimizer)
         self._checkpointer.rotate()
@@ -540,6 +564,8 @@ class BaseTrainer(Trainer):
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         step, stream = self.state.global_step, self._loaders.stream
         checkpoint = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{step}")
+        self._checkpointer.wait()  # One save is in flight at a time.
+        self._rotate_after_a_good_step()
         self._watchdog.check_weights()
         if self._checkpointer.saved_step != step:  # A crash while writing a step again would lose it.
             with self._checkpointer.writing(checkpoint, self._settings_to_record()):
@@ -551,7 +577,8 @@ class BaseTrainer(Trainer):
                         torch.save(self.args, checkpoint / TRAINING_ARGS_NAME)  # Trainer has saved the changed copy.
                 if stream is not None and not self.args.save_only_model:
                     stream.save(checkpoint)
-        self.publisher.push_checkpoint(checkpoint)
+        if not self._checkpointer.is_writing:
+            self.publisher.push_checkpoint(checkpoint)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_dir)

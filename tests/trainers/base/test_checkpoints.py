@@ -87,15 +87,15 @@ def test_the_stock_trainers_checkpoints_are_inspected(tmp_path, caplog):
 
 def test_a_newer_format_is_refused(tmp_path):
     trained(tmp_path, max_steps=2)
-    (tmp_path / "checkpoint-2/checkpoint.json").write_text(json.dumps({"format_version": 2}))
+    (tmp_path / "checkpoint-2/checkpoint.json").write_text(json.dumps({"format_version": 3}))
     with pytest.raises(InputError, match="newer hf_pretrain"):
         trained(tmp_path, resume=True)
 
 
-def test_rotation_keeps_the_limit_and_does_not_count_broken_checkpoints(tmp_path):
+def test_rotation_keeps_the_limit_and_neither_counts_nor_deletes_broken_checkpoints(tmp_path):
     break_one = At("on_save", 4, lambda _: cut(tmp_path / "checkpoint-4/optimizer.pt"))
     trainer = trained(tmp_path, break_one, save_total_limit=2)
-    assert saved_steps(tmp_path) == [2, 6]
+    assert saved_steps(tmp_path) == [2, 4, 6]
     assert trainer.args.save_total_limit == 2
     assert torch.load(tmp_path / "checkpoint-6/training_args.bin", weights_only=False).save_total_limit == 2
 
