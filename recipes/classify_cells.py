@@ -49,7 +49,7 @@ class FinalScores(TrainerCallback):
 def main(argv: Sequence[str] | None = None) -> None:
     options, args = parse_arguments(Options, recipe="classify_cells", default_config="cell-classifier-tiny", argv=argv)
     options.max_length = cell_max_length(options)
-    cells, other_cells = read_cells(options, attributes=list(filter(None, [options.label, options.split_by])))
+    cells, other_cells = read_cells(options, list(filter(None, [options.label, options.split_by])), args=args)
     train, held_out, classes = label_cells(cells, other_cells, options.held_out, options.label, options.split_by)
     run = Run(args, options, {"data": cells.digest, "cells": len(train), "vocabulary": cells.vocabulary.digest})
     if run.finished:

@@ -25,7 +25,7 @@ class Options(CellOptions):
 def main(argv: Sequence[str] | None = None) -> None:
     options, args = parse_arguments(Options, recipe="pretrain_geneformer", default_config="geneformer-tiny", argv=argv)
     options.max_length = cell_max_length(options)
-    cells, other_cells = read_cells(options)
+    cells, other_cells = read_cells(options, args=args)
     evaluates = args.eval_strategy != "no" or args.eval_on_start
     train, held_out = split_cells(cells, other_cells, options.held_out if evaluates else None)
     if held_out is None:

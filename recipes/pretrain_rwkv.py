@@ -20,6 +20,7 @@ from hf_pretrain.runs import (
     global_batch_size,
     load_model_and_tokenizer,
     parse_arguments,
+    tokenizer_of_run,
     with_lora,
 )
 
@@ -78,6 +79,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     with first_process_first():
         if tokenizer is None:
             tokenizer = CharTokenizer.from_text(part.characters() for part in (text, eval_text) if part)
+        tokenizer = tokenizer_of_run(options, args, tokenizer)
         tokens = text.tokenize(tokenizer)
         held_out = eval_text.tokenize(tokenizer) if eval_text else None
 

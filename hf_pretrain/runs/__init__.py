@@ -8,6 +8,7 @@ from hf_pretrain.runs.budget import BudgetOptions
 from hf_pretrain.runs.lora import LoraOptions, with_lora
 from hf_pretrain.runs.run import Run
 from hf_pretrain.runs.starting_point import fit_max_length, load_model_and_tokenizer
+from hf_pretrain.runs.vocabulary import tokenizer_of_run
 
 __all__ = [
     "BudgetOptions",
@@ -20,5 +21,6 @@ __all__ = [
     "global_batch_size",
     "load_model_and_tokenizer",
     "parse_arguments",
+    "tokenizer_of_run",
     "with_lora",
 ]

@@ -1,12 +1,13 @@
 """What the cell recipes share: their options, and loading the cells and the model that those name."""
 
+import contextlib
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar
 
-from transformers import BertConfig, PreTrainedModel
+from transformers import BertConfig, PreTrainedModel, TrainingArguments
 from transformers.hf_argparser import HfArg
 from transformers.utils.logging import disable_progress_bar
 
@@ -24,6 +25,7 @@ from hf_pretrain.files import cache
 from hf_pretrain.files.count_options import CountOptions
 from hf_pretrain.runs.arguments import Names, RecipeOptions
 from hf_pretrain.runs.flags import cooldown_source
+from hf_pretrain.runs.vocabulary import OTHER_FOLDER, folders_with_own_tokenizer
 
 __all__ = ["CellOptions", "cell_max_length", "cell_model", "label_cells", "read_cells", "split_cells"]
 
@@ -87,19 +89,29 @@ def cell_max_length(options: CellOptions) -> int:
 
 
 @first_process_first()
-def read_cells(options: CellOptions, attributes: Sequence[str] = ()) -> tuple[TokenizedCells, TokenizedCells | None]:
+def read_cells(
+    options: CellOptions, attributes: Sequence[str] = (), *, args: TrainingArguments | None = None
+) -> tuple[TokenizedCells, TokenizedCells | None]:
     """Return the cells of `--data` and those of `--eval_data` or None, in one vocabulary and cut to `cell_max_length`.
 
     Files of counts are tokenized once, into the cache.
 
     Args:
         attributes: The attributes of the cells to keep when tokenizing.
+        args: If they go on with a run, the cells are in that run's own vocabulary.
     """
     saved = cooldown_source(options.flags) or options.model_name_or_path
     vocabulary = read_cell_vocabulary(saved, options.token_dictionary, options.gene_medians)
     options = copy.copy(options)
     options.max_length = cell_max_length(options)
-    cells = _load(options.data, options, vocabulary, attributes)
+    own = args and next(map(GeneVocabulary.from_folder, folders_with_own_tokenizer(options, args)), None)
+    if own and own.medians and vocabulary and options.gene_medians and vocabulary.medians != own.medians:
+        raise InputError(f"{options.gene_medians}: are not the medians that the run was trained with. {OTHER_FOLDER}")
+    cells = _load(options.data, options, vocabulary, attributes)  # For an unchanged command, this is in the cache.
+    is_fitted = own and not options.gene_medians and (vocabulary is None or vocabulary.digest == own.digest)
+    if is_fitted and options.data and cells.vocabulary != own:
+        with contextlib.suppress(InputError):  # These cells cannot be put into it, and `Run` refuses them.
+            cells = _load(options.data, options, own, attributes)
     if options.eval_data and "held_out" in options.flags:
         notify_once("held_out has no effect beside --eval_data.")
     if options.cls_and_eos and cells.vocabulary.cls_id is None:

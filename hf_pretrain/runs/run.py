@@ -44,6 +44,7 @@ from hf_pretrain.runs.record import RunRecord, settings_in_effect
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.base.checks import muon_config
 from hf_pretrain.trainers.base.publisher import push_finished_run
+from hf_pretrain.trainers.base.resumption import how_to_keep_batch
 
 _SAMPLE_TOKENS = 400
 _LENGTHS = ("num_train_epochs", "max_steps", "max_tokens")
@@ -266,9 +267,10 @@ class Run:
 
         if listed := "; ".join(change for name, change in changes.items() if self._rules[name] is OnChange.CONFIRM):
             if not self._allow_changes:
+                advice = how_to_keep_batch(earlier.settings, self._record.settings, self.args)
                 raise InputError(
                     f"{self.folder}: its run began with other settings ({listed}). Restore them, or pass "
-                    f"--allow_changes. {_CURE}"
+                    f"--allow_changes.{advice} {_CURE}"
                 )
             notify_once(f"Going on despite changes: {listed}.")
 

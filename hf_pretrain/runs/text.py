@@ -28,6 +28,7 @@ from hf_pretrain.runs.budget import BudgetOptions
 from hf_pretrain.runs.flags import inherited_context
 from hf_pretrain.runs.folder import has_saved_results
 from hf_pretrain.runs.record import earlier_record
+from hf_pretrain.runs.vocabulary import tokenizer_of_run
 
 _READING = {field.name: field for field in dataclasses.fields(ReadingOptions)}
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -119,12 +120,14 @@ def load_documents(
 ) -> TextData:
     """Read and tokenize the documents that the options name. With no `tokenizer`, `train_tokenizer` makes one.
 
+    A run that resumes keeps its own tokenizer.
     `held_out` is None if no evaluation was asked for, or if the data is too small to hold anything out.
     """
     if options.streaming and args.max_steps <= 0 and not options.max_tokens and not options.cooldown_from:
         raise InputError(
             "A stream's length is not known in advance. Give --max_tokens or --max_steps with --streaming."
         )
+    tokenizer = tokenizer_of_run(options, args, tokenizer)
     earlier = _earlier_settings(options, args)
     is_older = earlier is not None and _began_before_chat_templates(earlier)
     if is_older:
