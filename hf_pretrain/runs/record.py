@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 2
 
-_ABOUT_THE_COMMAND = ("chosen", "flags", "inherited_rate", "overwrite_output_dir", "allow_changes", "cooldown_from")
+_ABOUT_THE_COMMAND = (
+    *("chosen", "flags", "inherited_rate", "overwrite_output_dir", "allow_changes", "cooldown_from"),
+    *("save_minutes", "save_in_background"),
+)
 _SCHEDULE = ("learning_rate", "max_steps", "warmup_steps", "lr_scheduler_type", "lr_scheduler_kwargs")
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth")
 _SAMPLES_OF_A_FILE = 64
