@@ -9,7 +9,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.files.checkpoints import Manifest, checkpoints_in, fault_of
+from hf_pretrain.files.checkpoints import Manifest, checkpoints_in, fault_at_a_glance
 from hf_pretrain.files.run_files import TOKENIZER_FILES
 from hf_pretrain.formats.tokenizers import load_tokenizer
 from hf_pretrain.runs.arguments import RecipeOptions
@@ -27,7 +27,7 @@ def folders_with_own_tokenizer(options: RecipeOptions, args: TrainingArguments) 
     goes_on = not options.overwrite_output_dir and RunRecord.read(output_dir)
     for folder in [*candidates, *checkpoints_in(output_dir), output_dir] if goes_on else candidates:
         is_saved = any((folder / name).is_file() for name in TOKENIZER_FILES)
-        if is_saved and (folder == output_dir or fault_of(folder) is None):
+        if is_saved and (folder == output_dir or fault_at_a_glance(folder) is None):
             yield folder
 
 
