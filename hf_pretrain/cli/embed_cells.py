@@ -1,12 +1,13 @@
 """Write a Geneformer model's embedding of each cell into a new .h5ad file, with a picture."""
 
 import argparse
+import glob
 from pathlib import Path
 from typing import Any
 
 from hf_pretrain.cli._devices import add_device_argument, find_device
 from hf_pretrain.cli.tokenize_cells import add_reading_arguments, add_vocabulary_arguments
-from hf_pretrain.errors import InputError, check_range, did_you_mean, notify_once
+from hf_pretrain.errors import InputError, check_range, did_you_mean, notify_once, reporting
 from hf_pretrain.files.count_options import CountOptions
 
 _PREDICTIONS = ("predicted_label", "predicted_probability")
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    """Check every option first, then embed the cells, and write both files or neither."""
+    """Check every option first, then embed the cells, and write them with their picture."""
     import numpy as np
     from transformers import BertForSequenceClassification, BertModel
 
@@ -82,14 +83,17 @@ def run(args: argparse.Namespace) -> None:
             matrices["probabilities"], settings["classes"] = probabilities, classes
         write_embeddings(staged / output.name, embeddings, table, matrices, **settings)
         color_by = args.color_by or ("predicted_label" if is_classifier else None)
-        draw_cells(staged / picture.name, points[embedded], shares, table[color_by][embedded] if color_by else None)
-        move_into_place(staged, output.parent, stale=())
+        with reporting("Drawing the cells"):
+            draw_cells(staged / picture.name, points[embedded], shares, table[color_by][embedded] if color_by else None)
+        move_into_place(staged, output.parent, stale=[glob.escape(picture.name)])
 
     if isinstance(source, CountsSource):
         print(source.corpus.report)
     if dropped := np.count_nonzero(~embedded):
         notify_once(f"Cells without an embedding: {dropped:,}. Their rows hold NaN, and obs['embedded'] is False.")
-    print(f"Wrote {output}: {len(embeddings):,} cells by {embeddings.shape[1]:,} dimensions.\nPicture: {picture}")
+    print(f"Wrote {output}: {len(embeddings):,} cells by {embeddings.shape[1]:,} dimensions.")
+    if picture.exists():
+        print(f"Picture: {picture}")
 
 
 def _open_source(args: argparse.Namespace, vocabulary: Any, max_length: int, output: Path, scratch: Path) -> Any:

@@ -15,6 +15,7 @@ from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_rep
 from transformers.utils.logging import disable_progress_bar
 
 from hf_pretrain.distributed.launching import deepspeed_layer, prepare_launch
+from hf_pretrain.distributed.processes import limit_waits
 from hf_pretrain.errors import InputError, check_range, did_you_mean, notify_once
 from hf_pretrain.files.settings import Setting
 from hf_pretrain.optim.muon import MuonConfig
@@ -25,11 +26,12 @@ from hf_pretrain.runs.legacy import UNDECLARED_EXCLUSIVE_OPTIONS
 from hf_pretrain.runs.optimizer_options import MUON, split_off_muon
 from hf_pretrain.runs.parser import GpuDefaults, PresetLayer, RecipeParser
 from hf_pretrain.runs.presets import Layer, OptionPairs, lineage, merge
+from hf_pretrain.trainers.base.checks import check_skipping
 
 Names = tuple[str, ...]
 
 _BATCH_SIZES = ("per_device_train_batch_size", "per_device_eval_batch_size")
-_POSITIVE = (*_BATCH_SIZES, "gradient_accumulation_steps", "num_train_epochs", "save_minutes")
+_POSITIVE = (*_BATCH_SIZES, "gradient_accumulation_steps", "num_train_epochs", "save_minutes", "ddp_timeout")
 _NOT_NEGATIVE = ("learning_rate", "weight_decay", "seed", "data_seed", "dataloader_num_workers")
 _LOGGER_PACKAGES = ("tensorboard", "wandb", "mlflow", "trackio")
 
@@ -50,6 +52,12 @@ class RecipeOptions:
     )
     save_in_background: bool = HfArg(
         default=False, kw_only=True, help="Go on training while a checkpoint is written, from a copy in host memory."
+    )
+    skip_nonfinite: bool = HfArg(
+        default=False, kw_only=True, help="Skip and count a step whose loss or gradient is not finite."
+    )
+    skip_spikes: float | None = HfArg(
+        default=None, kw_only=True, help="Skip a step whose gradient norm is over this many times the recent median."
     )
     chosen: frozenset[str] = field(default=frozenset(), init=False)
     """The names of the settings that `--config` or a flag set, as opposed to defaults."""
@@ -176,6 +184,7 @@ def _check_ranges(settings: Layer, options_class: type[RecipeOptions]) -> None:
         elif isinstance(value, float):
             check_range(name, value)
     check_range("seed", settings.get("seed", 0), below=2**32)
+    check_skipping(settings.get("skip_nonfinite", False), settings.get("skip_spikes"))
     if settings.get("dataloader_persistent_workers") and not settings.get("dataloader_num_workers"):
         raise InputError("dataloader_persistent_workers needs workers. Set dataloader_num_workers.")
     if settings.get("save_strategy") == "best" and "metric_for_best_model" not in settings:
@@ -191,6 +200,7 @@ def _training_arguments(settings: Layer) -> TrainingArguments:
         args = TrainingArguments(**settings)
     except (ValueError, ImportError) as error:
         raise InputError(str(error)) from None
+    limit_waits(args.ddp_timeout)
     for name in args.report_to:
         if name not in INTEGRATION_TO_CALLBACK:
             raise InputError(f"report_to: {name} is not a known logger.{did_you_mean(name, INTEGRATION_TO_CALLBACK)}")

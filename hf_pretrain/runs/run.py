@@ -11,7 +11,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.utils.logging import disable_progress_bar
 
 from hf_pretrain.distributed.signals import StopRequest
-from hf_pretrain.errors import InputError, TrainingInterrupted, notify_once
+from hf_pretrain.errors import InputError, TrainingInterrupted, notify_once, reporting
 from hf_pretrain.files.checkpoints import (
     checkpoints_in,
     explaining_a_failed_write,
@@ -49,6 +49,7 @@ from hf_pretrain.trainers.base.resumption import how_to_keep_batch
 _SAMPLE_TOKENS = 400
 _LENGTHS = ("num_train_epochs", "max_steps", "max_tokens")
 _BEYOND_ARGUMENTS = ("global_batch_size", "final_learning_rate", "max_tokens", "vocabulary", "model_config")
+_TRAINER_OPTIONS = ("save_minutes", "save_in_background", "skip_nonfinite", "skip_spikes")
 _CURE = "Use another --output_dir, or pass --overwrite_output_dir to replace it."
 
 
@@ -78,6 +79,7 @@ class Run:
         self._allow_changes = options.allow_changes or args.ignore_data_skip
         # The table's other rows are a checkpoint's, and would match a recipe's own options by name.
         shared = {name: rule for name, rule in ON_CHANGE.items() if hasattr(args, name) or name in _BEYOND_ARGUMENTS}
+        adjustable = (*adjustable, *_TRAINER_OPTIONS)
         self._rules = dict.fromkeys(fingerprints, OnChange.CONFIRM) | shared | dict.fromkeys(adjustable, OnChange.APPLY)
         self._overwrites = options.overwrite_output_dir
         self._cooldown = Cooldown(options, args) if options.cooldown_from else None
@@ -145,8 +147,8 @@ class Run:
             notify_once(f"Resuming from {self.checkpoint}.")
         if self._options.muon and not trainer.muon:  # A recipe need not pass it on.
             trainer.muon = muon_config(trainer, self._options.muon)
-        trainer.save_in_background = self._options.save_in_background or trainer.save_in_background
-        trainer.save_minutes = self._options.save_minutes or trainer.save_minutes
+        for name in _TRAINER_OPTIONS:
+            setattr(trainer, name, getattr(self._options, name) or getattr(trainer, name))
         if not self._cooldown:
             fit_rate(trainer, self._options, self.checkpoint)
         self._fit_schedule(trainer)
@@ -206,13 +208,15 @@ class Run:
             trainer.merge_adapter()
         trainer.save_without_pushing(self.folder)
         self._commit()
-        trainer.create_model_card()
+        with reporting("The model card"):
+            trainer.create_model_card()
         if self.args.should_save:
             for path in filter(Path.is_file, [*outputs_in(self.folder), *self.folder.glob(f"{ADAPTER_FOLDER}/*")]):
                 flush(path)
         self._record.finished = trainer.state.global_step >= trainer.state.max_steps
         self._commit()
 
+    @reporting("Sampling")
     def show_sample(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str = "") -> None:
         """Print what the model writes after `prompt`. Every process must call this."""
         length = _SAMPLE_TOKENS

@@ -198,6 +198,10 @@ class CausalLMTrainer(BaseTrainer):
         self._check_batch(batch, targets[targets != IGNORED_LABEL])
         return int((targets != IGNORED_LABEL).sum())
 
+    def _check_held_out(self, batch: Batch) -> None:
+        targets = targets_of(batch)
+        self._check_ids(batch["input_ids"], targets[targets != IGNORED_LABEL])
+
     def _check_batch(self, batch: Batch, targets: torch.Tensor) -> None:
         self._check_ids(batch["input_ids"], targets)
         if isinstance(batch, Batch) and "shift_labels" not in batch:  # A window starts anywhere in a document.

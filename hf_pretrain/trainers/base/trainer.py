@@ -22,6 +22,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, Tr
 from hf_pretrain._moved import keep_underscored_hooks
 from hf_pretrain.data.rows import Batch, Rows, RowStream, describe_dropped
 from hf_pretrain.distributed.launching import check_launch, engine_for
+from hf_pretrain.distributed.processes import explaining_a_timeout, limit_waits
 from hf_pretrain.errors import (
     InputError,
     NoticeLog,
@@ -29,6 +30,7 @@ from hf_pretrain.errors import (
     check_range,
     new_notice_log,
     notify_once,
+    reporting,
     use_notice_log,
 )
 from hf_pretrain.fastpaths.compiling import Compiler
@@ -55,6 +57,7 @@ from hf_pretrain.trainers.base.searching import EvaluationMetrics, search_object
 from hf_pretrain.trainers.base.watchdog import Watchdog
 from hf_pretrain.trainers.callbacks.curves import TrainingCurves
 from hf_pretrain.trainers.callbacks.figures import DEFAULT_FIGURES, Figures
+from hf_pretrain.trainers.callbacks.loggers import tolerate_failures
 from hf_pretrain.trainers.callbacks.notices import CompareNotices
 from hf_pretrain.trainers.callbacks.progress import ProgressBar
 from hf_pretrain.trainers.callbacks.throughput import Throughput, peak_flops
@@ -115,7 +118,10 @@ class BaseTrainer(Trainer):
 
     def _settings_to_record(self) -> dict[str, Any]:
         """Return what a checkpoint records of the run. A resumed run finds it in `_resumption.earlier`."""
-        return self._resumption.settings_to_record()
+        return self._resumption.settings_to_record() | self._watchdog.to_record()
+
+    def _check_held_out(self, batch: Batch) -> None:
+        """Raise what `prediction_step` would for a mistake in this batch, so that other processes can be told first."""
 
     # What a subclass calls
 
@@ -202,6 +208,7 @@ class BaseTrainer(Trainer):
 
     def create_accelerator_and_postprocess(self) -> None:
         check_launch(self.args)
+        limit_waits(self.args.ddp_timeout)
         super().create_accelerator_and_postprocess()
         if "_engine" not in vars(self):  # A search under DeepSpeed makes a new accelerator for each trial.
             self._engine = engine_for(self)
@@ -249,14 +256,17 @@ class BaseTrainer(Trainer):
             allow_changes: Resume even though the data, the seed or the global batch size has changed.
         """
         use_notice_log(self._notice_log)
+        tolerate_failures(self.callback_handler.callbacks)
         self._watchdog = Watchdog(self, self._engine, self._checkpointer)
         with (
+            explaining_a_timeout(self.args.ddp_timeout),
             contextlib.closing(self._progress_bar),
             without_ligers_loss(self.args),
             self._compiler.in_charge(),
             self._checkpointer.locking(bool(self.save_minutes)),
             self.publisher.training(),
             self._watchdog.stop_request.listening(),
+            self._loaders.fetcher.worker_deaths.listening(),
             self._checkpointer.explaining_a_failed_write(Path(self.args.output_dir)),
             self._checkpointer.training(self.save_in_background, self.save_minutes),
         ):
@@ -264,6 +274,7 @@ class BaseTrainer(Trainer):
             checkpoint = self._resumption.checkpoint
             self._resumption.check_engine(self._engine)
             self._resumption.check_optimizer()
+            self._watchdog.restore(self._resumption.earlier)
             self._checkpointer.start(checkpoint, self._resumption.step)
             self._drop_an_outdated_optimizer()
             self._engine.reset()
@@ -319,9 +330,11 @@ class BaseTrainer(Trainer):
             self._checkpointer.require_same_model(checkpoint)
         with self._engine.starting(checkpoint):
             prepared = super()._prepare_for_training(*args, **kwargs)
+        limit_waits(self.args.ddp_timeout)  # The engine may have made more process groups.
         self._check_optimizer()  # A subclass or a factory may have made another.
         self._weight_switch.start(self.optimizer)
-        self.publisher.training_settings = describe_training(self._checkpointer.model, self.optimizer)
+        with reporting("The model card"):
+            self.publisher.training_settings = describe_training(self._checkpointer.model, self.optimizer)
         return prepared
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
@@ -390,13 +403,8 @@ class BaseTrainer(Trainer):
             return [], 0
         self._throughput.start_step()
         self._weight_switch.use_training_weights(self.optimizer)  # The batches may be sampled from the model.
-        batches = [next(epoch_iterator) for _ in range(num_batches)]
-        sums = self._engine.processes.sum_over_replicas(
-            labels=sum(map(self.count_labels, batches)),
-            tokens=sum(sum(batch.lengths) for batch in batches),
-            slots=sum(batch["input_ids"].numel() for batch in batches),
-            flops=sum(map(self.floating_point_ops, batches)),
-        )
+        with self._watchdog.saving_on_failure(self._loaders.saving_from_here(self._save_now)):
+            batches, sums = self._loaders.fetcher.step(epoch_iterator, num_batches, self._samples_its_batches)
         self._throughput.add(int(sums["tokens"]), int(sums["slots"]), sums["flops"])
         if self.args.include_num_input_tokens_seen == "no":  # Otherwise Trainer counts them, as it was asked to.
             self.state.num_input_tokens_seen += int(sums["tokens"])
@@ -407,7 +415,8 @@ class BaseTrainer(Trainer):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         self._weight_switch.use_training_weights(self.optimizer)  # A callback may have evaluated or saved.
-        loss = super().training_step(*args, **kwargs)
+        with self._engine.deferring_the_step():
+            loss = super().training_step(*args, **kwargs)
         self._watchdog.losses.append(loss)
         return loss
 
@@ -420,9 +429,8 @@ class BaseTrainer(Trainer):
         return super()._prepare_input(upload(data, self.args.device) if isinstance(data, Tensor) else data)
 
     def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
-        norm = super()._get_grad_norm(*args, **kwargs)
-        self._watchdog.check_step(norm)  # Before the optimizer spreads a NaN to the weights.
-        return norm
+        # The last hook before the optimizer would spread a NaN to the weights.
+        return self._watchdog.check_step(super()._get_grad_norm(*args, **kwargs))
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """After each step and each epoch: rotate checkpoints, log, evaluate, save, and stop at a signal."""
@@ -440,22 +448,29 @@ class BaseTrainer(Trainer):
         if self.state.global_step != self._checkpointer.saved_step and not self._watchdog.bad_steps:
             self._checkpointer.rotate()
 
-    def _stop(self, signal: int) -> None:
-        step = self.state.global_step
+    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._watchdog.saving_on_failure(self._save_now):  # A save that is due would come only afterwards.
+            return super()._evaluate(*args, **kwargs)
+
+    def _save_now(self) -> None:
+        """Save the step that is done, for a run that is about to end."""
         self._checkpointer.wait()
-        if self._checkpointer.saved_step != step:
+        if self._checkpointer.saved_step != self.state.global_step:
             self._save_checkpoint(self.model_wrapped, self._trial)
             self.control = self.callback_handler.on_save(self.args, self.state, self.control)
             self._checkpointer.wait()
         self._checkpointer.rotate()
         self.accelerator.wait_for_everyone()  # A launcher kills the others as soon as one process exits.
+
+    def _stop(self, signal: int) -> None:
+        self._save_now()
         self.is_in_train = False
-        notify_once(f"Interrupted after step {step}, and saved in {self._checkpointer.newest}.")
+        notify_once(f"Interrupted after step {self.state.global_step}, and saved in {self._checkpointer.newest}.")
         raise TrainingInterrupted(128 + signal)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            logs.update(self._throughput.report())
+            logs.update(self._throughput.report() | self._watchdog.report())
             logs.update({f"dropped_{reason}": count for reason, count in self._loaders.dropped().items() if count})
         logs["num_input_tokens_seen"] = self.state.num_input_tokens_seen
         super().log(logs, start_time)
@@ -533,6 +548,7 @@ class BaseTrainer(Trainer):
         processes = self._engine.processes
         if processes.replica_size > 1:
             self.gather_function = functools.partial(processes.gather_for_metrics, self.accelerator)
+        dataloader = self._loaders.fetcher.evaluation(dataloader, self._check_held_out)
         with self._compiler.in_charge(), self._engine.evaluating():
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix

@@ -143,6 +143,9 @@ class CellTrainer(BaseTrainer):
         checks.check_positions(batch, self._bare_model.config, "A cell")
         return int((batch["labels"] != IGNORED_LABEL).sum())
 
+    def _check_held_out(self, batch: Batch) -> None:
+        self.count_labels(batch)
+
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
         # Both contexts also cover the backward pass, in which checkpointed layers run again.
         noise = self._noise_by_document(model, inputs) if self._scales_noise_by_cell else nullcontext()
