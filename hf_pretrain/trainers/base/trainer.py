@@ -316,7 +316,7 @@ class BaseTrainer(Trainer):
         self._resumption.note_settings(
             self._engine, self._train_batch_size, max_steps, None if is_streamed else steps_per_epoch
         )
-        self._resumption.check_data_order(is_streamed)
+        self._resumption.check_data_order(self._loaders.stream)
         self._checkpointer.claim(Path(self._get_output_dir(self._trial)))  # Each trial of a search has its own folder.
         super()._init_training_state(max_steps, steps_per_epoch, *args, **kwargs)
         self._resumption.correct_state()
@@ -492,7 +492,8 @@ class BaseTrainer(Trainer):
         if not best.is_dir():
             raise InputError(f"{best}: held the best model, and is gone. Restore it, or unset load_best_model_at_end.")
         if self._engine.checkpoints_weights:
-            super()._load_best_model()
+            with self._engine.loading():
+                super()._load_best_model()
         else:
             self._checkpointer.restore(best)
 
