@@ -64,6 +64,8 @@ class Batch(dict[str, Any]):
 class Rows(Dataset, abc.ABC):
     """A dataset with the same number of rows in every epoch, each a function of the seed, epoch and position alone."""
 
+    epochs_hold_same_tokens = True
+
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
@@ -74,6 +76,10 @@ class Rows(Dataset, abc.ABC):
     def tokens_per_row(self, epoch: int) -> np.ndarray:
         """Count the real tokens at each position of an epoch: (rows,). This reads every row, unless overridden."""
         return np.array([sum(self.batch(epoch, [position]).lengths) for position in range(len(self))])
+
+    def token_counter(self, epoch: int) -> Callable[[int], int]:
+        """Return a function that counts an epoch's real tokens before a position. Override it for very many rows."""
+        return np.append(0, np.cumsum(self.tokens_per_row(epoch))).item
 
     def __getitems__(self, keys: Sequence[tuple[int, int]]) -> Batch:
         """Return the batch for the (epoch, position) keys of a `RowSampler`. `DataLoader` calls this."""

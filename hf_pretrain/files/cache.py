@@ -81,9 +81,10 @@ def remembered(key: Any, compute: Callable[[], Summary]) -> Summary:
 def entries() -> Iterator[Entry]:
     """Yield the cache's entries. Nothing else in its folder is one."""
     for path in sorted(root().glob("*/")):
-        if _ENTRY_NAME.fullmatch(path.name):
+        summary = _summary_of(path) if _ENTRY_NAME.fullmatch(path.name) and not path.is_symlink() else {}
+        # A build that was killed has no summary, and has left its lock.
+        if path.with_suffix(".lock").exists() if summary is None else "format_version" in summary:
             with contextlib.suppress(FileNotFoundError):  # Another process is writing or removing it.
-                summary = _summary_of(path)
                 about = (summary or {}).get("entry", {})
                 size = sum(file.stat().st_size for file in _files_in(path))
                 sources = [*map(Path, about.get("sources", ()))]
@@ -97,7 +98,8 @@ def remove(entry: Path) -> bool:
     try:
         with _lock_of(entry).acquire(blocking=False):
             (entry / _SUMMARY).unlink(missing_ok=True)  # First, so that what a failure leaves is not taken as complete.
-            shutil.rmtree(entry, ignore_errors=True)
+            if entry.exists():
+                shutil.rmtree(entry)
     except Timeout:
         return False
     except OSError as error:

@@ -1,15 +1,16 @@
 """A run's length in tokens: `--max_tokens`, and the steps that it takes."""
 
 import argparse
+import bisect
 import math
 import re
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import numpy as np
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.hf_argparser import HfArg
 from transformers.trainer import TRAINER_STATE_NAME
@@ -97,7 +98,7 @@ class Budget(NamedTuple):
         rows_per_epoch = min(len(rows), len(loader) * rows_per_step // args.gradient_accumulation_steps)
         left = self.start.tokens + self.tokens - now.tokens
         end = now.step + steps_for(left, rows, rows_per_epoch, rows_per_step, now.step - first_data_step)
-        size = len(rows.tokens) if hasattr(rows, "tokens") else int(rows.tokens_per_row(0).sum())
+        size = len(rows.tokens) if hasattr(rows, "tokens") else rows.token_counter(0)(len(rows))
         notify_once(
             f"{self.tokens:,} tokens take {end - self.start.step:,} steps, and are {self.tokens / size:,.3g} epochs "
             f"of the data's {size:,} tokens."
@@ -107,19 +108,33 @@ class Budget(NamedTuple):
 
 def steps_for(tokens: int, rows: Rows, rows_per_epoch: int, rows_per_step: int, steps_done: int) -> int:
     """Count the fewest steps that hold `tokens` real tokens, after the first `steps_done`."""
-    firsts = np.arange(0, rows_per_epoch, rows_per_step)
-    epoch, skipped = divmod(steps_done, len(firsts))
+    steps_per_epoch = -(-rows_per_epoch // rows_per_step)
+    epoch, skipped = divmod(steps_done, steps_per_epoch)
     steps = 0
     while tokens > 0:
-        by_step = np.add.reduceat(rows.tokens_per_row(epoch)[:rows_per_epoch], firsts)[skipped:]
-        totals = np.cumsum(by_step)
-        if totals[-1] >= tokens:
-            return steps + int(np.searchsorted(totals, tokens)) + 1
-        # Epochs that use every row hold the same tokens, so only the last one's order matters.
-        epochs = (tokens - 1) // int(totals[-1]) if rows_per_epoch == len(rows) and not skipped else 1
+        count = rows.token_counter(epoch)
+        before, whole = count(skipped * rows_per_step), count(rows_per_epoch)
+        if whole - before >= tokens:
+            last_row = _first_reaching(count, before + tokens, rows_per_epoch, whole)
+            return steps + -(-last_row // rows_per_step) - skipped
+        # Of epochs that hold the same tokens, only the last one's order matters.
+        are_alike = rows.epochs_hold_same_tokens and rows_per_epoch == len(rows) and not skipped
+        epochs = (tokens - 1) // whole if are_alike else 1
+        steps, tokens = steps + epochs * steps_per_epoch - skipped, tokens - epochs * (whole - before)
         epoch, skipped = epoch + epochs, 0
-        steps, tokens = steps + epochs * len(by_step), tokens - epochs * int(totals[-1])
     return steps
+
+
+def _first_reaching(count: Callable[[int], int], tokens: int, num_rows: int, whole: int) -> int:
+    """Return the fewest rows that hold `tokens`, of `num_rows` that hold `whole`.
+
+    Rows are about equally full, and counting far from the last place is slow, so the search widens from a guess.
+    """
+    low = high = tokens * num_rows // whole
+    width = 1
+    while count(low) >= tokens or count(high) < tokens:
+        low, high, width = max(0, low - width), min(num_rows, high + width), 4 * width
+    return bisect.bisect_left(range(num_rows + 1), tokens, low, high, key=count)
 
 
 class TokenClock(TrainerCallback):

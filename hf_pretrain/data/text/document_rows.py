@@ -1,7 +1,8 @@
 """Turns a dataset of documents into a trainer's rows: packed, streamed, or passed to a user's own collator."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,21 @@ from torch.utils.data import IterableDataset
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.rows import Batch, Rows, RowStream
+from hf_pretrain.data.text.block_packing import PIECES_IN_A_BLOCK, BlockPlan, Seed
 from hf_pretrain.data.text.blocks import PackedStream
 from hf_pretrain.data.text.collated import CollatedRows
+from hf_pretrain.data.text.mixture import Interleaving, Mixture
 from hf_pretrain.data.text.packing import PackingCollator, PackingPlan, Pieces
-from hf_pretrain.data.text.stores import DocumentStore
+from hf_pretrain.data.text.stores import Document, DocumentStore
 from hf_pretrain.data.text.streams import as_stream
 from hf_pretrain.data.text.tokenizing import DEFAULT_LABELING, Labeling, as_documents
 from hf_pretrain.errors import InputError, notify_once
+
+# These decide the order of weighted data, so a run could not resume if they changed.
+_PIECES_IN_OPEN_BLOCKS = 1 << 19
+_SMALLEST_BLOCK = 1 << 12
+_ROWS_IN_A_LAP = 256
+_MOST_PASSES_IN_A_LAP = 2048
 
 
 def rows_for(
@@ -28,6 +37,7 @@ def rows_for(
     eos_token_ids: Sequence[int] = (),
     legacy: bool = False,
     labeling: Labeling = DEFAULT_LABELING,
+    in_blocks: bool = True,
 ) -> Rows | RowStream:
     """Return the rows for training or evaluating on a dataset, by its kind and by the collator.
 
@@ -35,6 +45,7 @@ def rows_for(
         seed: None keeps the dataset's order.
         eos_token_ids: For the notice that a user's collator has removed their labels.
         legacy: Ignore loss masks and boundaries and keep a repeated BOS, to resume a run that began that way.
+        in_blocks: False packs all documents together, also to resume a run that began that way.
     """
     is_stream = isinstance(dataset, IterableDataset)
     if is_stream and training:
@@ -47,9 +58,9 @@ def rows_for(
         notify_once("A data_collator was given, so documents are not packed and batch sizes count documents.")
         return CollatedRows(dataset, collator, seed, eos_token_ids, legacy)
     documents = as_documents(dataset, tokenizer, collator.isolate_documents, legacy, labeling)
-    if empty := int((documents.lengths == 0).sum()):
-        notify_once(f"{empty:,} of the {len(documents):,} documents are empty.")
-    return PackedRows(documents, collator, seed)
+    if isinstance(documents, Mixture) and seed is not None:
+        return MixedRows(documents, collator, seed)
+    return PackedRows(documents, collator, seed, in_blocks=in_blocks)
 
 
 def example_rows_for(
@@ -67,27 +78,79 @@ def example_rows_for(
 class PackedRows(Rows):
     """Packed rows that hold every token once an epoch, in a new order each epoch unless `seed` is None."""
 
-    def __init__(self, documents: DocumentStore, collator: PackingCollator, seed: int | None) -> None:
+    def __init__(
+        self, documents: DocumentStore, collator: PackingCollator, seed: int | None, *, in_blocks: bool = True
+    ) -> None:
         self.documents, self.collator, self.seed = documents, collator, seed
-        self._plan = PackingPlan(documents.lengths, collator.max_length)
-        self._shuffled_epoch: int | None = None
+        self._plan = BlockPlan(documents, collator.max_length, PIECES_IN_A_BLOCK if in_blocks else None)
+        _notify_of_empty_documents([documents], [self._plan])
 
     def __len__(self) -> int:
         return self._plan.num_rows
 
-    def _arrange(self, epoch: int) -> None:
-        if self.seed is not None and epoch != self._shuffled_epoch:
-            self._plan.arrange(np.random.default_rng([self.seed, epoch]))
-            self._shuffled_epoch = epoch
+    def batch(self, epoch: int, positions: Sequence[int]) -> Batch:
+        seed = self._seed_of(epoch)
+        return self.collator.lay_out([self._plan.read(seed, at) if at < len(self) else [] for at in positions])
 
-    def tokens_per_row(self, epoch: int) -> np.ndarray:
-        self._arrange(epoch)
-        return self._plan.tokens_per_row()
+    def token_counter(self, epoch: int) -> Callable[[int], int]:
+        return functools.partial(self._plan.tokens_before, self._seed_of(epoch))
+
+    def _seed_of(self, epoch: int) -> Seed:
+        return None if self.seed is None else (self.seed, epoch)
+
+
+class MixedRows(Rows):
+    """Packed rows of weighted sources. Each source is used in full before any of it repeats, also across epochs.
+
+    A source has an endless sequence of rows of its own, in laps that are each shuffled anew. An epoch takes the next
+    stretch of each sequence, and interleaves them.
+    """
+
+    epochs_hold_same_tokens = False
+
+    def __init__(self, documents: Mixture, collator: PackingCollator, seed: int) -> None:
+        self.documents, self.collator, self.seed = documents, collator, seed
+        block_size = min(PIECES_IN_A_BLOCK, max(_SMALLEST_BLOCK, _PIECES_IN_OPEN_BLOCKS // len(documents.sources)))
+        self._plans, self._sizes = [], []
+        for source, times in zip(documents.sources, documents.repeats, strict=True):
+            # A lap's last row is part empty, so a small source is gone through several times in a lap.
+            wanted = -(-_ROWS_IN_A_LAP * collator.max_length // source.num_tokens)
+            passes = min(wanted, int(times), _MOST_PASSES_IN_A_LAP)
+            self._plans.append(BlockPlan(source, collator.max_length, block_size, passes))
+            self._sizes.append(round(self._plans[-1].num_rows * times / passes))
+        self._num_rows = sum(self._sizes)
+        self._interleaved: tuple[int, Interleaving] | None = None
+        _notify_of_empty_documents(documents.sources, self._plans)
+
+    def __len__(self) -> int:
+        return self._num_rows
 
     def batch(self, epoch: int, positions: Sequence[int]) -> Batch:
-        self._arrange(epoch)
-        rows = [self.documents.read(*self._plan.row(at)) if at < len(self) else [] for at in positions]
-        return self.collator.lay_out(rows)
+        return self.collator.lay_out([self._read(epoch, at) if at < len(self) else [] for at in positions])
+
+    def token_counter(self, epoch: int) -> Callable[[int], int]:
+        def total(rows: Sequence[int]) -> int:
+            places = [self._place(source, epoch, number) for source, number in enumerate(rows)]
+            return sum(lap * plan.num_tokens + plan.tokens_before(seed, row) for plan, lap, seed, row in places)
+
+        before_epoch = total([0] * len(self._plans))
+        return lambda position: total(self._interleaving(epoch).rows_before(position)) - before_epoch
+
+    def _read(self, epoch: int, position: int) -> list[Document]:
+        source, number = self._interleaving(epoch).row_at(position)
+        plan, _, seed, row = self._place(source, epoch, number)
+        return plan.read(seed, row)
+
+    def _place(self, source: int, epoch: int, number: int) -> tuple[BlockPlan, int, Seed, int]:
+        """Return a source's plan and, for its row of this number in the epoch, the lap, its seed and the row in it."""
+        plan = self._plans[source]
+        lap, row = divmod(epoch * self._sizes[source] + number, plan.num_rows)
+        return plan, lap, (self.seed, lap, source + 1), row
+
+    def _interleaving(self, epoch: int) -> Interleaving:
+        if self._interleaved is None or self._interleaved[0] != epoch:
+            self._interleaved = epoch, Interleaving(self._sizes, [self.seed, epoch, 0])
+        return self._interleaved[1]
 
 
 class ExampleRows(Rows):
@@ -123,3 +186,8 @@ class ExampleRows(Rows):
         batch = self.collator.lay_out(rows or [[]])
         batch.example_slots = [slots[start:stop] for start, stop in itertools.pairwise(offsets[firsts - firsts[0]])]
         return batch
+
+
+def _notify_of_empty_documents(stores: Sequence[DocumentStore], plans: Sequence[BlockPlan]) -> None:
+    if empty := sum(plan.num_empty_documents for plan in plans):
+        notify_once(f"{empty:,} of the {sum(map(len, stores)):,} documents are empty.")

@@ -5,7 +5,9 @@ the Python work grows with the row length and not with the number of documents.
 """
 
 import bisect
-from collections.abc import Mapping, Sequence
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +16,7 @@ import torch
 
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch
 from hf_pretrain.data.text.documents import read_documents
-from hf_pretrain.data.text.stores import Document
+from hf_pretrain.data.text.stores import Document, offsets_of
 from hf_pretrain.errors import InputError
 from hf_pretrain.models.decoder_masks import flash_boundaries
 
@@ -31,36 +33,49 @@ class PackingPlan:
     """Assigns documents to rows of at most `max_length` tokens, from their lengths alone.
 
     Only a document longer than a row is cut, and no token is dropped.
+
+    Args:
+        passes: Go through the documents this many times, and finish each pass before the next begins.
     """
 
-    def __init__(self, lengths: np.ndarray, max_length: int) -> None:
-        self._pieces = _cut(lengths, max_length)
+    def __init__(self, lengths: np.ndarray, max_length: int, passes: int = 1) -> None:
+        self._pieces, self._passes = _cut(lengths, max_length), passes
         self._lengths = self._pieces.stop - self._pieces.start
-        # A slot is a place in a row for a piece of a certain length. Slots are numbered from longest to shortest.
-        self._row_of_slot = _best_fit(np.bincount(self._lengths, minlength=max_length + 1))
-        self.num_rows = int(self._row_of_slot.max(initial=-1)) + 1
-        self.arrange(None)
+        # A slot is a place in a row for a piece of a certain length. A pass's are numbered from longest to shortest.
+        histogram = np.bincount(self._lengths, minlength=max_length + 1)
+        self._row_of_slot, self._stage_of_row = _best_fit_in_passes(histogram, passes)
+        self.num_rows = len(self._stage_of_row)
 
     def arrange(self, rng: np.random.Generator | None) -> None:
         """Shuffle the rows, the places within each, and which piece of a length takes which slot of that length.
 
         The slots stay as they are, so every arrangement has the same number of rows.
         """
-        order = np.arange if rng is None else rng.permutation
-        shuffled = order(len(self._lengths))
-        piece_of_slot = shuffled[np.argsort(-self._lengths[shuffled], kind="stable")]
-        row_of_piece = np.empty_like(piece_of_slot)
-        row_of_piece[piece_of_slot] = order(self.num_rows)[self._row_of_slot]
-        self._pieces_by_row = shuffled[np.argsort(row_of_piece[shuffled], kind="stable")]
-        self._row_offsets = np.concatenate([[0], np.cumsum(np.bincount(row_of_piece, minlength=self.num_rows))])
+        self._arrangement = self._arranged(np.arange if rng is None else rng.permutation)
+
+    @functools.cached_property
+    def _arrangement(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._arranged(np.arange)
+
+    def _arranged(self, order: Callable[[int], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the pieces in the order of the rows, and where each row starts among them."""
+        shuffled = np.stack([order(len(self._lengths)) for _ in range(self._passes)])
+        place_of_row = np.argsort(np.lexsort((order(self.num_rows), self._stage_of_row)))
+        rows = np.empty_like(shuffled)
+        by_length = np.argsort(-self._lengths[shuffled], kind="stable")
+        np.put_along_axis(rows, by_length, place_of_row[self._row_of_slot].reshape(rows.shape), axis=1)
+        pieces_by_row = shuffled.ravel()[np.argsort(rows.ravel(), kind="stable")]
+        return pieces_by_row, offsets_of(np.bincount(rows.ravel(), minlength=self.num_rows))
 
     def tokens_per_row(self) -> np.ndarray:
         """Count the tokens in each row: (rows,)."""
-        return np.add.reduceat(self._lengths[self._pieces_by_row], self._row_offsets[:-1])
+        pieces, offsets = self._arrangement
+        return np.diff(offsets_of(self._lengths[pieces])[offsets])
 
     def row(self, index: int) -> Pieces:
         """Return the pieces in a row, in order."""
-        chosen = self._pieces_by_row[self._row_offsets[index] : self._row_offsets[index + 1]]
+        pieces, offsets = self._arrangement
+        chosen = pieces[offsets[index] : offsets[index + 1]]
         return Pieces(*(column[chosen] for column in self._pieces))
 
 
@@ -137,27 +152,56 @@ def _cut(lengths: np.ndarray, max_length: int) -> Pieces:
 def _best_fit(histogram: np.ndarray) -> np.ndarray:
     """Return the row of each slot. `histogram[n]` is the number of pieces of length n, up to a full row."""
     max_length = len(histogram) - 1
-    open_rows: list[tuple[int, np.ndarray]] = []  # Room left and the rows that have it, by ascending room.
-    placed = [np.zeros(0, dtype=np.int64)]
-    num_rows = 0
+    open_rows: list[tuple[int, range]] = []  # Room left and the rows that have it, by ascending room.
+    placed: list[tuple[int, int, int]] = []  # The first of some consecutive rows, their number, and the slots in each.
+    num_rows, room_of = 0, operator.itemgetter(0)
 
-    def keep_open(room: int, rows: np.ndarray) -> None:
-        if room and len(rows):
-            bisect.insort(open_rows, (room, rows), key=lambda group: group[0])
+    def keep_open(room: int, rows: range) -> None:
+        if room and rows:
+            bisect.insort(open_rows, (room, rows), key=room_of)
 
-    for length in np.flatnonzero(histogram)[::-1].tolist():
-        waiting = int(histogram[length])
+    lengths = np.flatnonzero(histogram)[::-1]
+    for length, waiting in zip(lengths.tolist(), histogram[lengths].tolist(), strict=True):
         while waiting:
-            tightest = bisect.bisect_left(open_rows, length, key=lambda group: group[0])
+            tightest = bisect.bisect_left(open_rows, length, key=room_of)
             if tightest < len(open_rows):
                 room, rows = open_rows.pop(tightest)
             else:
-                room, rows = max_length, num_rows + np.arange(-(-waiting // (max_length // length)))
-                num_rows += len(rows)
+                room, rows = max_length, range(num_rows, num_rows + -(-waiting // (max_length // length)))
+                num_rows = rows.stop
             per_row = min(room // length, waiting)
             taken = min(waiting // per_row, len(rows))
-            placed.append(np.repeat(rows[:taken], per_row))
+            placed.append((rows.start, taken, per_row))
             waiting -= taken * per_row
             keep_open(room - per_row * length, rows[:taken])
             keep_open(room, rows[taken:])
-    return np.concatenate(placed)
+    firsts, counts, slots = np.array(placed, dtype=np.int64).reshape(-1, 3).T
+    filled = np.repeat(firsts - offsets_of(counts)[:-1], counts) + np.arange(counts.sum())
+    return np.repeat(filled, np.repeat(slots, counts))
+
+
+def _best_fit_in_passes(histogram: np.ndarray, passes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the row of each slot, pass after pass, and each row's stage. Rows may be shuffled only within a stage.
+
+    A pass's emptiest row has a stage of its own, after the others, and the next pass begins by filling it.
+    """
+    max_length = len(histogram) - 1
+    lengths = np.flatnonzero(histogram)[::-1].tolist()
+    row_of_slot, stages = [], list[int]()
+    shared_row, room = 0, 0
+    for number in range(passes):
+        left, topping = histogram.copy(), list[int]()
+        for length in lengths if room else ():
+            taken = min(room // length, int(left[length]))
+            topping += [length] * taken
+            left[length] -= taken
+            room -= taken * length
+        rows, slot_lengths = _best_fit(left), np.repeat(lengths, left[lengths])
+        longest_first = np.argsort(-np.append(slot_lengths, topping), kind="stable")
+        row_of_slot.append(np.append(rows + len(stages), np.full(len(topping), shared_row))[longest_first])
+        if len(rows):
+            tokens = np.bincount(rows, slot_lengths)
+            shared_row, room = len(stages) + int(tokens.argmin()), max_length - int(tokens.min())
+            stages += [2 * number] * len(tokens)
+            stages[shared_row] += number < passes - 1
+    return np.concatenate(row_of_slot), np.array(stages, dtype=np.int64)

@@ -16,6 +16,7 @@ import numpy as np
 
 from hf_pretrain.data.text.stores import Document, DocumentStore, Span, offsets_of
 from hf_pretrain.files import cache
+from hf_pretrain.files.mapping import map_file
 
 _TOKENS, _INDEX = "tokens.arrow", "index.bin"
 _SAME_AS_IDS = -1
@@ -37,12 +38,12 @@ class CachedDocuments(DocumentStore):
 
     @functools.cached_property
     def _values(self) -> np.ndarray:
-        return np.frombuffer(_mapped(self._files[0]), np.int32)
+        return np.frombuffer(map_file(self._files[0]), np.int32)
 
     @functools.cached_property
     def _index(self) -> np.ndarray:
         index = self._files[1]
-        return np.frombuffer(_mapped(index) if isinstance(index, Path) else index, np.int64).reshape(-1, 3)
+        return np.frombuffer(map_file(index) if isinstance(index, Path) else index, np.int64).reshape(-1, 3)
 
     def __len__(self) -> int:
         return len(self._index) - 1
@@ -167,7 +168,7 @@ def _write_index(tokens: Path, index: BinaryIO) -> None:
         except (OSError, KeyError, pa.ArrowException):
             raise _Damaged from None
 
-    contents, before = _mapped(tokens), 0
+    contents, before = map_file(tokens), 0
     for ids, labels in batches():
         offsets = before + ids.offsets.to_numpy().astype(np.int64)
         index.write(np.stack([offsets[:-1], places(ids), places(labels)], axis=1).tobytes())
@@ -179,11 +180,3 @@ def _split(documents: DocumentStore, counts: list[int] | None) -> list[DocumentS
     if counts is None or len(counts) == 1:
         return [documents]
     return [Span(documents, start, stop) for start, stop in itertools.pairwise(offsets_of(np.array(counts)).tolist())]
-
-
-def _mapped(path: Path) -> Any:
-    """Map a file into memory. Unlike Python's `mmap`, Arrow's outlives the file descriptor."""
-    import pyarrow as pa
-
-    with pa.memory_map(str(path)) as file:
-        return file.read_buffer()
