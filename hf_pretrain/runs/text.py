@@ -15,6 +15,7 @@ from transformers.hf_argparser import HfArg
 from hf_pretrain.data.rows import data_seed
 from hf_pretrain.data.text import Corpus, LengthFilter, demo_text, notify_of_overlap
 from hf_pretrain.data.text.columns import PAIRED_NOTICE
+from hf_pretrain.data.text.stores import DocumentStore
 from hf_pretrain.distributed.processes import first_process_first
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files import cache
@@ -166,15 +167,23 @@ def load_documents(
             notify_once("The new data is read as the parent's was. --dialogue_format chat keeps all of each dialogue.")
     else:
         train.digest, train.older_readings = train.digest + _READING_MARK, None
-    if options.assistant_only and not options.streaming and (cut := int((train.lengths > options.max_length).sum())):
-        notify_once(
-            f"{cut:,} documents are longer than a row, so their ends are trained on without what came before. "
-            f"The longest has {int(train.lengths.max()):,} tokens: raise --max_length."
-        )
+    if options.assistant_only and not options.streaming:
+        _notify_of_cut_chats(train, options.max_length)
     evaluation = None if held_out is None else held_out.tokenize(tokenizer, **labeling)
     if evaluation is not None and not options.eval_data:
         notify_once(f"{len(evaluation):,} documents of {evaluation.num_tokens:,} tokens are held out for evaluation.")
     return TextData(train, evaluation, tokenizer)
+
+
+def _notify_of_cut_chats(documents: DocumentStore, max_length: int) -> None:
+    cut = longest = 0
+    for lengths in documents.lengths_in_parts():
+        cut, longest = cut + int((lengths > max_length).sum()), max(longest, int(lengths.max()))
+    if cut:
+        notify_once(
+            f"{cut:,} documents are longer than a row, so their ends are trained on without what came before. "
+            f"The longest has {longest:,} tokens: raise --max_length."
+        )
 
 
 def _earlier_settings(options: DecoderOptions, args: TrainingArguments) -> dict[str, Any] | None:

@@ -84,6 +84,7 @@ class CausalLMTrainer(BaseTrainer):
         self._probed: Decoder | None = None
         self._probed_wrapper: Any = None
         self._reading_version = _READING_VERSION
+        self._packs_in_blocks = True
         self._notify_of_overruled_options()
 
     def _notify_of_overruled_options(self) -> None:
@@ -110,6 +111,11 @@ class CausalLMTrainer(BaseTrainer):
             self._loaders.forget_rows()
         if "data" in earlier and isinstance(self.train_dataset, DocumentStore | CorpusStream):
             self.train_dataset: Any = self.train_dataset.as_recorded(earlier["data"])
+        is_other = isinstance(self.train_dataset, DocumentStore) and self.train_dataset.digest != earlier.get("data")
+        in_blocks = earlier.get("packs_in_blocks", "data" not in earlier or is_other)
+        if in_blocks != self._packs_in_blocks:
+            self._packs_in_blocks = in_blocks
+            self._loaders.forget_rows()
         began = Labeling(*earlier.get("labeling", ())) if "data" in earlier else self._labeling
         if began != self._labeling:
             notify_once(f"The run goes on as it began: start_token={began[0]}, assistant_only={began[1]}.")
@@ -136,7 +142,8 @@ class CausalLMTrainer(BaseTrainer):
         return getattr(dataset, "start_token_id", None)
 
     def _settings_to_record(self) -> dict[str, Any]:
-        return super()._settings_to_record() | {"reading_version": self._reading_version, "labeling": [*self._labeling]}
+        reading = {"reading_version": self._reading_version, "labeling": [*self._labeling]}
+        return super()._settings_to_record() | reading | {"packs_in_blocks": self._packs_in_blocks}
 
     def build_rows(self, dataset: Any, seed: int | None, training: bool) -> Any:
         if not training and (sources := documents_by_source(dataset)):
@@ -151,6 +158,7 @@ class CausalLMTrainer(BaseTrainer):
             eos_token_ids=eos,
             legacy=legacy,
             labeling=self._labeling,
+            in_blocks=self._packs_in_blocks or not training,
         )
 
     def _special_ids(self, name: str) -> list[int]:

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from hf_pretrain import CausalLMTrainer, InputError
+from hf_pretrain.data.rows import Rows
 from hf_pretrain.recipes import pretrain_baichuan, pretrain_rwkv
 from hf_pretrain.runs import RecipeOptions, Run, parse_arguments
 from hf_pretrain.runs.budget import TokenCount, steps_for
@@ -77,7 +78,9 @@ def test_counts_of_tokens():
 
 @pytest.mark.parametrize("rows_per_epoch", [10, 8])
 def test_steps_for_a_budget_equal_a_count_by_hand(rows_per_epoch):
-    class Uneven:
+    class Uneven(Rows):
+        batch = None
+
         def __len__(self):
             return 10
 

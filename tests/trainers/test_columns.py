@@ -215,6 +215,6 @@ def test_a_legacy_entry_serves_only_the_run_that_began_with_it(row, before, now,
 def test_a_legacy_entry_that_is_still_right_is_not_tokenized_again(writable, tmp_path, monkeypatch):
     corpus, tokenizer = corpus_of([{"text": "w3 <s>"}, {"input_ids": [5, 6]}], tmp_path), word_tokenizer()
     digest = write_legacy_entry(corpus, tokenizer).digest
-    monkeypatch.setattr(Corpus, "_write", None)
+    monkeypatch.setattr(Encoder, "__call__", None)
     monkeypatch.setattr(os, "access", lambda *_: writable)
     assert corpus.tokenize(tokenizer).digest == digest
