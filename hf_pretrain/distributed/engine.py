@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import Trainer
 
+from hf_pretrain.distributed import sharded_checkpoints
 from hf_pretrain.distributed.processes import ProcessGroup
 from hf_pretrain.distributed.shards import local_shard
 from hf_pretrain.errors import InputError
@@ -29,16 +30,23 @@ class Engine:
     resumes_from: tuple[str, ...] = ("FSDP",)
     """The names of the other engines whose checkpoints it can load."""
     checkpoints_weights = False
-    """Whether a checkpoint has the weights in the engine's own files, from which Trainer restores them."""
+    """Whether a checkpoint has the weights in the engine's own files, because no process holds them all."""
     owns_model = False
     """Whether the engine moves, casts and checkpoints every module inside the model, and keeps fp32 master weights."""
     gathers_weights = False
-    """Whether hooks gather each layer's weights as it is called."""
+    """Whether hooks inside each layer gather its weights one by one."""
+    gathers_layers = False
+    """Whether hooks around each layer gather all its weights. `place_model` then moves the model to the device."""
     background: Any = None
     """The `BackgroundWriter`, while a checkpoint is saved in the background. The engine hands it its large writes."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
+
+    @property
+    def _model(self) -> Any:
+        """The model outside DDP and the compiler. It may be a peft wrapper."""
+        return self._trainer.accelerator.unwrap_model(self._trainer.model, keep_torch_compile=False)
 
     # Layout
 
@@ -46,7 +54,7 @@ class Engine:
     def processes(self) -> ProcessGroup:
         trainer, args = self._trainer, self._trainer.args
         replica_size = trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size()
-        in_lockstep = args.world_size > 1 and (replica_size > 1 or self.gathers_weights)
+        in_lockstep = args.world_size > 1 and (replica_size > 1 or self.gathers_weights or self.gathers_layers)
         size = args.world_size
         return ProcessGroup(args.device, args.process_index, size, size // replica_size, in_lockstep)
 
@@ -64,6 +72,11 @@ class Engine:
         """Which of "engine" and "processes" must be the checkpoint's for its optimizer state to load."""
         return ("engine",)
 
+    @property
+    def settings_to_record(self) -> dict[str, Any]:
+        """What a checkpoint's manifest should hold for this engine to resume from it."""
+        return {}
+
     # Training and evaluating
 
     def set_up(self, plan_tensor_parallelism: TensorParallelPlanner) -> None:
@@ -74,11 +87,14 @@ class Engine:
         if self._trainer.is_distributed_loading_by_transformers or self.checkpoints_weights:
             raise InputError(
                 f"{optimizer} needs whole matrices, which {self.name} does not give it. Use AdamW, or train without "
-                "sharding, where DDP shares out Muon's work."
+                "it: DDP and FSDP share out Muon's work."
             )
 
     def check_optimizer(self, name: str) -> None:
         """Refuse an optimizer from another library that would silently compute something else under this engine."""
+
+    def place_model(self) -> None:
+        """Shard the model, if that is not left to Trainer and has not been done. It replaces the model's weights."""
 
     def reset(self) -> None:
         """Undo what an earlier `train` or `evaluate` prepared, so that training can start."""
@@ -146,13 +162,28 @@ class Engine:
     def step_groups_once(self, optimizer: Optimizer) -> None:
         """Make each of the unwrapped optimizer's groups count one step for each training step."""
 
+    # Checkpoints. Where a method returns False, it has done nothing, and Trainer's own files apply.
 
-class FSDPEngine(Engine):
-    """FSDP, as Trainer and accelerate run it."""
+    @property
+    def gathers_checkpoints(self) -> bool:
+        """Whether a checkpoint holds the model as `save_pretrained` writes it, besides any shards."""
+        return True
 
-    name = "FSDP"
-    checkpoints_weights = True
-    supports_side_modules = False
+    def save_shards(self, checkpoint: Path) -> bool:
+        """Write this process's part of the weights and of the optimizer's state."""
+        return False
 
-    def reset(self) -> None:
-        """FSDP wraps the model in place, so it stays prepared."""
+    def load_shards(self, checkpoint: Path) -> bool:
+        """Load the weights from the shards that FSDP has saved."""
+        if not (checkpoint / sharded_checkpoints.WEIGHTS_FOLDER).is_dir():
+            return False
+        self.place_model()
+        sharded_checkpoints.load_weights(self._model, checkpoint)
+        return True
+
+    def load_optimizer(self, checkpoint: Path) -> bool:
+        """Load the optimizer's state, if either it or the checkpoint is FSDP's."""
+        if not sharded_checkpoints.has_fsdp_optimizer(checkpoint):
+            return False
+        sharded_checkpoints.load_optimizer(self._model, self._trainer.optimizer, checkpoint)
+        return True

@@ -22,7 +22,9 @@ from hf_pretrain.distributed.deepspeed_config import (
 )
 from hf_pretrain.distributed.deepspeed_engine import DeepSpeedEngine
 from hf_pretrain.distributed.deepspeed_files import DeepSpeedFile, read_deepspeed, tensor_parallel_size
-from hf_pretrain.distributed.engine import Engine, FSDPEngine
+from hf_pretrain.distributed.engine import Engine
+from hf_pretrain.distributed.fsdp_engine import FSDPEngine
+from hf_pretrain.distributed.fsdp_settings import asks_for_fsdp, complete_fsdp_keywords, fsdp_settings
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.settings import Setting
 
@@ -50,13 +52,12 @@ def prepare_launch(settings: dict[str, Any]) -> None:
     # Without this, Trainer refuses bf16 on a CPU, and several processes each train alone.
     settings.setdefault("use_cpu", not (torch.accelerator.is_available() or is_torch_xla_available()))
     settings["use_cpu"] |= parse_flag_from_env("ACCELERATE_USE_CPU")
-    if settings.get("fsdp") and settings["use_cpu"]:
-        raise InputError("FSDP shards nothing on a CPU. Use --deepspeed zero3.")
+    complete_fsdp_keywords(settings)
     file = _chosen_file(settings)
     refuse_split_sequences(settings.get("parallelism_config"), {} if file is None else file.config)
     if file is None:
         return
-    if settings.get("fsdp"):
+    if asks_for_fsdp(settings.get("fsdp")):
         raise InputError("--fsdp and DeepSpeed both shard the model. Use one of them.")
     _require_deepspeed(settings["use_cpu"])
     complete_config(file, settings, launched_processes())
@@ -131,8 +132,11 @@ def check_launch(args: TrainingArguments) -> None:
         args.use_cpu = True
         del args._setup_devices  # A cached property. Asking for the device again joins the processes.
         _ = args.device
-    if args.fsdp and args.device.type == "cpu":
-        raise InputError("FSDP shards nothing on a CPU. Use DeepSpeed's ZeRO stage 3.")
+    if args.fsdp and plugin is not None:
+        raise InputError("fsdp and DeepSpeed both shard the model. Use one of them.")
+    if args.fsdp_plugin_args is not None and fsdp_settings(args) is None:
+        notify_once("One process has nothing to shard, so it trains without FSDP.")
+        args.fsdp = args.fsdp_plugin_args = None
 
 
 def engine_for(trainer: Trainer) -> Engine:
@@ -141,7 +145,10 @@ def engine_for(trainer: Trainer) -> Engine:
         return DeepSpeedEngine(trainer)
     if trainer.args.deepspeed_plugin is not None:
         raise InputError("accelerate's --cpu, or use_cpu in its file, turns DeepSpeed off. Launch without it.")
-    return FSDPEngine(trainer) if trainer.is_fsdp_enabled else Engine(trainer)
+    settings = fsdp_settings(trainer.args)
+    if settings is None or getattr(trainer.model, "is_distributed_loading_by_transformers", False):
+        return Engine(trainer)
+    return FSDPEngine(trainer, settings)
 
 
 def _chosen_file(settings: Mapping[str, Any]) -> DeepSpeedFile | None:

@@ -1,21 +1,88 @@
 """Weights that may be sharded over processes. Each function also takes a plain weight.
 
-ZeRO-3 shards a model while it is built or loaded, before any trainer exists, so these need no `Engine`.
+ZeRO-3 shards a model while it is built or loaded, before any trainer exists, so these need no `Engine`. FSDP cuts a
+weight along its first dimension, as `torch.chunk` does, so the last processes may get fewer rows, or none.
 """
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from accelerate.utils import patch_environment
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.integrations import deepspeed as deepspeed_integration
+
+SHARD_DIMENSION = "shards"
+"""The last dimension of `FSDPEngine`'s mesh. The name tells its weights from those of tensor parallelism."""
 
 
 def is_sharded(weight: Tensor) -> bool:
     """Whether the weight's data is absent until it is gathered."""
-    return hasattr(weight, "ds_id")
+    return hasattr(weight, "ds_id") or is_row_sharded(weight)
+
+
+def is_row_sharded(weight: Tensor) -> bool:
+    """Whether FSDP has sharded the weight."""
+    return isinstance(weight, DTensor) and SHARD_DIMENSION in (weight.device_mesh.mesh_dim_names or ())
+
+
+def is_plain_when_called(weight: Tensor) -> bool:
+    """Whether the weight is an ordinary tensor inside its layer's forward pass, and not quantized or split."""
+    return type(weight.data) is Tensor or is_row_sharded(weight)
+
+
+def has_sharded_layers(model: nn.Module) -> bool:
+    """Whether FSDP has sharded the model, even if its weights are gathered at the moment."""
+    return isinstance(model, FSDPModule)
+
+
+def own_rows(whole: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Return a view of the rows that FSDP gives this process."""
+    count = math.ceil(len(whole) / mesh.shape[-1])
+    return whole[mesh.get_local_rank(SHARD_DIMENSION) * count :][:count]
+
+
+def to_owners(shards: Tensor, rows: int, mesh: DeviceMesh) -> Tensor:
+    """Deal out sharded matrices of `rows` rows, each to one process: (count, own rows, n) -> (owned, rows, n).
+
+    `from_owners` undoes it. Every process must call both.
+    """
+    size = mesh.shape[-1]
+    share, height = math.ceil(len(shards) / size), math.ceil(rows / size)
+    padded = F.pad(shards.to(mesh.device_type), (0, 0, 0, height - shards.shape[1], 0, share * size - len(shards)))
+    parts = _exchanged(padded.unflatten(0, (size, share)), mesh)
+    owned = len(shards[mesh.get_local_rank(SHARD_DIMENSION) * share :][:share])
+    return parts.transpose(0, 1).flatten(1, 2)[:owned, :rows]
+
+
+def from_owners(matrices: Tensor, count: int, mesh: DeviceMesh) -> Tensor:
+    """Shard the `count` matrices that the processes own: (owned, rows, n) -> (count, own rows, n)."""
+    size, rows = mesh.shape[-1], matrices.shape[1]
+    share, height = math.ceil(count / size), math.ceil(rows / size)
+    padded = F.pad(matrices, (0, 0, 0, height * size - rows, 0, share - len(matrices)))
+    parts = _exchanged(padded.unflatten(1, (size, height)).transpose(0, 1), mesh)
+    return parts.flatten(0, 1)[:count, : len(own_rows(torch.empty(rows, device="meta"), mesh))]
+
+
+def _exchanged(parts: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Send `parts[i]` to the group's process i, and return what each has sent here."""
+    parts = parts.contiguous()
+    received = torch.empty_like(parts)
+    dist.all_to_all_single(received, parts, group=mesh.get_group(SHARD_DIMENSION))
+    return received
+
+
+def whole_tensor(tensor: Tensor) -> Tensor:
+    """Gather a DTensor, on its mesh's device even if it is offloaded. Every process must call this."""
+    tensor = tensor.detach()
+    return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def full_shape(weight: Tensor) -> torch.Size:
@@ -37,18 +104,38 @@ def gathered(weights: Iterable[Tensor], *, keep_changes: bool = False) -> contex
     """Gather the weights for the length of a `with` block. Every process must call this.
 
     Args:
-        keep_changes: Write the first process's values back into the shards afterwards.
+        keep_changes: Write the values back into the shards afterwards. All processes must make the same changes.
     """
     sharded = list(filter(is_sharded, weights))
     if not sharded:
         return contextlib.nullcontext()
+    if is_row_sharded(sharded[0]):
+        return _gathered_rows(list(dict.fromkeys(sharded)), keep_changes)
     from deepspeed.runtime.zero import GatheredParameters
 
     return GatheredParameters(sharded, modifier_rank=0 if keep_changes else None)
 
 
+@contextlib.contextmanager
+def _gathered_rows(weights: list[Any], keep_changes: bool) -> Iterator[None]:
+    """Turn each of FSDP's weights into a whole one in place, so that whatever refers to it sees the whole."""
+    aside: list[Any] = [nn.Parameter(whole_tensor(weight), weight.requires_grad) for weight in weights]
+    for weight, whole in zip(weights, aside, strict=True):
+        torch.utils.swap_tensors(weight, whole)
+    try:
+        yield
+    finally:
+        for weight, sharded in zip(weights, aside, strict=True):
+            if keep_changes:
+                local_shard(sharded).detach().copy_(own_rows(weight.detach(), sharded.device_mesh))
+            torch.utils.swap_tensors(weight, sharded)
+
+
 def shard_like(weight: Any, copy: nn.Parameter) -> nn.Parameter:
-    """Shard `copy` in place if `weight` is sharded, and return it."""
+    """Return `copy`, sharded if `weight` is."""
+    if is_row_sharded(weight):
+        rows = distribute_tensor(copy.detach(), weight.device_mesh, weight.placements, src_data_rank=None)
+        return nn.Parameter(rows, copy.requires_grad)
     if is_sharded(weight):
         weight.convert_to_zero_parameters(param_list=[copy])
     return copy

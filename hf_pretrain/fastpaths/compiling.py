@@ -12,6 +12,7 @@ from accelerate.utils import DynamoBackend, TorchDynamoPlugin, is_compiled_modul
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from hf_pretrain.distributed.shards import has_sharded_layers
 from hf_pretrain.errors import notify_once
 from hf_pretrain.fastpaths.internals import CompilerError, call_compiled, checkpoint_function, with_traceable_outputs
 from hf_pretrain.fastpaths.patching import swapped
@@ -24,7 +25,7 @@ class Compiler:
 
     Args:
         wanted: Whether the trainer compiles through this class. If not, accelerate compiles the entire model.
-        gathers_weights: Whether hooks gather each layer's weights as it is called, as under ZeRO-3. They would break a
+        gathers_weights: Whether hooks inside each layer gather its weights, as under ZeRO-3. They would break a
             block into dozens of graphs, which would keep the gathered weights for the backward pass.
     """
 
@@ -95,7 +96,7 @@ class Compiler:
                 "Under ZeRO-3 torch_compile fuses only the norms. For most decoders, use_liger_kernel does more."
             )
             return [module for module in model.modules() if type(module).__name__.endswith("Norm")]
-        if next(model.parameters()).is_cpu and not model.is_activation_checkpointing:
+        if next(model.parameters()).is_cpu and not (model.is_activation_checkpointing or has_sharded_layers(model)):
             return [model]
         return _blocks_of(model) or [model]
 

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_pretrain.data.rows import IGNORED_LABEL
+from hf_pretrain.distributed.shards import is_plain_when_called
 from hf_pretrain.fastpaths.patching import swapped
 from hf_pretrain.fastpaths.probe import FallbackNeeded, Probe
 from hf_pretrain.ops import linear_cross_entropy
@@ -145,7 +146,7 @@ def _check_head(head: Any) -> None:
     linear = isinstance(head, nn.Linear) and (
         type(head).forward is nn.Linear.forward or hasattr(head, "effective_weight")
     )
-    if not linear or "forward" in vars(head) or type(head.weight.data) is not Tensor:
+    if not linear or "forward" in vars(head) or not is_plain_when_called(head.weight):
         raise FallbackNeeded("has an output layer that is not a plain linear one")
 
 

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from transformers.models.bert import modeling_bert
 
 from hf_pretrain.data.rows import IGNORED_LABEL
+from hf_pretrain.distributed.shards import is_plain_when_called
 from hf_pretrain.errors import notify_once
 from hf_pretrain.fastpaths import unpadded_bert
 from hf_pretrain.fastpaths.compiling import Compiler
@@ -131,7 +132,7 @@ class MaskedLM:
         head = self.bare.get_output_embeddings()
         with self._unpadded(wanted=self.labelled, flat=True):
             reason = unpadded_bert.changed_part(head, {"": nn.Linear}) or unpadded_bert.foreign_hook(head)
-            if reason or type(head.weight.data) is not Tensor:
+            if reason or not is_plain_when_called(head.weight):
                 notify_once("The output layer has a hook or is not a plain linear one. It gets the masked positions.")
                 return from_logits(_logits_of(self.model(**self.inputs))[0])
             with swapped(head, "forward", lambda hidden: from_hidden(head, hidden.squeeze(0))):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_pretrain.distributed.shards import is_sharded, local_shard
+from hf_pretrain.distributed.shards import is_row_sharded, is_sharded, local_shard
 from hf_pretrain.errors import InputError
 
 PROBE_LENGTHS = (3, 5)  # The probe's two documents.
@@ -119,9 +119,15 @@ class Probe:
             for weight in self.model.parameters():
                 parameter = local_shard(weight) if is_sharded(weight) else weight
                 weights = parameter.data
-                if _has_many_zeros(weights):
+                if not _has_many_zeros(weights):
+                    continue
+                noisy = torch.where(weights == 0, 0.02 * self.noise(*weights.shape).to(weights), weights)
+                if is_row_sharded(weight):  # FSDP gathers from a view of this memory.
+                    stack.callback(weights.copy_, weights.clone())
+                    weights.copy_(noisy)
+                else:
                     stack.callback(setattr, parameter, "data", weights)
-                    parameter.data = torch.where(weights == 0, 0.02 * self.noise(*weights.shape).to(weights), weights)
+                    parameter.data = noisy
             yield
 
 

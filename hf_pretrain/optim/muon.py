@@ -2,7 +2,8 @@
 
 An update is scaled to the root mean square of AdamW's, about 0.2, so that one learning rate and weight decay serve
 both halves. Orthogonalizing takes fifteen matmuls of each matrix's size. Matrices of one shape go through them as a
-batch, which data-parallel processes share out. Every process keeps the full state, so it resumes on any number.
+batch, which data-parallel processes share out. Under DDP every process keeps the full state. Under FSDP the momentum
+is sharded as the weight is, and each matrix visits one process to be orthogonalized. Either resumes on any number.
 """
 
 import math
@@ -18,6 +19,7 @@ from torch.optim.adamw import adamw
 from transformers import TrainingArguments
 
 from hf_pretrain.distributed.processes import ProcessGroup
+from hf_pretrain.distributed.shards import from_owners, is_row_sharded, local_shard, to_owners
 from hf_pretrain.errors import check_range, notify_once
 from hf_pretrain.optim.matrices import Block, muon_blocks
 
@@ -80,7 +82,7 @@ class Muon(torch.optim.Optimizer):
 
     Args:
         decayed: The names of the weights that get `args.weight_decay`.
-        processes: Data-parallel processes, which all have the same gradients.
+        processes: Data-parallel processes, which all have the same gradients unless FSDP has sharded the model.
     """
 
     def __init__(
@@ -135,10 +137,10 @@ class Muon(torch.optim.Optimizer):
                 state["step"] = torch.zeros((), device=weight.device if group["fused"] else "cpu", dtype=torch.float32)
                 state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
         adamw(
-            weights,
-            [weight.grad for weight in weights],
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
+            [local_shard(weight) for weight in weights],
+            [local_shard(weight.grad) for weight in weights],
+            [local_shard(state["exp_avg"]) for state in states],
+            [local_shard(state["exp_avg_sq"]) for state in states],
             [],
             [state["step"] for state in states],
             fused=group["fused"] or None,
@@ -156,11 +158,15 @@ class Muon(torch.optim.Optimizer):
         for weight in weights:
             if not self.state[weight]:
                 self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-        buffers = [self.state[weight]["momentum_buffer"] for weight in weights]
-        torch._foreach_lerp_(buffers, [weight.grad for weight in weights], 1 - momentum)
+        buffers = [local_shard(self.state[weight]["momentum_buffer"]) for weight in weights]
+        torch._foreach_lerp_(buffers, [local_shard(weight.grad) for weight in weights], 1 - momentum)
         if group["weight_decay"]:
-            torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])
+            torch._foreach_mul_([local_shard(weight) for weight in weights], 1 - rate * group["weight_decay"])
 
+        if is_row_sharded(weights[0]):
+            for alike in self._sharded_batches(weights):
+                self._step_sharded(alike, rate, momentum)
+            return
         for pieces in self._batches(weights):
             updates = self._updates(pieces, momentum)
             scale = _UPDATE_RMS * math.sqrt(max(updates.shape[1:]))
@@ -199,6 +205,37 @@ class Muon(torch.optim.Optimizer):
             return updates
         padded = F.pad(updates, (0, 0, 0, 0, 0, share - len(updates)))
         return processes.gather(padded.contiguous()).flatten(0, 1)[:count].to(updates.device)
+
+    def _sharded_batches(self, weights: list[Any]) -> Iterator[list[Any]]:
+        """Yield weights of one shape and one set of blocks, as many at a time as can be dealt out evenly."""
+        by_kind = defaultdict(list)
+        for weight in weights:
+            by_kind[weight.shape, weight.dtype, *self._blocks[weight]].append(weight)
+        owners = weights[0].device_mesh.shape[-1]
+        for alike in by_kind.values():
+            size = owners * max(BATCH_ELEMENTS // (owners * alike[0].numel()), 1)
+            yield from (alike[start : start + size] for start in range(0, len(alike), size))
+
+    def _step_sharded(self, weights: list[Any], rate: float, momentum: float) -> None:
+        """Update a batch of FSDP's weights. Stacked experts are cut between matrices, so they need not travel."""
+        first = weights[0]
+        directions = torch.stack([local_shard(self.state[weight]["momentum_buffer"]) for weight in weights])
+        if self.config.nesterov:
+            directions = torch.stack([local_shard(weight.grad) for weight in weights]).lerp_(directions, momentum)
+        if first.ndim == 3:
+            self._orthogonalize_blocks(directions.flatten(0, 1), self._blocks[first])
+        else:
+            owned = to_owners(directions, len(first), first.device_mesh)
+            self._orthogonalize_blocks(owned, self._blocks[first])
+            directions = from_owners(owned, len(weights), first.device_mesh).to(directions.device)
+        torch._foreach_add_([local_shard(weight) for weight in weights], directions.unbind(), alpha=-rate)
+
+    def _orthogonalize_blocks(self, matrices: Tensor, blocks: list[Block]) -> None:
+        """Replace each block of (matrices, rows, columns) with its update, before the learning rate."""
+        for block in blocks if len(matrices) else ():
+            view = block.view(matrices)
+            updates = orthogonalize(view.flatten(1, 2), self.config.ns_steps)
+            view.copy_(updates.unflatten(1, view.shape[1:3])).mul_(_UPDATE_RMS * math.sqrt(max(updates.shape[1:])))
 
 
 def orthogonalize(matrices: Tensor, steps: int = 5) -> Tensor:

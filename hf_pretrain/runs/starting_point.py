@@ -1,12 +1,13 @@
-"""Loads the saved model and the tokenizer that a recipe's options name."""
+"""The model that a recipe starts from: the saved one that its options name, with a tokenizer, or a new one."""
 
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_pretrain.distributed.fsdp_building import built_in_shards
 from hf_pretrain.distributed.shards import loads_in_shards
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.formats import load_pretrained
@@ -35,7 +36,8 @@ def load_model_and_tokenizer(
         return None, tokenizer
 
     _require_loadable_in_shards(options.model_name_or_path)
-    model, saved_tokenizer = load_pretrained(options.model_name_or_path)
+    with built_in_shards():
+        model, saved_tokenizer = load_pretrained(options.model_name_or_path)
     if tokenizer is None:
         tokenizer = saved_tokenizer
     if tokenizer is None:
@@ -54,6 +56,12 @@ def load_model_and_tokenizer(
         _added_token_ids[model] = range(model.config.vocab_size, len(tokenizer))
         model.resize_token_embeddings(len(tokenizer))
     return model, tokenizer
+
+
+def new_model(config: PreTrainedConfig, auto_class: Any = AutoModelForCausalLM, **options: Any) -> PreTrainedModel:
+    """Build a model with random weights, in shards under FSDP or ZeRO-3. `options` go to `from_config`."""
+    with built_in_shards():
+        return auto_class.from_config(config, **options)
 
 
 def added_token_ids(model: PreTrainedModel) -> range:
