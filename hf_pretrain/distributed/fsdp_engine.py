@@ -7,6 +7,7 @@ called. Those outside the layers, such as the embeddings and the head, are gathe
 import contextlib
 import functools
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -41,6 +42,7 @@ class FSDPEngine(Engine):
     def __init__(self, trainer: Any, settings: FSDPSettings) -> None:
         super().__init__(trainer)
         self._settings = settings
+        self._needs_whole_models = trainer.args.save_only_model or trainer.args.push_to_hub
 
     @property
     def _root(self) -> Any:
@@ -97,6 +99,8 @@ class FSDPEngine(Engine):
             )
             for name in "__name__", "__qualname__", "__module__":  # transformers knows a model's class by these.
                 setattr(type(unit), name, getattr(own_class, name))
+        # torch fears for the root's gather before the backward pass, and there is none.
+        warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \({type(root).__name__}\) returned a view")
         for buffer in root.buffers():
             dist.broadcast(buffer, src=0)
         if settings.shards < settings.processes:
@@ -170,15 +174,15 @@ class FSDPEngine(Engine):
 
     @property
     def gathers_checkpoints(self) -> bool:
-        args = self._trainer.args
-        is_needed = args.save_only_model or args.push_to_hub or hasattr(self._model, "peft_config")
-        return self._settings.gathers_checkpoints or is_needed
+        return self._settings.gathers_checkpoints or self._needs_whole_models or hasattr(self._model, "peft_config")
 
     def save_shards(self, checkpoint: Path) -> bool:
         self._reshard()
         state = sharded_checkpoints.sharded_state(self._model, self._trainer.optimizer)
         if writer := self.background:
-            writer.later(functools.partial(sharded_checkpoints.write_sharded, writer.copy(state), checkpoint, writer.group))
+            writer.later(
+                functools.partial(sharded_checkpoints.write_sharded, writer.copy(state), checkpoint, writer.group)
+            )
         else:
             sharded_checkpoints.write_sharded(state, checkpoint)
         return True

@@ -94,7 +94,9 @@ def load_optimizer(model: nn.Module, optimizer: Optimizer, checkpoint: Path) -> 
     else:
         name = OPTIMIZER_NAME_BIN if (checkpoint / OPTIMIZER_NAME_BIN).is_file() else OPTIMIZER_NAME
         saved = torch.load(checkpoint / name, map_location="cpu", weights_only=True, mmap=True)
-    keys, weights = ([group["params"] for group in groups] for groups in (saved["param_groups"], optimizer.param_groups))
+    keys, weights = (
+        [group["params"] for group in groups] for groups in (saved["param_groups"], optimizer.param_groups)
+    )
     if list(map(len, keys)) != list(map(len, weights)):
         raise InputError(f"{checkpoint}: its optimizer trained other weights than this one does. {_OTHER_MODEL}")
     for group_keys, group_weights in zip(keys, weights, strict=True):
