@@ -24,7 +24,7 @@ from hf_pretrain.distributed import sharded_checkpoints
 from hf_pretrain.distributed.engine import Engine, StateDict, TensorParallelPlanner
 from hf_pretrain.distributed.fsdp_building import PendingWeight
 from hf_pretrain.distributed.fsdp_settings import FSDPSettings
-from hf_pretrain.distributed.shards import gathered, is_sharded, whole_tensor
+from hf_pretrain.distributed.shards import editing_whole, is_sharded, whole_tensor
 from hf_pretrain.errors import InputError, did_you_mean
 
 _MIXED_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -97,8 +97,7 @@ class FSDPEngine(Engine):
             fully_shard(
                 unit, mesh=settings.mesh, reshard_after_forward=reshards, mp_policy=policy, offload_policy=offload
             )
-            for name in "__name__", "__qualname__", "__module__":  # transformers knows a model's class by these.
-                setattr(type(unit), name, getattr(own_class, name))
+            _disguise(type(unit), own_class)
         # torch fears for the root's gather before the backward pass, and there is none.
         warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \({type(root).__name__}\) returned a view")
         for buffer in root.buffers():
@@ -193,12 +192,20 @@ class FSDPEngine(Engine):
         self._reshard()
         model = self._model
         adapter = sharded_checkpoints.saved_tensors(model).values() if hasattr(model, "peft_config") else ()
-        with gathered(adapter, keep_changes=True):
+        with editing_whole(model, adapter):
             yield
 
     def load_optimizer(self, checkpoint: Path) -> bool:
         sharded_checkpoints.load_optimizer(self._model, self._trainer.optimizer, checkpoint)
         return True
+
+
+def _disguise(subclass: Any, own_class: type) -> None:
+    """Make the subclass that `fully_shard` gives a module pass for its own class, which transformers knows by name."""
+    for name in "__name__", "__qualname__", "__module__":
+        setattr(subclass, name, getattr(own_class, name))
+    if "forward" in vars(subclass):  # transformers wraps that of a layer's every subclass, for checkpointing.
+        del subclass.forward
 
 
 def _layers_of(root: nn.Module, classes: tuple[str, ...] | None) -> list[nn.Module]:

@@ -16,7 +16,7 @@ from accelerate.utils import patch_environment
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from transformers.integrations import deepspeed as deepspeed_integration
 
 SHARD_DIMENSION = "shards"
@@ -101,42 +101,47 @@ def full_scalar(value: Any) -> Tensor:
 
 
 def gathered(weights: Iterable[Tensor], *, keep_changes: bool = False) -> contextlib.AbstractContextManager[Any]:
-    """Gather the weights for the length of a `with` block. Every process must call this.
+    """Let torch's operations see the whole weights, as they always do a DTensor. Every process must call this.
 
     Args:
-        keep_changes: Write the values back into the shards afterwards. All processes must make the same changes.
+        keep_changes: Write the first process's values back into the shards afterwards.
     """
-    sharded = list(filter(is_sharded, weights))
+    sharded = [weight for weight in weights if is_sharded(weight) and not is_row_sharded(weight)]
     if not sharded:
         return contextlib.nullcontext()
-    if is_row_sharded(sharded[0]):
-        return _gathered_rows(list(dict.fromkeys(sharded)), keep_changes)
     from deepspeed.runtime.zero import GatheredParameters
 
     return GatheredParameters(sharded, modifier_rank=0 if keep_changes else None)
 
 
 @contextlib.contextmanager
-def _gathered_rows(weights: list[Any], keep_changes: bool) -> Iterator[None]:
-    """Turn each of FSDP's weights into a whole one in place, so that whatever refers to it sees the whole."""
-    aside: list[Any] = [nn.Parameter(whole_tensor(weight), weight.requires_grad) for weight in weights]
-    for weight, whole in zip(weights, aside, strict=True):
-        torch.utils.swap_tensors(weight, whole)
+def editing_whole(module: nn.Module, weights: Iterable[Tensor]) -> Iterator[None]:
+    """Give the module plain, whole tensors for these of its weights, and write them back into the shards afterwards.
+
+    Every process must make the same changes.
+    """
+    weights = list(weights)
+    wholes = {each: nn.Parameter(whole_tensor(each), each.requires_grad) for each in filter(is_row_sharded, weights)}
+    places: list[tuple[Any, str, Any]] = [
+        (part._parameters, name, weight)
+        for part in module.modules()
+        for name, weight in part._parameters.items()
+        if weight in wholes
+    ]
+    for parameters, name, weight in places:
+        parameters[name] = wholes[weight]
     try:
-        yield
+        with gathered(weights, keep_changes=True):
+            yield
     finally:
-        for weight, sharded in zip(weights, aside, strict=True):
-            if keep_changes:
-                local_shard(sharded).detach().copy_(own_rows(weight.detach(), sharded.device_mesh))
-            torch.utils.swap_tensors(weight, sharded)
+        for parameters, name, weight in places:
+            local_shard(weight).detach().copy_(own_rows(parameters[name].detach(), weight.device_mesh))
+            parameters[name] = weight
 
 
 def shard_like(weight: Any, copy: nn.Parameter) -> nn.Parameter:
-    """Return `copy`, sharded if `weight` is."""
-    if is_row_sharded(weight):
-        rows = distribute_tensor(copy.detach(), weight.device_mesh, weight.placements, src_data_rank=None)
-        return nn.Parameter(rows, copy.requires_grad)
-    if is_sharded(weight):
+    """Shard `copy` in place if `weight` is sharded, and return it. A copy of a DTensor is one already."""
+    if is_sharded(weight) and not is_row_sharded(weight):
         weight.convert_to_zero_parameters(param_list=[copy])
     return copy
 
