@@ -1,7 +1,6 @@
 """The recipes under FSDP2 on real processes, against one process."""
 
 import importlib
-import os
 from pathlib import Path
 from unittest import mock
 
@@ -61,6 +60,10 @@ def command(recipe, root, more=""):
     return f"{recipe} {FLAGS[recipe].format(root=root)} {STEPS} {more}"
 
 
+def names_in(folder):
+    return sorted(path.name for path in Path(folder).iterdir())
+
+
 def rows(each, accumulated=1):
     return f"--per_device_train_batch_size {each} --gradient_accumulation_steps {accumulated}"
 
@@ -74,7 +77,7 @@ def test_a_new_model_ends_on_one_processs_weights(recipe, root, weights, history
         for figure in ("loss", "grad_norm", "eval_loss"):
             assert history(f"two-{name}", figure) == pytest.approx(history(f"one-{name}", figure), rel=1e-4)
         torch.testing.assert_close(weights(f"two-{name}"), weights(f"one-{name}"), atol=1e-5, rtol=0)
-        assert sorted(os.listdir(f"two-{name}")) == sorted(os.listdir(f"one-{name}"))
+        assert names_in(f"two-{name}") == names_in(f"one-{name}")
         assert Path(f"two-{name}/config.json").read_text() == Path(f"one-{name}/config.json").read_text()
         assert len(list(Path(f"two-{name}/checkpoint-2/optimizer_0").glob("*.distcp"))) == 2
     for complaint in ("not fused", "own path", "slower", "not a plain", "Warning"):
