@@ -5,12 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from transformers import AutoModelForCausalLM
 from transformers.hf_argparser import HfArg
 
 from hf_pretrain import BaichuanConfig, CausalLMTrainer
 from hf_pretrain.errors import exit_on_input_error
-from hf_pretrain.runs import LoraOptions, Run, fit_max_length, load_model_and_tokenizer, parse_arguments, with_lora
+from hf_pretrain.runs import (
+    LoraOptions,
+    Run,
+    fit_max_length,
+    load_model_and_tokenizer,
+    new_model,
+    parse_arguments,
+    with_lora,
+)
 from hf_pretrain.runs.legacy.baichuan import deepspeed_settings, rename_flags
 from hf_pretrain.runs.text import DecoderOptions, load_documents, new_config
 
@@ -51,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
 
     if model is None:
-        model = AutoModelForCausalLM.from_config(new_config(BaichuanConfig, options, tokenizer))
+        model = new_model(new_config(BaichuanConfig, options, tokenizer))
     trainer = CausalLMTrainer(
         model=with_lora(model, options),
         args=args,

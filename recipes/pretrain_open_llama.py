@@ -5,12 +5,19 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
 from transformers.hf_argparser import HfArg
 
 from hf_pretrain import CausalLMTrainer, OpenLlamaConfig
 from hf_pretrain.errors import InputError, exit_on_input_error
-from hf_pretrain.runs import LoraOptions, Run, fit_max_length, load_model_and_tokenizer, parse_arguments, with_lora
+from hf_pretrain.runs import (
+    LoraOptions,
+    Run,
+    fit_max_length,
+    load_model_and_tokenizer,
+    new_model,
+    parse_arguments,
+    with_lora,
+)
 from hf_pretrain.runs.legacy.open_llama import MODEL_OPTIONS, load_weights, original_settings, read_model_config
 from hf_pretrain.runs.text import DecoderOptions, load_documents, new_config
 from hf_pretrain.trainers.callbacks import SampleGeneration
@@ -71,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     if model is None:
         config = new_config(OpenLlamaConfig, options, tokenizer, **model_keys)
-        model = load_weights(options.ckpt, config) if options.ckpt else AutoModelForCausalLM.from_config(config)
+        model = load_weights(options.ckpt, config) if options.ckpt else new_model(config)
     if options.use_lora:
         lora = LoraConfig(
             task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], r=1, lora_alpha=32, lora_dropout=0.1

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from transformers import AutoModelForCausalLM
 from transformers.hf_argparser import HfArg
 
 from hf_pretrain import CausalLMTrainer, CharTokenizer, Rwkv4Config
@@ -19,6 +18,7 @@ from hf_pretrain.runs import (
     fit_max_length,
     global_batch_size,
     load_model_and_tokenizer,
+    new_model,
     parse_arguments,
     tokenizer_of_run,
     with_lora,
@@ -103,7 +103,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             eos_token_id=tokenizer.eos_token_id,
             **{name: getattr(options, name) for name in options.architecture},
         )
-        model = AutoModelForCausalLM.from_config(config)  # Under ZeRO-3, this builds it in shards.
+        model = new_model(config)
     elif "warmup_steps" not in options.chosen:
         notify_once(f"Continuing from saved weights, with a warm-up of {WARMUP_STEPS_WHEN_CONTINUING} steps.")
         args.warmup_steps = WARMUP_STEPS_WHEN_CONTINUING

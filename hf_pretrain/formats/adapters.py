@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
+from hf_pretrain.distributed.shards import is_row_sharded, local_shard
 from hf_pretrain.errors import InputError
 from hf_pretrain.files.run_files import ADAPTER_FOLDER
 from hf_pretrain.files.writing import read_json_object
@@ -112,14 +113,17 @@ def trained_outside_adapters(model: Any) -> dict[str, Tensor]:
     """Return the weights that train but are in no adapter's file, such as norms that the user has unfrozen."""
     from peft import get_peft_model_state_dict
 
-    weights = model.state_dict(keep_vars=True)
+    # Given FSDP's weights, peft would gather them, and wait for processes that never call this.
+    weights = {
+        name: local_shard(weight) if is_row_sharded(weight) else weight
+        for name, weight in model.state_dict(keep_vars=True).items()
+    }
     saved: set[int] = set()
     for name in _subfolders(model):
         if not model.peft_config[name].is_prompt_learning:  # Its file holds the prompt encoder's output.
             saved.update(map(id, get_peft_model_state_dict(model, weights, name, save_embedding_layers=False).values()))
-    return {
-        name: weight for name, weight in model.named_parameters() if weight.requires_grad and id(weight) not in saved
-    }
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    return {name: weight for name, weight in trained.items() if id(weights.get(name, weight)) not in saved}
 
 
 def restore_adapters(model: Any, folder: Path, optional: Collection[str] = ()) -> None:

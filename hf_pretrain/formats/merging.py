@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_pretrain.distributed.shards import gathered, shard_like
+from hf_pretrain.distributed.shards import editing_whole, gathered, shard_like
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.formats.adapters import (
     CONFIG_NAME,
@@ -119,7 +119,7 @@ def _replace_adapted_layers(parent: nn.Module) -> None:
     layer: Any
     for name, layer in list(parent.named_children()):
         if isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper):
-            with gathered(layer.parameters(), keep_changes=True):
+            with editing_whole(layer, layer.parameters()):
                 setattr(parent, name, _merged_layer(layer))
         _replace_adapted_layers(getattr(parent, name))
 

@@ -42,7 +42,8 @@ def mix_tokens(
     if carried is None:
         carried = torch.zeros_like(hidden[:, :1])
     reset = hidden.new_zeros(hidden.shape[:2], dtype=torch.bool) if layout.reset is None else layout.reset
-    return [_Mix.apply(hidden, carried, reset, mix) for mix in mixes], hidden[:, -1:].clone()
+    # Copies, because FSDP cannot free the memory of a weight that NumPy has seen.
+    return [_Mix.apply(hidden, carried, reset, mix.clone()) for mix in mixes], hidden[:, -1:].clone()
 
 
 def sigmoid_gate(gate: Tensor, values: Tensor) -> Tensor:

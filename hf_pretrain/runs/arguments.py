@@ -14,6 +14,7 @@ from transformers.hf_argparser import HfArg
 from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 from transformers.utils.logging import disable_progress_bar
 
+from hf_pretrain.distributed.fsdp_building import note_recipe_arguments
 from hf_pretrain.distributed.launching import deepspeed_layer, prepare_launch
 from hf_pretrain.distributed.processes import limit_waits
 from hf_pretrain.errors import InputError, check_range, did_you_mean, notify_once
@@ -152,6 +153,7 @@ def parse_arguments(
     _trace_rate(options, [*defaults, *chosen], settings)
     args = _training_arguments(others)
     notify_of_ignored(given, options, args)
+    note_recipe_arguments(args)
     set_seed(args.seed)
     return options, args
 

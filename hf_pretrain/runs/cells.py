@@ -19,12 +19,14 @@ from hf_pretrain.data.cells.splits import label_cells, split_cells
 from hf_pretrain.data.cells.tokenized import TokenizedCells, open_tokenized, tokenized_folder
 from hf_pretrain.data.cells.tokenizing import check_max_length, tokenize_cells, write_simulated_cells
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary, require_medians
+from hf_pretrain.distributed.fsdp_building import built_in_shards
 from hf_pretrain.distributed.processes import first_process_first
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.count_options import CountOptions
 from hf_pretrain.runs.arguments import Names, RecipeOptions
 from hf_pretrain.runs.flags import cooldown_source
+from hf_pretrain.runs.starting_point import new_model
 from hf_pretrain.runs.vocabulary import OTHER_FOLDER, folders_with_own_tokenizer
 
 __all__ = ["CellOptions", "cell_max_length", "cell_model", "label_cells", "read_cells", "split_cells"]
@@ -135,7 +137,7 @@ def cell_model(auto_class: Any, options: CellOptions, vocabulary: GeneVocabulary
         config = BertConfig(
             hidden_act="relu", max_position_embeddings=options.max_length, **tokens, **sizes, **dropouts, **settings
         )
-        return auto_class.from_config(config)
+        return new_model(config, auto_class)
 
     disable_progress_bar()  # Or every process would draw one while it loads.
     config = read_cell_config(options.model_name_or_path)
@@ -145,7 +147,8 @@ def cell_model(auto_class: Any, options: CellOptions, vocabulary: GeneVocabulary
     # A sharded load cannot skip a head of another shape, so its saved weights get a name that nothing loads.
     renamed = None if len(settings.get("id2label", ())) == config.num_labels else {r"^classifier\.": "earlier_head."}
     config.update(settings | (dropouts if "dropout" in options.chosen else {}))
-    return load_cell_model(options.model_name_or_path, auto_class, config, new_head=True, key_mapping=renamed)
+    with built_in_shards():
+        return load_cell_model(options.model_name_or_path, auto_class, config, new_head=True, key_mapping=renamed)
 
 
 def _load(

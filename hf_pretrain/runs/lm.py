@@ -11,7 +11,6 @@ import torch
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoModelForCausalLM,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -24,6 +23,7 @@ from hf_pretrain.formats.decoder_config import read_decoder_fields
 from hf_pretrain.formats.loading import tokenizer_beside
 from hf_pretrain.runs.arguments import Names
 from hf_pretrain.runs.flags import inherited_context
+from hf_pretrain.runs.starting_point import new_model
 from hf_pretrain.runs.text import DecoderOptions
 
 __all__ = ["LMOptions", "NewDecoder", "new_decoder"]
@@ -124,7 +124,7 @@ class NewDecoder:
         pad = tokenizer.pad_token_id
         shares_pad = "pad_token_id" in fitted and pad in (tokenizer.bos_token_id, tokenizer.eos_token_id)
         config = with_overrides(self._config, fitted | {"pad_token_id": None} if shares_pad else fitted)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        model = new_model(config, dtype=torch.float32, trust_remote_code=False)
         if shares_pad:
             model.config.pad_token_id = model.generation_config.pad_token_id = pad
         return model

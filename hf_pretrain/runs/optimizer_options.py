@@ -10,19 +10,17 @@ from hf_pretrain.optim.muon import MuonConfig
 from hf_pretrain.runs.presets import Layer
 
 MUON = "muon"
-_SHARDING = {"deepspeed": "DeepSpeed", "fsdp": "FSDP"}
 
 
 def split_off_muon(settings: Layer) -> tuple[MuonConfig | None, Layer]:
     """Return the Muon that the settings ask for, or None, and the settings that are left for `TrainingArguments`."""
     if settings.get("optim") != MUON:
         return None, settings
-    for name, library in _SHARDING.items():
-        if settings.get(name) or parse_flag_from_env(f"ACCELERATE_USE_{name.upper()}"):
-            raise InputError(
-                f"Muon needs whole matrices, which {library} does not give it. Pass --optim adamw_torch_fused, or "
-                f"train without {library}."
-            )
+    if settings.get("deepspeed") or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
+        raise InputError(
+            "Muon needs whole matrices, which DeepSpeed does not give it. Pass --optim adamw_torch_fused, or shard "
+            "with --fsdp instead."
+        )
     others = {name: value for name, value in settings.items() if name not in ("optim", "optim_args")}
     return _muon_config(settings.get("optim_args", "")), others
 

@@ -240,7 +240,6 @@ def refusals(folder):
     both = {"tensor_parallel": {"autotp_size": 2}, "zero_optimization": {"stage": 3}}
     assert "does not go with ZeRO stage 3" in refusal("llama", both)
     assert "whole matrices" in refusal("llama", "zero2", optim="adafactor")
-    assert "FSDP" in refusal("llama", None, fsdp=True)
     assert "zero_optimization.stage" in refusal("llama", {"zero_optimization": {"stage": 4}})
     assert "optimizer.type is 'AdamV'" in refusal("llama", {"optimizer": {"type": "AdamV"}})
     assert (_alive := launched_arguments(folder, deepspeed="zero3")).deepspeed  # transformers holds it only weakly.

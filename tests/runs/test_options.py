@@ -31,7 +31,6 @@ def test_muon_is_taken_out_of_the_training_arguments(tmp_path):
         ("--optim muon --optim_args momentum=high", "must be a number"),
         ("--optim muon --optim_args nesterov=maybe", "true or false"),
         ("--optim muon --deepspeed zero2", "--optim adamw_torch_fused"),
-        ("--optim muon --fsdp", "--optim adamw_torch_fused"),
         ("--do_eval --do_train false", "hf-pretrain evaluate"),
         ("--lora_rank -1", "lora_rank"),
         ("--lora_rank 2 --lora_dropout 1", "lora_dropout"),

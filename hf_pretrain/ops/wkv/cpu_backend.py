@@ -45,6 +45,7 @@ def _launch(kernel: Callable[..., None], inputs: Inputs, *others: Tensor) -> Non
     """Run `kernel`, giving each thread an equal range of lanes. A lane is one channel of one row, and independent."""
     decay, bonus, key, value, mask, reset = inputs
     batch, time, channels = key.shape
+    decay, bonus = decay.clone(), bonus.clone()  # FSDP cannot free the memory of a weight that NumPy has seen.
     arrays = [tensor.detach().float().numpy() for tensor in (decay, bonus, key, value, *others)]
     real = np.ones((batch, time), bool) if mask is None else mask.numpy()
     fresh = np.zeros((batch, time), bool) if reset is None else reset.numpy()

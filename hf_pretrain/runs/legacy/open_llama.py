@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from huggingface_hub.errors import StrictDataclassError
 
+from hf_pretrain.distributed.fsdp_building import built_in_shards
 from hf_pretrain.errors import InputError, check_range, did_you_mean, notify_once
 from hf_pretrain.files.settings import Setting, read_settings
 from hf_pretrain.formats.reading import explained, require_fit
@@ -92,7 +93,7 @@ def load_weights(path: str, config: OpenLlamaConfig) -> OpenLlamaForCausalLM:
     """Load a model from a file with a state dict, either bare or under DeepSpeed's `module` key."""
     if not Path(path).is_file():
         raise InputError(f"{path}: no such file. Give a file of weights, or none for random ones.")
-    with explained(f"{path}: cannot read the weights"):
+    with explained(f"{path}: cannot read the weights"), built_in_shards():
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         model, report = OpenLlamaForCausalLM.from_pretrained(
             None,

@@ -15,12 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel, ProgressCallback, Trainer
-from transformers.trainer import TRAINING_ARGS_NAME
+from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, EvalLoopOutput, TrainOutput, default_compute_objective
 
 from hf_pretrain._moved import keep_underscored_hooks
 from hf_pretrain.data.rows import Batch, Rows, RowStream, describe_dropped
+from hf_pretrain.distributed.fsdp_settings import hidden_from_accelerate
 from hf_pretrain.distributed.launching import check_launch, engine_for
 from hf_pretrain.distributed.processes import explaining_a_timeout, limit_waits
 from hf_pretrain.errors import (
@@ -86,6 +87,7 @@ class BaseTrainer(Trainer):
     _samples_its_batches = False  # Whether making a batch draws from the global random generators.
 
     _notice_log: NoticeLog
+    _is_saving_checkpoint = False
     _unwrapped: tuple[Any, PreTrainedModel] | None = None
     _optimizer_origin: tuple[int, dict[str, Any]] | None = None
     control: Any
@@ -209,9 +211,14 @@ class BaseTrainer(Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         check_launch(self.args)
         limit_waits(self.args.ddp_timeout)
-        super().create_accelerator_and_postprocess()
+        with hidden_from_accelerate(self.args):
+            super().create_accelerator_and_postprocess()
         if "_engine" not in vars(self):  # A search under DeepSpeed makes a new accelerator for each trial.
             self._engine = engine_for(self)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        if not self._engine.gathers_layers:
+            super()._move_model_to_device(model, device)
 
     def get_tp_size(self) -> int:
         return self._engine.tensor_parallel_size
@@ -301,10 +308,11 @@ class BaseTrainer(Trainer):
         return model
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if self._engine.checkpoints_weights:
+        if self._engine.owns_model:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
-        else:
-            self._checkpointer.restore_for_training(Path(resume_from_checkpoint))
+        elif not self._engine.load_shards(Path(resume_from_checkpoint)):
+            with self._engine.loading():
+                self._checkpointer.restore_for_training(Path(resume_from_checkpoint))
 
     def get_train_dataloader(self) -> Any:
         if self.train_dataset is None:
@@ -341,6 +349,8 @@ class BaseTrainer(Trainer):
         is_new = self.optimizer is None
         if is_new and not any(weight.requires_grad for weight in self.model.parameters()):
             raise InputError("Every weight is frozen, as after merge_adapter(). Call model.requires_grad_() first.")
+        if is_new:
+            self._engine.place_model()
         if is_new and self.muon:
             decayed = self.get_decay_parameter_names(self.model)
             self.optimizer = Muon(self.model, self.args, self.muon, decayed, self._engine.processes)
@@ -368,7 +378,10 @@ class BaseTrainer(Trainer):
         return scheduler
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint and self._engine.load_optimizer(Path(checkpoint)):
+            self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
         self._resumption.apply_optimizer_settings()
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
@@ -491,11 +504,12 @@ class BaseTrainer(Trainer):
         best = Path(self.state.best_model_checkpoint)
         if not best.is_dir():
             raise InputError(f"{best}: held the best model, and is gone. Restore it, or unset load_best_model_at_end.")
-        if self._engine.checkpoints_weights:
+        if self._engine.owns_model:
             with self._engine.loading():
                 super()._load_best_model()
-        else:
-            self._checkpointer.restore(best)
+        elif not self._engine.load_shards(best):
+            with self._engine.loading():
+                self._checkpointer.restore(best)
 
     def merge_adapter(self) -> None:
         """Fold a peft adapter into the weights, after training, so that `save_model` writes a full model.
@@ -587,7 +601,10 @@ class BaseTrainer(Trainer):
         if self._checkpointer.saved_step != step:  # A crash while writing a step again would lose it.
             with self._checkpointer.writing(checkpoint, self._settings_to_record()):
                 # Trainer would rotate and push before the checkpoint is complete, and rotate other runs' too.
-                with self._with_arguments(save_total_limit=None, push_to_hub=False):
+                with (
+                    swapped(self, "_is_saving_checkpoint", True),
+                    self._with_arguments(save_total_limit=None, push_to_hub=False),
+                ):
                     super()._save_checkpoint(model, trial)
                 if self.args.should_save:
                     with self._with_arguments(hub_token=None):
@@ -596,6 +613,12 @@ class BaseTrainer(Trainer):
                     stream.save(checkpoint)
         if not self._checkpointer.is_writing:
             self.publisher.push_checkpoint(checkpoint)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if not self._engine.save_shards(Path(output_dir)):
+            super()._save_optimizer_and_scheduler(output_dir)
+        elif self.args.should_save:
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = Path(output_dir or self.args.output_dir)
@@ -623,6 +646,10 @@ class BaseTrainer(Trainer):
         self.save_model(str(folder), _internal_call=True)
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        if self._is_saving_checkpoint and not self._engine.gathers_checkpoints:  # The weights are in the shards alone.
+            for part in filter(None, (self._bare_model.config, self.processing_class)) if self.args.should_save else ():
+                part.save_pretrained(output_dir)
+            return
         # training_args.bin is never pushed from here, but people share folders in other ways too.
         with saving_every_name(self._checkpointer.model), self._with_arguments(hub_token=None):
             super()._save(output_dir, self._checkpointer.state_to_save(state_dict))
