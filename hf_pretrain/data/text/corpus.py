@@ -84,8 +84,7 @@ class Corpus:
     @property
     def tokenizer_path(self) -> Path | None:
         """The tokenizer that `hf-pretrain tokenize` saved with a source, if it wrote any."""
-        manifests = (manifest for tokens in self._token_sources.values() for manifest in tokens.manifests)
-        return next((manifest.tokenizer_path for manifest in manifests), None)
+        return next(filter(None, (tokens.tokenizer_path for tokens in self._token_sources.values())), None)
 
     def texts(self) -> Iterator[str]:
         """Yield every document's text once. A dialogue yields each turn."""

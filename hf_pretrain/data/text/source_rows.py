@@ -6,10 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from hf_pretrain.data.rows import Batch, Rows
-from hf_pretrain.data.text.stores import DocumentStore
+from hf_pretrain.data.text.stores import DocumentStore, Span
 
 
 class SourceRows(Rows):
@@ -42,8 +40,9 @@ def documents_by_source(dataset: Any) -> dict[str, DocumentStore]:
     sizes = dataset.source_sizes if isinstance(dataset, DocumentStore) else None
     if not sizes or len(sizes) == 1:
         return {}
-    parts = np.split(np.arange(len(dataset)), np.cumsum(list(sizes.values()))[:-1])
-    return {name: dataset.select(part) for name, part in zip(short_names(list(sizes)), parts, strict=True) if len(part)}
+    bounds = itertools.pairwise([0, *itertools.accumulate(sizes.values())])
+    spans = zip(short_names(list(sizes)), bounds, strict=True)
+    return {name: Span(dataset, start, stop) for name, (start, stop) in spans if start < stop}
 
 
 def short_names(paths: Sequence[str]) -> list[str]:

@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
@@ -14,7 +15,8 @@ ITEMS_AT_ONCE = 1 << 18
 _MOST_MAPPINGS = 1 << 15  # Half of what Linux allows a process by default.
 
 
-class FileArray(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class FileArray:
     """`size` numbers from byte `start` of a file. It holds no file open, and pickles as these few fields."""
 
     path: Path
@@ -22,7 +24,7 @@ class FileArray(NamedTuple):
     start: int
     size: int
     version: tuple[int, int]
-    """The file's size and time of modification, so that a file that was replaced is not taken for this one."""
+    """The file's size and time of modification, by which a change since it was checked is noticed."""
 
     @classmethod
     def of(cls, path: Path, dtype: str | np.dtype, start: int = 0, size: int | None = None) -> Self:

@@ -31,8 +31,12 @@ class Index(abc.ABC):
     def __len__(self) -> int: ...
 
     @abc.abstractmethod
-    def tokens_before(self, documents: np.ndarray) -> np.ndarray:
-        """Count the tokens before each of these documents, as int64. Document `len(self)` stands for the end."""
+    def offsets(self, start: int, stop: int) -> np.ndarray:
+        """As in `DocumentStore`."""
+
+    @abc.abstractmethod
+    def bounds(self, document: int) -> tuple[int, int]:
+        """Return the two `offsets` of one document, without the cost of making arrays."""
 
     @abc.abstractmethod
     def check(self) -> None:
@@ -71,8 +75,13 @@ class EndsIndex(Index):
     def __len__(self) -> int:
         return self.ends.size
 
-    def tokens_before(self, documents: np.ndarray) -> np.ndarray:
-        return np.where(documents > 0, self.ends.mapped()[documents - 1], 0)
+    def offsets(self, start: int, stop: int) -> np.ndarray:
+        ends = self.ends.mapped()
+        return ends[start - 1 : stop] if start else np.append(0, ends[:stop])
+
+    def bounds(self, document: int) -> tuple[int, int]:
+        ends = self.ends.mapped()
+        return ends.item(document - 1) if document else 0, ends.item(document)
 
     def check(self) -> None:
         if (entry := _first_decrease(self.ends)) is not None:
@@ -92,10 +101,16 @@ class MegatronIndex(Index):
     def __len__(self) -> int:
         return self.first_sequences.size - 1
 
-    def tokens_before(self, documents: np.ndarray) -> np.ndarray:
-        sequences, last = self.first_sequences.mapped()[documents], self.lengths.size - 1
+    def offsets(self, start: int, stop: int) -> np.ndarray:
+        sequences, last = self.first_sequences.mapped()[start : stop + 1], self.lengths.size - 1
         starts = self.byte_offsets.mapped()[np.minimum(sequences, last)] // self.ids.dtype.itemsize
         return np.where(sequences > last, self.ids.size, starts)
+
+    def bounds(self, document: int) -> tuple[int, int]:
+        sequences, offsets, ids = self.first_sequences.mapped(), self.byte_offsets.mapped(), self.ids
+        first, following = sequences.item(document), sequences.item(document + 1)
+        stop = offsets.item(following) // ids.dtype.itemsize if following < offsets.size else ids.size
+        return offsets.item(first) // ids.dtype.itemsize if first < following else stop, stop
 
     def check(self) -> None:
         end = 0

@@ -10,10 +10,10 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.text.manifest import Manifest
-from hf_pretrain.data.text.stores import DocumentStore, Joined
+from hf_pretrain.data.text.stores import DocumentStore
 from hf_pretrain.data.text.token_files.finding import Finder, follows
 from hf_pretrain.data.text.token_files.layouts import TokenFile
-from hf_pretrain.data.text.token_files.store import Progress, Vocabulary, open_documents
+from hf_pretrain.data.text.token_files.store import JoinedFiles, Progress, Vocabulary, open_documents
 from hf_pretrain.data.text.token_files.views import split_held_out, tokens_to_hold_out
 from hf_pretrain.errors import InputError
 from hf_pretrain.files import cache
@@ -33,13 +33,18 @@ class TokenSource:
     def paths(self) -> list[Path]:
         return [file.path for file in self.files]
 
+    @property
+    def tokenizer_path(self) -> Path | None:
+        """The tokenizer that `hf-pretrain tokenize` saved with the files, if it wrote them."""
+        return self.manifests[0].tokenizer_path if self.manifests else None
+
     def stamp(self) -> object:
         """Return a cache key that changes with the files and the part."""
         return cache.file_stamps(path for file in self.files for path in file.paths), self.part, self.held_out_tokens
 
     def refuse_as_text(self) -> InputError:
         """Return the error for a caller that needs text, as to train a tokenizer."""
-        cure = f"--tokenizer_path {self.manifests[0].tokenizer_path if self.manifests else 'PATH'}"
+        cure = f"--tokenizer_path {self.tokenizer_path or 'PATH'}"
         return InputError(f"{self.files[0].path}: holds token ids, not text. Give the tokenizer that made them: {cure}")
 
     def hold_out(self, at_least_some: bool = False) -> tuple[Self, Self]:
@@ -57,7 +62,7 @@ class TokenSource:
                 series[-1].append(file)
             elif file.ids.size:
                 series.append([file])
-        store: DocumentStore = Joined([open_documents(files, vocabulary, progress) for files in series])
+        store: DocumentStore = JoinedFiles([open_documents(files, vocabulary, progress) for files in series])
         if self.part != "all":
             training, held_out = split_held_out(store, self.held_out_tokens)
             store = training if self.part == "training" else held_out

@@ -11,7 +11,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.rows import IGNORED_LABEL
-from hf_pretrain.data.text.stores import Document, DocumentStore, joint_digest
+from hf_pretrain.data.text.stores import Document, DocumentStore, Joined, joint_digest
 from hf_pretrain.data.text.token_files.arrays import FileArray
 from hf_pretrain.data.text.token_files.layouts import EndsIndex, Index, TokenFile
 from hf_pretrain.errors import InputError, notify_once
@@ -52,25 +52,37 @@ class MappedDocuments(DocumentStore):
         return self._tokens_before[-1]
 
     def offsets(self, start: int, stop: int) -> np.ndarray:
-        return self._index.tokens_before(np.arange(start, stop + 1))
+        return self._index.offsets(start, stop)
 
     def read(self, indices: Collection[int], starts: Iterable[int], stops: Iterable[int]) -> list[Document]:
-        documents = np.fromiter(indices, dtype=np.int64)
-        firsts, ends = self._index.tokens_before(np.stack([documents, documents + 1])).tolist()
-        spans = zip(firsts, ends, starts, stops, strict=True)
-        return [self._tokens(first + int(start), min(first + int(stop), end)) for first, end, start, stop in spans]
+        return [self.piece(*map(int, span)) for span in zip(indices, starts, stops, strict=True)]
 
-    def _tokens(self, start: int, stop: int) -> Document:
-        """Return a range of the tokens of all the files."""
-        shard = bisect.bisect_right(self._tokens_before, start, hi=len(self.files)) - 1
-        file, before = self.files[shard], self._tokens_before[shard]
-        ids = file.ids.mapped()[start - before : max(start, stop) - before].astype(np.int64)
+    def piece(self, document: int, start: int, stop: int) -> Document:
+        """Return a document's tokens from `start` to `stop`."""
+        first, end = self._index.bounds(document)
+        shard = bisect.bisect_right(self._tokens_before, first + start, hi=len(self.files)) - 1
+        file, size = self.files[shard], min(stop, end - first) - start
+        at = first + start - self._tokens_before[shard]
+        ids = file.ids.mapped()[at : at + size if size > 0 else at].astype(np.int64)
         if file.loss_mask is not None:
-            return Document(ids, np.where(file.loss_mask.mapped()[start - before :][: len(ids)], ids, IGNORED_LABEL))
-        while start + len(ids) < stop:
+            return Document(ids, np.where(file.loss_mask.mapped()[at : at + len(ids)], ids, IGNORED_LABEL))
+        while len(ids) < size:
             shard += 1
-            ids = np.append(ids, self.files[shard].ids.mapped()[: stop - start - len(ids)])
+            ids = np.append(ids, self.files[shard].ids.mapped()[: size - len(ids)])
         return Document(ids, ids)
+
+
+class JoinedFiles(Joined):
+    """The documents of all of a source's files. A row's few documents are quicker to read one by one than by file."""
+
+    stores: Sequence[MappedDocuments]
+
+    def read(self, indices: Collection[int], starts: Iterable[int], stops: Iterable[int]) -> list[Document]:
+        pieces = []
+        for index, start, stop in zip(map(int, indices), starts, stops, strict=True):
+            owner = self._owner(index)
+            pieces.append(self.stores[owner].piece(index - self._firsts[owner], int(start), int(stop)))
+        return pieces
 
 
 def open_documents(files: Sequence[TokenFile], vocabulary: Vocabulary, progress: Progress) -> MappedDocuments:

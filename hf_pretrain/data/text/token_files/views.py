@@ -52,12 +52,25 @@ def split_held_out(store: DocumentStore, budget: int) -> tuple[DocumentStore, Do
             used += tokens
     if not cuts:
         cut = store.num_tokens - budget
-        return TokenRange(store, 0, cut), TokenRange(store, cut, store.num_tokens)
-    spans = [Span(store, start, stop) for start, stop in itertools.pairwise([0, *cuts, len(store)])]
-    return Joined([span for span in spans[::2] if len(span)]), Joined(spans[1::2])
+        return _TokenRange(store, 0, cut), _TokenRange(store, cut, store.num_tokens)
+    slices = [*itertools.starmap(range, itertools.pairwise([0, *cuts, len(store)]))]
+    return _Slices(store, [*filter(None, slices[::2])]), _Slices(store, slices[1::2])
 
 
-class TokenRange(DocumentStore):
+class _Slices(Joined):
+    """Several ranges of one store's documents. A row is read in one call, whichever ranges it draws on."""
+
+    def __init__(self, store: DocumentStore, slices: list[range]) -> None:
+        super().__init__([Span(store, each.start, each.stop) for each in slices])
+        self._store = store
+        self._shifts = [each.start - first for each, first in zip(slices, self._firsts, strict=False)]
+
+    def read(self, indices: Collection[int], starts: Iterable[int], stops: Iterable[int]) -> list[Document]:
+        shifted = [index + self._shifts[self._owner(index)] for index in map(int, indices)]
+        return self._store.read(shifted, starts, stops)
+
+
+class _TokenRange(DocumentStore):
     """A store's tokens from `start` to `stop`. The documents at the two ends are cut there."""
 
     def __init__(self, store: DocumentStore, start: int, stop: int) -> None:
