@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 from transformers.hf_argparser import HfArg
@@ -53,7 +54,7 @@ class Options(LoraOptions, BudgetOptions):
     positive = ("max_length", "num_hidden_layers", "hidden_size", "samples_per_epoch", "save_every_epochs")
     not_negative = ("head_qk_dim",)
     inputs = (*BudgetOptions.inputs, "data", "eval_data", "tokenizer_path")
-    incidental = ("encoding", "save_every_epochs", "prompt")
+    incidental = ("encoding", "token_dtype", "save_every_epochs", "prompt")
     mutually_exclusive = (
         ("final_learning_rate", "lr_scheduler_type"),
         ("save_every_epochs", "save_steps"),
@@ -71,10 +72,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     options, args = parse_arguments(Options, recipe="pretrain_rwkv", default_config="rwkv-tiny", argv=argv)
     if options.final_learning_rate and "final_learning_rate" not in options.chosen:
         options.final_learning_rate = args.learning_rate / 10
-    reading = {"encoding": options.encoding, "token_dtype": options.token_dtype}
-    text = LongText(options.data or demo_text(), **reading)
-    eval_text = LongText(options.eval_data, **reading) if options.eval_data else None
-    model, tokenizer = load_model_and_tokenizer(options, options.tokenizer_path, adjustable=["l2_wrap"])
+    has_tokenizer = bool(options.tokenizer_path or options.model_name_or_path)
+    read = partial(LongText, encoding=options.encoding, token_dtype=options.token_dtype, prefer_text=not has_tokenizer)
+    text = read(options.data or demo_text())
+    eval_text = read(options.eval_data) if options.eval_data else None
+    tokenizer_path = options.tokenizer_path if has_tokenizer else text.tokenizer_path and str(text.tokenizer_path)
+    model, tokenizer = load_model_and_tokenizer(options, tokenizer_path, adjustable=["l2_wrap"])
     options.max_length = fit_max_length(options, model)
     with first_process_first():
         if tokenizer is None:

@@ -86,7 +86,7 @@ class DecoderOptions(BudgetOptions):
     positive: ClassVar[Names] = ("max_length", "vocab_size", *_SIZES)
     not_negative: ClassVar[Names] = ("min_tokens",)
     inputs: ClassVar[Names] = (*RecipeOptions.inputs, "data", "eval_data", "tokenizer_path", "chat_template")
-    incidental: ClassVar[Names] = ("prompt", "skip_broken_lines", "encoding")
+    incidental: ClassVar[Names] = ("prompt", "skip_broken_lines", "encoding", "token_dtype")
     help_groups: ClassVar[Mapping[str, Names]] = {
         "Data": (
             "data",
@@ -135,7 +135,7 @@ def load_documents(
         notify_once(PAIRED_NOTICE)
     reading = {name: getattr(options, name) for name in _READING}
     reading["dialogue_format"] = options.dialogue_format or ("paired" if is_older else "chat")
-    reading["prefer_text"] = is_older
+    reading["prefer_text"] = is_older or tokenizer is None  # Token files are of no use without their tokenizer.
     corpus = Corpus(options.data or demo_text(), weights=options.data_weights, **reading)
     held_out = Corpus(options.eval_data, **reading) if options.eval_data else None
     if held_out is not None:

@@ -76,15 +76,21 @@ class LongText:
 
     Args:
         token_dtype: The type of the ids in a bare `.bin` file, such as "uint16".
+        prefer_text: In a folder that holds both text and token files, read the text.
     """
 
     def __init__(
-        self, paths: PathLike | Iterable[PathLike], encoding: str | None = None, *, token_dtype: str | None = None
+        self,
+        paths: PathLike | Iterable[PathLike],
+        encoding: str | None = None,
+        *,
+        token_dtype: str | None = None,
+        prefer_text: bool = False,
     ) -> None:
         self.encoding = encoding
         self._parts: list[_TextFiles | TokenSource] = []
         paths = as_list(paths)
-        found = zip(paths, find_sources(paths, token_dtype), strict=True)
+        found = zip(paths, find_sources(paths, token_dtype, prefer_text), strict=True)
         for is_text, group in itertools.groupby(found, key=lambda pair: pair[1] is None):
             if is_text:
                 self._parts.append(_TextFiles(find_files(path for path, _ in group), encoding))
@@ -96,6 +102,11 @@ class LongText:
 
     def __str__(self) -> str:
         return _describe(self.files)
+
+    @property
+    def tokenizer_path(self) -> Path | None:
+        """The tokenizer that `hf-pretrain tokenize` saved with any of the files."""
+        return next(filter(None, (part.tokenizer_path for part in self._parts if isinstance(part, TokenSource))), None)
 
     def characters(self) -> str:
         """Return the text's distinct characters, for `CharTokenizer.from_text`."""
