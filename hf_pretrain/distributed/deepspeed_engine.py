@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import transformers.trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hf_pretrain.distributed import deepspeed_checkpoints, deepspeed_config
+from hf_pretrain.distributed import deepspeed_checkpoints, deepspeed_config, deepspeed_step
 from hf_pretrain.distributed.deepspeed_files import tensor_parallel_size
 from hf_pretrain.distributed.engine import Engine, StateDict, TensorParallelPlanner
 from hf_pretrain.distributed.shards import gathered, is_sharded
@@ -30,6 +30,9 @@ class DeepSpeedEngine(Engine):
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
         self.name, self.gathers_weights = f"ZeRO-{self._stage}", self._stage == 3
+        # The universal format is the same for stages 1 and 2.
+        is_universal = self._stage in (1, 2) and self._config.get("checkpoint", {}).get("load_universal")
+        self.resumes_from = ("ZeRO-1", "ZeRO-2") if is_universal else ()
 
     @property
     def _config(self) -> dict[str, Any]:
@@ -47,10 +50,6 @@ class DeepSpeedEngine(Engine):
     def tensor_parallel_size(self) -> int:
         """Read from the config, because Trainer does not look at one that came through accelerate."""
         return tensor_parallel_size(self._config)
-
-    @property
-    def settings_fixed_on_resuming(self) -> tuple[str, ...]:
-        return ("engine",)
 
     @property
     def settings_to_record(self) -> dict[str, Any]:
@@ -142,6 +141,12 @@ class DeepSpeedEngine(Engine):
     @property
     def skips_bad_steps(self) -> bool:
         return self.wrapper.fp16_enabled()
+
+    def deferring_the_step(self) -> contextlib.AbstractContextManager[None]:
+        return deepspeed_step.deferred(self.wrapper)
+
+    def step_if(self, accept: Callable[[Any], bool], grad_norm: Any) -> Any:
+        return deepspeed_step.take_if(self.wrapper, accept)
 
     # Weights
 

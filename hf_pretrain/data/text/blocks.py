@@ -1,8 +1,8 @@
 """Trains on a stream of documents, read in blocks: a few hundred rows' worth at a time, shuffled and packed together.
 
-Each loader worker of each process reads its own part of the stream, its worker shard. A checkpoint holds each worker's
-cursor, and the rows that were packed but not yet trained on. So resuming tokenizes nothing twice, and only skips over
-the start of the files that were open.
+A stream is cut into one part for each process that the run begins on, and each part into one worker shard for each
+loader worker. A checkpoint holds each worker's cursor, and the rows that were packed but not yet trained on. So
+resuming tokenizes nothing twice, and only skips over the start of the files that were open.
 """
 
 import abc
@@ -11,7 +11,7 @@ import itertools
 import json
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,6 +39,7 @@ FORMAT_VERSION = 2
 # A block's last row is half empty on average, which costs 0.2% at this size.
 _ROWS_IN_A_BLOCK = 256
 _FEWEST_TOKENS_IN_A_BLOCK = 1 << 19
+_CURE = "or set ignore_data_skip to read the data from its start"
 
 Row = list[Document]
 
@@ -130,7 +131,7 @@ class Block(NamedTuple):
 
 @dataclass
 class Blocks(IterableDataset):
-    """The blocks of one process for one epoch, from each worker's position on. A loader takes its workers in turn."""
+    """The blocks of one part for one epoch, from each worker's position on. A loader takes its workers in turn."""
 
     stream: DocumentStream
     collator: PackingCollator
@@ -176,8 +177,57 @@ class Blocks(IterableDataset):
             yield Block(worker_shard.worker, rows, dropped, position, notices, reader.is_paused)
 
 
+@dataclass
+class _Part:
+    """How far one part of a stream has been read. A run has one part for each process that it began on."""
+
+    positions: list[WorkerPosition]
+    rows: deque[Row] = field(default_factory=deque)
+    open_row: Row = field(default_factory=list)
+    """The emptiest row of a short block, which waits for the next block to fill it."""
+    dropped: Counter[str] = field(default_factory=Counter)
+
+    def copy(self) -> "_Part":
+        return _Part([*self.positions], self.rows.copy(), self.open_row, self.dropped.copy())
+
+    def read(self, blocks: Blocks, loader_options: dict[str, Any]) -> Iterator[Row]:
+        """Yield the remaining rows of the epoch, keeping the position up to date."""
+        while self.rows:
+            yield self.rows.popleft()
+        for block in DataLoader(blocks, batch_size=None, collate_fn=as_it_is, **loader_options):
+            if isinstance(block, InputError):
+                raise block
+            if block is not None:
+                for notice in block.notices:
+                    notify_once(notice)
+                self.positions[block.worker] = block.position_after
+                self.dropped += block.dropped
+                self._queue(block, blocks.collator, blocks.seed, blocks.epoch)
+                while self.rows:
+                    yield self.rows.popleft()
+
+    def _queue(self, block: Block, collator: PackingCollator, seed: int | None, epoch: int) -> None:
+        """Queue a block's rows. If a row is open, it is filled from them and goes first."""
+        rows, position = unflatten(block.rows), block.position_after
+        if self.open_row:
+            entropy: list[Any] = [seed, epoch, position.blocks]
+            rng = None if seed is None else np.random.default_rng(entropy)
+            first, rest = _top_up(self.open_row, itertools.chain(*rows), collator.max_length)
+            rows, self.open_row = collator.pack(rest, rng), []
+            (self.rows if rows else rows).append(first)  # If it took the whole block, it may stay open.
+        if block.is_short and rows:
+            self.open_row = rows.pop(int(np.argmin(list(map(_tokens_in, rows)))))
+        self.rows.extend(rows)
+
+
 class PackedStream(RowStream):
-    """A `RowStream` that takes blocks of packed rows from loader workers, and lays them out in batches."""
+    """A `RowStream` that takes blocks of packed rows from loader workers, and lays them out in batches.
+
+    A step's global batch has equally many rows from each part, one part after another. A process reads the parts that
+    its own rows come from, so the batches are the same on any number of processes.
+    """
+
+    is_elastic = True
 
     def __init__(self, documents: DocumentStream, collator: PackingCollator, seed: int | None) -> None:
         self.documents, self.collator, self.seed = documents, collator, seed
@@ -187,100 +237,81 @@ class PackedStream(RowStream):
         if self._loader_options["num_workers"] and not self.documents.allows_workers:
             notify_once("dataloader_num_workers is ignored, because the dataset has no shards to split.")
             self._loader_options = {"num_workers": 0, "generator": self._loader_options["generator"]}
-        self._dropped = Counter[str]()
-        self._rows: deque[Row] = deque()
-        self._open_row: Row = []  # The emptiest row of a short block, which waits for the next block to fill it.
-        self._positions = [WorkerPosition()] * max(self._loader_options["num_workers"], 1)
+        self._workers = max(self._loader_options["num_workers"], 1)
+        size = settings.batch_size * settings.batches_per_step
+        self._global_batch_size = size * settings.processes
+        self._own_rows = range(settings.process * size, (settings.process + 1) * size)  # Within a global batch.
+        self._part_count = settings.processes
+        self._parts = {settings.process: _Part([WorkerPosition()] * self._workers)}
         self._identity = self.documents.identity()
         self.epoch = 0
 
+    @property
+    def _rows_per_part(self) -> int:
+        return self._global_batch_size // self._part_count
+
+    @property
+    def _own_parts(self) -> dict[int, _Part]:
+        """The parts that this process counts and saves. Where several read one, that falls to the first of them."""
+        return {index: part for index, part in self._parts.items() if index * self._rows_per_part in self._own_rows}
+
     def __iter__(self) -> Iterator[Batch]:
-        """Yield batches forever. A process that ends an epoch early yields label-free rows until all have ended it."""
-        size, batches = self._settings.batch_size, self._settings.batches_per_step
+        """Yield batches forever. A part that ends an epoch early gives label-free rows until all have ended it."""
+        size = self._settings.batch_size
         while True:
-            rows = self._rest_of_epoch()
-            is_empty = not any(position.blocks for position in self._positions)
-            step = list(itertools.islice(rows, size * batches))
-            while self._settings.on_any_process(bool(step)):
+            readers = [self._rest_of_epoch(index, part) for index, part in self._parts.items()]
+            is_empty = not any(position.blocks for part in self._parts.values() for position in part.positions)
+            while self._settings.on_any_process(any(step := self._take_step(readers))):
                 is_empty = False
-                step += [[]] * (size * batches - len(step))
                 for start in range(0, len(step), size):
                     yield self.collator.lay_out(step[start : start + size])
-                step = list(itertools.islice(rows, size * batches))
             if is_empty:
-                left_out = describe_dropped(self._dropped)
+                left_out = describe_dropped(sum((part.dropped for part in self._parts.values()), Counter[str]()))
                 raise InputError(f"The training stream holds no tokens{left_out and ' after leaving out '}{left_out}.")
             self.epoch += 1
-            self._positions = [WorkerPosition(cursor=position.cursor) for position in self._positions]
+            for part in self._parts.values():
+                part.positions = [WorkerPosition(cursor=position.cursor) for position in part.positions]
 
-    def _rest_of_epoch(self) -> Iterator[Row]:
-        """Yield this process's remaining rows of the epoch, keeping the saved position up to date."""
-        while self._rows:
-            yield self._rows.popleft()
-        process, processes = self._settings.process, self._settings.processes
-        blocks = Blocks(self.documents, self.collator, self.seed, self.epoch, process, processes, [*self._positions])
-        for block in DataLoader(blocks, batch_size=None, collate_fn=as_it_is, **self._loader_options):
-            if isinstance(block, InputError):
-                raise block
-            if block is not None:
-                for notice in block.notices:
-                    notify_once(notice)
-                self._positions[block.worker] = block.position_after
-                self._dropped += block.dropped
-                self._queue(block)
-                while self._rows:
-                    yield self._rows.popleft()
+    def _rest_of_epoch(self, index: int, part: _Part) -> Iterator[Row]:
+        blocks = Blocks(
+            self.documents, self.collator, self.seed, self.epoch, index, self._part_count, [*part.positions]
+        )
+        return part.read(blocks, self._loader_options)
 
-    def _queue(self, block: Block) -> None:
-        """Queue a block's rows. If a row is open, it is filled from them and goes first."""
-        rows, position = unflatten(block.rows), block.position_after
-        if self._open_row:
-            entropy: list[Any] = [self.seed, self.epoch, position.blocks]
-            rng = None if self.seed is None else np.random.default_rng(entropy)
-            first, rest = _top_up(self._open_row, itertools.chain(*rows), self.collator.max_length)
-            rows, self._open_row = self.collator.pack(rest, rng), []
-            (self._rows if rows else rows).append(first)  # If it took the whole block, it may stay open.
-        if block.is_short and rows:
-            self._open_row = rows.pop(int(np.argmin(list(map(_tokens_in, rows)))))
-        self._rows.extend(rows)
+    def _take_step(self, readers: list[Iterator[Row]]) -> list[Row]:
+        """Take a step's rows from each part that this process reads, and return those that are its own."""
+        count = self._rows_per_part
+        rows = [next(reader, []) for reader in readers for _ in range(count)]
+        return rows[self._own_rows.start % count :][: len(self._own_rows)]
 
     def snapshot(self) -> "PackedStream":
         """Return a copy that can `save` the present position, however far this stream then goes."""
         frozen = copy.copy(self)
-        frozen._rows, frozen._positions, frozen._dropped = self._rows.copy(), [*self._positions], self._dropped.copy()
+        frozen._parts = {index: part.copy() for index, part in self._parts.items()}
         return frozen
 
     def dropped(self) -> dict[str, float]:
-        return {reason: self._dropped[reason] for reason in REASONS}
+        return {reason: sum(part.dropped[reason] for part in self._own_parts.values()) for reason in REASONS}
 
     def save(self, checkpoint: Path) -> None:
-        position = {
-            "format_version": FORMAT_VERSION,
-            "layout": self._layout(),
-            "epoch": self.epoch,
-            "lanes": self._positions,  # One for each worker shard.
-            "dropped": self._dropped,
-            "identity": self._identity,
-            "mixes_rounds": self.documents.mixes_rounds,
-            "last_row_is_open": bool(self._open_row),
-        }
-        rows = [*self._rows, self._open_row] if self._open_row else self._rows
-        save_file(flatten(rows), self._file(checkpoint), metadata={"position": json.dumps(position)})
+        for index, part in self._own_parts.items():
+            position = {
+                "format_version": FORMAT_VERSION,
+                "layout": {"world_size": self._part_count, **self._layout()},
+                "epoch": self.epoch,
+                "lanes": part.positions,  # One for each worker shard.
+                "dropped": part.dropped,
+                "identity": self._identity,
+                "mixes_rounds": self.documents.mixes_rounds,
+                "last_row_is_open": bool(part.open_row),
+            }
+            rows = [*part.rows, part.open_row] if part.open_row else part.rows
+            save_file(flatten(rows), _file(checkpoint, index), metadata={"position": json.dumps(position)})
 
     def load(self, checkpoint: Path) -> None:
-        path, cure = self._file(checkpoint), "or set ignore_data_skip to read the data from its start"
-        try:
-            with safe_open(path, "numpy") as file:
-                position = json.loads(file.metadata()["position"])
-                if "stripped" in file.metadata():
-                    notify_once(f"{checkpoint} was pushed without the rows that were read ahead, so those are skipped.")
-                rows = unflatten({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
-        except (OSError, SafetensorError):
-            raise InputError(f"{path}: missing or damaged. Resume from another checkpoint, {cure}.") from None
-        if position["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{path}: was written by a newer hf_pretrain. Upgrade, {cure}.")
-        if self._has_other_data(checkpoint, position):
-            rows = []
+        position, _ = _read_part(checkpoint, 0)  # All parts agree on what is checked here.
+        is_edited = self._has_other_data(checkpoint, position)
+        if is_edited:
             beginnings = Identity(*position.get("identity", ())).beginnings
             if beginnings is None or beginnings != self._identity.beginnings:
                 notify_once(f"{checkpoint} was reading other data, so this stream is read from its start.")
@@ -288,12 +319,22 @@ class PackedStream(RowStream):
             notify_once(f"The data was edited since {checkpoint}. The rows that had been read ahead are skipped.")
         if position.get("mixes_rounds", True):
             self.documents = self.documents.mixing_rounds()
-        self._open_row = rows.pop() if rows and position.get("last_row_is_open") else []
         saved, now = position["layout"], self._layout()
         if changes := [f"{name} {saved[name]}, and now {now[name]}" for name in find_changes(saved, now, now)]:
-            raise InputError(f"{checkpoint}: the stream had {'; '.join(changes)}. Set it back, {cure}.")
-        self.epoch, self._dropped, self._rows = position["epoch"], Counter(position["dropped"]), deque(rows)
-        self._positions = [WorkerPosition(*fields) for fields in position["lanes"]]
+            raise InputError(f"{checkpoint}: the stream had {'; '.join(changes)}. Set it back, {_CURE}.")
+        if self._global_batch_size % saved["world_size"]:
+            raise InputError(
+                f"{checkpoint}: the stream is in {saved['world_size']} parts, which cannot give equal shares of a "
+                f"global batch of {self._global_batch_size}. Use a multiple of that, {_CURE}."
+            )
+
+        self.epoch, self._part_count, self._parts = position["epoch"], saved["world_size"], {}
+        for index in sorted({row // self._rows_per_part for row in self._own_rows}):
+            position, rows = _read_part(checkpoint, index)
+            rows = [] if is_edited else rows
+            open_row = rows.pop() if rows and position.get("last_row_is_open") else []
+            positions = [WorkerPosition(*fields) for fields in position["lanes"]]
+            self._parts[index] = _Part(positions, deque(rows), open_row, Counter(position["dropped"]))
 
     def _has_other_data(self, checkpoint: Path, position: dict[str, Any]) -> bool:
         """Return whether the checkpoint is known to have read other data. Format 1 has only its manifest to tell."""
@@ -305,14 +346,27 @@ class PackedStream(RowStream):
 
     def _layout(self) -> dict[str, int]:
         """Return the settings that must be the same for a saved position to be valid."""
-        return {
-            "world_size": self._settings.processes,
-            "dataloader_num_workers": len(self._positions),
-            "max_length": self.collator.max_length,
-        }
+        return {"dataloader_num_workers": self._workers, "max_length": self.collator.max_length}
 
-    def _file(self, checkpoint: Path) -> Path:
-        return checkpoint / f"stream_{self._settings.process}.safetensors"
+
+def _file(checkpoint: Path, part: int) -> Path:
+    return checkpoint / f"stream_{part}.safetensors"
+
+
+def _read_part(checkpoint: Path, part: int) -> tuple[dict[str, Any], list[Row]]:
+    """Return a part's saved position, and the rows that it had read ahead."""
+    path = _file(checkpoint, part)
+    try:
+        with safe_open(path, "numpy") as file:
+            position = json.loads(file.metadata()["position"])
+            if "stripped" in file.metadata():
+                notify_once(f"{checkpoint} was pushed without the rows that were read ahead, so those are skipped.")
+            rows = unflatten({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+    except (OSError, SafetensorError):
+        raise InputError(f"{path}: missing or damaged. Resume from another checkpoint, {_CURE}.") from None
+    if position["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{path}: was written by a newer hf_pretrain. Upgrade, {_CURE}.")
+    return position, rows
 
 
 def _tokens_in(row: Row) -> int:

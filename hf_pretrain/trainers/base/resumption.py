@@ -6,13 +6,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from accelerate.utils import gather_object
 from transformers import EarlyStoppingCallback, PreTrainedTokenizerBase, Trainer, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from hf_pretrain.data.rows import fingerprint
+from hf_pretrain.data.rows import RowStream, fingerprint
 from hf_pretrain.distributed.engine import Engine
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.checkpoints import Manifest, newest_whole, require_resumable
@@ -51,7 +52,8 @@ class Resumption:
     def check_engine(self, engine: Engine) -> None:
         """Refuse a checkpoint that this engine cannot load."""
         self.now |= {"engine": engine.name, "processes": engine.processes.size}
-        if changes := describe_changes(self.earlier, self.now, engine.settings_fixed_on_resuming):
+        changes = describe_changes(self.earlier, self.now, ["engine"])
+        if changes and self.earlier["engine"] not in engine.resumes_from:
             raise self._cannot_load(changes)
 
     def check_optimizer(self) -> None:
@@ -96,9 +98,10 @@ class Resumption:
             "lr_scheduler_type": args.lr_scheduler_type.value,
             "lr_scheduler_kwargs": str(args.lr_scheduler_kwargs or {}),
         }
+        self.now |= engine.settings_to_record
         self._check_vocabulary()
 
-    def check_data_order(self, is_streamed: bool) -> None:
+    def check_data_order(self, stream: RowStream | None) -> None:
         """Refuse settings under which the run would not go on through its data as it began."""
         restarts_data = self._trainer.args.ignore_data_skip
         changed = find_changes(self.earlier, self.now, settings_that(OnChange.CONFIRM))
@@ -112,9 +115,10 @@ class Resumption:
                 )
             notify_once(f"Resuming regardless ({changes}), so some data may be repeated or skipped.")
         if changes := describe_changes(self.earlier, self.now, ["processes"]):
-            if is_streamed and not restarts_data and self.step != self.earlier.get("first_data_step"):
+            is_tied = stream is not None and not stream.is_elastic
+            if is_tied and not restarts_data and self.step != self.earlier.get("first_data_step"):
                 raise InputError(
-                    f"{self.checkpoint}: a streamed run must resume on the same number of processes ({changes}). Set "
+                    f"{self.checkpoint}: this trainer must resume on the same number of processes ({changes}). Set "
                     "that back, or set ignore_data_skip to read the data from its start."
                 )
             notify_once(f"Resuming on another number of processes ({changes}).")
@@ -216,7 +220,8 @@ def how_to_keep_batch(earlier: dict[str, Any], now: dict[str, Any], args: Traini
 
 
 def _choose_checkpoint(wanted: Any, output_dir: Path) -> Path:
-    checkpoint = newest_whole(output_dir) if wanted is True else Path(wanted)
+    everyone = dist.group.WORLD  # The processes share the reading of its files.
+    checkpoint = newest_whole(output_dir, everyone) if wanted is True else Path(wanted)
     found = set(gather_object([checkpoint.name if checkpoint else "none"]))
     if len(found) > 1:
         raise InputError(
@@ -225,7 +230,7 @@ def _choose_checkpoint(wanted: Any, output_dir: Path) -> Path:
         )
     if checkpoint is None:
         raise InputError(f"{output_dir}: holds no complete checkpoint to resume from.")
-    require_resumable(checkpoint)
+    require_resumable(checkpoint, everyone)
     return checkpoint
 
 
