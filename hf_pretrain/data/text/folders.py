@@ -5,12 +5,12 @@ by number and by size, so that no single one decides. A file of records that hol
 """
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from hf_pretrain.data.text.file_formats import Form, is_binary
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.files.finding import DOCUMENTATION, data_suffix, list_files, notify_of_skipped
+from hf_pretrain.files.finding import DOCUMENTATION, PathLike, data_suffix, expand_each, list_files, notify_of_skipped
 
 _MARKUP = ".md .markdown .mdx .rst .adoc .org .tex .qmd .rmd .html .htm .css .scss .less"
 _CODE = (
@@ -68,6 +68,11 @@ def choose_files(pattern: Path, encoding: str | None, holds_documents: Callable[
         chosen = {file: form_of(file) for file in voters if file not in strays}
     notify_of_skipped(pattern, [file for file in files if file not in chosen])
     return chosen
+
+
+def find_text_files(patterns: Iterable[PathLike], encoding: str | None) -> list[Path]:
+    """Return the files that `choose_files` finds, each once, for a reader that takes them all as plain text."""
+    return expand_each(patterns, lambda pattern: list(choose_files(pattern, encoding, lambda _: False)))
 
 
 def form_of(file: Path) -> Form | None:

@@ -89,7 +89,9 @@ class Shard:
 
     def place(self, number: int, options: ReadingOptions) -> str:
         """Return how a message names an entry, such as "a.jsonl, line 3"."""
-        unit = self._entries(options).unit
+        return self._place(self._entries(options).unit, number)
+
+    def _place(self, unit: str, number: int) -> str:
         return self.name if unit == "file" else f"{self.name}, {unit} {number}"
 
     def ends(self) -> tuple[bytes, bytes]:
@@ -132,7 +134,7 @@ class Shard:
                     continue  # A blank line is not a document.
                 document = _raw_document(record, options, dropped)
             except BrokenRecord as fault:
-                place = self.place(number, options)
+                place = self._place(entries.unit, number)
                 if not options.skip_broken_lines:
                     has_lines = entries.unit in ("line", "item") and not isinstance(fault, DamagedFile)
                     advice = " Or pass --skip_broken_lines." if has_lines and "binary data" not in str(fault) else ""
@@ -159,7 +161,7 @@ class Shard:
         return Entries((row for batch in batches for row in batch.to_pylist()), without_nested_nulls, "row")
 
 
-def outside_vocabulary(place: str, token_id: int, vocab_size: int) -> InputError:
+def outside_vocabulary(token_id: int, place: str, vocab_size: int) -> InputError:
     return InputError(
         f"{place}: the id {token_id} is outside the vocabulary, since the model has {vocab_size:,} embeddings. Use "
         "the model that the data was tokenized for, or call resize_token_embeddings."

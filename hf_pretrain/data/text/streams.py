@@ -237,7 +237,7 @@ class _Mixture(Reader):
         for share in shares[position.share :]:
             for number, raw in share.shard.read(self.stream.options, self.dropped, position.entry, share.holds):
                 if limit is not None and isinstance(raw, Example) and raw.highest_id >= limit:
-                    raise outside_vocabulary(share.shard.place(number, self.stream.options), raw.highest_id, limit)
+                    raise outside_vocabulary(raw.highest_id, share.shard.place(number, self.stream.options), limit)
                 position.entry = number
                 yield raw
             position.share, position.entry = position.share + 1, 0
