@@ -24,6 +24,7 @@ from hf_pretrain.runs import (
     tokenizer_of_run,
     with_lora,
 )
+from hf_pretrain.runs.text import began_with_legacy_files
 
 WARMUP_STEPS_WHEN_CONTINUING = 50  # Saved weights come without Adam's moments.
 
@@ -72,8 +73,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     options, args = parse_arguments(Options, recipe="pretrain_rwkv", default_config="rwkv-tiny", argv=argv)
     if options.final_learning_rate and "final_learning_rate" not in options.chosen:
         options.final_learning_rate = args.learning_rate / 10
+    legacy = {"legacy_files": began_with_legacy_files(options, args)}
     has_tokenizer = bool(options.tokenizer_path or options.model_name_or_path)
-    read = partial(LongText, encoding=options.encoding, token_dtype=options.token_dtype, prefer_text=not has_tokenizer)
+    read = partial(LongText, encoding=options.encoding, token_dtype=options.token_dtype, **legacy)
     text = read(options.data or demo_text())
     eval_text = read(options.eval_data) if options.eval_data else None
     tokenizer_path = options.tokenizer_path if has_tokenizer else text.tokenizer_path and str(text.tokenizer_path)
@@ -111,7 +113,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         notify_once(f"Continuing from saved weights, with a warm-up of {WARMUP_STEPS_WHEN_CONTINUING} steps.")
         args.warmup_steps = WARMUP_STEPS_WHEN_CONTINUING
 
-    run = Run(args, options, {"data": tokens.digest, "training tokens": len(tokens), "vocabulary": len(tokenizer)})
+    fingerprints = {"data": tokens.digest, "training tokens": len(tokens), "vocabulary": len(tokenizer), **legacy}
+    run = Run(args, options, fingerprints)
     if run.finished:
         return
     trainer = CausalLMTrainer(

@@ -28,7 +28,7 @@ from hf_pretrain.runs.arguments import Names, RecipeOptions
 from hf_pretrain.runs.budget import BudgetOptions
 from hf_pretrain.runs.flags import inherited_context
 from hf_pretrain.runs.folder import has_saved_results
-from hf_pretrain.runs.record import earlier_record
+from hf_pretrain.runs.record import RunRecord, earlier_record
 from hf_pretrain.runs.vocabulary import tokenizer_of_run
 
 _READING = {field.name: field for field in dataclasses.fields(ReadingOptions)}
@@ -135,7 +135,7 @@ def load_documents(
         notify_once(PAIRED_NOTICE)
     reading = {name: getattr(options, name) for name in _READING}
     reading["dialogue_format"] = options.dialogue_format or ("paired" if is_older else "chat")
-    reading["prefer_text"] = is_older or tokenizer is None  # Token files are of no use without their tokenizer.
+    reading["legacy_files"] = is_older
     corpus = Corpus(options.data or demo_text(), weights=options.data_weights, **reading)
     held_out = Corpus(options.eval_data, **reading) if options.eval_data else None
     if held_out is not None:
@@ -193,6 +193,17 @@ def _earlier_settings(options: DecoderOptions, args: TrainingArguments) -> dict[
         return record.settings
     named = args.resume_from_checkpoint
     return Manifest.read(Path(named)).settings or None if named and Path(named).is_dir() else None
+
+
+def began_with_legacy_files(options: RecipeOptions, args: TrainingArguments) -> bool:
+    """Return whether the run that this command goes on with needs `LongText(legacy_files=True)`.
+
+    Give the answer to `Run` as the fingerprint "legacy_files". A record without one is from release 0.1.0.
+    """
+    record, named = earlier_record(options, args), args.resume_from_checkpoint
+    if not (record and (options.cooldown_from or has_saved_results(Path(args.output_dir)))):
+        record = RunRecord.read(Path(named).parent) if named else None
+    return record is not None and record.settings.get("legacy_files", True)
 
 
 def _began_before_chat_templates(settings: Mapping[str, Any]) -> bool:

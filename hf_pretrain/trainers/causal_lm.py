@@ -1,5 +1,6 @@
 """Next-token pretraining for any decoder."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -15,6 +16,7 @@ from transformers.trainer_utils import PredictionOutput
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
 from hf_pretrain.data.text.document_rows import ExampleRows, example_rows_for, rows_for
 from hf_pretrain.data.text.packing import PackingCollator
+from hf_pretrain.data.text.shards import outside_vocabulary
 from hf_pretrain.data.text.source_rows import SourceRows, documents_by_source
 from hf_pretrain.data.text.stores import DocumentStore
 from hf_pretrain.data.text.streams import CorpusStream
@@ -146,6 +148,10 @@ class CausalLMTrainer(BaseTrainer):
         return super()._settings_to_record() | reading | {"packs_in_blocks": self._packs_in_blocks}
 
     def build_rows(self, dataset: Any, seed: int | None, training: bool) -> Any:
+        if isinstance(dataset, CorpusStream):
+            dataset = dataclasses.replace(dataset, vocab_size=self._vocab_size)
+        elif isinstance(dataset, DocumentStore) and dataset.highest_id and dataset.highest_id[0] >= self._vocab_size:
+            raise outside_vocabulary(*dataset.highest_id, self._vocab_size)
         if not training and (sources := documents_by_source(dataset)):
             return SourceRows({name: self.build_rows(part, seed, training) for name, part in sources.items()})
         eos, legacy = self._special_ids("eos_token_id"), training and self._reading_version == 1

@@ -225,6 +225,22 @@ def test_sources_hold_no_descriptors_between_reads(tmp_path):
     assert max(len([*Path("/proc/self/fd").iterdir()]) for _ in reader) <= before
 
 
+@pytest.mark.parametrize("prepare", [Corpus.stream, Corpus.tokenize])
+def test_an_id_that_the_model_lacks_is_named_with_its_place(prepare, tmp_path, arguments):
+    pq.write_table(pa.table({"input_ids": [[1, 2], [3, 5000], [4]]}), tmp_path / "a.parquet")
+    with pytest.raises(InputError, match=r"a\.parquet, row 2: the id 5000 is outside the vocabulary"):
+        trainer_for(prepare(Corpus(tmp_path / "a.parquet"), TOKENIZER), arguments(max_steps=1)).train()
+
+
+@pytest.mark.parametrize("prepare", [Corpus.stream, Corpus.tokenize])
+def test_the_releases_reading_of_a_folder_is_found_by_its_digest(prepare, tmp_path):
+    (folder := tmp_path / "code").mkdir()
+    write_numbers(folder / "a.py", [1, 2])
+    then = prepare(Corpus(folder, legacy_files=True, dialogue_format="paired"), TOKENIZER)
+    now = prepare(Corpus(folder, dialogue_format="paired"), TOKENIZER)
+    assert now.digest != then.digest == now.as_recorded(then.digest).digest
+
+
 def test_a_broken_line_in_a_worker_is_one_line_or_a_logged_count(tmp_path, arguments, caplog):
     (path := tmp_path / "a.jsonl").write_text('{"text": "12"}\n{"text"\n{"text": "345"}\n')
     args = arguments(max_steps=1, dataloader_num_workers=1)

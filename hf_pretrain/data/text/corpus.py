@@ -43,7 +43,8 @@ class Corpus:
 
     Args:
         weights: Each source's share of the tokens. Sources then repeat until every one has been used in full.
-        prefer_text: In a folder that holds both text and token files, read the text.
+        legacy_files: Choose and read files as release 0.1.0 did, to go on with a run that it began: by suffix alone,
+            text before token files, and source code and CSV by the line.
         reading: `encoding`, `text_unit` ("line" or "file"), `text_field`, `mode` ("auto", "pretrain" or "instruct"),
             `skip_broken_lines`, `dialogue_format` ("chat" or "paired") and `token_dtype` (of a bare `.bin`).
     """
@@ -53,7 +54,7 @@ class Corpus:
         paths: PathLike | Sequence[PathLike],
         *,
         weights: Sequence[float] | None = None,
-        prefer_text: bool = False,
+        legacy_files: bool = False,
         **reading: Any,
     ) -> None:
         paths = as_list(paths)
@@ -64,10 +65,13 @@ class Corpus:
         self._names = [os.fspath(path) for path in paths]
         self._weights = weights
         self._options = ReadingOptions(**reading)
-        found = find_sources(paths, self._options.token_dtype, prefer_text)
+        found = find_sources(paths, self._options.token_dtype, prefer_text=legacy_files)
         # Token files by the place of their source, which then has no shards.
         self._token_sources = {place: tokens for place, tokens in enumerate(found) if tokens}
-        self._sources = [[] if tokens else find_shards(path) for path, tokens in zip(paths, found, strict=True)]
+        self._sources = [
+            [] if tokens else find_shards(path, self._options, legacy=legacy_files)
+            for path, tokens in zip(paths, found, strict=True)
+        ]
         self._whole: Self | None = None  # The corpus of which `hold_out` left this one to train on.
         if weights is None:
             self._drop_repeats()
@@ -141,6 +145,7 @@ class Corpus:
             shares = ", ".join(f"{name} {times:.3g}" for name, times in zip(self._names, mixture.repeats, strict=True))
             notify_once(f"Times that each source is used in an epoch: {shares}.")
         digests = [source.digest for source in sources]
+        documents.highest_id = max(filter(None, (source.highest_id for source in sources)), default=None)
         documents.older_readings = functools.partial(self._older_documents, tokenizer, length_filter, workers, digests)
         return documents
 
@@ -160,7 +165,7 @@ class Corpus:
             for place, name in enumerate(self._names)
         ]
         # Streaming is meant to avoid a full pass over the data, so the digest uses file sizes in place of contents.
-        sizes = [[(shard.size, sorted(shard.without)) for shard in shards] for shards in self._sources]
+        sizes = [[shard.outline() for shard in shards] for shards in self._sources]
         identity: list[Any] = [sizes, sorted(tokenizer.get_vocab().items())]
         if self._options.dialogue_format == "chat" or any(encoder.labeling):
             identity += [self._options.dialogue_format, tokenizer.chat_template, encoder.labeling]
@@ -187,18 +192,12 @@ class Corpus:
         name = "held out, at least one" if at_least_one else "held out"
         return cache.cached([name, self._key(shards)], choose)[1]["numbers"]
 
-    def _paired(self) -> Self:
-        """Return the corpus with paired dialogues, which also changes the sample that is held out.
-
-        A folder is read as text if it has any, as it was before token files could be read.
-        """
+    def _paired(self) -> "Corpus":
+        """Return the corpus with `legacy_files` and paired dialogues, which also change the sample that is held out."""
         if self._whole is not None:
             return self._whole._paired().hold_out()[0]
-        paired = copy.copy(self)
-        if self._token_sources:
-            paired = type(self)(self._names, weights=self._weights, prefer_text=True, **vars(self._options))
-        paired._options = dataclasses.replace(self._options, dialogue_format="paired")
-        return paired
+        reading = vars(self._options) | {"dialogue_format": "paired"}
+        return Corpus(self._names, weights=self._weights, legacy_files=True, **reading)
 
     def _older_streams(self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter) -> Iterator[CorpusStream]:
         if not (paired := self._paired())._token_sources:
@@ -278,6 +277,7 @@ class Corpus:
                     alone._sources, alone._token_sources = [shards], {}
                     write = functools.partial(self._write, shards, encoder, workers)
                     documents, summary = cached_tokens(alone._entry_key(encoder, ending), write)
+                documents.highest_id = summary.get("highest_id")
                 sources.append(documents)
                 summaries.append(summary)
         for summary in summaries:
@@ -326,9 +326,18 @@ class Corpus:
     def _write(self, shards: list[Shard], encoder: Encoder, workers: int, entry: Path) -> cache.Summary:
         """Tokenize a source into a cache entry, and return the entry's summary."""
         dropped, first_ids, count = Counter[str](), set[int](), 0
+        highest_id: tuple[int, str] | None = None
+
+        def read() -> Iterator[Raw]:
+            nonlocal highest_id
+            for shard in shards:
+                for number, raw in shard.read(self._options, dropped):
+                    if isinstance(raw, Example) and (highest_id is None or raw.highest_id > highest_id[0]):
+                        highest_id = raw.highest_id, shard.place(number, self._options)
+                    yield raw
 
         def batches() -> Iterator[tuple[None, list[Raw]]]:
-            documents = (raw for shard in shards for _, raw in shard.read(self._options, dropped))
+            documents = read()
             while batch := take_batch(documents, _BATCH_CHARACTERS):
                 yield None, batch
 
@@ -345,7 +354,7 @@ class Corpus:
         with collecting_notices(show=True) as notices:
             digest = write_tokens(entry, encoded())
         summary = {"digest": digest, "documents": [count], "dropped": dropped, "notices": notices}
-        return summary | {"has_start_tokens": encoder.start_token_id in first_ids}
+        return summary | {"has_start_tokens": encoder.start_token_id in first_ids, "highest_id": highest_id}
 
     def _report(self, dropped: dict[str, int]) -> None:
         if what := describe_dropped(dropped):

@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
+from hf_pretrain.data.text.folders import find_text_files
 from hf_pretrain.data.text.stores import Document, DocumentStore, Joined
 from hf_pretrain.data.text.token_cache import cached_tokens, write_tokens
 from hf_pretrain.data.text.token_files import TokenSource, find_sources, open_sources, without_repeats
@@ -76,7 +77,7 @@ class LongText:
 
     Args:
         token_dtype: The type of the ids in a bare `.bin` file, such as "uint16".
-        prefer_text: In a folder that holds both text and token files, read the text.
+        legacy_files: Choose a folder's files by suffix alone, as release 0.1.0 did, to go on with a run that it began.
     """
 
     def __init__(
@@ -85,15 +86,17 @@ class LongText:
         encoding: str | None = None,
         *,
         token_dtype: str | None = None,
-        prefer_text: bool = False,
+        legacy_files: bool = False,
     ) -> None:
         self.encoding = encoding
         self._parts: list[_TextFiles | TokenSource] = []
         paths = as_list(paths)
-        found = zip(paths, find_sources(paths, token_dtype, prefer_text), strict=True)
+        found = zip(paths, find_sources(paths, token_dtype, prefer_text=legacy_files), strict=True)
         for is_text, group in itertools.groupby(found, key=lambda pair: pair[1] is None):
             if is_text:
-                self._parts.append(_TextFiles(find_files(path for path, _ in group), encoding))
+                patterns = [path for path, _ in group]
+                files = find_files(patterns) if legacy_files else find_text_files(patterns, encoding)
+                self._parts.append(_TextFiles(files, encoding))
             else:
                 self._parts += without_repeats([source for _, source in group if source])
         self.files = [path for part in self._parts for path in part.paths]

@@ -43,6 +43,8 @@ class DocumentStore(abc.ABC):
     """Set by `Corpus`. The token that it put before each text."""
     source_sizes: dict[str, int] | None = None
     """Set by `Corpus`. The number of consecutive documents from each of its paths."""
+    highest_id: tuple[int, str] | None = None
+    """Set by `Corpus`. The highest id in any record that came tokenized, and that record's file and place."""
 
     @abc.abstractmethod
     def __len__(self) -> int: ...

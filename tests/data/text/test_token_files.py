@@ -209,7 +209,7 @@ def test_no_stray_file_decides_what_a_folder_holds(tmp_path, tokenizer):
     megatron(tmp_path, tokens)
     (tmp_path / "all.ds.metadata").write_text("gpt2|2\n5\n5 T")
     assert read(tmp_path, tokenizer) == tokens
-    assert ids_in(Corpus(tmp_path, prefer_text=True).tokenize(tokenizer)) == text
+    assert ids_in(Corpus(tmp_path, legacy_files=True).tokenize(tokenizer)) == text
     began_on_text = Corpus(tmp_path / "a.txt", dialogue_format="paired").tokenize(tokenizer).digest
     assert ids_in(Corpus(tmp_path).tokenize(tokenizer).as_recorded(began_on_text)) == text
 

@@ -154,6 +154,9 @@ def _list_kept(store: DocumentStore, encoder: Encoder, entry: Path) -> cache.Sum
 class StoreShard(Shard):
     """A span of a store, which is its `origin`, as a shard of a stream."""
 
+    def place(self, number: int, options: ReadingOptions) -> str:
+        return self.name
+
     def ends(self) -> tuple[bytes, bytes]:
         return str(self.origin.digest).encode(), b""
 
