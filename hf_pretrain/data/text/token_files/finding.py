@@ -21,7 +21,7 @@ from hf_pretrain.files.finding import PathLike, data_suffix, files_under, is_clu
 _TEXT_SUFFIXES = (".txt", ".jsonl", ".ndjson", ".parquet", ".arrow", ".csv", ".tsv")
 _VALIDATION = re.compile(r"(.*_)?val(_\d+)?\.bin")
 _ZIP_MAGIC = b"PK\3\4"  # torch saves such files, often as `.bin`.
-# Text takes two to four times the bytes of its tokens, so where one is far smaller than the other, it is a stray.
+# Text takes two to four times the bytes of its tokens. Token files far smaller than that were not made from it.
 _STRAY_SHARE = 0.1
 
 
@@ -30,7 +30,7 @@ class Finder:
 
     Args:
         bare_dtype: The type of the ids in a file that does not record it.
-        prefer_text: Leave a folder that also holds text to the readers of text, unless that is a stray.
+        prefer_text: Leave a folder that also holds text to the readers of text.
     """
 
     def __init__(self, bare_dtype: str | None, prefer_text: bool) -> None:
@@ -69,8 +69,7 @@ class Finder:
             if texts or _total_size(found) <= _total_size(others):
                 return []
         elif texts:
-            size, text_size = _total_size(found), _total_size(texts)
-            if size < _STRAY_SHARE * text_size or (self._prefer_text and text_size >= _STRAY_SHARE * size):
+            if self._prefer_text or _total_size(found) < _STRAY_SHARE * _total_size(texts):
                 return []
             more = f" and {len(texts) - 1:,} more" if len(texts) > 1 else ""
             notify_once(f"{path}: reading its token files, and not {texts[0].name}{more}. Name text to have it read.")
