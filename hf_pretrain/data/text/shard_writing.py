@@ -42,10 +42,12 @@ from hf_pretrain.data.text.manifest import (
 )
 from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, find_shards, take_batch
 from hf_pretrain.data.text.stores import Document
+from hf_pretrain.data.text.token_files import find_sources
 from hf_pretrain.data.text.tokenizing import Encoder, Labeling, LengthFilter, encode_texts, map_in_order
 from hf_pretrain.errors import InputError, check_range, notify_once
 from hf_pretrain.files.finding import PathLike, as_list
 from hf_pretrain.files.writing import check_destination
+from hf_pretrain.formats.reading import explained
 from hf_pretrain.formats.tokenizers import load_tokenizer
 
 _BATCH_CHARACTERS = 1 << 20
@@ -106,7 +108,7 @@ class ShardingJob:
         self._folder, self._options = Path(output).expanduser(), options
         check_destination(self._folder, is_file=False, overwrite=True)
         sources = list(map(os.fspath, as_list(paths)))
-        self._inputs = shares.divide(_find_files(sources, self._folder), options, shard_size)
+        self._inputs = shares.divide(_find_files(sources, self._folder, options), options, shard_size)
 
         if isinstance(tokenizer, PreTrainedTokenizerBase):
             name = tokenizer.name_or_path or type(tokenizer).__name__
@@ -175,7 +177,9 @@ class ShardingJob:
     def _batches(self, indices: list[int]) -> Iterator[tuple[_Reading, list[Raw]]]:
         for index in indices:
             reading = _Reading(index)
-            documents = shares.documents_of(self._inputs[index], self._options, reading.dropped)
+            documents = shares.documents_of(
+                self._inputs[index], self._options, self._plan.tokenizer.vocab_size, reading.dropped
+            )
             yield reading, []  # So that an input without documents gets its receipt too.
             while batch := take_batch(documents, _BATCH_CHARACTERS):
                 reading.has_chats |= any(isinstance(raw, Chat) for raw in batch)
@@ -184,7 +188,7 @@ class ShardingJob:
     def _write_shard(self, reading: _Reading, results: Iterable[tuple[list[Document], Counter[str]]]) -> None:
         parts, start = self._inputs[reading.index], self._encoder.start_token_id
         (self._folder / receipt_name(reading.index)).unlink(missing_ok=True)
-        with _ShardWriter(self._folder, reading.index, self._plan, parts[0].name) as writer:
+        with _ShardWriter(self._folder, reading.index, self._plan) as writer:
             for documents, filtered in results:
                 writer.add(documents)
                 reading.dropped.update(filtered)
@@ -216,7 +220,7 @@ class ShardingJob:
         if not manifest.is_complete:
             return manifest
         if not manifest.documents:
-            raise InputError(f"{', '.join(self._plan.sources)}: holds no documents. Delete {self._folder}.")
+            raise InputError(f"{', '.join(self._plan.sources)}: holds no documents, so {self._folder} has no tokens.")
         _publish_json(self._folder, MANIFEST, manifest.as_json())
         # A shard that is in the manifest but has no receipt may be under repair, in a draft.
         if all((self._folder / receipt_name(shard.index)).exists() for shard in manifest.shards):
@@ -239,10 +243,10 @@ class ShardingJob:
 class _ShardWriter(contextlib.ExitStack):
     """Writes documents to a shard's files, which get their names when the block ends without an error."""
 
-    def __init__(self, folder: Path, index: int, plan: Plan, source: str) -> None:
+    def __init__(self, folder: Path, index: int, plan: Plan) -> None:
         super().__init__()
         self.documents, self.tokens, self.first_ids = 0, 0, set[int]()
-        self._dtype, self._tokenizer, self._source = np.dtype(plan.dtype).newbyteorder("<"), plan.tokenizer, source
+        self._dtype, self._tokenizer = np.dtype(plan.dtype).newbyteorder("<"), plan.tokenizer
         self._open = functools.cache(lambda suffix: self.enter_context(_publishing(folder, shard_name(index) + suffix)))
         self._sizes, self._digests = Counter[str](), defaultdict[str, Any](hashlib.sha256)
 
@@ -251,12 +255,6 @@ class _ShardWriter(contextlib.ExitStack):
             return
         ids, labels = (np.concatenate(column) for column in zip(*documents, strict=True))
         counted = labels != IGNORED_LABEL
-        if (outside := ids[(ids < 0) | (ids >= self._tokenizer.vocab_size)]).size:
-            raise InputError(f"{self._source}: has the id {outside[0]}, which is outside the tokenizer's vocabulary.")
-        if (labels != ids)[counted].any():
-            raise InputError(
-                f"{self._source}: has labels that are neither the ids nor -100, which a shard cannot hold."
-            )
         self._write(".ds", ids.astype(self._dtype))
         ends = self.tokens + np.cumsum([len(document.input_ids) for document in documents])
         self._write(".ds.index", ends.astype("<u8"))
@@ -283,25 +281,24 @@ class _ShardWriter(contextlib.ExitStack):
         self._digests[suffix].update(values.data)
 
 
-def _find_files(sources: list[str], folder: Path) -> list[Shard]:
+def _find_files(sources: list[str], folder: Path, options: ReadingOptions) -> list[Shard]:
     """Return the sources' files, each once."""
     if not sources:
         raise InputError("No data was given. Name at least one file or folder.")
     found: dict[Any, Shard] = {}
     for source in sources:
-        path = Path(source).expanduser()
-        if folder.resolve().is_relative_to(path.resolve()):
+        if folder.resolve().is_relative_to(Path(source).expanduser().resolve()):
             raise InputError(f"{folder}: lies inside {source}, so it would be read as data. Choose another place.")
-        if Plan.read(path) is not None:
+        if any(find_sources([source], options.token_dtype, prefer_text=True)):
             raise InputError(f"{source}: is already tokenized. Train on it as it is, or name the text.")
-        for file in find_shards(source):
+        for file in find_shards(source, options):
             found.setdefault(file.origin.resolve() if isinstance(file.origin, Path) else file.name, file)
     return list(found.values())
 
 
 def _publish_tokenizer(folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
     """Save the tokenizer in the folder, in place of any that a failed first attempt left."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with explained(f"{tempfile.gettempdir()}: cannot save the tokenizer"), tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(Path(scratch, TOKENIZER))
         saved = {path.relative_to(scratch): path.read_bytes() for path in Path(scratch).rglob("*") if path.is_file()}
     for name, contents in saved.items():

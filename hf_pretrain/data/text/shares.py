@@ -11,6 +11,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from hf_pretrain.data.rows import IGNORED_LABEL
+from hf_pretrain.data.text.columns import Example
 from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard
 from hf_pretrain.errors import InputError, check_range
 
@@ -56,16 +58,16 @@ def share(inputs: Sequence[Input], task: int, num_tasks: int) -> range:
     return range(bisect.bisect_left(owners, task), bisect.bisect_right(owners, task))
 
 
-def documents_of(parts: Input, options: ReadingOptions, dropped: Counter[str]) -> Iterator[Raw]:
+def documents_of(parts: Input, options: ReadingOptions, vocab_size: int, dropped: Counter[str]) -> Iterator[Raw]:
     """Yield an input's documents, and count what is skipped in `dropped`."""
     for part in parts:
         try:
-            yield from (raw for _, raw in part.read(options, dropped))
+            yield from _storable_documents(part, options, vocab_size, dropped)
         except InputError:
             # A span numbers its lines from its own start. Unless that is far in, meet the error again with its number.
             if part.span is not None and part.span.start <= _MOST_BYTES_TO_RECOUNT:
                 start = dataclasses.replace(part, name=str(part.origin), span=range(part.span.stop))
-                for _ in start.read(options, Counter()):
+                for _ in _storable_documents(start, options, vocab_size, Counter()):
                     pass
             raise
 
@@ -80,6 +82,20 @@ def sha256_of(parts: Input) -> str:
                 for done in range(0, part.size, _BYTES_AT_ONCE):
                     digest.update(file.read(min(_BYTES_AT_ONCE, part.size - done)))
     return digest.hexdigest()
+
+
+def _storable_documents(part: Shard, options: ReadingOptions, vocab_size: int, dropped: Counter[str]) -> Iterator[Raw]:
+    """Yield a part's documents. Refuse a record of ids that a shard cannot hold."""
+    for number, raw in part.read(options, dropped):
+        fault = None
+        if isinstance(raw, Example):
+            if (highest := raw.input_ids.max()) >= vocab_size:
+                fault = f"the id {highest} is outside the vocabulary of {vocab_size:,}. Give its own tokenizer."
+            elif ((raw.labels != raw.input_ids) & (raw.labels != IGNORED_LABEL)).any():
+                fault = "shards cannot hold labels that are neither the ids nor -100. Train on the file as it is."
+        if fault:
+            raise InputError(f"{part.place(number, options)}: {fault}")
+        yield raw
 
 
 def _parts(file: Shard, options: ReadingOptions, shard_size: int) -> list[Shard]:

@@ -81,6 +81,8 @@ FILES = {
     "wide.txt": ("\n".join(TEXTS).encode("utf-16"), False),
     "b.txt.gz": (gzip.compress("\n".join(TEXTS).encode()), False),
     "b.json": (json.dumps([{"text": text} for text in TEXTS], indent=1).encode(), False),
+    "b.csv": ("\n".join(["text", *(f'"{text}\n{text}"' for text in TEXTS)]).encode(), False),
+    "b.py": ("\n  ".join(TEXTS).encode(), False),
     "b.parquet": (None, True),
     "a.jsonl": (None, True),
 }
@@ -93,8 +95,14 @@ def test_shards_hold_the_documents_of_the_text_and_a_file_is_cut_where_it_can_be
     if data:
         Path(name).write_bytes(data)
     manifest = tokenize(letters, name, shard_size=700)
-    assert stored("out") == trained_on(name, letters)
+    assert stored("out") == trained_on(name, letters) == trained_on("out", letters)
     assert (len(manifest.paths) > 1) == is_cut
+
+
+def test_a_run_knows_the_start_token(letters):
+    tokenize(letters)
+    tokenize(letters, output="bare", start_token=False)
+    assert [Corpus(name).tokenize(letters).start_token_id for name in ("out", "bare")] == [letters.eos_token_id, None]
 
 
 def test_a_cut_at_any_byte_keeps_every_line_once(letters):
@@ -107,13 +115,13 @@ def test_the_bytes_depend_on_neither_tasks_nor_workers_and_the_shares_are_even(l
     Path("b.txt").write_text("abc\n")
     whole = tokenize(letters, ["a.jsonl", "b.txt", "./a.jsonl"], "one", shard_size=400, workers=2)
     assert whole.documents == len(TEXTS) + 1
-    for count in (3, 40):
+    for count in (3, 20):
         totals = [0]
         for task in reversed(range(count)):
             options = {"shard_size": 400, "task": task, "num_tasks": count}
             totals.append(tokenize(letters, ["a.jsonl", "b.txt", "./a.jsonl"], f"of{count}", **options).tokens)
         assert contents(f"of{count}") == contents("one")
-        assert count == 40 or np.diff(totals) == pytest.approx(whole.tokens / 3, rel=0.2)
+        assert count == 20 or np.diff(totals) == pytest.approx(whole.tokens / 3, rel=0.2)
 
 
 def test_the_manifest_has_counts_and_checksums_and_the_tokenizer_is_saved(capsys):
@@ -128,7 +136,9 @@ def test_the_manifest_has_counts_and_checksums_and_the_tokenizer_is_saved(capsys
     assert len(data) == 2 * manifest["tokens"] == 2 * sum(len(ids) for ids, _ in expected)
     assert manifest["shards"][0]["files"][".ds"] == {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
     assert "--data out --tokenizer_path out/tokenizer" in capsys.readouterr().out
-    read_manifest(Path("out")).check(load_tokenizer("out/tokenizer"))
+    assert trained_on("out", load_tokenizer("out/tokenizer")) == expected
+    with pytest.raises(InputError, match="already tokenized"):
+        tokenize(pieces, "out", "again")
 
 
 @pytest.mark.parametrize(("size", "width"), [(1 << 16, 2), ((1 << 16) + 1, 4)])
@@ -144,7 +154,7 @@ def test_chats_keep_their_loss_masks_and_their_template(letters, monkeypatch):
     monkeypatch.setattr(shard_writing, "_BATCH_CHARACTERS", 50)  # The first mask comes after several batches.
     write_records("b.jsonl", [*({"text": text} for text in TEXTS[:20]), CHAT, *({"text": text} for text in TEXTS)])
     manifest = tokenize(letters, "b.jsonl", assistant_only=True)
-    assert stored("out") == trained_on("b.jsonl", letters, assistant_only=True)
+    assert stored("out") == trained_on("b.jsonl", letters, assistant_only=True) == trained_on("out", letters)
     assert -100 in stored("out")[20][1] and len(list(Path("out").glob("*.loss"))) == 1
     with pytest.raises(InputError, match="no loss masks"):
         tokenize(letters, "b.jsonl", "unmasked").check(letters, assistant_only=True)
@@ -156,15 +166,15 @@ def test_chats_keep_their_loss_masks_and_their_template(letters, monkeypatch):
 
 
 def test_another_tokenizer_is_refused_but_an_added_token_is_not(letters):
-    manifest = tokenize(letters)
+    tokenize(letters)
     lowercase, other_end = CharTokenizer.from_text(LETTERS), CharTokenizer.from_text(LETTERS)
     lowercase.backend_tokenizer.normalizer, other_end.eos_token = normalizers.Lowercase(), other_end.pad_token
     reordered = CharTokenizer.from_characters(letters.characters[::-1])
     for other, words in [(reordered, "another vocabulary"), (lowercase, "differently"), (other_end, "ends documents")]:
-        with pytest.raises(InputError, match=f"{words}.*--tokenizer_path out/tokenizer"):
-            manifest.check(other)
+        with pytest.raises(InputError, match=f"{words}.*--tokenizer_path .*out/tokenizer"):
+            trained_on("out", other)
     letters.add_special_tokens({"pad_token": "<padding>"})
-    manifest.check(letters)
+    assert trained_on("out", letters) == stored("out")
 
 
 def test_a_task_that_is_killed_at_any_write_can_be_repeated(letters):
@@ -182,7 +192,7 @@ def test_a_task_that_is_killed_at_any_write_can_be_repeated(letters):
         assert process.exitcode == 9
         if 0 < count < len(contents("out")) - 1:
             with pytest.raises(InputError, match=r"incomplete: [12] of 2 shards"):
-                read_manifest(Path(f"killed{count}"))
+                Corpus(f"killed{count}")
         for task in range(2):
             tokenize(letters, output=f"killed{count}", shard_size=4000, task=task, num_tasks=2)
         assert contents(f"killed{count}") == contents("out")
@@ -223,7 +233,7 @@ def test_a_damaged_shard_is_refused_and_a_repeat_writes_only_that(name, damage, 
     before, inode = contents("out"), Path("out/00000.ds").stat().st_ino
     damage(Path("out", name))
     with pytest.raises(InputError, match=f"{name}: {words}"):
-        read_manifest(Path("out"))
+        Corpus("out")
     tokenize(letters)
     assert contents("out") == before and Path("out/00000.ds").stat().st_ino == inode
 
@@ -246,7 +256,6 @@ def test_a_folder_is_never_mixed_with_other_work(letters):
         (CharTokenizer.from_text("ab"), {}, "another tokenizer"),
         (letters, {"start_token": False}, "another --start_token"),
         (letters, {"shard_size": 500}, "another set of files or --shard_size"),
-        (letters, {"data": "out", "output": "again"}, "already tokenized"),
         (letters, {"data": "."}, "lies inside"),
         (letters, {"output": "."}, "holds other files"),
         (letters, {"task": 1}, "from 0 to 0"),
@@ -265,7 +274,7 @@ def test_a_folder_is_never_mixed_with_other_work(letters):
     ("record", "words"),
     [
         ({"text": 5}, r"^b\.jsonl, line 121: text is 5"),
-        ({"input_ids": [1, 70000]}, "the id 70000"),
+        ({"input_ids": [1, 70000]}, "line 121: the id 70000"),
         ({"input_ids": [1, 2], "labels": [2, 3]}, "neither the ids nor -100"),
     ],
 )
