@@ -39,9 +39,15 @@ class FileArray:
                 )
         return cls(path.absolute(), dtype, start, size, version)
 
+    @functools.lru_cache(maxsize=_MOST_MAPPINGS)  # noqa: B019  # The limit is on the whole process.
     def mapped(self) -> np.ndarray:
         """Return the array, read-only. It may be unaligned, and `take` or `searchsorted` would then copy all of it."""
-        return _map(self)
+        try:
+            if _version_of(self.path) != self.version:
+                raise InputError(f"{self.path}: has changed since it was checked. Start the command again.")
+            return np.frombuffer(map_file(self.path), self.dtype, self.size, self.start)
+        except OSError as error:
+            raise InputError(f"{self.path}: cannot be mapped into memory: {error.strerror or error}.") from None
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Return a copy of a range, without mapping the file."""
@@ -57,13 +63,3 @@ class FileArray:
 def _version_of(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns
-
-
-@functools.lru_cache(maxsize=_MOST_MAPPINGS)
-def _map(array: FileArray) -> np.ndarray:
-    try:
-        if _version_of(array.path) != array.version:
-            raise InputError(f"{array.path}: has changed since it was checked. Start the command again.")
-        return np.frombuffer(map_file(array.path), array.dtype, array.size, array.start)
-    except OSError as error:
-        raise InputError(f"{array.path}: cannot be mapped into memory: {error.strerror or error}.") from None

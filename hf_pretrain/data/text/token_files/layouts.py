@@ -107,10 +107,10 @@ class MegatronIndex(Index):
         return np.where(sequences > last, self.ids.size, starts)
 
     def bounds(self, document: int) -> tuple[int, int]:
-        sequences, offsets, ids = self.first_sequences.mapped(), self.byte_offsets.mapped(), self.ids
+        sequences, offsets, width = self.first_sequences.mapped(), self.byte_offsets.mapped(), self.ids.dtype.itemsize
         first, following = sequences.item(document), sequences.item(document + 1)
-        stop = offsets.item(following) // ids.dtype.itemsize if following < offsets.size else ids.size
-        return offsets.item(first) // ids.dtype.itemsize if first < following else stop, stop
+        stop = offsets.item(following) // width if following < len(offsets) else self.ids.size
+        return offsets.item(first) // width if first < following else stop, stop
 
     def check(self) -> None:
         end = 0

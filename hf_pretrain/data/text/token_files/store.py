@@ -55,21 +55,29 @@ class MappedDocuments(DocumentStore):
         return self._index.offsets(start, stop)
 
     def read(self, indices: Collection[int], starts: Iterable[int], stops: Iterable[int]) -> list[Document]:
-        return [self.piece(*map(int, span)) for span in zip(indices, starts, stops, strict=True)]
+        return [*map(self.piece, indices, starts, stops)]
 
     def piece(self, document: int, start: int, stop: int) -> Document:
         """Return a document's tokens from `start` to `stop`."""
         first, end = self._index.bounds(document)
-        shard = bisect.bisect_right(self._tokens_before, first + start, hi=len(self.files)) - 1
-        file, size = self.files[shard], min(stop, end - first) - start
-        at = first + start - self._tokens_before[shard]
-        ids = file.ids.mapped()[at : at + size if size > 0 else at].astype(np.int64)
-        if file.loss_mask is not None:
-            return Document(ids, np.where(file.loss_mask.mapped()[at : at + len(ids)], ids, IGNORED_LABEL))
+        start, stop = first + start, end if first + stop > end else first + stop
+        if len(self.files) > 1:
+            ids = self._across_shards(start, stop)
+            return Document(ids, ids)
+        file = self.files[0]
+        ids = file.ids.mapped()[start:stop].astype(np.int64)
+        if file.loss_mask is None:
+            return Document(ids, ids)
+        return Document(ids, np.where(file.loss_mask.mapped()[start:stop], ids, IGNORED_LABEL))
+
+    def _across_shards(self, start: int, stop: int) -> np.ndarray:
+        shard = bisect.bisect_right(self._tokens_before, start, hi=len(self.files)) - 1
+        at, size = start - self._tokens_before[shard], max(stop - start, 0)
+        ids = self.files[shard].ids.mapped()[at : at + size].astype(np.int64)
         while len(ids) < size:
             shard += 1
             ids = np.append(ids, self.files[shard].ids.mapped()[: size - len(ids)])
-        return Document(ids, ids)
+        return ids
 
 
 class JoinedFiles(Joined):
@@ -78,10 +86,10 @@ class JoinedFiles(Joined):
     stores: Sequence[MappedDocuments]
 
     def read(self, indices: Collection[int], starts: Iterable[int], stops: Iterable[int]) -> list[Document]:
-        pieces = []
-        for index, start, stop in zip(map(int, indices), starts, stops, strict=True):
-            owner = self._owner(index)
-            pieces.append(self.stores[owner].piece(index - self._firsts[owner], int(start), int(stop)))
+        pieces, firsts = [], self._firsts
+        for index, start, stop in zip(indices, starts, stops, strict=True):
+            owner = bisect.bisect_right(firsts, index) - 1
+            pieces.append(self.stores[owner].piece(index - firsts[owner], start, stop))
         return pieces
 
 
