@@ -25,6 +25,7 @@ class BackgroundWriter:
             dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)) if dist.is_initialized() else None
         )
         """For the thread's collectives, which would otherwise be interleaved with those of training."""
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self._stagers: list[DefaultStager] = []
         self._copies = 0
         self._writes: list[Callable[[], object]] = []
@@ -36,7 +37,7 @@ class BackgroundWriter:
         # Each call has its own buffers, since a weight may be copied twice with different values: a schedule-free
         # optimizer's are saved for evaluation and for training.
         if self._copies == len(self._stagers):
-            on_gpu = torch.cuda.is_available()
+            on_gpu = self._gpu is not None
             options = StagingOptions(
                 use_pinned_memory=on_gpu, use_non_blocking_copy=on_gpu, use_shared_memory=False, use_async_staging=False
             )
@@ -62,6 +63,8 @@ class BackgroundWriter:
 
     def _run(self, job: Callable[..., None], writes: list[Callable[[], object]]) -> None:
         try:
+            if self._gpu is not None:  # A new thread starts on GPU 0, and torch's writer asks it for a stream.
+                torch.cuda.set_device(self._gpu)
             job(writes)
         except BaseException as error:  # torch.distributed.checkpoint's is no `Exception`.
             self._error = error

@@ -179,7 +179,7 @@ def on_two_processes(folder, engine):
     return {path for path in read if "checkpoint-2" in path.parts}
 
 
-ENGINES = {"ddp": {}, "zero3": {"deepspeed": "zero3"}}
+ENGINES = {"fsdp": {"fsdp": True}, "zero3": {"deepspeed": "zero3"}}
 
 
 @pytest.mark.parametrize("engine", ENGINES)
