@@ -91,7 +91,8 @@ class Plan:
             raise InputError(f"{path}: has version {record.get('version')!r:.20} of the format. Upgrade hf_pretrain.")
         try:
             fields = {name: record[name] for name in cls.__dataclass_fields__}
-            return cls(**fields | {"tokenizer": TokenizerRecord(**record["tokenizer"])})
+            fields["tokenizer"] = TokenizerRecord(**fields["tokenizer"])
+            return cls(**fields)
         except (KeyError, TypeError):
             raise InputError(f"{path}: is damaged. Copy it again, or tokenize into a new folder.") from None
 

@@ -107,7 +107,7 @@ class ShardingJob:
     ) -> None:
         self._folder, self._options = Path(output).expanduser(), options
         check_destination(self._folder, is_file=False, overwrite=True)
-        sources = list(map(os.fspath, as_list(paths)))
+        sources = [os.fspath(path) for path in as_list(paths)]
         self._inputs = shares.divide(_find_files(sources, self._folder, options), options, shard_size)
 
         if isinstance(tokenizer, PreTrainedTokenizerBase):
