@@ -1,6 +1,7 @@
 """Reads a YAML or JSON file of settings, keeping the place of each key for error messages."""
 
 import copy
+import itertools
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -11,8 +12,10 @@ from yaml.constructor import BaseConstructor
 
 from hf_pretrain.errors import InputError
 from hf_pretrain.files.guesswork import read_settings_text, repair_yaml
+from hf_pretrain.files.limits import DEEPEST, LARGEST_SETTINGS, check_file, too_deep
 
-_MAX_BYTES = 1 << 20
+_MOST_VALUES = 20_000
+_LONGEST_NUMBER = 4300
 _EXPONENT = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)[eE][-+]?\d+$")
 # Advice to add to an error of the YAML parser, by a phrase in it.
 _ADVICE = {
@@ -31,8 +34,52 @@ class Setting(NamedTuple):
     """The same value with each scalar as the string that the file has, if it came from a file."""
 
 
+class _Extent(NamedTuple):
+    """The size of YAML once its aliases are written out."""
+
+    values: int = 0
+    characters: int = 0
+    depth: int = 0
+
+
 class _Loader(yaml.SafeLoader):
-    """The safe loader, except that it reads 1e-3 as a number, as JSON and YAML 1.2 do."""
+    """The safe loader, except that it has limits, and reads 1e-3 as a number, as JSON and YAML 1.2 do."""
+
+    def __init__(self, text: str, path: Path) -> None:
+        super().__init__(text)
+        self._path, self._level, self._values, self._characters = path, 0, 0, 0
+        self._extents: dict[yaml.Node, _Extent] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Compose a node, counting an alias as all that it stands for."""
+        place = f"{self._path}, line {self.peek_event().start_mark.line + 1}"
+        is_alias, values, characters = self.check_event(yaml.AliasEvent), self._values, self._characters
+        if self._level > DEEPEST:
+            raise too_deep(place)
+        self._level += 1
+        node: Any = super().compose_node(parent, index)
+        self._level -= 1
+        if is_alias and node not in self._extents:
+            raise InputError(f"{place}: an alias stands for a value that holds it. Write the value out.")
+        if not is_alias:
+            text = node.value if isinstance(node, yaml.ScalarNode) else ""
+            if len(text) > _LONGEST_NUMBER and node.tag.endswith((":int", ":float")):
+                raise InputError(f"{place}: has a number of over {_LONGEST_NUMBER:,} digits. Put it in quotes.")
+            inner = self._values - values, self._characters - characters
+            self._extents[node] = _Extent(inner[0] + 1, inner[1] + len(text), self._depth_of(node))
+        extent = self._extents[node]
+        self._values, self._characters = values + extent.values, characters + extent.characters
+        if self._level + extent.depth > DEEPEST:
+            raise too_deep(place)
+        if self._values > _MOST_VALUES or self._characters > LARGEST_SETTINGS:
+            raise InputError(f"{place}: over {_MOST_VALUES:,} values or 1 MiB, aliases included. Shorten the file.")
+        return node
+
+    def _depth_of(self, node: yaml.Node) -> int:
+        if isinstance(node, yaml.ScalarNode):
+            return 0
+        children = itertools.chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+        return 1 + max((self._extents[child].depth for child in children), default=0)
 
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, "-+.0123456789")
@@ -40,11 +87,10 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, "-+.01234567
 
 def read_settings(path: Path, sections: Collection[str] = ()) -> dict[str, Setting]:
     """Return the file's top-level settings by name. Those under one of `sections` are named `section.key`."""
-    if path.is_file() and path.stat().st_size > _MAX_BYTES:
-        raise InputError(f"{path}: over 1 MiB, so not a file of settings. Was it meant for --data?")
+    check_file(path, LARGEST_SETTINGS, "a file of settings", advice="Was it meant for --data?")
     text = repair_yaml(read_settings_text(path))
     try:
-        loader = _Loader(text)
+        loader = _Loader(text, path)
         root = loader.get_single_node()
         if not isinstance(root, yaml.MappingNode):
             raise InputError(f"{path}: not a mapping of settings. Write one `name: value` on each line.")

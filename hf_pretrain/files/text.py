@@ -64,7 +64,7 @@ def open_text(path: Path, encoding: str | None = None, *, span: range | None = N
     """
     try:
         encoding = _choose_encoding(read_head(path), "utf-8" if encoding is None else encoding)
-        stream = _open_bytes(path) if span is None else _open_span(path, span)
+        stream = open_unpacked(path) if span is None else _open_span(path, span)
         with io.TextIOWrapper(stream, encoding, errors="hf_pretrain.mark") as text:
             yield text
     except OSError as error:
@@ -75,7 +75,7 @@ def open_text(path: Path, encoding: str | None = None, *, span: range | None = N
 
 def read_head(path: Path) -> bytes:
     """Return the first few thousand bytes, unpacked, or none if they cannot be read. `open_text` reports that."""
-    with contextlib.suppress(OSError), _open_bytes(path) as file:
+    with contextlib.suppress(OSError), open_unpacked(path) as file:
         return file.read(_HEAD_BYTES)
     return b""
 
@@ -117,7 +117,7 @@ class _UnheldFile(io.RawIOBase):
         return count
 
 
-def _open_bytes(path: Path) -> BinaryIO:
+def open_unpacked(path: Path) -> BinaryIO:
     """Open a file for reading bytes, unpacking it if it is compressed."""
     with path.open("rb") as file:
         magic = file.read(4)

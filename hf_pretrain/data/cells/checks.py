@@ -18,6 +18,7 @@ from transformers import PreTrainedConfig
 
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary, is_pickle, read_pickle
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.files.limits import MIB
 
 _MOST_TOKENS_READ = 2**27
 _CELLS_AT_ONCE = 2048
@@ -94,7 +95,7 @@ def sample_cells(dataset: Any, lengths: np.ndarray) -> Iterator[CellSample]:
 def check_lengths_file(file: str | os.PathLike[str], lengths: np.ndarray) -> None:
     """Give a notice if a pickled list differs from `lengths`. The original trainer grouped cells by that list."""
     path = Path(file).expanduser()
-    is_pickle(path)  # Raises for a file that is unreadable, too large or a Git LFS pointer.
+    is_pickle(path, largest=256 * MIB)  # Raises for a file that is unreadable, too large or a Git LFS pointer.
     advice = "Leave example_lengths_file out: it is not needed."
     listed = read_pickle(path, "a pickled list of lengths", advice, lambda data: np.fromiter(data, np.int64))
     if len(listed) != len(lengths):
@@ -195,6 +196,17 @@ def check_ids(ids: Any, size: int, name: str) -> None:
             f"There is a token id {lowest if lowest < 0 else highest} in {name}, "
             f"but the token dictionary has {size:,} tokens. {_ADVICE}"
         )
+
+
+def check_batch_ids(batch: Any, size: int) -> None:
+    """Run `check_ids` on a batch, and name the dataset's row if the batch knows it."""
+    ids = batch["input_ids"]
+    try:
+        check_ids(ids, size, "a batch")
+    except InputError:
+        for row, number in zip(ids, getattr(batch, "row_numbers", ()), strict=False):
+            check_ids(row, size, f"a batch, from cell {number + 1:,} of the dataset")
+        raise
 
 
 def check_positions(batch: Any, config: PreTrainedConfig, name: str) -> None:

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from hf_pretrain.data.cells.report import progress_bar
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.files.limits import MOST_GENES
 
 MAIN_LAYER = "X"
 _USUAL_COUNT_LAYERS = {"counts", "count", "raw", "raw_counts", "counts_raw", "rawcounts", "umi", "umis", "umi_counts"}
@@ -154,6 +155,9 @@ class CompressedMatrix:
     def blocks(self, scratch: Path) -> Iterator[Block]:
         if len(self.arrays["indptr"]) != self.shape[0 if self.by_cell else 1] + 1:
             raise ValueError("the sparse matrix's pointers do not fit its shape")
+        stored = len(self.arrays["data"])
+        if self.arrays["indptr"][-1] > stored or stored > max(self.shape[0] * self.shape[1], BLOCK_ENTRIES):
+            raise ValueError("the sparse matrix's number of values does not fit its pointers and its shape")
         if self.by_cell:
             return self._cell_by_cell()
         return regroup(self._gene_by_gene(), range(self.shape[0]), len(self.arrays["data"]), scratch)
@@ -164,6 +168,8 @@ class CompressedMatrix:
         start = 0
         while start < self.shape[0]:
             pointers = indptr[start : start + _POINTERS_AT_ONCE + 1].astype(np.int64)
+            if pointers.min() < 0 or pointers.max() > len(data) or np.diff(pointers).max() > 4 * MOST_GENES:
+                raise ValueError("the sparse matrix's pointers do not fit its values")
             size = max(1, int(np.searchsorted(pointers, pointers[0] + BLOCK_ENTRIES, side="right")) - 1)
             span = slice(pointers[0], pointers[size])
             cells = np.repeat(np.arange(start, start + size), np.diff(pointers[: size + 1]))

@@ -9,6 +9,7 @@ from hf_pretrain.data.cells.vocabulary import DictionarySource, is_pickle, read_
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.files.count_options import CountOptions
 from hf_pretrain.files.guesswork import read_gene_table
+from hf_pretrain.files.limits import LARGEST_DICTIONARY, MOST_GENES, check_file
 
 # An Ensembl id. It may follow Cell Ranger's genome prefix, and be followed by a version, GENCODE's suffix for a copy on
 # the Y chromosome, and anndata's suffix for a repeated name.
@@ -174,6 +175,7 @@ def _read_names(source: DictionarySource | None, argument: str, known: Collectio
         dictionary, place = read_dictionary(source, argument)
         rows = [list(pair) for pair in dictionary.items() if all(isinstance(text, str) for text in pair)]
     else:
+        check_file(path, LARGEST_DICTIONARY, "a table of genes", most_lines=MOST_GENES)
         rows, place = [row for row in read_gene_table(path) if len(row) > 1], str(path)
     if not rows:
         raise InputError(f"{place}: holds no pairs of a name and a gene id. Give a dictionary, or a table of the two.")

@@ -4,8 +4,10 @@ They are read with h5py: even in backed mode anndata loads every layer and the w
 """
 
 import contextlib
+import functools
 import html
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +17,13 @@ import pyarrow as pa
 from hf_pretrain.data.cells import count_file
 from hf_pretrain.data.cells.count_file import MAIN_LAYER, Column, CompressedMatrix, CountFile, DenseMatrix, Layer
 from hf_pretrain.errors import InputError
+from hf_pretrain.files.limits import MOST_GENES
 
 _LOOM_CELL_NAMES = ("CellID", "obs_names", "cell_name", "cell_id", "barcode", "Barcode", "index")
 _LOOM_GENE_NAMES = ("Gene", "var_names")
+_MOST_CELLS = 2**32 - 1
 
-_Contents = tuple[dict[str, Layer], Column, dict[str, Column]]
+_Contents = tuple[dict[str, Layer], Column, Mapping[str, Column]]
 """A file's layers, cell names and cell attributes."""
 
 
@@ -42,7 +46,18 @@ def open_hdf5(path: Path, layer: str | None, fractional_counts: bool) -> Iterato
             matrix, gene_labels = count_file.choose_layer(path, layers, layer, fractional_counts)
             if {len(labels) for labels in gene_labels.values()} != {matrix.shape[1]}:
                 raise InputError(f"{path}: does not name each of its {matrix.shape[1]:,} genes. Export it again.")
+            _check_cells(path, matrix.shape[0], names, attributes)
         yield CountFile(path, matrix, gene_labels, names, attributes)
+
+
+def _check_cells(path: Path, cells: int, names: Column, attributes: Mapping[str, Column]) -> None:
+    """Refuse a matrix whose number of cells contradicts their names or attributes. A shape costs a file nothing."""
+    columns = {"names": names} | {f"values of {name}": column for name, column in attributes.items()}
+    for what, column in columns.items():
+        if isinstance(column, _Stored) and len(column) != cells:
+            raise InputError(f"{path}: its matrix has {cells:,} cells, but {len(column):,} {what}. Export it again.")
+    if cells > _MOST_CELLS:
+        raise InputError(f"{path}: declares {cells:,} cells, over {_MOST_CELLS:,}. Export it again.")
 
 
 def _read_h5ad(file: Any) -> _Contents:
@@ -67,29 +82,29 @@ def _h5ad_matrix(node: Any) -> count_file.Matrix:
     return CompressedMatrix(node, (int(cells), int(genes)), by_cell=layout.startswith("csr"))
 
 
-def _data_frame(node: Any) -> dict[str, Column]:
+def _data_frame(node: Any) -> dict[str, "_Stored"]:
     """Return readers for the columns of `obs` or `var`, with the index first."""
     if not _is_group(node):  # Before anndata 0.7: one array of records, with its categories in uns.
         uns = node.file.get("uns", {})
-        return {name: _column(node.fields(name), uns.get(f"{name}_categories")) for name in node.dtype.names}
+        return {name: _Stored(node.fields(name), uns.get(f"{name}_categories")) for name in node.dtype.names}
     columns = {}
     for name in map(_text, [node.attrs["_index"], *np.atleast_1d(node.attrs.get("column-order", ()))]):
         stored = node[name]
         if not _is_group(stored):  # In anndata 0.7 an attribute points to the categories.
             categories = stored.attrs.get("categories")
-            columns[name] = _column(stored, None if categories is None else node.file[categories])
+            columns[name] = _Stored(stored, None if categories is None else node.file[categories])
         elif "codes" in stored:
-            columns[name] = _column(stored["codes"], stored["categories"])
+            columns[name] = _Stored(stored["codes"], stored["categories"])
         elif "mask" in stored:
-            columns[name] = _column(stored["values"], missing=stored["mask"])
+            columns[name] = _Stored(stored["values"], missing=stored["mask"])
     return columns
 
 
 def _read_loom(file: Any) -> _Contents:
     """Read the structure of a loom file, whose rows are genes. Cells without names are numbered."""
 
-    def columns(group: Any) -> dict[str, Column]:
-        return {name: _unescaped(_column(node)) for name, node in group.items() if getattr(node, "ndim", 0) == 1}
+    def columns(group: Any) -> dict[str, _Stored]:
+        return {name: _Stored(node, escaped=True) for name, node in group.items() if getattr(node, "ndim", 0) == 1}
 
     cells, genes = columns(file["col_attrs"]), _labels(columns(file["row_attrs"]))
     genes = {name: genes[name] for name in _LOOM_GENE_NAMES if name in genes} | genes
@@ -98,16 +113,6 @@ def _read_loom(file: Any) -> _Contents:
     numbers = range(file["matrix"].shape[1])
     names = [cells[name] for name in _LOOM_CELL_NAMES if name in cells]
     return layers, names[0] if names else lambda rows: pa.array(numbers[rows]), cells
-
-
-def _unescaped(column: Column) -> Column:
-    """Wrap a loom column to decode the XML entities in which it stores non-ASCII characters."""
-
-    def read(rows: slice) -> pa.Array:
-        values = column(rows)
-        return pa.array(map(html.unescape, values.to_pylist()), pa.string()) if values.type == pa.string() else values
-
-    return read
 
 
 def _read_10x(file: Any, path: Path, genome: str | None) -> _Contents:
@@ -120,32 +125,45 @@ def _read_10x(file: Any, path: Path, genome: str | None) -> _Contents:
     name = genome if genome is not None and genome in groups else MAIN_LAYER
     group = groups.get(name, next(iter(groups.values())))
     table = group.get("features", group)
-    genes = {key: _column(table[key]) for key in ("id", "name", "feature_type", "genes", "gene_names") if key in table}
+    genes = {key: _Stored(table[key]) for key in ("id", "name", "feature_type", "genes", "gene_names") if key in table}
     gene_count, cell_count = map(int, group["shape"][:])
     matrix = CompressedMatrix(group, (cell_count, gene_count), by_cell=True)
-    return {name: Layer(matrix, _labels(genes))}, _column(group["barcodes"]), {}
+    return {name: Layer(matrix, _labels(genes))}, _Stored(group["barcodes"]), {}
 
 
-def _column(values: Any, categories: Any = None, missing: Any = None) -> Column:
-    """Return a reader for a stored column.
+@dataclass
+class _Stored:
+    """A `Column` in an HDF5 file. Its length is known without reading it.
 
     Args:
         categories: If given, `values` are indices into these, and -1 marks a missing value.
         missing: A boolean dataset that marks the missing values.
+        escaped: Decode the XML entities in which loom stores non-ASCII characters.
     """
-    decoded: pa.Array | None = None
 
-    def read(rows: slice) -> pa.Array:
-        nonlocal decoded
-        if categories is None:
-            return _arrow(values[rows], None if missing is None else missing[rows])
-        if decoded is None:
-            stored = categories["values"] if _is_group(categories) else categories
-            decoded = _arrow(np.atleast_1d(stored[()]))
-        codes = values[rows]
-        return decoded.take(pa.array(codes, mask=codes < 0))
+    values: Any
+    categories: Any = None
+    missing: Any = None
+    escaped: bool = False
 
-    return read
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __call__(self, rows: slice) -> pa.Array:
+        if self.categories is not None:
+            codes = self.values[rows]
+            return self._decoded.take(pa.array(codes, mask=codes < 0))
+        values = _arrow(self.values[rows], None if self.missing is None else self.missing[rows])
+        if self.escaped and values.type == pa.string():
+            return pa.array(map(html.unescape, values.to_pylist()), pa.string())
+        return values
+
+    @functools.cached_property
+    def _decoded(self) -> pa.Array:
+        stored = self.categories["values"] if _is_group(self.categories) else self.categories
+        if stored.size > max(len(self), MOST_GENES):
+            raise ValueError(f"a column of {len(self):,} values declares {stored.size:,} categories")
+        return _arrow(np.atleast_1d(stored[()]))
 
 
 def _arrow(values: np.ndarray, missing: np.ndarray | None = None) -> pa.Array:
@@ -155,8 +173,10 @@ def _arrow(values: np.ndarray, missing: np.ndarray | None = None) -> pa.Array:
     return pa.array([_text(value) for value in values], pa.string(), mask=missing)
 
 
-def _labels(columns: Mapping[str, Column]) -> dict[str, list[str]]:
+def _labels(columns: Mapping[str, _Stored]) -> dict[str, list[str]]:
     """Read the text columns in full, with "" for a missing value."""
+    if (count := max(map(len, columns.values()), default=0)) > MOST_GENES:
+        raise ValueError(f"it declares {count:,} genes, over {MOST_GENES:,}")
     arrays = {name: column(slice(None)) for name, column in columns.items()}
     return {name: array.fill_null("").to_pylist() for name, array in arrays.items() if array.type == pa.string()}
 

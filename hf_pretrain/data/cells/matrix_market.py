@@ -1,6 +1,7 @@
 """Opens a 10x .mtx file together with the lists of genes and barcodes in its folder."""
 
 import contextlib
+import functools
 import itertools
 import re
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from hf_pretrain.data.cells import count_file
 from hf_pretrain.data.cells.count_file import MAIN_LAYER, Block, CountFile, Layer, as_entries, choose_layer, reading
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.guesswork import guess_encoding, read_gene_table
+from hf_pretrain.files.limits import LARGEST_DICTIONARY, MIB, MOST_GENES, check_file
 from hf_pretrain.files.text import open_text
 
 # A list of genes or barcodes. The groups are its prefix, kind and suffix, and a matrix's are its prefix and suffix.
@@ -23,6 +25,8 @@ _MATRIX = re.compile(r"(.*?)[._-]?(?:(?:matrix|counts?)(?!.*matrix)(.*))?\.mtx(?
 _BANNER = re.compile(
     r"%%MatrixMarket\s+matrix\s+coordinate\s+((unsigned-)?integer|real|double)\s+general", re.IGNORECASE
 )
+_LONGEST_ENTRY = 1024
+_LARGEST_BARCODES = 1024 * MIB
 _LINE = np.dtype([("row", np.int64), ("column", np.int64), ("count", np.float64)])
 
 
@@ -48,7 +52,8 @@ class _TextMatrix:
         found = 0
         with open_text(self.path, guess_encoding(self.path)) as file:
             _read_header(file, self.path)
-            while lines := list(itertools.islice(itertools.filterfalse(str.isspace, file), size)):
+            entries = itertools.filterfalse(str.isspace, iter(functools.partial(file.readline, _LONGEST_ENTRY), ""))
+            while lines := list(itertools.islice(entries, size)):
                 try:
                     table = np.loadtxt(lines, _LINE, comments="%", ndmin=1)
                 except ValueError as error:
@@ -67,8 +72,12 @@ def open_matrix_market(path: Path, layer: str | None, fractional_counts: bool) -
     """Open a .mtx file. The lengths of its two lists show whether its rows are genes or cells."""
     with open_text(path, guess_encoding(path)) as file:
         rows, columns, entries = _read_header(file, path)
-    genes = list(read_gene_table(_companion(path, "features", "genes")))
-    barcodes = _read_barcodes(_companion(path, "barcodes"))
+    genes_file, barcodes_file = _companion(path, "features", "genes"), _companion(path, "barcodes")
+    check_file(genes_file, LARGEST_DICTIONARY, "a list of genes", most_lines=MOST_GENES)
+    # The margin is for blank lines and comments. A list that is just too long gets a better message below.
+    most_barcodes = 4 * max(rows, columns) + MIB
+    check_file(barcodes_file, _LARGEST_BARCODES, f"the barcodes of {path.name}", most_lines=most_barcodes)
+    genes, barcodes = list(read_gene_table(genes_file)), _read_barcodes(barcodes_file)
     # Each layout is (whether the rows are cells, (genes, cells)).
     layouts = [(False, (rows, columns)), (True, (columns, rows))]
     # Try an orientation that fits exactly first. Otherwise a list may have one extra line, which is its heading.

@@ -30,6 +30,11 @@ Collate = Callable[[Sequence[Any], Sequence[Seed]], Mapping[str, Any]]
 """A collator that also takes a seed for each cell."""
 
 
+class CellBatch(Batch):
+    row_numbers: Sequence[int] = ()
+    """The dataset's row, from 0, in each of the batch's first rows. Empty if a collator has joined or split cells."""
+
+
 class CellRows(Rows):
     """Batches with one cell in each row, using every cell once an epoch.
 
@@ -52,9 +57,12 @@ class CellRows(Rows):
         real = [position for position in positions if position < len(self)]
         # The model needs some input even if every position is past the end, so that gets a cell without its labels.
         taken = real or [len(self) - 1]
-        examples = [self.dataset[self._index(epoch, position)] for position in taken]
+        indices = [self._index(epoch, position) for position in taken]
+        examples = [self.dataset[index] for index in indices]
         seeds = [(0, 0, position) if self.seed is None else (self.seed, epoch, position) for position in taken]
-        batch = Batch(self.collate(examples, seeds))
+        batch = CellBatch(self.collate(examples, seeds))
+        if len(batch["input_ids"]) == len(taken):
+            batch.row_numbers = indices
 
         mask = batch.get("attention_mask")
         if not real:

@@ -63,7 +63,7 @@ def open_tokenized(folder: Path, vocabulary: GeneVocabulary | None, is_explicit:
     try:
         dataset = Dataset.load_from_disk(str(folder)).with_format(None)
         digest = json.loads((folder / "state.json").read_bytes())["_fingerprint"]
-    except (OSError, ValueError, KeyError, IndexError) as error:
+    except (OSError, ValueError, KeyError, IndexError, RecursionError) as error:
         raise InputError(f"{folder}: cannot be read as a dataset ({error}). Copy or tokenize it again.") from error
     if not len(dataset):
         raise InputError(f"{folder}: holds no cells.")

@@ -14,7 +14,7 @@ import pickle
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
@@ -22,14 +22,15 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase, PreTrainedTo
 
 from hf_pretrain.errors import InputError
 from hf_pretrain.files.guesswork import guess_gene_file_encoding
+from hf_pretrain.files.limits import LARGEST_DICTIONARY, check_file, check_nesting, parse_json
 from hf_pretrain.files.text import read_chunks
 
 PAD, MASK, CLS, EOS = "<pad>", "<mask>", "<cls>", "<eos>"
 MEDIANS_FILE = "gene_medians.json"
 _SPECIAL_TOKENS = {"pad_token": PAD, "mask_token": MASK, "cls_token": CLS, "eos_token": EOS}
 _FORMAT_VERSION = 1
-_LARGEST_FILE = 1 << 28
 _PICKLE_START = b"\x80"
+_HASHABLE_CONTAINERS = (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3, pickle.FROZENSET)
 _LFS_POINTER_START = b"version https://git-lfs"
 
 DictionarySource = Mapping[Any, Any] | str | os.PathLike[str]
@@ -196,13 +197,17 @@ def read_dictionary(source: DictionarySource, argument: str) -> tuple[Mapping[An
         raise InputError(f"{argument}: a {type(source).__name__}. Give a dict, or the path of a pickle or JSON file.")
     path = Path(source).expanduser()
     advice = "Copy it again, or save it as JSON."
-    dictionary = read_pickle(path, "a pickle of a plain dictionary", advice) if is_pickle(path) else _read_json(path)
+    if is_pickle(path):
+        dictionary = read_pickle(path, "a pickle of a plain dictionary", advice, unpickler=_FlatUnpickler)
+        check_nesting(dictionary, path)
+    else:
+        dictionary = _read_json(path)
     if not isinstance(dictionary, dict):
         raise InputError(f"{path}: holds a {type(dictionary).__name__}, but {argument} must be a dictionary.")
     return dictionary, str(path)
 
 
-def is_pickle(path: Path) -> bool:
+def is_pickle(path: Path, largest: int = LARGEST_DICTIONARY) -> bool:
     """Whether a file is a pickle, by its first byte or its suffix. Raises if it cannot hold a dictionary at all."""
     try:
         with path.open("rb") as file:
@@ -211,16 +216,17 @@ def is_pickle(path: Path) -> bool:
         raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
     if head == _LFS_POINTER_START:
         raise InputError(f"{path}: a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
-    if path.stat().st_size > _LARGEST_FILE:
-        raise InputError(f"{path}: over 256 MiB, so not a dictionary of genes. Check the path.")
+    check_file(path, largest, "a dictionary of genes")
     return head.startswith(_PICKLE_START) or path.suffix.lower() in (".pkl", ".pickle")
 
 
-def read_pickle(path: Path, expected: str, advice: str, convert: Callable[[Any], Any] = lambda data: data) -> Any:
+def read_pickle(
+    path: Path, expected: str, advice: str, convert: Callable[[Any], Any] = lambda data: data, unpickler: Any = None
+) -> Any:
     """Load a pickle of plain data and `convert` it. If either fails, the error says that it is not `expected`."""
     with path.open("rb") as file:
         try:
-            return convert(DataUnpickler(file).load())
+            return convert((unpickler or DataUnpickler)(file).load())
         except Exception as error:  # A damaged pickle can raise nearly anything.
             raise InputError(f"{path}: not {expected}: {error}. {advice}") from None
 
@@ -302,8 +308,34 @@ class DataUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it would call {module}.{name}, and only strings and numbers are loaded")
 
 
+def _refusing_nested(load: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Wrap the loader of an opcode that builds a tuple or a frozen set."""
+
+    def load_flat(unpickler: Any) -> None:
+        load(unpickler)
+        if any(isinstance(item, tuple | frozenset) for item in unpickler.stack[-1]):
+            raise pickle.UnpicklingError("it holds a numpy object or nested tuples, which are not loaded")
+
+    return load_flat
+
+
+class _FlatUnpickler(pickle._Unpickler):
+    """`DataUnpickler` in Python, whose opcodes can be restricted.
+
+    Hashing a key of nested tuples can overflow the C stack, or take forever if they are shared. The C unpickler also
+    allocates its memo up to whatever index the file names.
+    """
+
+    find_class = DataUnpickler.find_class
+    dispatch: ClassVar[Any] = {
+        code: _refusing_nested(load) if bytes([code]) in _HASHABLE_CONTAINERS else load
+        for code, load in pickle._Unpickler.dispatch.items()
+        if bytes([code]) != pickle.BYTEARRAY8  # It allocates before it reads.
+    }
+
+
 def _read_json(path: Path) -> Any:
     try:
-        return json.loads("".join(read_chunks(path, guess_gene_file_encoding(path))))
+        return parse_json("".join(read_chunks(path, guess_gene_file_encoding(path))), path)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: neither a pickle nor valid JSON: {error.msg}.") from None

@@ -13,18 +13,21 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from hf_pretrain.data.text.columns import TOKEN_COLUMNS
+from hf_pretrain.data.text.json_arrays import array_items
 from hf_pretrain.data.text.records import BrokenRecord, DamagedFile, Record, without_nested_nulls
 from hf_pretrain.data.text.spans import has_plain_lines, row_groups, whole_lines
 from hf_pretrain.data.text.tables import table_records
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.finding import data_suffix
 from hf_pretrain.files.guesswork import guess_encoding
+from hf_pretrain.files.limits import DEEPEST, check_nesting, parse_json, too_deep
 from hf_pretrain.files.text import DAMAGED_ARCHIVE, find_fault, open_text, open_unheld
 
 LONGEST_DOCUMENT = 2**25
-_LARGEST_JSON_ARRAY = 2**29
+_LARGEST_ROW = 2**27
 _TOO_LONG = f"a document of over {LONGEST_DOCUMENT:,} characters. Split it into several."
 _ROWS_AT_ONCE = 256
+_BYTES_AT_ONCE = 2**25
 _SAMPLED_CHARACTERS = 1 << 13
 _CONTROL_CHARACTER = re.compile("[\\x00-\\x08\\x0e-\\x1a]")
 
@@ -58,7 +61,7 @@ def read_entries(path: Path, encoding: str | None, whole_file: bool) -> Entries:
     if suffix not in (".txt", ".jsonl", ".ndjson"):
         suffix = _guess_suffix(path, encoding, suffix)
     if suffix == ".json":
-        return Entries(_json_array(path, encoding), as_record, "item")
+        return Entries(array_items(path, encoding, LONGEST_DOCUMENT), _decode_item, "item")
     if suffix != ".txt":
         return _line_entries(path, encoding, _decode_json)
     if whole_file:
@@ -164,19 +167,12 @@ def _decode_file(text: str) -> str | None:
     return text.strip("\n") if _decode_document(text) else None
 
 
-def _json_array(path: Path, encoding: str | None) -> Iterator[Any]:
-    """Yield the items of a file that holds one JSON array."""
-    with open_text(path, encoding) as file:
-        text = file.read(_LARGEST_JSON_ARRAY + 1)
-    if len(text) > _LARGEST_JSON_ARRAY:
-        raise InputError(f"{path}: a JSON array of over {_LARGEST_JSON_ARRAY:,} characters. Save it as JSON lines.")
+def _decode_item(value: Any) -> Record:
     try:
-        _decode_document(text)
-        yield from json.loads(text, strict=False)
-    except BrokenRecord as fault:
-        raise InputError(f"{path}, {fault}") from None
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not JSON ({error.msg}). Fix the file.") from None
+        check_nesting(value, "the record")
+    except InputError as error:
+        raise BrokenRecord(str(error)) from None
+    return as_record(value)
 
 
 def _checked(line: str) -> str:
@@ -193,12 +189,12 @@ def _decode_json(line: str) -> Record | None:
     if line == "[":
         raise BrokenRecord("the start of a JSON array. Call the file .json, or put one complete object on each line.")
     try:
-        return as_record(json.loads(line, strict=False))
+        return as_record(parse_json(line, "the record", strict=False))
     except json.JSONDecodeError as error:
         fault = f"not JSON ({error.msg}, column {error.colno})"
         raise BrokenRecord(f"{fault}. Put one complete object on each line.") from None
-    except RecursionError:
-        raise BrokenRecord("nested too deeply to be a document.") from None
+    except InputError as error:
+        raise BrokenRecord(str(error)) from None
 
 
 def _table_rows(path: Path, suffix: str, span: range | None = None) -> Iterator[Any]:
@@ -211,13 +207,37 @@ def _table_rows(path: Path, suffix: str, span: range | None = None) -> Iterator[
             if suffix == ".parquet":
                 table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
                 groups = None if span is None else row_groups(table.metadata, file.size(), span)
-                batches = table.iter_batches(_ROWS_AT_ONCE, groups, use_threads=False) if groups != [] else []
+                _check_depth(table.schema_arrow, path)
+                rows = _rows_at_once(table.metadata, path)
+                batches = table.iter_batches(rows, groups, use_threads=False) if groups != [] else []
             else:
                 batches = pa.ipc.open_stream(file)
+                _check_depth(batches.schema, path)
             for batch in batches:
                 yield from zip(itertools.repeat(batch), range(len(batch)))
     except (OSError, pa.ArrowException) as error:
         yield DamagedFile(f"the file is cut short, or is not {suffix[1:].title()} ({error}). Copy it again.")
+
+
+def _rows_at_once(metadata: Any, path: Path) -> int:
+    """Return how many of a Parquet file's rows to unpack together. Refuse a row group of rows that are too large."""
+    largest = 1
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        columns = map(group.column, range(group.num_columns))
+        # Encoding can store a run of values in a few bytes, so they are counted too.
+        size = sum(max(column.total_uncompressed_size, 4 * column.num_values) for column in columns)
+        largest = max(largest, size // max(group.num_rows, 1))
+    if largest > _LARGEST_ROW:
+        raise InputError(f"{path}: has rows of over {_LARGEST_ROW >> 20} MiB unpacked. Split its documents.")
+    return min(max(_BYTES_AT_ONCE // largest, 1), _ROWS_AT_ONCE)
+
+
+def _check_depth(schema: Any, path: Path) -> None:
+    level = schema.types
+    for _ in range(DEEPEST):
+        if not (level := [kind.field(index).type for kind in level for index in range(kind.num_fields)]):
+            return
+    raise too_deep(path)
 
 
 def _decode_row(item: tuple[Any, int]) -> Record:
