@@ -15,6 +15,7 @@ from hf_pretrain.data.text.shards import Shard, find_shards
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.files.finding import PathLike, as_list, data_suffix
 from hf_pretrain.files.guesswork import find_records
+from hf_pretrain.files.limits import MIB, check_file
 from hf_pretrain.files.text import find_fault
 
 Prompt = dict[str, Any]
@@ -80,6 +81,7 @@ def _entries(shard: Shard, field: str | None, encoding: str | None) -> _Items:
     if not isinstance(shard.origin, Path):
         return enumerate(shard.origin, 1), dict, "row"
     if data_suffix(shard.origin) in (".csv", ".tsv"):
+        check_file(shard.origin, 256 * MIB, "a table of prompts", advice="Save them as JSON lines.")
         records = find_records(shard.origin, encoding, functools.partial(_is_header, field=field))
         if records is None:
             raise InputError(

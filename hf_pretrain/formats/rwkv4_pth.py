@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.files.limits import LARGEST_DICTIONARY, check_file, parse_json
 from hf_pretrain.formats.families import ModelAndTokenizer
 from hf_pretrain.formats.reading import require_fit
 from hf_pretrain.models.configuration_rwkv4 import Rwkv4Config
@@ -172,9 +173,10 @@ def stand_ins_for(tokenizer: CharTokenizer) -> list[list[int]]:
 
 def read_vocab(path: Path) -> CharTokenizer:
     """Read an original `vocab.json` as a tokenizer with the same ids."""
+    check_file(path, LARGEST_DICTIONARY, "a vocabulary")
     try:
         # Given bytes, json tells UTF-8, UTF-16 and UTF-32 apart, with or without a BOM. Pairs keep repeated ids.
-        entries = json.loads(path.read_bytes(), object_pairs_hook=tuple)
+        entries = parse_json(path.read_bytes(), path, object_pairs_hook=tuple)
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). {_VOCAB_CURE}") from error
     except UnicodeDecodeError as error:

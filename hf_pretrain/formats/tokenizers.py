@@ -1,12 +1,12 @@
 """Loads a tokenizer from a folder, the Hub or a bare file."""
 
-import json
 import os
 from pathlib import Path
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBackend
 
 from hf_pretrain.errors import InputError
+from hf_pretrain.files.writing import read_json_object
 from hf_pretrain.formats.families import FAMILIES, STOCK, ModelFamily
 from hf_pretrain.formats.reading import explained, is_hub_name
 from hf_pretrain.formats.sentencepiece_file import require_whole
@@ -68,4 +68,4 @@ def _read_folder(folder: Path) -> PreTrainedTokenizerBase:
 def _family_in(folder: Path) -> ModelFamily:
     """Return the family that the folder's config.json names, or `STOCK`."""
     config = folder / "config.json"
-    return FAMILIES.get(json.loads(config.read_bytes()).get("model_type"), STOCK) if config.is_file() else STOCK
+    return FAMILIES.get(read_json_object(config).get("model_type"), STOCK) if config.is_file() else STOCK

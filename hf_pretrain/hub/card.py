@@ -182,7 +182,7 @@ def _parsed(card: bytes) -> ModelCard | None:
     text = _decoded(card)
     try:
         return ModelCard(text if text.lstrip().startswith("---") else f"---\n{{}}\n---\n{text}")
-    except (ValueError, TypeError, yaml.YAMLError):
+    except (ValueError, TypeError, RecursionError, yaml.YAMLError):
         return None
 
 

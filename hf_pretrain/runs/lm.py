@@ -18,6 +18,7 @@ from transformers import (
 from transformers.hf_argparser import HfArg
 
 from hf_pretrain.errors import InputError, check_range, notify_once
+from hf_pretrain.files.limits import parse_json
 from hf_pretrain.formats.config_fields import build_config, own_name, value_of, with_overrides
 from hf_pretrain.formats.decoder_config import read_decoder_fields
 from hf_pretrain.formats.loading import tokenizer_beside
@@ -148,8 +149,8 @@ def _overrides_in(options: LMOptions) -> dict[str, Any]:
         if not (name and equals):
             raise InputError(f"config_overrides: {assignment} must be FIELD=VALUE, such as rope_theta=1e6.")
         try:
-            overrides[name] = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-        except ValueError:
+            overrides[name] = parse_json({"True": "true", "False": "false", "None": "null"}.get(text, text), name)
+        except json.JSONDecodeError:
             overrides[name] = text
         if name in (*_SIZES, "vocab_size", "max_position_embeddings"):
             check_range(name, overrides[name], int, above=0)

@@ -20,6 +20,7 @@ from hf_pretrain.distributed.processes import first_process_first
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.checkpoints import Manifest
+from hf_pretrain.files.limits import LARGEST_SETTINGS, check_file
 from hf_pretrain.files.reading_options import ReadingOptions
 from hf_pretrain.files.text import read_chunks
 from hf_pretrain.formats.sentencepiece_training import train_sentencepiece
@@ -216,11 +217,12 @@ def with_template(tokenizer: PreTrainedTokenizerBase, path: Path) -> PreTrainedT
     """Return a copy of the tokenizer with the chat template in this file. The template is saved with the model."""
     if not path.is_file():
         raise InputError(f"{path}: no such file. Give --chat_template a Jinja file.")
+    check_file(path, LARGEST_SETTINGS, "a chat template")
     tokenizer = copy.copy(tokenizer)
     tokenizer.chat_template = "".join(read_chunks(path, "utf-8-sig"))
     try:
         text = tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
-    except (TemplateError, TypeError, ValueError) as error:
+    except (TemplateError, TypeError, ValueError, RecursionError, SyntaxError) as error:
         raise InputError(f"{path}: not a chat template that works ({error}).") from None
     if "Hello" not in text:
         raise InputError(f"{path}: not a chat template, since it does not write the user's message.")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hf_pretrain.data.text.records import BrokenRecord, Record, items_in, text_in
+from hf_pretrain.files.limits import parse_json
 
 Message = dict[str, Any]
 
@@ -43,8 +44,8 @@ def _json(value: Any) -> str:
 def _parsed(value: Any) -> Any:
     """Return what a string of JSON stands for, and any other value as it is."""
     if isinstance(value, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
+        with contextlib.suppress(ValueError):
+            return parse_json(value, "a tool")
     return value
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.files.limits import parse_json
 from hf_pretrain.files.settings import Setting, read_settings
 from hf_pretrain.trainers.rl.ppo.config import SAMPLING_OPTIONS
 
@@ -95,7 +96,7 @@ def read_trlx_keys(argument: str) -> Keys:
     """Read `argument`, which is JSON text or a YAML or JSON file, and flatten it to dotted keys."""
     if argument.lstrip().startswith("{"):
         try:
-            pairs = json.loads(argument, object_pairs_hook=_without_repeats)
+            pairs = parse_json(argument, "The overrides", object_pairs_hook=_without_repeats)
         except json.JSONDecodeError as error:
             example = """'{"method.init_kl_coef": 0.1}'"""
             problem = f"column {error.colno}: not JSON ({error.msg})"

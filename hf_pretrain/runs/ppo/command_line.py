@@ -11,6 +11,7 @@ from transformers import TrainingArguments
 
 from hf_pretrain.distributed.launching import settle_tensor_parallel_size, tensor_parallel_layer
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.files.limits import parse_json
 from hf_pretrain.files.settings import Setting
 from hf_pretrain.runs.arguments import Layer, parse_arguments
 from hf_pretrain.runs.legacy.trlx import read_trlx_keys, trlx_settings
@@ -104,7 +105,7 @@ def _sampling(chosen: Layer) -> dict[str, Setting]:
 def _as_mapping(name: str, value: Any) -> dict[str, Any]:
     """Return an option's value as a dictionary. It may be JSON text, a dictionary already, or None."""
     try:
-        mapping = json.loads(value) if isinstance(value, str) else value or {}
+        mapping = parse_json(value, name) if isinstance(value, str) else value or {}
     except json.JSONDecodeError:
         mapping = None
     if not isinstance(mapping, dict):

@@ -139,7 +139,7 @@ class CellTrainer(BaseTrainer):
 
     def count_labels(self, batch: Batch) -> int:
         """Count the labels, and check the batch: a large corpus was only sampled, and a collator may add anything."""
-        checks.check_ids(batch["input_ids"], len(self.vocabulary), "a batch")
+        checks.check_batch_ids(batch, len(self.vocabulary))
         checks.check_positions(batch, self._bare_model.config, "A cell")
         return int((batch["labels"] != IGNORED_LABEL).sum())
 
