@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.models.plain_wkv import decay_per_token, empty_state, plain_wkv
+from hf_pretrain.ops.checks import check_backend, check_tensors
 from hf_pretrain.ops.wkv.custom_op import fused_wkv
 
 BACKENDS = ("auto", "reference", "cpu", "triton")
@@ -41,13 +42,19 @@ def wkv(
     Returns:
         The output, shaped and typed like `value`, and the new state, whose first dimension is the batch.
     """
-    _check_tensors(key, value=value, time_decay=time_decay, time_first=time_first, state=state, mask=mask, reset=reset)
+    if key.dim() != 3:
+        raise InputError(f"wkv: key must be (batch, time, channels), but its shape is {tuple(key.shape)}.")
+    batch, time, channels = key.shape
+    weights = {"time_decay": (time_decay, (channels,)), "time_first": (time_first, (channels,))}
+    flags = {"mask": (mask, (batch, time)), "reset": (reset, (batch, time))}
+    check_tensors("wkv", key, {"value": (value, key.shape), **weights, "state": (state, (batch, 3, channels)), **flags})
+
     floats = time_decay, time_first, key, value, state
     has_tangent = any(x is not None and unpack_dual(x).tangent is not None for x in floats)
     backend = _resolve_backend(backend, key.device, torch.float64 in (key.dtype, value.dtype), has_tangent)
     if backend == "reference":
         return plain_wkv(time_decay, time_first, key, value, state, mask=mask, reset=reset)
-    state = empty_state(key.shape[0], key.shape[2], key.device) if state is None else state.float()
+    state = empty_state(batch, channels, key.device) if state is None else state.float()
     decay, bonus = decay_per_token(time_decay.float()), time_first.float()
     output, state, _ = fused_wkv(decay, bonus, key, value, state, mask, reset, backend)
     return output, state
@@ -63,9 +70,7 @@ def choose_backend(device: torch.device) -> str:
 @torch.compiler.assume_constant_result
 def _resolve_backend(backend: str, device: torch.device, fp64: bool, has_tangent: bool) -> str:
     """Return the back end to run. "auto" falls back with a notice, and a named kernel that cannot run is an error."""
-    if backend not in BACKENDS:
-        choices = ", ".join(BACKENDS)
-        raise InputError(f"wkv: unknown backend {backend!r}; choose from {choices}.{did_you_mean(backend, BACKENDS)}")
+    check_backend("wkv", backend, BACKENDS)
     if backend == "reference":
         return backend
 
@@ -94,25 +99,3 @@ def _triton_is_interpreted() -> bool:
     import triton
 
     return triton.knobs.runtime.interpret
-
-
-def _check_tensors(key: Tensor, **others: Tensor | None) -> None:
-    """Raise an `InputError` for a wrong shape, device or dtype, since the kernels check no bounds."""
-    if key.dim() != 3:
-        raise InputError(f"wkv: key must be (batch, time, channels), but its shape is {tuple(key.shape)}.")
-    batch, time, channels = key.shape
-    shapes = {"key": key.shape, "value": key.shape, "time_decay": (channels,), "time_first": (channels,)}
-    shapes |= {"state": (batch, 3, channels), "mask": (batch, time), "reset": (batch, time)}
-    for name, tensor in {"key": key, **others}.items():
-        shape = shapes[name]
-        if tensor is None:
-            continue
-        if tensor.shape != shape:
-            raise InputError(f"wkv: {name} must have shape {tuple(shape)} to match key, not {tuple(tensor.shape)}.")
-        if tensor.device != key.device:
-            raise InputError(f"wkv: {name} is on {tensor.device}, but key is on {key.device}.")
-        if name in ("mask", "reset"):
-            if tensor.dtype != torch.bool:
-                raise InputError(f"wkv: {name} must be boolean, not {tensor.dtype}; pass {name}.bool().")
-        elif not tensor.is_floating_point():
-            raise InputError(f"wkv: {name} must be floating-point, not {tensor.dtype}.")
