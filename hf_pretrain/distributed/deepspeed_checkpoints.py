@@ -55,7 +55,8 @@ def load(wrapper: Any, checkpoint: Path, layout: Layout, output_dir: Path, stric
     notify_once(f"{checkpoint} is converted to DeepSpeed's universal format, which takes a copy of it on the disk.")
     source = shards[0, 0].parent
     with _universal_copy(source, output_dir / SCRATCH_FOLDER) as folder, _reading_universal(wrapper, True):
-        deepspeed_load_checkpoint(wrapper, str(folder), strict)
+        with _without_groups_of_padding(wrapper.optimizer):
+            deepspeed_load_checkpoint(wrapper, str(folder), strict)
         _restore_groups(wrapper.optimizer.optimizer, optimizer["param_groups"])
     _restore_frozen_weights(wrapper, source, saved)
 
@@ -143,6 +144,22 @@ def _reading_universal(wrapper: Any, is_universal: bool) -> Iterator[None]:
         yield
     finally:
         config.load_universal_checkpoint = before
+
+
+@contextlib.contextmanager
+def _without_groups_of_padding(zero: Any) -> Iterator[None]:
+    """Hide the last groups if this process holds only their padding, on which stages 1 and 2 fail to load.
+
+    That befalls the small group of norms and biases, when there are many processes.
+    """
+    groups = zero.optimizer.param_groups
+    weights = list(getattr(zero, "bit16_groups", None) or getattr(zero, "bf16_groups", ()))
+    while weights and all(weight._hp_mapping is None for weight in weights.pop()):
+        zero.optimizer.param_groups = groups[: len(weights)]
+    try:
+        yield
+    finally:
+        zero.optimizer.param_groups = groups
 
 
 def _restore_groups(optimizer: torch.optim.Optimizer, saved_groups: list[dict[str, Any]]) -> None:
