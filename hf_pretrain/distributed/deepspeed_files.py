@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.files.guesswork import read_settings_text
+from hf_pretrain.files.limits import LARGEST_SETTINGS, check_file, check_nesting, past_pythons_limits
 from hf_pretrain.files.settings import Setting
 
 _ARGUMENTS = {
@@ -30,7 +31,6 @@ _ARGUMENTS = {
 _SECTIONS = ("zero_optimization", "tensor_parallel", "optimizer", "scheduler", "bf16", "fp16")
 _SPELT_RIGHT = {*_SECTIONS, *(key for key in _ARGUMENTS if "." not in key), "train_batch_size"}
 _LOWEST_USEFUL_RATE = 1e-6
-_LARGEST_FILE = 1 << 20
 
 
 class DeepSpeedFile(NamedTuple):
@@ -91,8 +91,7 @@ def _find(name: str) -> Path:
     """Return the file with this path, or else the shipped one with this name."""
     shipped = {path.stem: path for path in sorted(Path(str(files("hf_pretrain.ds_configs"))).glob("*.json"))}
     if (path := Path(name).expanduser()).is_file():
-        if path.stat().st_size > _LARGEST_FILE:
-            raise InputError(f"{path}: over 1 MiB, so not a DeepSpeed file. Give one, or {', '.join(shipped)}.")
+        check_file(path, LARGEST_SETTINGS, "a DeepSpeed file", advice=f"Give one, or {', '.join(shipped)}.")
         return path
     if (stem := name.removeprefix("ds_configs/").removesuffix(".json")) in shipped:
         return shipped[stem]
@@ -108,8 +107,11 @@ def _parse(text: str, place: str) -> dict[str, Any]:
     except InputError:
         raise
     except (ValueError, IndexError, OverflowError, RecursionError) as error:
+        if past_limit := past_pythons_limits(error, place):
+            raise past_limit from None
         line = f", line {error.lineno}" if hasattr(error, "lineno") else ""
         raise InputError(f"{place}{line}: not valid JSON: {getattr(error, 'msg', error)}.") from None
+    check_nesting(config, place)
     if not isinstance(config, dict) or not config:
         raise InputError(f'{place}: holds no settings. The least is {{"zero_optimization": {{"stage": 2}}}}.')
     return config
