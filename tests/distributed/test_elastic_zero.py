@@ -77,7 +77,7 @@ def test_resumes_on_any_number_of_processes(engine, tmp_path):
     launch(unbroken_and_resumed, tmp_path, engine)
     before = contents(tmp_path / "unbroken")
     assert outcomes_of(killed_while_converting, tmp_path, engine, processes=1)[0].status == 9
-    assert os.listdir(tmp_path / "on-3/.universal")
+    assert contents(tmp_path / "on-3/.universal")
     for processes in 1, 3:
         launch(train, tmp_path, f"on-{processes}", engine, "unbroken/checkpoint-2", processes=processes)
 

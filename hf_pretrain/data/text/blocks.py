@@ -228,6 +228,7 @@ class PackedStream(RowStream):
     """
 
     is_elastic = True
+    _has_failed = False
 
     def __init__(self, documents: DocumentStream, collator: PackingCollator, seed: int | None) -> None:
         self.documents, self.collator, self.seed = documents, collator, seed
@@ -288,6 +289,7 @@ class PackedStream(RowStream):
         """Return a copy that can `save` the present position, however far this stream then goes."""
         frozen = copy.copy(self)
         frozen._parts = {index: part.copy() for index, part in self._parts.items()}
+        frozen._has_failed = True  # A snapshot is saved only after a failure.
         return frozen
 
     def dropped(self) -> dict[str, float]:
@@ -303,6 +305,7 @@ class PackedStream(RowStream):
                 "dropped": part.dropped,
                 "identity": self._identity,
                 "mixes_rounds": self.documents.mixes_rounds,
+                "has_failed": self._has_failed,
                 "last_row_is_open": bool(part.open_row),
             }
             rows = [*part.rows, part.open_row] if part.open_row else part.rows
@@ -316,6 +319,8 @@ class PackedStream(RowStream):
             if beginnings is None or beginnings != self._identity.beginnings:
                 notify_once(f"{checkpoint} was reading other data, so this stream is read from its start.")
                 return
+        skips_rows = is_edited and not position.get("has_failed")  # Rows read before a mistake outlive its correction.
+        if skips_rows:
             notify_once(f"The data was edited since {checkpoint}. The rows that had been read ahead are skipped.")
         if position.get("mixes_rounds", True):
             self.documents = self.documents.mixing_rounds()
@@ -331,7 +336,7 @@ class PackedStream(RowStream):
         self.epoch, self._part_count, self._parts = position["epoch"], saved["world_size"], {}
         for index in sorted({row // self._rows_per_part for row in self._own_rows}):
             position, rows = _read_part(checkpoint, index)
-            rows = [] if is_edited else rows
+            rows = [] if skips_rows else rows
             open_row = rows.pop() if rows and position.get("last_row_is_open") else []
             positions = [WorkerPosition(*fields) for fields in position["lanes"]]
             self._parts[index] = _Part(positions, deque(rows), open_row, Counter(position["dropped"]))
