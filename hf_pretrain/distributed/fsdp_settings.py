@@ -134,7 +134,7 @@ def complete_fsdp_keywords(settings: dict[str, Any]) -> None:
 @contextlib.contextmanager
 def hidden_from_accelerate(args: TrainingArguments) -> Iterator[None]:
     """Inside, a new accelerator sees neither FSDP nor its layout."""
-    if fsdp_settings(args) is None:
+    if not asks_for_fsdp(args.fsdp) or (args.fsdp and args.fsdp_config.get("xla")):
         yield
         return
     shown = args.fsdp_plugin_args, args.parallelism_config

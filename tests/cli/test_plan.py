@@ -30,6 +30,7 @@ def test_memory_steps_and_flops_of_a_published_size(plan):
     parameters = 7_000_559_616
     assert f"{parameters:,} parameters" in printed
     bytes_per_parameter = {"ddp": (4, 8, 8), "zero1": (2, 6, 1.5), "zero2": (2, 0.5, 1.5), "zero3": (0.25, 0.5, 1.5)}
+    bytes_per_parameter["fsdp"] = 0.5, 0.5, 1
     for engine, sizes in bytes_per_parameter.items():
         assert row(printed, engine) == pytest.approx([size * parameters / 2**30 for size in sizes], abs=0.005)
     per_token = 6 * (parameters - 64000 * 4096) + 6 * 32 * 4096 * 4096
@@ -42,6 +43,15 @@ def test_the_advice_keeps_the_global_batch_and_is_made_of_real_flags(plan):
     assert args.activation_checkpointing
     assert args.per_device_train_batch_size * args.gradient_accumulation_steps == 2 * 12
     assert "Nothing fits" in plan("open-llama-65b --device_memory 2")
+
+
+def test_hybrid_fsdp_shards_over_one_machine(plan):
+    assert "fsdp_hybrid" not in plan("lm-8b --devices 8")
+    assert row(plan("lm-8b --devices 32"), "fsdp_hybrid") == row(plan("lm-8b --devices 8"), "fsdp")
+    assert row(plan("lm-8b --devices 8 --devices_per_machine 4"), "fsdp_hybrid") == row(
+        plan("lm-8b --devices 4"), "fsdp"
+    )
+    assert "Settings that fit: --fsdp hybrid_shard" in plan("lm-8b --devices 32 --optim muon")
 
 
 def test_a_presets_activation_checkpointing_counts(plan):
@@ -68,10 +78,11 @@ def test_a_mixture_costs_only_its_active_experts(plan):
     assert flops(4) - flops(2) == pytest.approx(6 * 1000 * 32 * 2 * 3 * 4096 * 14336, rel=0.02)
 
 
-def test_muon_keeps_one_moment_of_the_hidden_matrices_and_is_not_sharded(plan):
+def test_muon_keeps_one_moment_of_the_hidden_matrices_and_is_sharded_only_by_fsdp(plan):
     printed, parameters = plan("lm-125m --devices 8"), 125_856_512
     matrices = 16 * 768 * (2 * 768 + 2 * 256 + 3 * 2048)
     assert row(printed, "ddp")[2] == pytest.approx((8 * parameters - 4 * matrices) / 2**30, abs=0.005)
+    assert row(printed, "fsdp")[2] == pytest.approx((8 * parameters - 4 * matrices) / 8 / 2**30, abs=0.005)
     assert "zero" not in printed
     printed = plan("lm-125m --devices 8 --optim adamw_torch_fused")
     assert row(printed, "ddp")[2] == pytest.approx(8 * parameters / 2**30, abs=0.005)
@@ -89,8 +100,8 @@ def test_muons_temporaries_count_where_activations_are_few(plan):
 
 
 def test_muon_is_given_up_only_if_nothing_fits_with_it(plan):
-    assert "Settings that fit: --activation_checkpointing" in plan("lm-125m --devices 8 --device_memory 3.3")
-    assert "--optim adamw_torch_fused --deepspeed zero" in plan("lm-125m --devices 8 --device_memory 2")
+    assert "Settings that fit: --fsdp" in plan("lm-125m --devices 8 --device_memory 2")
+    assert "--optim adamw_torch_fused --deepspeed zero" in plan("lm-125m --device_memory 2")
 
 
 def test_a_config_replaces_a_presets_model_and_sizes_override_it(plan):

@@ -50,6 +50,7 @@ class Job:
     muon: bool = False
     on_cpu: bool = False
     devices: int = 1
+    devices_per_machine: int = 8
     tensor_parallel_size: int = 1
 
     @property

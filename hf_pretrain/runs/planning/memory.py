@@ -1,6 +1,7 @@
 """Estimates one device's peak memory in a training step with Adam or Muon, from the model's shapes."""
 
 import functools
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,18 +21,29 @@ _MOST_GATHERED = 1e9  # The parameters that ZeRO-3 keeps gathered between uses, 
 
 
 class Strategy(NamedTuple):
-    """A way to spread a run over devices: DDP, which counts as stage 0, or a ZeRO stage."""
+    """A way to spread a run over devices: DDP, which counts as stage 0, a ZeRO stage, or FSDP, which counts as 3."""
 
     name: str
-    """The shipped DeepSpeed file, or "ddp"."""
+    """The shipped DeepSpeed file, "ddp", "fsdp" or "fsdp_hybrid"."""
     stage: int
     offloads: bool = False
 
+    @property
+    def flags(self) -> list[str]:
+        """The flags that choose it."""
+        own = {DDP: [], FSDP: ["--fsdp"], HYBRID_FSDP: ["--fsdp hybrid_shard"]}
+        return own.get(self, [f"--deepspeed {self.name}"])
+
+
+DDP, FSDP, HYBRID_FSDP = Strategy("ddp", 0), Strategy("fsdp", 3), Strategy("fsdp_hybrid", 3)
 
 # From the least communication to the most.
 STRATEGIES = (
-    Strategy("ddp", 0),
-    *(Strategy(f"zero{stage}", stage) for stage in (1, 2, 3)),
+    DDP,
+    *(Strategy(f"zero{stage}", stage) for stage in (1, 2)),
+    HYBRID_FSDP,
+    Strategy("zero3", 3),
+    FSDP,
     *(Strategy(f"zero{stage}_offload", stage, offloads=True) for stage in (2, 3)),
 )
 
@@ -54,9 +66,11 @@ class Memory:
 
 def strategies_for(job: Job) -> list[Strategy]:
     """List the strategies that the job can use. Tensor parallelism is planned only with ZeRO-1 and ZeRO-2."""
-    if job.muon:  # It needs whole matrices, which ZeRO cuts up.
-        return [STRATEGIES[0]]
-    return [strategy for strategy in STRATEGIES if job.tensor_parallel_size == 1 or strategy.stage in (1, 2)]
+    if job.tensor_parallel_size > 1 and not job.muon:
+        return [strategy for strategy in STRATEGIES if strategy.stage in (1, 2)]
+    usable = {DDP: True, FSDP: job.devices > 1, HYBRID_FSDP: job.devices > job.devices_per_machine}
+    # Muon needs whole matrices, which ZeRO cuts up.
+    return [strategy for strategy in STRATEGIES if usable.get(strategy, not job.muon)]
 
 
 def estimate(job: Job, strategy: Strategy, batch_size: int, recomputing: bool = False) -> Memory:
@@ -82,6 +96,14 @@ def estimate(job: Job, strategy: Strategy, batch_size: int, recomputing: bool = 
         moments = 4 * with_muon + 8 * (trained - with_muon)
         return Memory(4 * held, 4 * trained + buckets, moments, max(working + casts, temporaries), host=0)
 
+    if strategy in (FSDP, HYBRID_FSDP):
+        shards = job.devices if strategy == FSDP else job.devices_per_machine
+        with_muon = _muon_sizes(job.model, tuple(trained_blocks), shards)[0] if job.muon else 0
+        moments = 4 * with_muon + 8 * (trained - with_muon)
+        temporaries = _sharded_muon_temporaries(job.model, shards) if job.muon else 0
+        working = max(working + _gathered_by_fsdp(job.model, itemsize), temporaries)
+        return Memory(4 * held / shards, 4 * trained / shards, moments / shards, working, host=0)
+
     share = trained / job.replicas
     largest = max(map(_size, [job.model.get_input_embeddings(), *blocks])) / job.tensor_parallel_size
     weights = itemsize * held / (job.replicas if strategy.stage == 3 else 1)
@@ -96,6 +118,25 @@ def estimate(job: Job, strategy: Strategy, batch_size: int, recomputing: bool = 
         return Memory(weights - moved, 0, 0, working, host=16 * share + moved)
     # The optimizer holds two moments and float32 weights, and its step needs the gradients in float32 too.
     return Memory(weights, gradients, 12 * share, max(working, 4 * share), host=0)
+
+
+def _gathered_by_fsdp(model: nn.Module, itemsize: int) -> float:
+    """Return the bytes of whole weights and gradients in FSDP's backward pass."""
+    blocks = _blocks(model)
+    layer, outside = max(map(_size, blocks), default=0), _size(model) - sum(map(_size, blocks))
+    # One layer runs while the next is gathered. Its gradient is copied into an fp32 buffer to be reduced.
+    return itemsize * outside + (3 * itemsize + 4) * layer
+
+
+@functools.cache
+def _sharded_muon_temporaries(model: nn.Module, shards: int) -> float:
+    """Return the bytes that a device needs for the matrices that it owns in one batch, in six fp32 copies."""
+    counts = Counter(weight.shape for weight in muon_blocks(model))
+    owned = []
+    for shape, count in counts.items():
+        batch = min(count, shards * max(BATCH_ELEMENTS // (shards * shape.numel()), 1))
+        owned.append(shape.numel() * (batch / shards if len(shape) == 3 else math.ceil(batch / shards)))
+    return 6 * 4 * max(owned, default=0)
 
 
 @functools.cache

@@ -52,6 +52,7 @@ def read_job(name: str, devices: int, flags: Settings) -> Job:
         muon=_uses_muon(settings),
         on_cpu=bool(settings.get("use_cpu")),
         devices=devices,
+        devices_per_machine=settings.get("devices_per_machine", Job.devices_per_machine),
         tensor_parallel_size=settings.get("tensor_parallel_size", 1),
     )
     if devices % job.tensor_parallel_size:

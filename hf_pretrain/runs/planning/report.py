@@ -67,7 +67,7 @@ def _table(job: Job, room: float) -> Iterator[str]:
         yield "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
     yield "In brackets: with activation checkpointing."
     if job.muon:
-        yield "Muon needs whole matrices, so it runs without ZeRO. For ZeRO's figures, give --optim adamw_torch_fused."
+        yield "Muon needs whole matrices, so it has no ZeRO rows. For ZeRO's figures, give --optim adamw_torch_fused."
 
 
 def _in_gib(size: float) -> str:
@@ -107,8 +107,7 @@ def _flags_that_fit(job: Job, room: float) -> str | None:
         largest = _largest_batch(job, strategy, room, recomputing)
         if largest:
             batch_size = next(size for size in range(min(largest, rows), 0, -1) if rows % size == 0)
-            flags = [f"--deepspeed {strategy.name}"] if strategy.stage else []
-            flags += ["--activation_checkpointing"] if recomputing else []
+            flags = strategy.flags + ["--activation_checkpointing"] * recomputing
             flags += [f"--per_device_train_batch_size {batch_size} --gradient_accumulation_steps {rows // batch_size}"]
             return " ".join(flags)
     return None

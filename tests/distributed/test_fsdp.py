@@ -1,0 +1,267 @@
+"""FSDP2 on real CPU processes, against one plain process."""
+
+import os
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate.state import AcceleratorState
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, Trainer
+
+from hf_pretrain import CausalLMTrainer
+from hf_pretrain.distributed import sharded_checkpoints
+from hf_pretrain.distributed.engine import Engine
+from hf_pretrain.distributed.fsdp_settings import complete_fsdp_keywords
+from hf_pretrain.errors import InputError
+from hf_pretrain.optim import muon
+from hf_pretrain.runs import built_in_shards
+from hf_pretrain.trainers.callbacks.curves import TrainingCurves
+from tests.launch import launch, launched_arguments, outcomes_of
+from tests.trainers.decoders import decoder, documents, logged
+
+# Seven rows, so an epoch's last step is short, and one process has nothing to learn from in a part of it.
+EXAMPLES = documents([16, 3, 9, 16, 2, 14, 15, 7, 11, 5, 6])
+SETTINGS = {
+    "learning_rate": 0.02,
+    "adam_epsilon": 0.01,  # So large that Adam's steps show a gradient of the wrong size.
+    "weight_decay": 0.1,
+    "max_grad_norm": 1.5,
+    "max_steps": 3,
+    "save_strategy": "no",
+    "logging_steps": 1,
+    "gradient_accumulation_steps": 2,
+}
+SAVING = {"save_strategy": "steps", "save_steps": 2}
+BEST = SAVING | {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+ADAPTERS = {
+    "lora": {"target_modules": "all-linear", "modules_to_save": ["norm"], "init_lora_weights": False},
+    "tokens": {"target_modules": ["q_proj"], "trainable_token_indices": [3, 40]},
+    "tied": {"target_modules": ["lm_head"]},
+}
+CASES = {
+    "tied-muon": {"model": "gpt2", "muon": True, "fsdp_config": {"activation_checkpointing": True}},
+    "experts-muon": {"model": "mixtral", "muon": True, "fsdp_config": {"reshard_after_forward": False}},
+    "capped-unwrapped": {"model": "gemma2", "fsdp_config": {"auto_wrap_policy": "NO_WRAP"}, "max_grad_norm": 0},
+    "recurrent": {"model": "rwkv-options", "eval_on_start": True},
+    "compiled": {"torch_compile_backend": "eager", "activation_checkpointing": True},
+    "best": BEST | {"fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}},
+    "best-weights-only": BEST | {"save_only_model": True, "adapter": "lora"},
+    "new-tokens": {"model": "qwen2", "adapter": "tokens"},
+    "schedule-free": SAVING | {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant"},
+    "bf16": {"bf16": True},
+}
+
+
+def new_trainer(folder, model="llama", adapter=None, muon=False, kind=CausalLMTrainer, **changes):
+    """Two batches of `rows` a step, however many processes share them. Several use FSDP."""
+    processes, rows = int(os.environ.get("WORLD_SIZE", 1)), changes.pop("rows", 2)
+    settings = SETTINGS | {"per_device_train_batch_size": rows // processes, "fsdp": processes > 1} | changes
+    args = launched_arguments(folder, **settings)
+    model = decoder(model)
+    if adapter:
+        torch.manual_seed(0)
+        model = get_peft_model(model, LoraConfig(r=3, **ADAPTERS[adapter]))
+    trainer = kind(model, args, train_dataset=EXAMPLES, eval_dataset=EXAMPLES, max_length=16, muon=muon)
+    trainer.remove_callback(TrainingCurves)
+    return trainer
+
+
+def finish(trainer, checkpoint=None):
+    trainer.train(checkpoint and str(checkpoint))
+    if hasattr(trainer.model, "peft_config"):
+        trainer.merge_adapter()
+    trainer.save_model()
+    return [*logged(trainer, "loss"), *logged(trainer, "grad_norm"), trainer.evaluate()["eval_loss"]]
+
+
+def assert_same_models(actual, expected, atol=1e-5):
+    actual, expected = (load_file(folder / "model.safetensors") for folder in (actual, expected))
+    torch.testing.assert_close(actual, expected, atol=atol, rtol=0)
+
+
+def run_cases(folder, names):
+    results = {}
+    for name in names:
+        AcceleratorState._reset_state()  # It would keep the earlier case's precision.
+        print(f"Case {name}", flush=True)
+        results[name] = finish(new_trainer(folder / name, **CASES[name]))
+    return results
+
+
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+    outcomes = outcomes_of(run_cases, folder, list(CASES))
+    assert not any(outcome.status for outcome in outcomes), outcomes[0].output[-5000:]
+    return folder, outcomes[0]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_processes_end_on_ones_weights(name, sharded, tmp_path):
+    folder, outcome = sharded
+    rounding = 0.03 if name == "bf16" else 1e-5
+    assert outcome.result[name] == pytest.approx(run_cases(tmp_path, [name])[name], rel=max(rounding, 1e-4))
+    assert_same_models(folder / name, tmp_path / name, atol=rounding)
+
+
+def test_the_fast_paths_stay_on(sharded):
+    for complaint in ("not fused", "own path", "torch_compile", "Warning"):
+        assert complaint not in sharded[1].output
+
+
+def run_hybrid(folder):
+    shapes, orthogonalize = [], muon.orthogonalize
+    muon.orthogonalize = lambda matrices, steps: shapes.append(matrices.shape) or orthogonalize(matrices, steps)
+    trainer = new_trainer(folder, muon=True, rows=4, fsdp="hybrid_shard", **SAVING)
+    figures, weight = finish(trainer), trainer.model.lm_head.weight
+    return figures, weight.device_mesh.mesh.tolist(), len(weight.to_local()), sum(shape[0] for shape in shapes)
+
+
+def test_hybrid_sharding_copies_across_machines_and_each_matrix_has_one_owner_in_a_copy(tmp_path):
+    results = launch(run_hybrid, tmp_path / "four", processes=4, machines=2)
+    expected = finish(new_trainer(tmp_path / "one", muon=True, rows=4))
+    for figures, mesh, rows, orthogonalized in results:
+        assert figures == pytest.approx(expected, rel=1e-4)
+        assert (mesh, rows, orthogonalized) == ([[0, 1], [2, 3]], 25, 3 * 14 // 2)
+    assert_same_models(tmp_path / "four", tmp_path / "one")
+    finish(new_trainer(tmp_path / "resumed", muon=True, rows=4), tmp_path / "four/checkpoint-2")
+    assert_same_models(tmp_path / "resumed", tmp_path / "one")
+
+
+def build_and_load(folder):
+    args = launched_arguments(folder, **{"fsdp": True} if "RANK" in os.environ else {})
+    models = {}
+    for name in ("rwkv", "open-llama", "mixtral"):
+        config = AutoModelForCausalLM.from_pretrained(folder / name).config
+        torch.manual_seed(0)
+        with built_in_shards(args):
+            models[name] = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+            models[f"saved {name}"] = AutoModelForCausalLM.from_pretrained(folder / name, dtype=torch.float32)
+        models[f"saved {name}"].resize_token_embeddings(55, mean_resizing=False)
+    weights = {(name, key): weight for name, model in models.items() for key, weight in model.named_parameters()}
+    held = sum(weight.rows.values.untyped_storage().nbytes() for weight in weights.values() if hasattr(weight, "rows"))
+    return {name: weight.detach().clone() for name, weight in weights.items()}, held, torch.rand(3)
+
+
+def test_a_model_is_built_or_loaded_in_shards_with_one_processs_values(tmp_path):
+    for name in ("rwkv", "open-llama", "mixtral"):
+        decoder(name).bfloat16().save_pretrained(tmp_path / name)
+    expected, _, next_numbers = build_and_load(tmp_path)
+    size = sum(weight.nbytes for weight in expected.values())
+    results = launch(build_and_load, tmp_path, processes=3)
+    for weights, held, numbers in results:
+        torch.testing.assert_close(weights, expected, atol=0, rtol=0)
+        assert torch.equal(numbers, next_numbers)
+        assert held < 0.45 * size
+    assert sum(held for _, held, _ in results) == size
+
+
+class AcceleratesFSDP(CausalLMTrainer):
+    """Trains and saves with accelerate's FSDP, as the release did on GPUs."""
+
+    def create_accelerator_and_postprocess(self):
+        super().create_accelerator_and_postprocess()
+        state, self._engine = self.accelerator.state, Engine(self)
+        state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+        state.fsdp_plugin = FullyShardedDataParallelPlugin(**self.args.fsdp_plugin_args)
+        self.is_fsdp_enabled, self._engine.name, self._engine.checkpoints_weights = True, "FSDP", True
+
+    _save_optimizer_and_scheduler = Trainer._save_optimizer_and_scheduler
+
+
+def save_with_accelerate(folder, kinds):
+    for kind in kinds:
+        new_trainer(folder / kind, kind=AcceleratesFSDP, fsdp_config={"state_dict_type": kind}, **SAVING).train()
+
+
+def resume_each(folder, kinds):
+    for kind in kinds:
+        finish(new_trainer(folder / f"resumed-{kind}"), folder / kind / "checkpoint-2")
+
+
+def test_the_checkpoints_of_accelerates_fsdp_resume(tmp_path):
+    kinds = "FULL_STATE_DICT", "SHARDED_STATE_DICT"
+    launch(save_with_accelerate, tmp_path, kinds)
+    launch(resume_each, tmp_path, kinds)
+    finish(new_trainer(tmp_path / "one"))
+    for kind in kinds:
+        assert_same_models(tmp_path / f"resumed-{kind}", tmp_path / "one")
+
+
+def refusals(folder):
+    def refusal(function):
+        with pytest.raises(InputError) as error:
+            function()
+        return str(error.value)
+
+    def with_model(model, **keywords):
+        return lambda: CausalLMTrainer(model, launched_arguments(folder, fsdp=True), **keywords)
+
+    def adapting_later():
+        trainer = new_trainer(folder)
+        trainer.evaluate()
+        trainer.model.add_adapter(LoraConfig(target_modules=["q_proj"]))
+        trainer.train()
+
+    model, prompt = decoder("llama"), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    return {
+        "virtual tokens": refusal(with_model(get_peft_model(decoder("llama"), prompt))),
+        "optimizer_cls_and_kwargs": refusal(with_model(model, optimizers=(torch.optim.SGD(model.parameters()), None))),
+        "tied to another layer": refusal(lambda: new_trainer(folder, "qwen2", "tied")),
+        "cannot update the shards": refusal(lambda: new_trainer(folder, optim="lomo")),
+        "Did you mean LlamaMLP?": refusal(
+            lambda: new_trainer(folder, fsdp_config={"transformer_layer_cls_to_wrap": "LamaMLP"})
+        ),
+        "do not fit 2 processes": refusal(lambda: new_trainer(folder, parallelism_config={"dp_shard_size": 3})),
+        "added after FSDP": refusal(adapting_later),
+    }
+
+
+def test_what_cannot_be_sharded_is_refused_with_the_reason(tmp_path):
+    for reason, message in launch(refusals, tmp_path)[0].items():
+        assert reason in message
+
+
+@pytest.mark.parametrize(
+    ("fsdp", "config", "message"),
+    [
+        ("ful_shard", None, "Did you mean full_shard?"),
+        (True, '{"reshard_after_forward": "sometimes"}', "must be one of"),
+        (True, '{"version": 2', "not valid JSON"),
+        (True, "missing.json", "missing.json"),
+    ],
+)
+def test_mistakes_in_the_settings(fsdp, config, message):
+    with pytest.raises(InputError) as error:
+        complete_fsdp_keywords({"fsdp": fsdp, "fsdp_config": config, "use_cpu": True})
+    assert message in str(error.value)
+
+
+class LeavesAMark:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("place", ["metadata", "item"])
+def test_loading_a_checkpoint_runs_no_code(place, tmp_path):
+    model, mark = torch.nn.Linear(2, 2), tmp_path / "mark"
+    optimizer = torch.optim.SGD(model.parameters())
+    state = sharded_checkpoints.sharded_state(model, optimizer)
+    if place == "item":
+        state["optimizer_0"]["optimizer"]["param_groups"][0]["lr"] = LeavesAMark(mark)
+    sharded_checkpoints.write_sharded(state, tmp_path)
+    metadata = tmp_path / "optimizer_0/.metadata"
+    assert str(tmp_path).encode() not in metadata.read_bytes()
+    if place == "metadata":
+        metadata.write_bytes(pickle.dumps(LeavesAMark(mark)))
+    with pytest.raises(InputError, match="optimizer_0"):
+        sharded_checkpoints.load_optimizer(model, optimizer, tmp_path)
+    assert not mark.exists()
