@@ -68,11 +68,6 @@ class Engine:
         return not self._trainer.is_distributed_loading_by_transformers
 
     @property
-    def settings_fixed_on_resuming(self) -> tuple[str, ...]:
-        """Which of "engine" and "processes" must be the checkpoint's for its optimizer state to load."""
-        return ("engine",)
-
-    @property
     def settings_to_record(self) -> dict[str, Any]:
         """What a checkpoint's manifest should hold for this engine to resume from it."""
         return {}
@@ -147,8 +142,12 @@ class Engine:
 
     @property
     def can_gather_state(self) -> bool:
-        """Whether `Trainer.save_model` can ask the engine for the weights. If not, `full_state_dict` gathers them."""
+        """Whether `Trainer.save_model` can ask the engine for the weights. If not, the next two gather them."""
         return True
+
+    def gather_state(self) -> StateDict | None:
+        """Gather the weights of the model and its side modules for saving, or leave that to `full_state_dict`."""
+        return None
 
     def full_state_dict(self, state_dict: StateDict | None) -> StateDict | None:
         """Complete what Trainer has gathered for `save_pretrained`. None stands for the model's own state dict."""

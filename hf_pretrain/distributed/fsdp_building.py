@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import TrainingArguments
 
 from hf_pretrain.distributed.fsdp_settings import fsdp_settings
-from hf_pretrain.distributed.shards import own_rows
+from hf_pretrain.distributed.shards import keeps_models_whole, own_rows
 
 aten = torch.ops.aten
 _OVERWRITING = (aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_)  # They need nothing gathered.
@@ -46,7 +46,7 @@ def built_in_shards(args: TrainingArguments | None = None) -> Iterator[None]:
         args: By default, those that `parse_arguments` returned.
     """
     mesh = _recipe_mesh if args is None else _mesh_of(args)
-    if mesh is None:
+    if mesh is None or keeps_models_whole():
         yield
         return
 
@@ -104,6 +104,9 @@ class PendingWeight(Tensor):
         values = own_rows(whole, mesh).clone(memory_format=torch.contiguous_format)
         return cls(_Rows(mesh, outline, values), outline)
 
+    def shard_alike(self, whole: Tensor) -> "PendingWeight":
+        return self.of(whole, self.rows.mesh)
+
     def padded(self, mesh: DeviceMesh, device: torch.device) -> Tensor:
         """Return a plain tensor of the whole shape, in which only this process's rows on `mesh` are sure to be set."""
         if mesh != self.rows.mesh or not self._is_whole():
@@ -118,7 +121,7 @@ class PendingWeight(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        pending = value if isinstance(value, PendingWeight) else self.of(value.detach(), self.rows.mesh)
+        pending = value if isinstance(value, PendingWeight) else self.shard_alike(value.detach())
         torch._C.TensorBase.data.__set__(self, pending)  # type: ignore[attr-defined]
         self.rows = pending.rows
 

@@ -17,14 +17,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
 from hf_pretrain.distributed import sharded_checkpoints
 from hf_pretrain.distributed.engine import Engine, StateDict, TensorParallelPlanner
 from hf_pretrain.distributed.fsdp_building import PendingWeight
 from hf_pretrain.distributed.fsdp_settings import FSDPSettings
-from hf_pretrain.distributed.shards import editing_whole, is_sharded, whole_tensor
+from hf_pretrain.distributed.shards import is_sharded, whole_tensor
 from hf_pretrain.errors import InputError, did_you_mean
 
 _MIXED_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -37,11 +37,13 @@ class FSDPEngine(Engine):
 
     name, resumes_from = "FSDP", ("plain",)
     checkpoints_weights = gathers_layers = True
-    supports_side_modules = can_gather_state = False
+    can_gather_state = False
 
     def __init__(self, trainer: Any, settings: FSDPSettings) -> None:
         super().__init__(trainer)
         self._settings = settings
+        self._beside = nn.ModuleDict()
+        """The side modules in an adapter's wrapper. They are saved even after a merge has discarded it."""
         self._needs_whole_models = trainer.args.save_only_model or trainer.args.push_to_hub
 
     @property
@@ -60,7 +62,7 @@ class FSDPEngine(Engine):
             trainer.args.activation_checkpointing = True
         if not isinstance(self._root, FSDPModule):
             _require_shardable(self._model, self._root)
-            _layers_of(self._root, self._settings.layer_classes)
+            _require_classes(self._root, self._settings.layer_classes or ())
 
     def require_full_matrices(self, optimizer: str) -> None:
         """Muon collects each matrix on one process by itself."""
@@ -77,7 +79,10 @@ class FSDPEngine(Engine):
                 raise InputError(f"{added} was added after FSDP sharded the model. Save the model, and load it anew.")
         else:
             _require_shardable(model, root)
-            self._shard(root)
+            beside = {} if model is root else dict(model.named_children())
+            self._beside = nn.ModuleDict({name: part for name, part in beside.items() if name != "base_model"})
+            for part in root, *self._beside.values():
+                self._shard(part)
         if model is not root:  # peft calls the model's `forward`, which would pass by FSDP's hooks.
             model.base_model.forward = root.__call__
         # This adds autocast, and marks the model so that accelerate does not wrap it in DDP.
@@ -102,6 +107,7 @@ class FSDPEngine(Engine):
         warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \({type(root).__name__}\) returned a view")
         for buffer in root.buffers():
             dist.broadcast(buffer, src=0)
+        root.register_load_state_dict_pre_hook(_shard_loaded_weights)
         if settings.shards < settings.processes:
             root.register_forward_pre_hook(self._average_replicas_once_a_step)
 
@@ -127,7 +133,7 @@ class FSDPEngine(Engine):
 
     def _reshard(self) -> None:
         """Free the weights that a pass without a backward pass has left gathered."""
-        for module in self._root.modules():
+        for module in self._trainer.model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
 
@@ -148,11 +154,14 @@ class FSDPEngine(Engine):
         yield
         self._reshard()
 
-    def full_state_dict(self, state_dict: StateDict | None) -> StateDict | None:
+    def gather_state(self) -> StateDict | None:
         """Gather the weights one at a time, into the host memory of the processes that save."""
         self.place_model()
         model, root = self._model, self._root
-        tensors = [*sharded_checkpoints.saved_tensors(model).values()]
+        unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()  # Such as a reference model.
+        saved = sharded_checkpoints.saved_tensors(model)
+        tensors = [tensor for name, tensor in saved.items() if tensor.requires_grad or name not in unsaved]
+        tensors += self._beside.parameters()
         if hasattr(model, "peft_config"):  # peft also saves embeddings that were resized.
             tables = filter(None, (root.get_input_embeddings(), root.get_output_embeddings()))
             tensors += [weight for table in tables for weight in table.parameters()]
@@ -161,7 +170,8 @@ class FSDPEngine(Engine):
             whole = whole_tensor(tensor)
             if self._trainer.args.should_save:
                 copies[tensor] = whole.to("cpu", copy=True)
-        return {name: copies[tensor] for name, tensor in model.state_dict(keep_vars=True).items() if tensor in copies}
+        state = model.state_dict(keep_vars=True) | self._beside.state_dict(keep_vars=True)
+        return {name: copies[tensor] for name, tensor in state.items() if tensor in copies}
 
     @contextlib.contextmanager
     def master_weights(self, optimizer: Optimizer) -> Iterator[list[Tensor]]:
@@ -186,14 +196,9 @@ class FSDPEngine(Engine):
             sharded_checkpoints.write_sharded(state, checkpoint)
         return True
 
-    @contextlib.contextmanager
-    def loading(self) -> Iterator[None]:
-        """Gather an adapter, which peft cannot load into shards."""
+    def loading(self) -> contextlib.AbstractContextManager[None]:
         self._reshard()
-        model = self._model
-        adapter = sharded_checkpoints.saved_tensors(model).values() if hasattr(model, "peft_config") else ()
-        with editing_whole(model, adapter):
-            yield
+        return contextlib.nullcontext()
 
     def load_optimizer(self, checkpoint: Path) -> bool:
         sharded_checkpoints.load_optimizer(self._model, self._trainer.optimizer, checkpoint)
@@ -211,9 +216,6 @@ def _disguise(subclass: Any, own_class: type) -> None:
 def _layers_of(root: nn.Module, classes: tuple[str, ...] | None) -> list[nn.Module]:
     """Return the modules that are gathered by themselves, inner ones first. One that shares a weight is left out."""
     present = {type(module).__name__ for module in root.modules()}
-    for name in classes or ():
-        if name not in present:
-            raise InputError(f"transformer_layer_cls_to_wrap: the model has no {name}.{did_you_mean(name, present)}")
     names = present.intersection(getattr(root, "_no_split_modules", None) or ()) if classes is None else classes
     if names or classes is not None:
         layers = [module for module in root.modules() if type(module).__name__ in names and module is not root]
@@ -237,11 +239,26 @@ def _uses_of_weights(module: nn.Module) -> Counter[Tensor]:
     return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
 
 
+def _shard_loaded_weights(root: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Let `load_state_dict` take whole tensors, as peft gives it."""
+    weight: Any
+    for name, weight in root.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
+        if type(state.get(name)) is Tensor and is_sharded(weight):
+            state[name] = distribute_tensor(state[name], weight.device_mesh, weight.placements, src_data_rank=None)
+
+
+def _require_classes(model: nn.Module, classes: tuple[str, ...]) -> None:
+    present = {type(module).__name__ for module in model.modules()}
+    for name in classes:
+        if name not in present:
+            raise InputError(f"transformer_layer_cls_to_wrap: the model has no {name}.{did_you_mean(name, present)}")
+
+
 def _require_shardable(model: nn.Module, root: nn.Module) -> None:
+    if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
+        raise InputError("FSDP cannot train virtual tokens, which peft embeds outside the model. Use LoRA, or DDP.")
     uses = _uses_of_weights(root)
     for name, weight in model.named_parameters():
-        if weight not in uses:
-            raise InputError(f"FSDP cannot shard {name}, since virtual tokens are outside the model. Use LoRA, or DDP.")
         if not weight.ndim:
             raise InputError(f"FSDP cannot shard {name}, which is a single number. Use --deepspeed zero3.")
     for name, layer in root.named_modules():

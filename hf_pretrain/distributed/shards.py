@@ -7,6 +7,7 @@ weight along its first dimension, as `torch.chunk` does, so the last processes m
 import contextlib
 import math
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from transformers.integrations import deepspeed as deepspeed_integration
 
 SHARD_DIMENSION = "shards"
 """The last dimension of `FSDPEngine`'s mesh. The name tells its weights from those of tensor parallelism."""
+
+_keeping_whole = ContextVar("keeping_whole", default=False)
 
 
 def is_sharded(weight: Tensor) -> bool:
@@ -140,7 +143,9 @@ def editing_whole(module: nn.Module, weights: Iterable[Tensor]) -> Iterator[None
 
 
 def shard_like(weight: Any, copy: nn.Parameter) -> nn.Parameter:
-    """Shard `copy` in place if `weight` is sharded, and return it. A copy of a DTensor is one already."""
+    """Return `copy`, sharded if `weight` is. A copy of a DTensor is one already."""
+    if hasattr(weight, "shard_alike"):  # A `PendingWeight`.
+        return nn.Parameter(weight.shard_alike(copy.detach()), copy.requires_grad)
     if is_sharded(weight) and not is_row_sharded(weight):
         weight.convert_to_zero_parameters(param_list=[copy])
     return copy
@@ -151,15 +156,22 @@ def loads_in_shards() -> bool:
     return deepspeed_integration.is_deepspeed_zero3_enabled()
 
 
+def keeps_models_whole() -> bool:
+    """Whether this is inside `unsharded`."""
+    return _keeping_whole.get()
+
+
 @contextlib.contextmanager
 def unsharded() -> Iterator[None]:
     """Build or load a model in full on every process, whatever the engine does to the one that trains."""
     reference = deepspeed_integration._hf_deepspeed_config_weak_ref  # Its public getter gives only the dictionary.
     deepspeed_config = reference and reference()
     deepspeed_integration.unset_hf_deepspeed_config()
+    before = _keeping_whole.set(True)
     try:
         with patch_environment(fsdp_cpu_ram_efficient_loading="false"):
             yield
     finally:
+        _keeping_whole.reset(before)
         if deepspeed_config is not None:
             deepspeed_integration.set_hf_deepspeed_config(deepspeed_config)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from hf_pretrain.distributed.shards import has_sharded_layers
 from hf_pretrain.ops.cpu_matmul import linear, onednn_is_faster
 
 _MIN_WIDTH = 256  # Below this width, patching the layers costs more than the matmuls gain.
@@ -40,9 +41,9 @@ def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
 def run_inside(wrapper: nn.Module, model: nn.Module, work: Callable[[], Any]) -> Any:
     """Run `work` as the forward pass of `model`, called through `wrapper`, and return its result.
 
-    DDP and DeepSpeed synchronize gradients and gather weights only for what happens inside their own forward pass.
+    DDP, FSDP and DeepSpeed synchronize gradients and gather weights only for what happens inside that pass.
     """
-    if wrapper is model:
+    if wrapper is model and not has_sharded_layers(model):
         return work()
     own_forward = model.forward
 

@@ -54,7 +54,8 @@ def load_model_and_tokenizer(
     if len(tokenizer) > model.config.vocab_size:
         notify_once(f"The embeddings grow from {model.config.vocab_size:,} rows to the tokenizer's {len(tokenizer):,}.")
         _added_token_ids[model] = range(model.config.vocab_size, len(tokenizer))
-        model.resize_token_embeddings(len(tokenizer))
+        with built_in_shards():
+            model.resize_token_embeddings(len(tokenizer))
     return model, tokenizer
 
 

@@ -21,6 +21,7 @@ from hf_pretrain.optim import muon
 from hf_pretrain.runs import built_in_shards
 from hf_pretrain.trainers.callbacks.curves import TrainingCurves
 from tests.launch import launch, launched_arguments, outcomes_of
+from tests.trainers.base.test_schedule_free import AveragedSGD
 from tests.trainers.decoders import decoder, documents, logged
 
 # Seven rows, so an epoch's last step is short, and one process has nothing to learn from in a part of it.
@@ -51,12 +52,12 @@ CASES = {
     "best": BEST | {"fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}},
     "best-weights-only": BEST | {"save_only_model": True, "adapter": "lora"},
     "new-tokens": {"model": "qwen2", "adapter": "tokens"},
-    "schedule-free": SAVING | {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant"},
+    "schedule-free": SAVING | {"optimizer": (AveragedSGD, {})},
     "bf16": {"bf16": True},
 }
 
 
-def new_trainer(folder, model="llama", adapter=None, muon=False, kind=CausalLMTrainer, **changes):
+def new_trainer(folder, model="llama", adapter=None, muon=False, optimizer=None, kind=CausalLMTrainer, **changes):
     """Two batches of `rows` a step, however many processes share them. Several use FSDP."""
     processes, rows = int(os.environ.get("WORLD_SIZE", 1)), changes.pop("rows", 2)
     settings = SETTINGS | {"per_device_train_batch_size": rows // processes, "fsdp": processes > 1} | changes
@@ -66,6 +67,7 @@ def new_trainer(folder, model="llama", adapter=None, muon=False, kind=CausalLMTr
         torch.manual_seed(0)
         model = get_peft_model(model, LoraConfig(r=3, **ADAPTERS[adapter]))
     trainer = kind(model, args, train_dataset=EXAMPLES, eval_dataset=EXAMPLES, max_length=16, muon=muon)
+    trainer.optimizer_cls_and_kwargs = optimizer
     trainer.remove_callback(TrainingCurves)
     return trainer
 
@@ -96,7 +98,7 @@ def run_cases(folder, names):
 def sharded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
     outcomes = outcomes_of(run_cases, folder, list(CASES))
-    assert not any(outcome.status for outcome in outcomes), outcomes[0].output[-5000:]
+    assert not any(outcome.status for outcome in outcomes), outcomes[0].output[-2500:]
     return folder, outcomes[0]
 
 
@@ -141,7 +143,7 @@ def build_and_load(folder):
         with built_in_shards(args):
             models[name] = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
             models[f"saved {name}"] = AutoModelForCausalLM.from_pretrained(folder / name, dtype=torch.float32)
-        models[f"saved {name}"].resize_token_embeddings(55, mean_resizing=False)
+            models[f"saved {name}"].resize_token_embeddings(55)
     weights = {(name, key): weight for name, model in models.items() for key, weight in model.named_parameters()}
     held = sum(weight.rows.values.untyped_storage().nbytes() for weight in weights.values() if hasattr(weight, "rows"))
     return {name: weight.detach().clone() for name, weight in weights.items()}, held, torch.rand(3)

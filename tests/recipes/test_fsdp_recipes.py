@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests.launch import outcomes_of
@@ -129,3 +130,24 @@ def test_lora_on_a_saved_model_resumes_and_is_merged(root, weights):
     assert any(not torch.allclose(weight, weights("start")[name], atol=1e-4) for name, weight in weights("two").items())
     _, report = AutoModelForCausalLM.from_pretrained("two", output_loading_info=True)
     assert not any(report.values())
+
+
+@pytest.mark.parametrize("more", ["--num_layers_unfrozen 1", "--lora_rank 2"])
+def test_ppo_ends_on_the_weights_of_ddp_and_resumes(more, root, weights):
+    if not (start := root / "policy").exists():
+        run(command("pretrain_lm", root, f"--output_dir {start}"))
+    Path("reward.py").write_text("def reward(outputs, **_):\n    return [len(text) / 9 for text in outputs]\n")
+    job = (
+        f"train_ppo --model_name_or_path {start} --prompts {root}/lines.txt --reward_fn reward.py:reward {STEPS} "
+        f"{more} --max_new_tokens 3 --num_rollouts 6 --chunk_size 6 --ppo_epochs 1 --eval_strategy no {rows(2)}"
+    )
+    run_on(
+        2,
+        f"{job} --output_dir ddp",
+        f"{job} --fsdp --output_dir two",
+        f"{job} --fsdp --output_dir again --resume_from_checkpoint two/checkpoint-2",
+    )
+    torch.testing.assert_close(weights("two"), weights("ddp"), atol=1e-5, rtol=0)
+    torch.testing.assert_close(weights("again"), weights("two"), atol=0, rtol=0)
+    heads = [load_file(f"{name}/ppo_value_head.safetensors") for name in ("two", "ddp")]
+    torch.testing.assert_close(*heads, atol=1e-5, rtol=0)

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from transformers import DynamicCache, GradientCheckpointingLayer, PreTrainedModel
 from transformers.generation.utils import ALL_CACHE_NAMES
 
-from hf_pretrain.distributed.shards import full_shape, is_sharded
+from hf_pretrain.distributed.shards import full_shape, has_sharded_layers, is_sharded
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.fastpaths.internals import stop_rescaling
 from hf_pretrain.fastpaths.patching import faster_forward, run_inside, swapped
@@ -241,6 +241,7 @@ class Policy:
         """Give tied embeddings a sparse gradient on a CPU, which saves filling a dense one with zeros."""
         table, head = self.base.get_input_embeddings(), self.base.get_output_embeddings()
         plain = type(table) is nn.Embedding and type(head) is nn.Linear and not table.scale_grad_by_freq
+        plain &= not has_sharded_layers(self.base)
         if plain and table.weight is head.weight and table.weight.is_cpu and not self.is_low_precision:
             return swapped(table, "sparse", True)
         return contextlib.nullcontext()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from hf_pretrain.distributed.shards import is_row_sharded
 from hf_pretrain.fastpaths.patching import swapped
 from hf_pretrain.ops.devices import matmul_dtype
 
@@ -44,7 +46,7 @@ def casting_frozen_weights_once(model: nn.Module) -> Iterator[None]:
     """
     with ExitStack() as stack:
         if torch.is_autocast_enabled("cuda") and not torch.is_grad_enabled():
-            for weight in model.parameters():
+            for weight in filterfalse(is_row_sharded, model.parameters()):  # FSDP gathers them in 16 bits.
                 if weight.is_cuda and weight.dtype == torch.float32 and not weight.requires_grad:
                     weight.requires_grad_(True)
                     stack.callback(weight.requires_grad_, False)

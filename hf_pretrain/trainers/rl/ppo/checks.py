@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedTokenizerBase, Trainer, TrainingArguments, set_seed
 
 from hf_pretrain.distributed.engine import Engine
+from hf_pretrain.distributed.shards import has_sharded_layers
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.trainers.rl.ppo.config import PPOConfig
 from hf_pretrain.trainers.rl.reference import thaw
@@ -20,6 +21,8 @@ def prepared_model(model: Any, peft_config: Any, seed: int) -> Any:
     if hasattr(model, "_orig_mod"):
         notify_once("torch.compile is ignored: PPO makes its own passes.")
         model = model._orig_mod
+    if any(map(has_sharded_layers, model.modules())):
+        raise InputError("FSDP has sharded this model already, so it cannot be copied. Save it, and load it anew.")
     for name in {VALUE_HEAD, REFERENCE} & dict(model.named_children()).keys():
         delattr(model, name)
     if not hasattr(model, "peft_config"):
@@ -40,7 +43,7 @@ def check_trainer(trainer: Trainer, engine: Engine, config: PPOConfig, has_colla
     """Refuse settings that PPO cannot work with, and give a notice for each that it ignores."""
     args = trainer.args
     if not engine.supports_side_modules:
-        raise InputError("PPO shards a model only with DeepSpeed. Use its ZeRO stage 3, as in --deepspeed zero3.")
+        raise InputError("PPO cannot add a value head to a model that is sharded on loading. Use --fsdp or DeepSpeed.")
     if config.stop_sequences and not isinstance(trainer.processing_class, PreTrainedTokenizerBase):
         raise InputError("stop_sequences needs a tokenizer. Pass one as processing_class.")
 

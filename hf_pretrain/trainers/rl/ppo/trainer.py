@@ -22,7 +22,7 @@ from transformers import PreTrainedTokenizerBase, Trainer, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
 
 from hf_pretrain.data.rows import Batch
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, notify_once, reporting
 from hf_pretrain.fastpaths.kernels import liger_layers
 from hf_pretrain.fastpaths.probe import Probe, as_input_errors, cannot_run_on_ids, require_causal
 from hf_pretrain.formats.adapters import has_adapter
@@ -102,6 +102,8 @@ class PPOTrainer(BaseTrainer):
             model = checks.prepared_model(model, peft_config, args.seed if args else TrainingArguments.seed)
         super().__init__(model, args, data_collator, *trainer_args, **trainer_kwargs)
         checks.check_trainer(self, self._engine, self.ppo_config, has_collator=data_collator is not None)
+        if not self._engine.owns_model:  # FSDP keeps the reference among the shards, and DDP in a file of its own.
+            self._engine.resumes_from = ()
         for name, value in checks.best_metric_settings(self.args).items():
             setattr(self.args, name, value)
         if peft_config is not None and self.optimizer is not None:
@@ -130,7 +132,7 @@ class PPOTrainer(BaseTrainer):
         self._policy = policy = Policy(model, self.ppo_config.num_layers_unfrozen, make_value_head)
         self._is_probed = False
         self._flop_counter = FlopCounter(model, causal=True)
-        if self._engine.owns_model:  # Such an engine needs one dtype for the full model.
+        if self._engine.owns_model or self._engine.gathers_layers:  # Such an engine needs one dtype for the full model.
             policy.value_head.to(policy.base.dtype)
         frozen = {} if policy.reference is None else {checks.REFERENCE: policy.reference}
         self._checkpointer.add_side_modules(model, {checks.VALUE_HEAD: policy.value_head}, frozen)
@@ -293,7 +295,8 @@ class PPOTrainer(BaseTrainer):
         self._eval_experience = self._experience(training=False)
         output = super().evaluation_loop(dataloader, *args, **kwargs)
         if self.is_world_process_zero():
-            tqdm.write(f"Samples at step {self.state.global_step}:\n{table(self._samples)}")
+            with reporting("The table of samples"):
+                tqdm.write(f"Samples at step {self.state.global_step}:\n{table(self._samples)}")
         return output._replace(predictions=self._samples)
 
     def prediction_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
