@@ -17,6 +17,7 @@ from hf_pretrain.runs.ppo.options import PPOOptions
 from hf_pretrain.runs.ppo.user_functions import load_function, split_name
 from hf_pretrain.runs.record import digest_of_weights
 from hf_pretrain.runs.starting_point import load_model_and_tokenizer
+from hf_pretrain.runs.vocabulary import tokenizer_of_run
 from hf_pretrain.trainers.rl.metrics import PHASES
 from hf_pretrain.trainers.rl.rewards import classifier_reward
 
@@ -36,7 +37,7 @@ class Task:
         self.options, self.args = options, args
         self._check_options()
         self._saved_policy, tokenizer = load_model_and_tokenizer(options, options.tokenizer_path)
-        self.tokenizer = self._new_tokenizer() if tokenizer is None else tokenizer
+        self.tokenizer = tokenizer_of_run(options, args, self._new_tokenizer() if tokenizer is None else tokenizer)
         if options.truncation_side:
             self.tokenizer.truncation_side = options.truncation_side
 

@@ -58,13 +58,12 @@ def stream():
 def go_on_with_two(folder):
     halves = {"per_device_train_batch_size": 1, **PLAIN}
     trained(folder / "two", resume=folder / "one/checkpoint-2", **halves)
-    with pytest.raises(InputError, match=r"same number of processes \(processes was 1, now 2\)"):
-        trained(folder / "stream", resume=True, data=stream(), **halves)
+    trained(folder / "stream-two", resume=folder / "stream/checkpoint-2", data=stream(), **halves)
 
 
 def test_another_number_of_processes_goes_on_at_the_same_token(tmp_path):
     trained(tmp_path / "one", **PLAIN)
-    trained(tmp_path / "stream", data=stream(), max_steps=2, **PLAIN)
+    trained(tmp_path / "stream", data=stream(), **PLAIN)
     launch(go_on_with_two, tmp_path)
     trained(tmp_path / "one-again", resume=tmp_path / "two/checkpoint-4", **PLAIN)
     one, *others = (
@@ -72,3 +71,5 @@ def test_another_number_of_processes_goes_on_at_the_same_token(tmp_path):
     )
     for other in others:
         torch.testing.assert_close(other, one, atol=1e-6, rtol=0)
+    streamed = (load_file(tmp_path / name / "checkpoint-6/model.safetensors") for name in ("stream-two", "stream"))
+    torch.testing.assert_close(*streamed, atol=1e-6, rtol=0)
