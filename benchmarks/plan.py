@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 from benchmarks.timing import describe_machine, markdown_table
 from hf_pretrain import CausalLMTrainer, GeneformerTrainer
+from hf_pretrain.runs import built_in_shards
 from hf_pretrain.runs.planning.job import job_class
 from hf_pretrain.runs.planning.memory import STRATEGIES, estimate
 from tests.launch import launch, launched_arguments
@@ -33,8 +34,8 @@ CASES = [
     *((model_type, "ddp", 1, 8, {}) for model_type in MODELS),
     ("baichuan", "ddp", 1, 8, {"bf16": True}),
     ("baichuan", "ddp", 1, 8, {"activation_checkpointing": True}),
-    *(("baichuan", engine, 2, 1, {}) for engine in ("ddp", "zero1", "zero2", "zero3")),
-    *(("baichuan", engine, 2, 1, {"bf16": True}) for engine in ("zero1", "zero2", "zero3")),
+    *(("baichuan", engine, 2, 1, {}) for engine in ("ddp", "zero1", "zero2", "zero3", "fsdp")),
+    *(("baichuan", engine, 2, 1, {"bf16": True}) for engine in ("zero1", "zero2", "zero3", "fsdp")),
 ]
 
 
@@ -45,7 +46,8 @@ def planned_and_measured(model_type: str, engine: str, devices: int, batch_size:
     job = kind(model=model, max_length=_LENGTH, half_precision="bf16" in flags, on_cpu=True, devices=devices)
     chosen = next(known for known in STRATEGIES if known.name == engine)
     planned = estimate(job, chosen, batch_size, recomputing="activation_checkpointing" in flags).total
-    settings = flags | {"per_device_train_batch_size": batch_size} | ({"deepspeed": engine} if chosen.stage else {})
+    sharding = {"ddp": {}, "fsdp": {"fsdp": True}}.get(engine, {"deepspeed": engine})
+    settings = flags | {"per_device_train_batch_size": batch_size} | sharding
     measured = launch(_peak, model_type, settings, processes=devices)[0] if devices > 1 else _peak(model_type, settings)
     return planned, measured
 
@@ -61,11 +63,13 @@ def _peak(model_type: str, settings: dict) -> int:
     with tempfile.TemporaryDirectory() as folder:
         args = launched_arguments(folder, max_steps=2, gradient_accumulation_steps=2, save_strategy="no", **settings)
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+            with built_in_shards(args):
+                model = _build(model_type)
             if model_type == "bert":
                 genes = {"<pad>": 0, "<mask>": 1} | {f"gene-{index}": index for index in range(2, _VOCABULARY)}
-                GeneformerTrainer(_build(model_type), args, train_dataset=rows, token_dictionary=genes).train()
+                GeneformerTrainer(model, args, train_dataset=rows, token_dictionary=genes).train()
             else:
-                CausalLMTrainer(_build(model_type), args, train_dataset=rows, max_length=_LENGTH).train()
+                CausalLMTrainer(model, args, train_dataset=rows, max_length=_LENGTH).train()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 

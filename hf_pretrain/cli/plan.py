@@ -17,6 +17,7 @@ _FACTORS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="PRESET_OR_MODEL", help="a preset, a file that extends one, or a saved model")
     parser.add_argument("--devices", type=count, default=1, help="number of devices over all machines (default: 1)")
+    parser.add_argument("--devices_per_machine", type=count, help="devices that hybrid FSDP shards over (default: 8)")
     parser.add_argument("--device_memory", type=gibibytes, default=80, help="GiB of memory per device (default: 80)")
     parser.add_argument("--max_tokens", "--tokens", type=count, help="tokens to train on, such as 300e9 or 300B")
     parser.add_argument("--model_config", help="JSON file, folder or Hub name that replaces an lm preset's model")
@@ -48,6 +49,6 @@ def run(args: argparse.Namespace) -> None:
     from hf_pretrain.runs.planning.reading import read_job
     from hf_pretrain.runs.planning.report import GIB, describe_plan
 
-    names = (*_SIZES, "max_tokens", "model_config", "optim", "precision", "use_cpu")
+    names = (*_SIZES, "max_tokens", "model_config", "optim", "precision", "use_cpu", "devices_per_machine")
     flags = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     print(describe_plan(read_job(args.model, args.devices, flags), args.device_memory * GIB))

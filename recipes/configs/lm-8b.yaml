@@ -1,5 +1,5 @@
 # Qwen3-8B's layers, with 8.0 billion parameters. On 64 GPUs a step has four million tokens.
-# Muon keeps the whole model on each GPU. With 80 GiB, give --optim adamw_torch_fused --deepspeed zero3.
+# With 80 GiB on each GPU, give --fsdp.
 extends: lm-125m
 
 model_config:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase, Starcoder2Config
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Starcoder2Config
 
 from hf_pretrain.distributed.launching import casts_weights
 from hf_pretrain.distributed.shards import unsharded
@@ -16,6 +16,7 @@ from hf_pretrain.errors import InputError
 from hf_pretrain.formats import load_pretrained
 from hf_pretrain.models.tokenization_char import SPECIAL_TOKENS, CharTokenizer
 from hf_pretrain.runs.ppo.task import Function, Task
+from hf_pretrain.runs.starting_point import new_model
 from hf_pretrain.trainers.rl.rewards import moved_to, padded
 
 _REWARD = 0.5
@@ -106,7 +107,7 @@ class ThroughputTask(Task):
             bos_token_id=self.tokenizer.bos_token_id,
             eos_token_id=self.tokenizer.eos_token_id,
         )
-        return AutoModelForCausalLM.from_config(config, dtype=dtype)  # Built in shards if the engine shards on loading.
+        return new_model(config, dtype=dtype)
 
     @property
     def _length(self) -> int:

@@ -631,8 +631,11 @@ class BaseTrainer(Trainer):
             ):
                 if self._engine.can_gather_state:
                     super().save_model(output_dir, _internal_call=True)
-                else:
-                    self._save(output_dir)
+                elif self._engine.gathers_checkpoints or not self._is_saving_checkpoint:
+                    self._save(output_dir, self._engine.gather_state())
+                elif self.args.should_save:  # The weights are in the shards alone.
+                    for part in filter(None, (self._bare_model.config, self.processing_class)):
+                        part.save_pretrained(folder)
         if pushing:
             self.push_to_hub(commit_message="Model save")
 
@@ -646,10 +649,6 @@ class BaseTrainer(Trainer):
         self.save_model(str(folder), _internal_call=True)
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
-        if self._is_saving_checkpoint and not self._engine.gathers_checkpoints:  # The weights are in the shards alone.
-            for part in filter(None, (self._bare_model.config, self.processing_class)) if self.args.should_save else ():
-                part.save_pretrained(output_dir)
-            return
         # training_args.bin is never pushed from here, but people share folders in other ways too.
         with saving_every_name(self._checkpointer.model), self._with_arguments(hub_token=None):
             super()._save(output_dir, self._checkpointer.state_to_save(state_dict))
