@@ -1,6 +1,5 @@
 """Writing a checkpoint while training goes on: its tensors are copied to host memory, and a thread writes them."""
 
-import functools
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -49,10 +48,6 @@ class BackgroundWriter:
     def later(self, write: Callable[[], object]) -> None:
         """Have the thread call `write`, after those that were added before it."""
         self._writes.append(write)
-
-    def write_later(self, save: Callable[..., object], state: Any, *args: Any, **kwargs: Any) -> None:
-        """Have the thread call `save` with a copy of `state` as it is now."""
-        self.later(functools.partial(save, self.copy(state), *args, **kwargs))
 
     def start(self, job: Callable[[list[Callable[[], object]]], None]) -> None:
         """Call `job` on the thread, with the writes that have been added."""

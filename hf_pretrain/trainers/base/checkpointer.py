@@ -164,12 +164,19 @@ class Checkpointer:
             return
         with self._weight_switch.evaluation_weights(trainer.optimizer) as differ:
             if trainer.args.should_save and (outside := self._trained_outside_adapters()):
-                write_side_file(checkpoint / OUTSIDE_ADAPTER_NAME, outside)
+                self._write_side_file(checkpoint / OUTSIDE_ADAPTER_NAME, outside)
         if trainer.args.should_save and differ:
-            write_side_file(checkpoint / TRAINING_WEIGHTS_NAME, self._trained_weights())
+            self._write_side_file(checkpoint / TRAINING_WEIGHTS_NAME, self._trained_weights())
         if trainer.args.should_save and not trainer.args.save_only_model:
             for name in self._frozen_modules:
-                write_side_file(checkpoint / f"{name}.safetensors", self._side_weights(name))
+                self._write_side_file(checkpoint / f"{name}.safetensors", self._side_weights(name))
+
+    def _write_side_file(self, path: Path, weights: Mapping[str, Tensor]) -> None:
+        if writer := self._writer:
+            copies = writer.copy({name: weight.detach() for name, weight in weights.items()})
+            writer.later(functools.partial(write_side_file, path, copies))
+        else:
+            write_side_file(path, weights)
 
     def rotate(self) -> None:
         """Delete this run's oldest checkpoints, down to `save_total_limit`, if one was written since the last call."""
@@ -242,18 +249,29 @@ class Checkpointer:
 
         def save(state: Any, f: Any, *args: Any, **kwargs: Any) -> None:
             if isinstance(f, str) and f.endswith(_LARGE_PICKLES):
-                writer.write_later(save_pickle, state, f, *args, **kwargs)
+                writer.later(functools.partial(save_pickle, writer.copy(state), f, *args, **kwargs))
             else:
                 save_pickle(state, f, *args, **kwargs)
 
+        def save_file(weights: StateDict, *args: Any, **kwargs: Any) -> None:
+            are_copies = not self._engine.can_gather_state  # Then they come from `full_state_dict`.
+            writer.later(
+                functools.partial(save_weights, weights if are_copies else writer.copy(weights), *args, **kwargs)
+            )
+
         with (
             swapped(torch, "save", save),
-            swapped(modeling_utils, "safe_save_file", functools.partial(writer.write_later, save_weights)),
+            swapped(modeling_utils, "safe_save_file", save_file),
             swapped(self._engine, "background", writer),
         ):
             yield
 
     # Restoring. Trainer matches tensors by name and only warns of the rest. Here each is restored, or it is an error.
+
+    def require_intact(self, best: Path) -> None:
+        """Refuse to load the best model from a checkpoint that has been damaged since it was saved."""
+        if fault := checkpoints.fault_of(best, dist.group.WORLD):
+            raise InputError(f"{best}: held the best model, but {fault}. Restore it, or unset load_best_model_at_end.")
 
     def restore_for_training(self, checkpoint: Path) -> None:
         """Load the weights that the run was training, with all side modules."""

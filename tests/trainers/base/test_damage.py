@@ -6,8 +6,9 @@ import shutil
 import pytest
 from transformers import Trainer
 
+from hf_pretrain import InputError
 from hf_pretrain.files.checkpoints import fault_of
-from tests.trainers.base.runs import saved_steps, trained
+from tests.trainers.base.runs import At, saved_steps, trained
 from tests.trainers.decoders import assert_same_weights, documents
 
 
@@ -108,3 +109,10 @@ def test_format_1_resumes_and_rotates_without_the_source_files_that_it_lists(run
         edit_manifest(run / f"checkpoint-{step}", as_format_1)
     assert_same_weights(trained(run, resume=True, save_total_limit=1).model, unbroken.model, atol=0)
     assert saved_steps(run) == [6]
+
+
+def test_a_damaged_best_model_is_not_loaded(tmp_path):
+    worsen = At("on_step_end", 3, lambda model: model.lm_head.weight.data.mul_(5))
+    spoil = At("on_save", 4, lambda _: flip_a_bit(tmp_path / "checkpoint-2/model.safetensors"))
+    with pytest.raises(InputError, match=r"checkpoint-2: held the best model, but model\.safetensors is damaged"):
+        trained(tmp_path, worsen, spoil, max_steps=4, eval_strategy="steps", eval_steps=2, load_best_model_at_end=True)
