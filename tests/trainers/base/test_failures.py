@@ -205,7 +205,7 @@ def fail_on_the_second_process(folder, engine):
     skip_and_resume(folder, **engine)
 
 
-@pytest.mark.parametrize("engine", [{"deepspeed": "zero2"}, {"deepspeed": "zero3"}], ids=["zero2", "zero3"])
+@pytest.mark.parametrize("engine", [{"fsdp": True}, {"deepspeed": "zero3"}], ids=["fsdp", "zero3"])
 def test_sharded_processes_save_and_skip_together(engine, tmp_path):
     launch(fail_on_the_second_process, tmp_path, engine)
 
