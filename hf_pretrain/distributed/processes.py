@@ -13,7 +13,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather, gather_object, recursively_apply, reduce
 from torch import Tensor
 
-from hf_pretrain.errors import InputError
+from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.ops.devices import upload
 
 T = TypeVar("T")
@@ -167,7 +167,10 @@ def limit_waits(seconds: float) -> None:
     Trainer passes `ddp_timeout` only to the first group, and not on a CPU. Later groups start with torch's default.
     """
     for group in dist.distributed_c10d._world.pg_map if dist.is_initialized() else ():
-        group.set_timeout(timedelta(seconds=seconds))
+        try:
+            group.set_timeout(timedelta(seconds=seconds))
+        except RuntimeError:  # MPI has no timeouts.
+            notify_once(f"{dist.get_backend(group)} cannot change a timeout, so a hang may outlast ddp_timeout.")
 
 
 @contextlib.contextmanager
