@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,7 @@ class Fetcher:
                     return
                 yield batch
 
-        return _StandIn(loader, batches)
+        return _StandIn(loader, batches())
 
     @contextlib.contextmanager
     def _failing_together(self, has_other_collectives: bool = False) -> Iterator[None]:
@@ -96,19 +96,19 @@ class Fetcher:
 
 
 class _StandIn:
-    """A loader in all but its iteration."""
+    """A loader whose first pass is `batches`. Trainer hands it on to callbacks, which may read it on one process."""
 
-    def __init__(self, loader: Any, batches: Callable[[], Iterable[Batch]]) -> None:
-        self._loader, self._batches = loader, batches
+    def __init__(self, loader: Any, batches: Iterator[Batch]) -> None:
+        self._loader, self._first_pass = loader, [batches]
 
     def __iter__(self) -> Iterator[Batch]:
-        return iter(self._batches())
+        return self._first_pass.pop() if self._first_pass else iter(self._loader)
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
+        return getattr(object.__getattribute__(self, "_loader"), name)  # A copy has none while it is being made.
 
 
 def _in_plain_words(error: Exception) -> Exception:

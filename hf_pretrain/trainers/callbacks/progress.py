@@ -38,6 +38,7 @@ class ProgressBar(ProgressCallback):
             self.training_bar.total = state.max_steps  # A stream with a budget of tokens corrects it as it goes.
         super().on_step_end(args, state, *others, **kwargs)
 
+    @reporting("The progress bar")
     def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
         if sys.stderr.isatty():  # A second bar moves the cursor, which litters a log file.
             super().on_prediction_step(*args, **kwargs)
@@ -70,6 +71,8 @@ class ProgressBar(ProgressCallback):
         rate = [] if logs.get("learning_rate") is None else [f"rate {logs['learning_rate']:.3g}"]
         parts = [f"{state.num_input_tokens_seen:,} tokens", *figures, *rate, f"{left} left"]
         return f"step {state.global_step}/{state.max_steps}: {', '.join(parts)}"
+
+    on_train_end = reporting("The progress bar")(ProgressCallback.on_train_end)
 
     @reporting("The progress bar")
     def close(self) -> None:
