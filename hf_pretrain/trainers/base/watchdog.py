@@ -69,7 +69,8 @@ class Watchdog:
                 self.bad_steps, self._fault = self.bad_steps + 1, f"The {name} is {bad[-1]}"
                 if self._trainer.skip_nonfinite:
                     self._count_skip("skipped_nonfinite", self._fault)
-                return False
+                # A loss scaler must see the overflow, to lower its scale. It then skips the step itself.
+                return self._engine.skips_bad_steps and not all(map(math.isfinite, norms))
         self.bad_steps = 0
         return not self._is_spike(max(norms))
 
