@@ -16,7 +16,8 @@ def lines(monkeypatch):
     monkeypatch.setattr("hf_pretrain.data.text.blocks._FEWEST_TOKENS_IN_A_BLOCK", 1)
     monkeypatch.setattr("hf_pretrain.data.text.streams._DOCUMENTS_AT_ONCE", 1)
     train_byte_bpe(["Once upon a time"], 270).save_pretrained("tokenizer")
-    return [json.dumps({"input_ids": list(range(row + 5, row + 21))}) for row in range(20)]
+    # The lines are long, since a file with another first kilobyte counts as other data.
+    return [json.dumps({"input_ids": list(range(row + 5, row + 21))}).ljust(200) for row in range(20)]
 
 
 def run(lines, flags):
