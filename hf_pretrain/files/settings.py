@@ -103,6 +103,11 @@ def read_settings(path: Path, sections: Collection[str] = ()) -> dict[str, Setti
         raise InputError(f"{path}: not valid YAML: {error}.") from None
 
 
+def check_yaml(text: str, path: Path) -> None:
+    """Raise an `InputError` if YAML that another library is about to load is past the limits on settings."""
+    _Loader(text, path).get_single_node()
+
+
 def _settings_under(
     mapping: yaml.MappingNode, prefix: str, sections: Collection[str], loader: _Loader, path: Path
 ) -> dict[str, Setting]:

@@ -3,6 +3,7 @@
 import numbers
 import re
 from collections.abc import Collection, Mapping
+from decimal import Decimal
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -129,7 +130,11 @@ def _whole_numbers(example: Mapping[str, Any], name: str) -> np.ndarray:
         return column.astype(np.int64, copy=False)
     if column.dtype.kind not in "uf":  # Also integers beyond 64 bits, and lists with a null.
         for value in column.ravel().tolist():
-            if not isinstance(value, numbers.Number) or isinstance(value, bool) or abs(value) >= _ID_LIMIT:
+            if (
+                not isinstance(value, int | float | Decimal)
+                or isinstance(value, bool)
+                or not -_ID_LIMIT < value < _ID_LIMIT
+            ):
                 raise _not_an_id(name, value)
         column = column.astype(np.float64)
     if not (is_id := (column == np.floor(column)) & (np.abs(column) < np.float64(_ID_LIMIT))).all():

@@ -23,14 +23,16 @@ def table_records(
         longest: The most characters in a row.
     """
     for number, line in enumerate(lines, 1):
-        if isinstance(line, BrokenRecord) or line.strip(",;\t \n"):
+        if isinstance(line, BrokenRecord) or line.strip(",;\t \n") not in ("", "sep="):  # Excel may write `sep=;`.
             delimiter, header, names = _read_header(f"{path}, line {number}", line, data_suffix(path), layouts)
             yield None
             break
         yield None
     else:
         return
-    for cells in _Rows(lines, delimiter, longest):
+    is_spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])  # As in `id, text`.
+    header = [cell.lstrip(" ") for cell in header] if is_spaced else header
+    for cells in _Rows(lines, delimiter, is_spaced, longest):
         if not isinstance(cells, list):
             yield cells
         elif not any(map(str.strip, cells)) or cells == header:  # Joining files leaves their headers inside.
@@ -61,7 +63,7 @@ def _read_header(
     for delimiter, header in headers.items():
         for fields in layouts:
             spellings = {field.lower(): field for field in fields if field not in header}
-            names = [spellings.get(cell.strip().lower(), cell.strip()) for cell in header]
+            names = [spellings.get(name.lower(), name) for name in (cell.strip(' \t"') for cell in header)]
             if repeated := [field for field in fields if names.count(field) > 1]:
                 raise InputError(f"{place}: two columns are called {repeated[0]}. Rename one.")
             if set(fields) <= set(names):
@@ -77,8 +79,8 @@ def _read_header(
 class _Rows:
     """Yields an item for each line: the cells of the row that begins there, a `BrokenRecord`, or None within a row."""
 
-    def __init__(self, lines: Iterator[Line], delimiter: str, longest: int) -> None:
-        self._lines, self._delimiter, self._longest = lines, delimiter, longest
+    def __init__(self, lines: Iterator[Line], delimiter: str, is_spaced: bool, longest: int) -> None:
+        self._lines, self._delimiter, self._is_spaced, self._longest = lines, delimiter, is_spaced, longest
         self._ahead: deque[Line] = deque()  # Lines that a quote which was never closed had taken.
 
     def __iter__(self) -> Iterator[list[str] | BrokenRecord | None]:
@@ -104,7 +106,8 @@ class _Rows:
         return self._ahead.popleft() if self._ahead else next(self._lines, None)
 
     def _split(self, line: str) -> list[str]:
-        return line.removeprefix("\ufeff").removesuffix("\n").split(self._delimiter)
+        cells = line.removeprefix("\ufeff").removesuffix("\n").split(self._delimiter)
+        return [cell.lstrip(" ") for cell in cells] if self._is_spaced else cells
 
     def _parse(self, first: str, taken: list[Line]) -> list[str]:
         """Parse a row with quotes. Add any further lines that it takes to `taken`."""
@@ -121,6 +124,6 @@ class _Rows:
 
         limit = csv.field_size_limit(self._longest)  # It is the whole process's, and by default 128 Ki.
         try:
-            return next(csv.reader(feed(), delimiter=self._delimiter, strict=True))
+            return next(csv.reader(feed(), delimiter=self._delimiter, skipinitialspace=self._is_spaced, strict=True))
         finally:
             csv.field_size_limit(limit)

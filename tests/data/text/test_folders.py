@@ -99,8 +99,9 @@ QUOTED = '"One, ""two"";"', '" three\n\n\tfour "', "é"
         ("a.CSV", "\ufeff Text ;id\n{};1\n;\n\n{};2\n Text ;id\n{}".format(*QUOTED).replace("\n", "\r\n")),
         ("a.tsv", "\ttext\n0\t{}\n1\t{}\n2\t{}\n".format(*QUOTED).encode("utf-16")),
         ("a.csv.gz", gzip.compress("content\n{}\n{}\n{}\n".format(*QUOTED).encode())),
+        ("a.csv", 'sep=,\nid, "text"\n1, {}\n2, {}\n3, {}\n'.format(*QUOTED)),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_a_table_gives_its_text_column(name, contents, tmp_path):
     assert read(fill(tmp_path, {name: contents})) == TEXTS
