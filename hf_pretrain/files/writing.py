@@ -12,6 +12,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from hf_pretrain.errors import InputError
+from hf_pretrain.files.limits import LARGEST_DICTIONARY, check_file, parse_json
 from hf_pretrain.files.run_files import Role, stale_files
 
 # The errors of a disk that is full, over its quota or size limit, or read-only.
@@ -22,7 +23,7 @@ def read_json(path: Path) -> Any:
     """Return the contents of a JSON file, or None if it is missing or damaged."""
     try:
         return json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None
 
 
@@ -32,7 +33,12 @@ def read_json_object(path: Path, *, missing_ok: bool = False) -> dict[str, Any]:
     With `missing_ok`, a file that does not exist gives an empty dict.
     """
     try:
-        return {} if missing_ok and not path.is_file() else dict(json.loads(path.read_bytes()))
+        if missing_ok and not path.is_file():
+            return {}
+        check_file(path, LARGEST_DICTIONARY, "a file of settings")
+        return dict(parse_json(path.read_bytes(), path))
+    except InputError:
+        raise
     except (OSError, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"{path}: cannot be read ({error}). Check the name, or save or download it again.") from error
 
