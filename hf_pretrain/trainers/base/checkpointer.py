@@ -354,7 +354,7 @@ class Checkpointer:
         """
         trainer = self._trainer
         self._trained_modules, self._frozen_modules = trained, frozen
-        if self._engine.owns_model:
+        if self._engine.checkpoints_weights:
             attached = trained | frozen
         else:
             attached = trained
