@@ -73,9 +73,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     options, args = parse_arguments(Options, recipe="pretrain_rwkv", default_config="rwkv-tiny", argv=argv)
     if options.final_learning_rate and "final_learning_rate" not in options.chosen:
         options.final_learning_rate = args.learning_rate / 10
-    legacy = {"legacy_files": began_with_legacy_files(options, args)}
+    legacy_files = began_with_legacy_files(options, args)
     has_tokenizer = bool(options.tokenizer_path or options.model_name_or_path)
-    read = partial(LongText, encoding=options.encoding, token_dtype=options.token_dtype, **legacy)
+    read = partial(LongText, encoding=options.encoding, token_dtype=options.token_dtype, legacy_files=legacy_files)
     text = read(options.data or demo_text())
     eval_text = read(options.eval_data) if options.eval_data else None
     tokenizer_path = options.tokenizer_path if has_tokenizer else text.tokenizer_path and str(text.tokenizer_path)
@@ -113,8 +113,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         notify_once(f"Continuing from saved weights, with a warm-up of {WARMUP_STEPS_WHEN_CONTINUING} steps.")
         args.warmup_steps = WARMUP_STEPS_WHEN_CONTINUING
 
-    fingerprints = {"data": tokens.digest, "training tokens": len(tokens), "vocabulary": len(tokenizer), **legacy}
-    run = Run(args, options, fingerprints)
+    fingerprints = {"data": tokens.digest, "training tokens": len(tokens), "vocabulary": len(tokenizer)}
+    run = Run(args, options, fingerprints | {"legacy_files": legacy_files})
     if run.finished:
         return
     trainer = CausalLMTrainer(

@@ -68,4 +68,4 @@ def _read_folder(folder: Path) -> PreTrainedTokenizerBase:
 def _family_in(folder: Path) -> ModelFamily:
     """Return the family that the folder's config.json names, or `STOCK`."""
     config = folder / "config.json"
-    return FAMILIES.get(read_json_object(config).get("model_type"), STOCK) if config.is_file() else STOCK
+    return FAMILIES.get(read_json_object(config).get("model_type", ""), STOCK) if config.is_file() else STOCK

@@ -17,6 +17,7 @@ from huggingface_hub import ModelCard, ModelCardData
 
 from hf_pretrain.errors import notify_once
 from hf_pretrain.files.run_files import CARD_NAME, CURVES_NAME, TOKENIZER_FILES
+from hf_pretrain.files.settings import check_yaml
 from hf_pretrain.files.writing import atomic_write
 from hf_pretrain.formats.adapters import CONFIG_NAME, hub_base_of, is_adapter, saved_classes, saved_embedding_rows
 from hf_pretrain.formats.model_folder import count_weights, has_code, read_config
@@ -181,8 +182,10 @@ def _parsed(card: bytes) -> ModelCard | None:
     """Parse a card that may lack its block of metadata. Return None if that block is invalid."""
     text = _decoded(card)
     try:
+        if text.lstrip().startswith("---"):
+            check_yaml(text.lstrip()[3:].partition("\n---")[0], Path(CARD_NAME))
         return ModelCard(text if text.lstrip().startswith("---") else f"---\n{{}}\n---\n{text}")
-    except (ValueError, TypeError, RecursionError, yaml.YAMLError):
+    except (ValueError, TypeError, yaml.YAMLError):
         return None
 
 

@@ -20,6 +20,7 @@ from hf_pretrain.errors import InputError
 from hf_pretrain.files.limits import DEEPEST, MIB
 from hf_pretrain.files.reading_options import ReadingOptions
 from hf_pretrain.files.settings import read_settings
+from hf_pretrain.hub.card import chosen_metadata
 
 
 def nested(depth):
@@ -156,3 +157,8 @@ def test_a_cell_with_an_id_beyond_the_dictionary_is_named():
     rows = CellRows([[1, 2], [3, 99], [4, 5]], collate, lambda epoch: np.array([2, 0, 1]), 0)
     with pytest.raises(InputError, match="id 99 in a batch, from cell 2 of the dataset"):
         check_batch_ids(rows.batch(0, range(3)), 10)
+
+
+def test_a_cards_metadata_is_not_expanded_past_the_limits():
+    assert chosen_metadata(b"---\nlicense: mit\n---\nText") == {"license": "mit"}
+    assert chosen_metadata(f"---\n{aliases('[x]', '[{}]')}\n---\nText".encode()) == {}
