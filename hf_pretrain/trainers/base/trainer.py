@@ -504,6 +504,7 @@ class BaseTrainer(Trainer):
         best = Path(self.state.best_model_checkpoint)
         if not best.is_dir():
             raise InputError(f"{best}: held the best model, and is gone. Restore it, or unset load_best_model_at_end.")
+        self._checkpointer.require_intact(best)
         if self._engine.owns_model:
             with self._engine.loading():
                 super()._load_best_model()
