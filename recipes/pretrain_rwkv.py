@@ -74,11 +74,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     if options.final_learning_rate and "final_learning_rate" not in options.chosen:
         options.final_learning_rate = args.learning_rate / 10
     legacy_files = began_with_legacy_files(options, args)
-    has_tokenizer = bool(options.tokenizer_path or options.model_name_or_path)
     read = partial(LongText, encoding=options.encoding, token_dtype=options.token_dtype, legacy_files=legacy_files)
     text = read(options.data or demo_text())
     eval_text = read(options.eval_data) if options.eval_data else None
-    tokenizer_path = options.tokenizer_path if has_tokenizer else text.tokenizer_path and str(text.tokenizer_path)
+    tokenizer_path = options.tokenizer_path
+    if text.tokenizer_path and not (tokenizer_path or options.model_name_or_path):
+        tokenizer_path = str(text.tokenizer_path)
     model, tokenizer = load_model_and_tokenizer(options, tokenizer_path, adjustable=["l2_wrap"])
     options.max_length = fit_max_length(options, model)
     with first_process_first():

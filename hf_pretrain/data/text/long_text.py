@@ -69,7 +69,7 @@ class TokenSequence:
         first, last = self.documents.document_at(span[0]), self.documents.document_at(span[-1])
         offsets = self.documents.offsets(first, last)
         pieces = self.documents.read(range(first, last + 1), np.maximum(span.start - offsets, 0), span.stop - offsets)
-        return Document(*map(np.concatenate, zip(*pieces, strict=True)))
+        return Document(*(np.concatenate(column, dtype=np.int64) for column in zip(*pieces, strict=True)))
 
 
 class LongText:

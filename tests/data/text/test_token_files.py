@@ -133,7 +133,9 @@ def test_every_document_and_piece_is_read_exactly(tmp_path, tokenizer, layout):
     order = np.random.default_rng(0).permutation(len(documents))
     pieces = opened.read(order, [2] * len(order), [15] * len(order))
     assert [piece.labels.tolist() for piece in pieces] == [documents[index][2:15] for index in order]
-    assert {piece.input_ids.dtype.name for piece in pieces} == {"int64"}
+    assert pieces[0].input_ids.dtype.kind in "iu"
+    highest = flat(documents).argmax()
+    assert opened.highest_id[0] == EOS and ("datatrove" in layout or f"token {highest + 1} " in opened.highest_id[1])
 
 
 @pytest.mark.parametrize("name", ["megatron", "datatrove", "llmc"])
@@ -392,6 +394,7 @@ def test_token_files_mix_with_text(tmp_path, tokenizer):
     weighted = Counter(map(tuple, ids_in(Corpus(paths, weights=[1, 1]).tokenize(tokenizer))))
     assert {weighted[tuple(document)] for document in tokens} == {1}
     assert sum(weighted[tuple(ids)] * len(ids) for ids in text) == pytest.approx(len(flat(tokens)), rel=0.05)
+    assert next(iter(Corpus(paths[1]).stream(tokenizer)))["input_ids"].dtype == np.int64
     streamed = [example["input_ids"].tolist() for example in Corpus(paths).stream(tokenizer)]
     assert sorted(streamed) == sorted(text + tokens)
     with pytest.raises(InputError, match=r"a\.v1\.bin: holds token ids, not text.*--tokenizer_path"):
@@ -417,7 +420,7 @@ def test_windows_run_over_token_files_and_text_as_over_one_sequence(tmp_path, to
     (tmp_path / "a.txt").write_text("1 2 3")
     text = LongText([tmp_path / "a.v1.bin", tmp_path / "a.v1.idx", tmp_path / "a.txt"])
     tokens, expected = text.tokenize(tokenizer), flat([*documents, [1, 2, 3]]).tolist()
-    assert len(tokens) == len(expected)
+    assert len(tokens) == len(expected) and tokens.read(0, 5).dtype == np.int64
     for start in range(0, len(expected), 13):
         assert tokens.read(start, start + 40).tolist() == expected[start : start + 40]
     with pytest.raises(InputError, match="holds token ids, not text"):

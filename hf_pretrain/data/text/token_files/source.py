@@ -62,11 +62,13 @@ class TokenSource:
                 series[-1].append(file)
             elif file.ids.size:
                 series.append([file])
-        store: DocumentStore = JoinedFiles([open_documents(files, vocabulary, progress) for files in series])
+        opened = [open_documents(files, vocabulary, progress) for files in series]
+        store: DocumentStore = JoinedFiles(opened)
         if self.part != "all":
             training, held_out = split_held_out(store, self.held_out_tokens)
             store = training if self.part == "training" else held_out
         store.start_token_id = self.manifests[0].start_token_id if self.manifests else None
+        store.highest_id = max(filter(None, (each.highest_id for each in opened)), default=None)
         return store
 
 

@@ -43,6 +43,7 @@ class MappedDocuments(DocumentStore):
     def __init__(self, files: Sequence[TokenFile], index: Index, digest: str | None) -> None:
         self.files, self._index, self.digest = files, index, digest
         self._tokens_before = [0, *itertools.accumulate(file.ids.size for file in files)]
+        self._is_plain = files[0].loss_mask is None and files[0].ids.dtype.kind != "f"
 
     def __len__(self) -> int:
         return len(self._index)
@@ -58,14 +59,14 @@ class MappedDocuments(DocumentStore):
         return [*map(self.piece, indices, starts, stops)]
 
     def piece(self, document: int, start: int, stop: int) -> Document:
-        """Return a document's tokens from `start` to `stop`."""
+        """Return a document's tokens from `start` to `stop`: where possible, a view of the file in its own type."""
         first, end = self._index.bounds(document)
         start, stop = first + start, end if first + stop > end else first + stop
-        if len(self.files) > 1:
-            ids = self._across_shards(start, stop)
-            return Document(ids, ids)
         file = self.files[0]
-        ids = file.ids.mapped()[start:stop].astype(np.int64)
+        ids = file.ids.mapped()[start:stop] if len(self.files) == 1 else self._across_shards(start, stop)
+        if self._is_plain:
+            return Document(ids, ids)
+        ids = ids.astype(np.int64)
         if file.loss_mask is None:
             return Document(ids, ids)
         return Document(ids, np.where(file.loss_mask.mapped()[start:stop], ids, IGNORED_LABEL))
@@ -73,7 +74,7 @@ class MappedDocuments(DocumentStore):
     def _across_shards(self, start: int, stop: int) -> np.ndarray:
         shard = bisect.bisect_right(self._tokens_before, start, hi=len(self.files)) - 1
         at, size = start - self._tokens_before[shard], max(stop - start, 0)
-        ids = self.files[shard].ids.mapped()[at : at + size].astype(np.int64)
+        ids = self.files[shard].ids.mapped()[at : at + size]
         while len(ids) < size:
             shard += 1
             ids = np.append(ids, self.files[shard].ids.mapped()[: size - len(ids)])
@@ -102,7 +103,8 @@ def open_documents(files: Sequence[TokenFile], vocabulary: Vocabulary, progress:
     stamps = cache.file_stamps(path for file in files for path in file.paths)
     key = ["token files", stamps, files[0].ids.dtype.str, special]
     entry, summary = cache.cached(key, lambda entry: _scan(files, vocabulary, entry, progress))
-    if summary["largest_id"] >= vocabulary.size:  # The scan was made for another tokenizer.
+    highest_id, place = summary["highest_id"]
+    if highest_id >= vocabulary.size:  # The scan was made for another tokenizer.
         for file in files:
             for first, ids in file.ids.parts():
                 _check_ids(file.ids, first, ids, vocabulary.size)
@@ -113,7 +115,9 @@ def open_documents(files: Sequence[TokenFile], vocabulary: Vocabulary, progress:
                 f"{files[0].path}: has no EOS or BOS of this tokenizer between documents, so it is read as one long "
                 "text. If it has separators, it was made with another tokenizer."
             )
-    return MappedDocuments(files, index, summary["digest"])
+    documents = MappedDocuments(files, index, summary["digest"])
+    documents.highest_id = highest_id, place
+    return documents
 
 
 class _Separator(NamedTuple):
@@ -123,14 +127,15 @@ class _Separator(NamedTuple):
 
 def _scan(files: Sequence[TokenFile], vocabulary: Vocabulary, entry: Path, progress: Progress) -> cache.Summary:
     """Read the files once, in bounded memory. Without an index, write the ends of their documents into the entry."""
-    index, separator, largest = files[0].index, None, 0
+    index, separator, highest = files[0].index, None, (-1, "")
     checksum = 0  # It only has to tell data apart, and a CRC keeps up with the disk.
 
     def checked_parts() -> Iterator[np.ndarray]:
-        nonlocal largest, checksum
+        nonlocal highest, checksum
         for file in files:
             for first, ids in file.ids.parts():
-                largest = max(largest, _check_ids(file.ids, first, ids, vocabulary.size))
+                if (top := _check_ids(file.ids, first, ids, vocabulary.size)) > highest[0]:
+                    highest = top, _place(file.ids, first + int(ids.argmax()))
                 checksum = zlib.crc32(ids.data, checksum)
                 progress(len(ids))
                 yield ids
@@ -147,24 +152,28 @@ def _scan(files: Sequence[TokenFile], vocabulary: Vocabulary, entry: Path, progr
         for _, part in FileArray.of(path, "u1").parts():
             checksum = zlib.crc32(part.data, checksum)
     identity = checksum, sum(file.ids.size for file in files), files[0].ids.dtype.str, separator and tuple(separator)
-    return {"digest": joint_digest([repr(identity)]), "largest_id": largest, "separator": separator}
+    return {"digest": joint_digest([repr(identity)]), "highest_id": highest, "separator": separator}
 
 
 def _check_ids(array: FileArray, first: int, ids: np.ndarray, vocab_size: int) -> int:
-    """Raise `InputError` at the first number that is not an id of the vocabulary. Return the largest."""
-    if ids.dtype.kind != "f" and ids.min() >= 0 and (largest := int(ids.max())) < vocab_size:
-        return largest
+    """Raise `InputError` at the first number that is not an id of the vocabulary. Return the highest."""
+    if ids.dtype.kind != "f" and ids.min() >= 0 and (highest := int(ids.max())) < vocab_size:
+        return highest
     is_whole = ids == np.floor(ids)
     if (is_valid := is_whole & (ids >= 0) & (ids < vocab_size)).all():
         return int(ids.max())
     at = int(is_valid.argmin())
-    place = f"{array.path}, token {first + at + 1:,} (byte {array.start + (first + at) * ids.itemsize:,})"
+    place = _place(array, first + at)
     if not is_whole[at]:
         raise InputError(f"{place}: the id {ids[at]} is not a whole number. Write the file again with an integer type.")
     raise InputError(
         f"{place}: the id {ids[at]} is outside the tokenizer's vocabulary of {vocab_size:,}. Give the tokenizer that "
         f"made the file, and check that its ids are {ids.dtype.name}."
     )
+
+
+def _place(array: FileArray, token: int) -> str:
+    return f"{array.path}, token {token + 1:,} (byte {array.start + token * array.dtype.itemsize:,})"
 
 
 def _find_separator(files: Sequence[TokenFile], vocabulary: Vocabulary) -> _Separator | None:
@@ -174,12 +183,12 @@ def _find_separator(files: Sequence[TokenFile], vocabulary: Vocabulary) -> _Sepa
     candidates = [(vocabulary.bos, True), (vocabulary.eos, True)]
     if not leads:
         candidates = [(vocabulary.eos, False), (vocabulary.bos, True)]
-    found, room = set(), _TOKENS_TO_FIND_A_SEPARATOR
+    found, room = set[int](), _TOKENS_TO_FIND_A_SEPARATOR
     for _, ids in itertools.chain.from_iterable(file.ids.parts() for file in files):
         found.update(token for token, _ in candidates if token is not None and (ids == token).any())
         if (room := room - len(ids)) <= 0:
             break
-    return next((_Separator(token, leads) for token, leads in candidates if token in found), None)
+    return next((_Separator(token, leads) for token, leads in candidates if token is not None and token in found), None)
 
 
 def _ends_of_documents(parts: Iterable[np.ndarray], separator: _Separator | None) -> Iterator[np.ndarray]:

@@ -95,13 +95,14 @@ class _TokenRange(DocumentStore):
 def filtered(store: DocumentStore, encoder: Encoder) -> tuple[DocumentStore, cache.Summary]:
     """Apply an encoder's `LengthFilter`. Return the documents, and a summary with the counts of what was "dropped"."""
     limits = encoder.length_filter
+    summary: cache.Summary = {"dropped": {}, "highest_id": store.highest_id}
     if not limits.min_tokens and limits.long_documents == "keep":
-        return store, {"dropped": {}}
+        return store, summary
     key = ["kept documents", store.digest, dataclasses.astuple(limits), encoder.start_token_id]
-    entry, summary = cache.cached(key, lambda entry: _list_kept(store, encoder, entry))
+    entry, counts = cache.cached(key, lambda entry: _list_kept(store, encoder, entry))
     kept = _KeptDocuments(store, FileArray.of(entry / _KEPT, "<i8"), limits)
     kept.digest, kept.start_token_id = joint_digest([repr(key)]), store.start_token_id
-    return kept, summary
+    return kept, summary | counts
 
 
 class _KeptDocuments(DocumentStore):
@@ -109,7 +110,7 @@ class _KeptDocuments(DocumentStore):
 
     def __init__(self, store: DocumentStore, table: FileArray, limits: LengthFilter) -> None:
         self._store, self._table = store, table
-        self._cut = Encoder(None, limits)  # type: ignore[arg-type]  # It is given no text.
+        self._cut = Encoder(None, limits)  # It is given no text.
 
     def __len__(self) -> int:
         return self._table.size // 2 - 1
@@ -184,4 +185,6 @@ def as_shards(store: DocumentStore, name: str) -> list[Shard]:
 
 
 def _whole_documents(store: DocumentStore, indices: np.ndarray) -> list[Document]:
-    return store.read(indices, [0] * len(indices), [store.num_tokens] * len(indices))
+    """Read documents as int64, as the other readers of a stream do."""
+    documents = store.read(indices.tolist(), [0] * len(indices), [store.num_tokens] * len(indices))
+    return [Document(*(column.astype(np.int64) for column in document)) for document in documents]
