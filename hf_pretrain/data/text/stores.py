@@ -55,7 +55,10 @@ class DocumentStore(abc.ABC):
 
     @abc.abstractmethod
     def read(self, indices: Collection[int], starts: Iterable[int], stops: Iterable[int]) -> list[Document]:
-        """Return the tokens from `start` to `stop` of each document, as int64. A `stop` may be past its end."""
+        """Return the tokens from `start` to `stop` of each document. A `stop` may be past its end.
+
+        The arrays are of any integer type, and may be read-only views of a file.
+        """
 
     def offset(self, index: int) -> int:
         """Count the tokens before a document."""
