@@ -15,6 +15,8 @@ from transformers import TokenizersBackend
 
 from hf_pretrain.data.text import ConsecutiveWindows, Corpus, LengthFilter, LongText, RandomWindows
 from hf_pretrain.data.text.blocks import WorkerShard
+from hf_pretrain.data.text.document_rows import rows_for
+from hf_pretrain.data.text.packing import PackingCollator
 from hf_pretrain.data.text.token_files import arrays, store
 from hf_pretrain.errors import InputError, collecting_notices
 from hf_pretrain.files import cache
@@ -224,6 +226,8 @@ def test_a_loss_mask_reaches_documents_streams_and_windows(tmp_path, tokenizer):
     assert [document.labels.tolist() for document in whole(documents)] == labels
     assert documents.read([1], [1], [2])[0].labels.tolist() == [-100]
     assert [example["labels"].tolist() for example in Corpus(tmp_path).stream(tokenizer)] == labels
+    packed = rows_for(documents, tokenizer, PackingCollator(8), None, training=False).batch(0, [0])
+    assert packed["labels"].tolist() == [[-100, -100, 3, EOS, -100, -100, EOS, -100]]
     batch = ConsecutiveWindows(LongText(tmp_path).tokenize(tokenizer), 6).batch(0, [0])
     assert batch["input_ids"].tolist() == [[1, 2, 3, EOS, 4, 5]]
     assert batch["shift_labels"].tolist() == [[-100, 3, EOS, 4, -100, EOS]]
@@ -399,6 +403,17 @@ def test_token_files_mix_with_text(tmp_path, tokenizer):
     assert sorted(streamed) == sorted(text + tokens)
     with pytest.raises(InputError, match=r"a\.v1\.bin: holds token ids, not text.*--tokenizer_path"):
         next(Corpus(paths).texts())
+
+
+@pytest.mark.parametrize("isolate_documents", [True, False])
+def test_narrow_ids_pack_into_the_rows_that_text_does(tmp_path, tokenizer, isolate_documents):
+    megatron(tmp_path, documents := random_documents(), "u1")
+    collator, batches = PackingCollator(16, isolate_documents=isolate_documents), []
+    for path in (tmp_path / "a.v1", as_text(tmp_path / "a.txt", documents)):
+        rows = rows_for(Corpus(path).tokenize(tokenizer), tokenizer, collator, 0, training=True)
+        batch = rows.batch(0, range(len(rows)))
+        batches.append([batch[name].tolist() for name in ("input_ids", "labels")])
+    assert batches[0] == batches[1]
 
 
 def test_a_stream_shares_the_documents_among_workers_and_resumes(tmp_path, tokenizer):

@@ -4,6 +4,7 @@ Opening a file reads only its header and the end of its index. `Index.check` rea
 """
 
 import abc
+import functools
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,6 +61,10 @@ class TokenFile:
     @property
     def path(self) -> Path:
         return self.ids.path
+
+    @functools.cached_property
+    def real_path(self) -> Path:
+        return self.path.resolve()
 
     @property
     def paths(self) -> list[Path]:

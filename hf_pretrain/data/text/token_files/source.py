@@ -104,8 +104,8 @@ def without_repeats(sources: Sequence[TokenSource]) -> list[TokenSource]:
     seen, kept = set[Path](), list[list[TokenFile]]()
     latest: list[TokenFile] = []
     for source in sources:
-        new = [file for file in source.files if file.path.resolve() not in seen]
-        seen.update(file.path.resolve() for file in new)
+        new = [file for file in source.files if file.real_path not in seen]
+        seen.update(file.real_path for file in new)
         if source.part != "all":  # Which documents are in the part depends on all of its files.
             kept.append([*source.files] if new else [])
         elif len(new) == 1 and latest and follows(latest[-1], new[0]):
