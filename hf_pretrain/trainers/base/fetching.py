@@ -48,7 +48,7 @@ class Fetcher:
                 "slots": sum(batch["input_ids"].numel() for batch in batches),
                 "flops": sum(map(trainer.floating_point_ops, batches)),
             }
-        return batches, self._add_up(**counts)
+        return batches, self._add_up(None, **counts)
 
     def on_any_process(self, flag: bool) -> bool:
         """Return whether the flag is set on any process. This is the collective that a stream may use."""
@@ -124,7 +124,7 @@ def _in_plain_words(error: Exception) -> Exception:
 @contextlib.contextmanager
 def _rewinding_generators() -> Iterator[None]:
     """If the block fails, put the global random generators back, for a checkpoint to find them as they were."""
-    states = [(random.setstate, random.getstate()), (np.random.set_state, np.random.get_state())]
+    states: list[Any] = [(random.setstate, random.getstate()), (np.random.set_state, np.random.get_state())]
     for module in (torch, torch.cuda) if torch.cuda.is_initialized() else (torch,):
         states.append((module.set_rng_state, module.get_rng_state()))
     try:

@@ -89,7 +89,7 @@ def draw_runs(runs: Mapping[str, History], figures: Figures = DEFAULT_FIGURES, x
         lines = panels[metric].get_lines()
         legend = panels[metric].legend(lines, ["line"] * len(lines), frameon=False, ncols=1 + len(lines) // 13)
         for text, line in zip(legend.get_texts(), lines, strict=True):
-            _write(text, line.get_label())
+            _write(text, str(line.get_label()))
     for name in small:
         values = _series(entries, name, x)[1]
         if name == "grad_norm" and any(values):  # One spike would flatten the rest.
