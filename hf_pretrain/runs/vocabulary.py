@@ -4,7 +4,7 @@ import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 
@@ -16,6 +16,8 @@ from hf_pretrain.runs.arguments import RecipeOptions
 from hf_pretrain.runs.flags import cooldown_source
 from hf_pretrain.runs.record import RunRecord
 from hf_pretrain.trainers.base.resumption import vocabulary_digest
+
+Given = TypeVar("Given", bound=PreTrainedTokenizerBase | None)
 
 OTHER_FOLDER = "For a new run, use another --output_dir, or pass --overwrite_output_dir."
 
@@ -31,9 +33,7 @@ def folders_with_own_tokenizer(options: RecipeOptions, args: TrainingArguments) 
             yield folder
 
 
-def tokenizer_of_run(
-    options: RecipeOptions, args: TrainingArguments, given: PreTrainedTokenizerBase | None
-) -> PreTrainedTokenizerBase | None:
+def tokenizer_of_run(options: RecipeOptions, args: TrainingArguments, given: Given) -> Given | PreTrainedTokenizerBase:
     """Return the tokenizer to train with: `given` for a new run, and otherwise one with the contents of the run's own.
 
     A tokenizer is known by its contents and not by its path. A `--tokenizer_path` with other ids is refused.

@@ -116,6 +116,18 @@ def test_a_best_model_new_settings_and_other_optimizers(tmp_path):
     assert difference(tmp_path / "clipped", tmp_path / "run/checkpoint-2") < 1e-6
 
 
+def in_bf16_with_a_new_file(folder):
+    train(folder, "run", {"zero_optimization": {"stage": 1}}, bf16=True, max_steps=2)
+    in_fp32 = {"zero_optimization": {"stage": 1}, "data_types": {"grad_accum_dtype": "fp32"}}
+    train(folder, "run", in_fp32, "run/checkpoint-2", bf16=True)
+
+
+def test_a_checkpoint_records_the_accumulation_dtype_that_really_ran(tmp_path):
+    start(tmp_path)
+    launch(in_bf16_with_a_new_file, tmp_path, processes=1)
+    assert Manifest.read(tmp_path / "run/checkpoint-4").settings["grad_accum_dtype"] is None
+
+
 class Touch:
     def __init__(self, path):
         self.path = path

@@ -44,6 +44,7 @@ class Resumption:
             state = read_json(self.checkpoint / TRAINER_STATE_NAME)
             self.step = state["global_step"]
             self.earlier = {"max_steps": state["max_steps"]} | Manifest.read(self.checkpoint).settings
+        self._engine: Engine | None = None
         self._new_optimizer: OptimizerSettings | None = None
         self._patience_counts: list[tuple[EarlyStoppingCallback, int]] = []
 
@@ -51,6 +52,7 @@ class Resumption:
 
     def check_engine(self, engine: Engine) -> None:
         """Refuse a checkpoint that this engine cannot load."""
+        self._engine = engine
         self.now |= {"engine": engine.name, "processes": engine.processes.size}
         changes = describe_changes(self.earlier, self.now, ["engine"])
         if changes and self.earlier["engine"] not in engine.resumes_from:
@@ -98,7 +100,6 @@ class Resumption:
             "lr_scheduler_type": args.lr_scheduler_type.value,
             "lr_scheduler_kwargs": str(args.lr_scheduler_kwargs or {}),
         }
-        self.now |= engine.settings_to_record
         self._check_vocabulary()
 
     def check_data_order(self, stream: RowStream | None) -> None:
@@ -133,7 +134,9 @@ class Resumption:
         return epoch, 0 if args.ignore_data_skip else steps * args.gradient_accumulation_steps
 
     def settings_to_record(self) -> dict[str, Any]:
-        """Return `now`, with the next step's rate as a share of the peak."""
+        """Return `now`, with the engine's settings and the next step's rate as a share of the peak."""
+        if self._engine:  # It may have taken some from the checkpoint as it started.
+            self.now |= self._engine.settings_to_record
         group: Any = next(iter(getattr(self._trainer.optimizer, "param_groups", ())), {})
         return self.now | {"rate_share": float(group["lr"] / group["initial_lr"]) if group.get("initial_lr") else None}
 
