@@ -23,9 +23,11 @@ from transformers import TrainingArguments
 
 from hf_pretrain.distributed.fsdp_settings import fsdp_settings
 from hf_pretrain.distributed.shards import keeps_models_whole, own_rows
+from hf_pretrain.ops.cpu_runtime import release_freed_memory
 
 aten = torch.ops.aten
 _OVERWRITING = (aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_)  # They need nothing gathered.
+_BYTES_WORTH_RELEASING = 2**20
 
 _recipe_mesh: DeviceMesh | None = None
 
@@ -52,6 +54,8 @@ def built_in_shards(args: TrainingArguments | None = None) -> Iterator[None]:
 
     def shard(module: nn.Module, name: str, weight: nn.Parameter) -> None:
         if type(weight) is nn.Parameter and weight.is_cpu and weight.ndim:
+            if weight.nbytes >= _BYTES_WORTH_RELEASING:  # Or the heap would keep the room of every whole weight.
+                release_freed_memory()
             pending = nn.Parameter(PendingWeight.of(weight.detach(), mesh), weight.requires_grad)
             vars(pending).update(vars(weight))
             torch.utils.swap_tensors(weight, pending)  # In place, since the constructor may use it again.
@@ -62,6 +66,7 @@ def built_in_shards(args: TrainingArguments | None = None) -> Iterator[None]:
         patch_environment(hf_deactivate_async_load="1", fsdp_cpu_ram_efficient_loading="false"),
     ):
         yield
+    release_freed_memory()
 
 
 def _mesh_of(args: TrainingArguments) -> DeviceMesh | None:

@@ -5,6 +5,7 @@ called. Those outside the layers, such as the embeddings and the head, are gathe
 """
 
 import contextlib
+import copy
 import functools
 import re
 import warnings
@@ -26,10 +27,11 @@ from hf_pretrain.distributed.fsdp_building import PendingWeight
 from hf_pretrain.distributed.fsdp_settings import FSDPSettings
 from hf_pretrain.distributed.shards import is_sharded, whole_tensor
 from hf_pretrain.errors import InputError, did_you_mean
+from hf_pretrain.ops.cpu_runtime import release_freed_memory
 
 _MIXED_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # These step during the backward pass, factor whole matrices, or hand bitsandbytes' kernels a plain tensor's memory.
-_UNFIT_OPTIMIZERS = re.compile(r"lomo|galore|apollo|layerwise|bnb|paged|bitsandbytes|(?<!torch_)8bit", re.IGNORECASE)
+_UNFIT_OPTIMIZERS = re.compile(r"(?i)lomo|layerwise|adafactor|galore|apollo|bnb|paged|(?<!torch_)8bit")
 
 
 class FSDPEngine(Engine):
@@ -61,7 +63,7 @@ class FSDPEngine(Engine):
         if self._settings.activation_checkpointing:  # transformers' own is inside a layer, and gathers nothing again.
             trainer.args.activation_checkpointing = True
         if not isinstance(self._root, FSDPModule):
-            _require_shardable(self._model, self._root)
+            _require_shardable(self._model)
             _require_classes(self._root, self._settings.layer_classes or ())
 
     def require_full_matrices(self, optimizer: str) -> None:
@@ -78,7 +80,8 @@ class FSDPEngine(Engine):
             if added := next((name for name, weight in model.named_parameters() if not is_sharded(weight)), None):
                 raise InputError(f"{added} was added after FSDP sharded the model. Save the model, and load it anew.")
         else:
-            _require_shardable(model, root)
+            _require_shardable(model)
+            _untie_adapted_layers(root)
             beside = {} if model is root else dict(model.named_children())
             self._beside = nn.ModuleDict({name: part for name, part in beside.items() if name != "base_model"})
             for part in root, *self._beside.values():
@@ -103,6 +106,7 @@ class FSDPEngine(Engine):
                 unit, mesh=settings.mesh, reshard_after_forward=reshards, mp_policy=policy, offload_policy=offload
             )
             _disguise(type(unit), own_class)
+            release_freed_memory()
         # torch fears for the root's gather before the backward pass, and there is none.
         warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \({type(root).__name__}\) returned a view")
         for buffer in root.buffers():
@@ -239,6 +243,15 @@ def _uses_of_weights(module: nn.Module) -> Counter[Tensor]:
     return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
 
 
+def _untie_adapted_layers(root: nn.Module) -> None:
+    """Give a layer under LoRA its own frozen weight. Merging will untie it, and FSDP would go on tying it."""
+    uses = _uses_of_weights(root)
+    for layer in (module.get_base_layer() for module in root.modules() if hasattr(module, "lora_A")):
+        for name, weight in list(layer.named_parameters(recurse=False)):
+            if uses[weight] > 1 and not weight.requires_grad:
+                setattr(layer, name, copy.deepcopy(weight))
+
+
 def _shard_loaded_weights(root: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Let `load_state_dict` take whole tensors, as peft gives it."""
     weight: Any
@@ -254,18 +267,11 @@ def _require_classes(model: nn.Module, classes: tuple[str, ...]) -> None:
             raise InputError(f"transformer_layer_cls_to_wrap: the model has no {name}.{did_you_mean(name, present)}")
 
 
-def _require_shardable(model: nn.Module, root: nn.Module) -> None:
+def _require_shardable(model: nn.Module) -> None:
     if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
         raise InputError("FSDP cannot train virtual tokens, which peft embeds outside the model. Use LoRA, or DDP.")
-    uses = _uses_of_weights(root)
     for name, weight in model.named_parameters():
         if not weight.ndim:
             raise InputError(f"FSDP cannot shard {name}, which is a single number. Use --deepspeed zero3.")
-    for name, layer in root.named_modules():
-        if hasattr(layer, "lora_A") and any(uses[weight] > 1 for weight in layer.get_base_layer().parameters()):
-            raise InputError(
-                f"FSDP cannot merge an adapter into {name}, which is tied to another layer. Leave it out of the "
-                "adapter's targets, or use --deepspeed zero3."
-            )
     if dist.get_rank() == 0 and any(weight.is_meta for weight in model.parameters()):
         raise InputError("The model is on the meta device, and has no weights. Build it inside built_in_shards(args).")

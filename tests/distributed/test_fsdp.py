@@ -54,6 +54,7 @@ CASES = {
     "schedule-free": SAVING | {"optimizer": (AveragedSGD, {})},
     "bf16": {"bf16": True},
     "new-tokens": {"model": "qwen2", "adapter": "tokens"},
+    "adapted-tie": {"model": "qwen2", "adapter": "tied"},
 }
 
 
@@ -76,8 +77,9 @@ def finish(trainer, checkpoint=None):
     trainer.train(checkpoint and str(checkpoint))
     if hasattr(trainer.model, "peft_config"):
         trainer.merge_adapter()
+    figures = [*logged(trainer, "loss"), *logged(trainer, "grad_norm"), trainer.evaluate()["eval_loss"]]
     trainer.save_model()
-    return [*logged(trainer, "loss"), *logged(trainer, "grad_norm"), trainer.evaluate()["eval_loss"]]
+    return figures
 
 
 def assert_same_models(actual, expected, atol=1e-5):
@@ -112,7 +114,7 @@ def test_two_processes_end_on_ones_weights(name, sharded, tmp_path):
 
 def test_the_fast_paths_stay_on(sharded):
     for complaint in ("not fused", "own path", "torch_compile", "Warning"):
-        assert complaint not in sharded[1].output.partition("Case new-tokens")[0]  # peft replaces that one's head.
+        assert complaint not in sharded[1].output.partition("Case new-tokens")[0]  # From there peft is the head.
 
 
 def run_hybrid(folder):
@@ -134,8 +136,12 @@ def test_hybrid_sharding_copies_across_machines_and_each_matrix_has_one_owner_in
     assert_same_models(tmp_path / "resumed", tmp_path / "one")
 
 
+def resident_mib():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
 def build_and_load(folder):
-    args = launched_arguments(folder, **{"fsdp": True} if "RANK" in os.environ else {})
+    args = launched_arguments(folder, fsdp="RANK" in os.environ)
     models = {}
     for name in ("rwkv", "open-llama", "mixtral"):
         config = AutoModelForCausalLM.from_pretrained(folder / name).config
@@ -146,7 +152,11 @@ def build_and_load(folder):
             models[f"saved {name}"].resize_token_embeddings(55)
     weights = {(name, key): weight for name, model in models.items() for key, weight in model.named_parameters()}
     held = sum(weight.rows.values.untyped_storage().nbytes() for weight in weights.values() if hasattr(weight, "rows"))
-    return {name: weight.detach().clone() for name, weight in weights.items()}, held, torch.rand(3)
+    numbers, before = torch.rand(3), resident_mib()
+    with built_in_shards(args):
+        layers = [torch.nn.Linear(1024, 1024) for _ in range(30)]
+        assert not args.fsdp or resident_mib() - before < 0.6 * 4 * len(layers)
+    return {name: weight.detach().clone() for name, weight in weights.items()}, held, numbers
 
 
 def test_a_model_is_built_or_loaded_in_shards_with_one_processs_values(tmp_path):
@@ -213,7 +223,6 @@ def refusals(folder):
     return {
         "virtual tokens": refusal(with_model(get_peft_model(decoder("llama"), prompt))),
         "optimizer_cls_and_kwargs": refusal(with_model(model, optimizers=(torch.optim.SGD(model.parameters()), None))),
-        "tied to another layer": refusal(lambda: new_trainer(folder, "qwen2", "tied")),
         "cannot update the shards": refusal(lambda: new_trainer(folder, optim="lomo")),
         "Did you mean LlamaMLP?": refusal(
             lambda: new_trainer(folder, fsdp_config={"transformer_layer_cls_to_wrap": "LamaMLP"})
