@@ -19,6 +19,7 @@ from pathlib import Path
 
 from benchmarks.timing import markdown_table
 from hf_pretrain.files.checkpoints import Manifest, checkpoints_in, fault_of, is_unfinished
+from hf_pretrain.trainers.callbacks import curves
 
 _TEXT = "--hidden_size 32 --max_length 64 --per_device_train_batch_size 4 --gradient_accumulation_steps 2"
 RECIPES = {
@@ -35,7 +36,7 @@ _FSDP = "--fsdp"
 # What a run would otherwise import as it goes, which takes longer than its steps.
 _PRELOADED = [
     *(f"hf_pretrain.recipes.{recipe}" for recipe in RECIPES),
-    *("datasets", "numba", "matplotlib.figure", "matplotlib.backends.backend_agg", "peft"),
+    *("datasets", "deepspeed", "numba", "peft"),
 ]
 
 
@@ -159,6 +160,7 @@ def _run_to_the_end(set_up: SetUp, output: Path) -> float:
 
 def _run_recipe(set_up: SetUp, output: Path, rank: int, port: int) -> None:
     os.environ["HF_PRETRAIN_CACHE"] = str(output.parent / "cache")
+    curves.plot_log = lambda history, path, figures: None  # Drawing would take a third of the run, and of the kills.
     if set_up.processes > 1:
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank), LOCAL_RANK=str(rank))
         os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(set_up.processes)))
