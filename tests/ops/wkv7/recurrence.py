@@ -76,5 +76,6 @@ def errors(function, inputs):
 
 
 def assert_exact(function, inputs, tolerance=1e-4):
-    wrong = {name: error for name, error in errors(function, inputs).items() if not error < tolerance}
+    found = errors(function, inputs)
+    wrong = {name: error for name, error in found.items() if not error < tolerance}
     assert not wrong, wrong
