@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 
 from benchmarks import gpu_check
-from benchmarks.gpu import bars, geneformer, llama, loss, rwkv
+from benchmarks.gpu import bars, geneformer, llama, loss, rwkv, wkv7
 from benchmarks.gpu.__main__ import Record, run, worst_figures
 from benchmarks.gpu.comparison import Comparison, Result, speedup
 from benchmarks.harness.settings import Settings
@@ -63,7 +63,7 @@ def test_llamas_documents_fill_their_rows():
     assert rows.numel() == sum(len(document["input_ids"]) for document in documents)
 
 
-@pytest.mark.parametrize("module", [llama, geneformer, rwkv, loss], ids=lambda module: module.__name__)
+@pytest.mark.parametrize("module", [llama, geneformer, rwkv, wkv7, loss], ids=lambda module: module.__name__)
 def test_the_real_sides_can_be_sent_to_new_processes(module, tmp_path):
     """One that overflowed a pipe's buffer would hold up the next process until its own had imported torch."""
     for comparison in module.comparisons(Settings(tmp_path, bf16=True, device="cuda")):

@@ -114,6 +114,10 @@ def calls(function: Implementation | None, shape: Shape, settings: Settings, clo
         call = partial(forward_and_backward, function, inputs, grad_output)
         small = random_inputs((1, 2, shape[2]), settings.dtype, settings.device)
         forward_and_backward(function, small, small[3])  # Loading a compiler is no part of the added memory.
+    repeat_in_laps(call, clock)
+
+
+def repeat_in_laps(call: Callable[[], object], clock: Clock) -> None:
     clock.start()
     while True:
         started, count = clock.now(), 0

@@ -10,7 +10,7 @@ from hf_pretrain import __version__
 
 LIBRARIES = (
     "torch", "transformers", "accelerate", "datasets", "peft", "tokenizers", "sentencepiece", "numba", "triton",
-    "deepspeed",
+    "fla-core", "deepspeed",
 )  # fmt: skip
 
 

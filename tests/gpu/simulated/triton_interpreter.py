@@ -1,5 +1,6 @@
 """Runs Triton kernels on the device's tensors, in Triton's interpreter, and fills that interpreter's gaps."""
 
+import ast
 import functools
 from unittest import mock
 
@@ -104,6 +105,18 @@ def _install_float_arguments():
     interpreter._implicit_cvt = convert_floats_too
 
 
+def _install_loop_counters():
+    """In a compiled kernel, the counter of a `range` has a tensor's methods. Assigning it to itself makes it one."""
+
+    def visit_for(transformer, loop):
+        counter = ast.unparse(loop.target)
+        if any(isinstance(node, ast.Attribute) and ast.unparse(node.value) == counter for node in ast.walk(loop)):
+            loop.body.insert(0, ast.parse(f"{counter} = {counter}").body[0])
+        return transformer.generic_visit(loop)
+
+    interpreter.ASTTransformer.visit_For = visit_for
+
+
 def _elementwise(function):
     return lambda x: tl.tensor(TensorHandle(function(x.handle.data), x.handle.dtype), x.type)
 
@@ -113,6 +126,9 @@ def install():
     Autotuner._bench = lambda *args, **kwargs: [0.0, 0.0, 0.0]  # With nothing to time, the first configuration wins.
     _install_bf16()
     _install_float_arguments()
+    _install_loop_counters()
+    # The interpreter patches `tl` at each launch, which misses an alias made earlier, as fla's of `gather` is.
+    tl.gather = lambda *args, **kwargs: tl.core.gather(*args, **kwargs, _semantic=interpreter.interpreter_semantic)
     # CUDA's maths library is machine code, of which the interpreter has only the names.
     libdevice.rsqrt = _elementwise(lambda x: 1 / np.sqrt(x))
     libdevice.erf = _elementwise(lambda x: torch.tensor(x).erf().numpy())
