@@ -10,9 +10,11 @@ from hf_pretrain.files import count_options, reading_options, register_files  # 
 from hf_pretrain.models.configuration_baichuan import BaichuanConfig
 from hf_pretrain.models.configuration_open_llama import OpenLlamaConfig
 from hf_pretrain.models.configuration_rwkv4 import Rwkv4Config
+from hf_pretrain.models.configuration_rwkv7 import Rwkv7Config
 from hf_pretrain.models.modeling_baichuan import BaichuanForCausalLM, BaichuanModel
 from hf_pretrain.models.modeling_open_llama import OpenLlamaForCausalLM, OpenLlamaModel
 from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM, Rwkv4Model
+from hf_pretrain.models.modeling_rwkv7 import Rwkv7ForCausalLM, Rwkv7Model
 from hf_pretrain.models.tokenization_char import CharTokenizer
 from hf_pretrain.models.tokenization_sentencepiece import SentencePieceTokenizer
 
@@ -22,7 +24,8 @@ __all__ = [
     "CharTokenizer", "GeneformerPretrainer", "GeneformerTrainer", "InputError", "LengthGroupedSampler",
     "MuonConfig",
     "OpenLlamaConfig", "OpenLlamaForCausalLM", "OpenLlamaModel", "PPOConfig", "PPOTrainer", "PackingCollator",
-    "Rwkv4Config", "Rwkv4ForCausalLM", "Rwkv4Model", "SentencePieceTokenizer", "TrainingDiverged",
+    "Rwkv4Config", "Rwkv4ForCausalLM", "Rwkv4Model", "Rwkv7Config", "Rwkv7ForCausalLM", "Rwkv7Model",
+    "SentencePieceTokenizer", "TrainingDiverged",
     "TrainingInterrupted", "classifier_reward", "training_arguments",
 ]  # fmt: skip
 

@@ -5,6 +5,8 @@ import logging
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+import torch
+
 from hf_pretrain.errors import InputError
 
 
@@ -67,6 +69,14 @@ def require_fit(
         faults.append(f"has {name} with shape {tuple(found)}, not {tuple(needed)}")
     if faults:
         raise InputError(f"{source}: {', and '.join(faults)}. {cure}")
+
+
+def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    """Write a `.pth` file of named tensors."""
+    try:
+        torch.save(tensors, path)
+    except RuntimeError as error:  # How torch reports a full disk.
+        raise OSError(str(error)) from error
 
 
 def name_some(keys: Collection[str]) -> str:

@@ -19,7 +19,7 @@ from transformers import PreTrainedTokenizerBase
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.limits import LARGEST_DICTIONARY, check_file, parse_json
 from hf_pretrain.formats.families import ModelAndTokenizer
-from hf_pretrain.formats.reading import require_fit
+from hf_pretrain.formats.reading import require_fit, save_tensors
 from hf_pretrain.models.configuration_rwkv4 import Rwkv4Config
 from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM
 from hf_pretrain.models.tokenization_char import CharTokenizer
@@ -35,14 +35,14 @@ ORIGINAL_NAMES = {
     "time_mix_receptance": "time_mix_r",
 }
 ORIGINAL_EPSILON = 1e-5
-CURE = "Give a trained-N.pth from RWKV-4; other versions of RWKV are not supported."
+CURE = "Give a trained-N.pth from RWKV-4, or a checkpoint of RWKV-7; other versions of RWKV are not supported."
 VOCAB_NAME = "vocab.json"
 _VOCAB_CURE = "Use the vocab.json that the training run wrote."
 
 
 def is_rwkv4(tensors: dict[str, Tensor]) -> bool:
-    """Return whether a file has RWKV-4's channel-mix. RWKV-5 has it too, and is refused when its shapes are checked."""
-    return any(key.endswith(".ffn.time_mix_r") for key in tensors)
+    """Return whether a file has RWKV-4's channel-mix, and not the norm over heads that later versions add."""
+    return any(key.endswith(".ffn.time_mix_r") for key in tensors) and not any(".ln_x." in key for key in tensors)
 
 
 def read_rwkv4(path: Path, tensors: dict[str, Tensor], dtype: torch.dtype | None) -> ModelAndTokenizer:
@@ -81,10 +81,7 @@ def write_pth(model: Rwkv4ForCausalLM, tokenizer: PreTrainedTokenizerBase | None
             notify_once(f"{VOCAB_NAME} holds only characters, so the pad, EOS and unknown tokens are left out.")
     elif tokenizer is not None:
         notify_once(f"{VOCAB_NAME} holds only characters, so this tokenizer is not written. Keep its files.")
-    try:
-        torch.save(tensors, path)
-    except RuntimeError as error:  # How torch reports a full disk.
-        raise OSError(str(error)) from error
+    save_tensors(tensors, path)
 
 
 def why_not_pth(config: Rwkv4Config, tokenizer: PreTrainedTokenizerBase | None) -> str | None:

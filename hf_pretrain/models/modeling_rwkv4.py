@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from transformers import GenerationMixin, PreTrainedModel
 from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
@@ -15,13 +14,9 @@ from transformers.utils.output_capturing import capture_outputs
 from .configuration_rwkv4 import Rwkv4Config
 from .rwkv4_cache import Rwkv4Cache
 from .rwkv4_head_qk import SparseLogits, sparse_copy_logits
-from .rwkv4_layers import ChannelMix, Rwkv4Block, StreamNorm, TimeMix, linear
-from .token_layout import IGNORE_INDEX, TokenLayout
-
-# These files travel with saved models, and may meet a transformers that still has the older name.
-CACHE_FIELD = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
-HEAD_INIT_SCALE = 0.5
-L2_WRAP_WEIGHT = 0.5e-4
+from .rwkv4_layers import ChannelMix, Rwkv4Block, TimeMix
+from .rwkv_common import CACHE_FIELD, HEAD_INIT_SCALE, L2_WRAP_WEIGHT, StreamNorm, linear, rwkv_loss, select_positions
+from .token_layout import TokenLayout
 
 
 class Rwkv4PreTrainedModel(PreTrainedModel):
@@ -83,9 +78,7 @@ class Rwkv4Model(Rwkv4PreTrainedModel):
         """
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Give exactly one of input_ids and inputs_embeds.")
-        cache = kwargs.get("past_key_values", cache)
-        if cache is not None and not isinstance(cache, Rwkv4Cache):
-            raise TypeError(f"RWKV cannot use a {type(cache).__name__}. Start with no cache, and pass on the output's.")
+        cache = Rwkv4Cache.checked(kwargs.get("past_key_values", cache))
         if use_cache is None:
             use_cache = cache is not None or (self.config.use_cache and not self.training)
 
@@ -200,44 +193,9 @@ class Rwkv4ForCausalLM(Rwkv4PreTrainedModel, GenerationMixin):
         )
 
 
-def rwkv_loss(
-    logits: Tensor,
-    *,
-    shift_labels: Tensor,
-    num_items_in_batch: Tensor | int | None = None,
-    z_loss_weight: float = 0.0,
-    report_z_loss: bool = True,
-    **_: Any,
-) -> Tensor:
-    """Return the mean cross-entropy plus a penalty on the squared largest logit.
-
-    With `report_z_loss=False`, the penalty adds its gradient but not its value, which is RWKV's L2Wrap.
-    """
-    logits = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
-    targets = shift_labels.flatten().to(logits.device)
-    labelled = targets != IGNORE_INDEX
-    total = F.cross_entropy(logits, targets, ignore_index=IGNORE_INDEX, reduction="sum")
-    if z_loss_weight:
-        penalty = z_loss_weight * (logits.max(-1).values * labelled).square().sum()
-        total = total + (penalty if report_z_loss else penalty - penalty.detach())
-    count = labelled.sum() if num_items_in_batch is None else torch.as_tensor(num_items_in_batch, device=total.device)
-    return total / count.masked_fill(count == 0, 1)
-
-
 def with_stand_ins(input_ids: Tensor, config: Rwkv4Config) -> Tensor:
     """Replace the ids that have no embedding row with their stand-ins from the config."""
     for token_id, stand_in in config.stand_ins or ():
         if token_id >= config.vocab_size:  # After a resize it has a row of its own.
             input_ids = input_ids.masked_fill(input_ids == token_id, stand_in)
     return input_ids
-
-
-def select_positions(tensor: Tensor, keep: int | Tensor) -> Tensor:
-    """Index a (batch, time, ...) tensor by any form of `logits_to_keep`."""
-    if isinstance(keep, int):
-        return tensor[:, -keep:] if keep else tensor
-    if keep.ndim == 1:
-        return tensor[:, keep]
-    if keep.dtype == torch.bool:
-        return tensor[keep]
-    return tensor[torch.arange(len(keep), device=keep.device)[:, None], keep]

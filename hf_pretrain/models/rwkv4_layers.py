@@ -4,11 +4,11 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from transformers import initialization as init
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .configuration_rwkv4 import Rwkv4Config
+from .rwkv_common import SEGMENT_ELEMENTS, StreamNorm, linear, segment_length
 from .token_layout import TokenLayout
 
 try:
@@ -20,32 +20,10 @@ except ImportError:
     from .plain_elementwise import plain_squared_relu as squared_relu
     from .plain_wkv import plain_wkv as wkv  # type: ignore[assignment]
 
-# On a CPU a block takes a long batch in segments, whose widest tensor has about this many elements. The allocator
-# reuses memory of that size, but maps fresh pages for anything larger, which doubles the time of a step.
-SEGMENT_ELEMENTS = 2**22
-
-
-def linear(in_features: int, out_features: int, *, init_scale: float) -> nn.Linear:
-    """Build a plain `nn.Linear`, as adapters and quantizers expect, and note the scale of its initialization on it."""
-    layer = nn.Linear(in_features, out_features, bias=False)
-    layer.init_scale = init_scale  # type: ignore[assignment]
-    return layer
-
 
 def channel_ramp(width: int, device: torch.device) -> Tensor:
     """Return values that rise evenly from 0 towards 1, (width,)."""
     return torch.arange(width, dtype=torch.float32, device=device) / width
-
-
-class StreamNorm(nn.LayerNorm):
-    """A LayerNorm that computes in the residual stream's dtype (fp32 or wider), and returns its weights' dtype."""
-
-    def __init__(self, config: Rwkv4Config) -> None:
-        super().__init__(config.hidden_size, eps=config.layer_norm_epsilon)
-
-    def forward(self, stream: Tensor) -> Tensor:
-        weight, bias = self.weight.to(stream.dtype), self.bias.to(stream.dtype)
-        return F.layer_norm(stream, self.normalized_shape, weight, bias, self.eps).to(self.weight.dtype)
 
 
 class TimeMix(nn.Module):
@@ -144,9 +122,8 @@ class Rwkv4Block(GradientCheckpointingLayer):
         (batch, 1, hidden), and `wkv_state` is (batch, 3, attention_hidden_size).
         """
         state = last_ln1, last_ln2, wkv_state
-        length = max(SEGMENT_ELEMENTS // (max(len(stream), 1) * self.feed_forward.key.out_features), 64)
-        sharded = hasattr(self.ln1.weight, "ds_id")  # Under ZeRO-3 all processes must call a layer equally often.
-        if not stream.is_cpu or sharded or torch.compiler.is_compiling() or stream.shape[1] <= length:
+        length = segment_length(stream, self.ln1.weight, SEGMENT_ELEMENTS // self.feed_forward.key.out_features)
+        if stream.shape[1] <= length:
             return self.advance(stream, *state, layout)
         segments = []
         for index, segment in enumerate(stream.split(length, dim=1)):

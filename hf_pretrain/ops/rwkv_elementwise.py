@@ -5,7 +5,7 @@ else goes to the plain versions, which `torch.compile` fuses by itself, together
 """
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -19,7 +19,7 @@ from hf_pretrain.ops.cpu_runtime import run_in_parallel
 from hf_pretrain.ops.devices import can_use_triton, matmul_dtype
 
 _ELEMENTS_PER_THREAD = 2**17  # With less than one thread's worth, a kernel saves less than its call costs.
-_TOKENS_PER_SUM = 32  # Threads take whole runs of these, so results do not depend on how many there are.
+TOKENS_PER_SUM = 32  # Threads take whole runs of these, so results do not depend on how many there are.
 _HAS_NUMBA = importlib.util.find_spec("numba") is not None
 _TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -37,7 +37,7 @@ def mix_tokens(
         reset = None if layout.reset is None else layout.reset.to(hidden.device)
         blends = _triton().FusedMixes.apply(hidden, carried, reset, matmul_dtype(hidden), *mixes)
         return list(blends), hidden[:, -1:].clone()
-    if layout.mask is not None or not _can_use_numba(*floats):
+    if layout.mask is not None or not can_use_numba(*floats):
         return plain_mix_tokens(hidden, carried, layout, mixes)
     if carried is None:
         carried = torch.zeros_like(hidden[:, :1])
@@ -57,7 +57,7 @@ def squared_relu(values: Tensor) -> Tensor:
     """Return `relu(values) ** 2`."""
     if _can_use_triton(values):
         return _triton().FusedSquaredRelu.apply(values)
-    return _SquaredRelu.apply(values) if _can_use_numba(values) else plain_squared_relu(values)
+    return _SquaredRelu.apply(values) if can_use_numba(values) else plain_squared_relu(values)
 
 
 def _can_use_triton(*tensors: Tensor) -> bool:
@@ -80,7 +80,7 @@ def _fits_mix_kernel(hidden: Tensor, carried: Tensor | None, reset: Tensor | Non
     )
 
 
-def _can_use_numba(*tensors: Tensor) -> bool:
+def can_use_numba(*tensors: Tensor) -> bool:
     """Whether these are plain, large fp32 CPU tensors, outside compiled code."""
     if torch.compiler.is_compiling() or not _HAS_NUMBA or tensors[0].numel() < _ELEMENTS_PER_THREAD:
         return False
@@ -113,9 +113,9 @@ class _Mix(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, carried, reset, mix = ctx.saved_tensors
         grad_hidden = hidden.new_empty(hidden.shape)
-        sums = hidden.new_zeros(-(-reset.numel() // _TOKENS_PER_SUM), mix.numel())
+        sums = hidden.new_zeros(-(-reset.numel() // TOKENS_PER_SUM), mix.numel())
         inputs = hidden, carried, reset.flatten(), mix.flatten(), grad
-        _launch("mix_backward", *inputs, grad_hidden, sums, _TOKENS_PER_SUM)
+        _launch("mix_backward", *inputs, grad_hidden, sums, TOKENS_PER_SUM)
         grad_carried = (grad[:, :1] * (1 - mix)).masked_fill(reset[:, :1, None], 0)
         return grad_hidden, grad_carried, None, sums.sum(0).view_as(mix)
 
@@ -139,15 +139,21 @@ class _SquaredRelu(torch.autograd.Function):
 
 
 def _launch(name: str, *arguments: Any) -> None:
-    """Run the numba kernel `name`, splitting the first argument's tokens among threads."""
     from hf_pretrain.ops import rwkv_elementwise_kernels  # numba is slow to load.
 
-    kernel = getattr(rwkv_elementwise_kernels, name)
-    arrays = [_as_array(each) if isinstance(each, Tensor) else each for each in arguments]
+    run_over_tokens(getattr(rwkv_elementwise_kernels, name), *arguments)
+
+
+def run_over_tokens(kernel: Callable[..., None], *arguments: Any, trailing: int = 1) -> None:
+    """Run a numba kernel, splitting the first argument's tokens among threads.
+
+    Of each tensor, the dimensions before the last `trailing` are flattened into one.
+    """
+    arrays = [_as_array(each, trailing) if isinstance(each, Tensor) else each for each in arguments]
     tokens, threads = len(arrays[0]), min(torch.get_num_threads(), arrays[0].size // _ELEMENTS_PER_THREAD)
-    share = -(-tokens // (threads * _TOKENS_PER_SUM)) * _TOKENS_PER_SUM
+    share = -(-tokens // (threads * TOKENS_PER_SUM)) * TOKENS_PER_SUM
     run_in_parallel(lambda thread: kernel(thread * share, min((thread + 1) * share, tokens), *arrays), threads)
 
 
-def _as_array(tensor: Tensor) -> Any:
-    return (tensor.flatten(0, -2) if tensor.ndim > 2 else tensor).detach().contiguous().numpy()
+def _as_array(tensor: Tensor, trailing: int) -> Any:
+    return (tensor.flatten(0, -1 - trailing) if tensor.ndim > trailing else tensor).detach().contiguous().numpy()
