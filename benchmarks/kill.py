@@ -160,7 +160,7 @@ def _run_to_the_end(set_up: SetUp, output: Path) -> float:
 
 def _run_recipe(set_up: SetUp, output: Path, rank: int, port: int) -> None:
     os.environ["HF_PRETRAIN_CACHE"] = str(output.parent / "cache")
-    curves.plot_log = lambda history, path, figures: None  # Drawing would take a third of the run, and of the kills.
+    curves.plot_log = lambda *_, **__: None  # Drawing would take a third of the run, and of the kills.
     if set_up.processes > 1:
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank), LOCAL_RANK=str(rank))
         os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(set_up.processes)))

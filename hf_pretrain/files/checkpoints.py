@@ -72,7 +72,8 @@ class Manifest:
         if stored["format_version"] > FORMAT_VERSION:
             raise InputError(f"{checkpoint}: was written by a newer hf_pretrain. Upgrade.")
         known = {each.name for each in dataclasses.fields(cls)}
-        return cls(**{"run_id": ""} | stored) if "files" in stored and stored.keys() <= known else None
+        stored.setdefault("run_id", "")
+        return cls(**stored) if "files" in stored and stored.keys() <= known else None
 
     def is_of_run(self, other: Self) -> bool:
         return (self.run, self.run_id) == (other.run, other.run_id)
