@@ -8,6 +8,7 @@ from hf_pretrain.formats import rwkv7_pth
 from hf_pretrain.formats.families import Exporter, ModelFamily, PthReader, register_family
 from hf_pretrain.models.configuration_rwkv7 import Rwkv7Config
 from hf_pretrain.models.modeling_rwkv7 import Rwkv7ForCausalLM, Rwkv7Model
+from hf_pretrain.models.tokenization_world import WorldTokenizer
 
 _WORLD_ROWS, _CHARACTERS = 65536, 256  # Typical vocabularies of large and of small models.
 
@@ -30,6 +31,8 @@ register_family(
         config_class=Rwkv7Config,
         causal_lm_class=Rwkv7ForCausalLM,
         base_model_class=Rwkv7Model,
+        tokenizer_class=WorldTokenizer,
+        tokenizer_aliases=["RwkvTokenizer"],
         pth_reader=PthReader(rwkv7_pth.is_rwkv7, rwkv7_pth.read_rwkv7),
         exporters={"pth": Exporter(rwkv7_pth.write_pth, rwkv7_pth.why_not_pth)},
         uses_every_weight=True,
