@@ -17,6 +17,7 @@ from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM, Rwkv4Model
 from hf_pretrain.models.modeling_rwkv7 import Rwkv7ForCausalLM, Rwkv7Model
 from hf_pretrain.models.tokenization_char import CharTokenizer
 from hf_pretrain.models.tokenization_sentencepiece import SentencePieceTokenizer
+from hf_pretrain.models.tokenization_world import WorldTokenizer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,7 +27,7 @@ __all__ = [
     "OpenLlamaConfig", "OpenLlamaForCausalLM", "OpenLlamaModel", "PPOConfig", "PPOTrainer", "PackingCollator",
     "Rwkv4Config", "Rwkv4ForCausalLM", "Rwkv4Model", "Rwkv7Config", "Rwkv7ForCausalLM", "Rwkv7Model",
     "SentencePieceTokenizer", "TrainingDiverged",
-    "TrainingInterrupted", "classifier_reward", "training_arguments",
+    "TrainingInterrupted", "WorldTokenizer", "classifier_reward", "training_arguments",
 ]  # fmt: skip
 
 register_files("hf_pretrain.trainers.rl.ppo:FILES")

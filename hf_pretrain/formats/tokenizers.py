@@ -11,14 +11,15 @@ from hf_pretrain.formats.families import FAMILIES, STOCK, ModelFamily
 from hf_pretrain.formats.reading import explained, is_hub_name
 from hf_pretrain.formats.sentencepiece_file import require_whole
 from hf_pretrain.models.tokenization_sentencepiece import SentencePieceTokenizer
+from hf_pretrain.models.tokenization_world import VOCABULARY_NAME, WorldTokenizer, is_vocabulary
 
 _USUAL_EOS_TOKENS = ("<|endoftext|>", "</s>", "<eos>")
 
 
 def load_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
-    """Load a folder, a Hub name, or a bare `tokenizer.json` or sentencepiece file. No code from the files is run."""
+    """Load a folder, a Hub name, or a bare `tokenizer.json`, sentencepiece or World file. None of its code is run."""
     local = Path(path).expanduser()
-    if not local.exists() and (local.suffix in (".json", ".model") or not is_hub_name(os.fspath(path))):
+    if not local.exists() and (local.suffix in (".json", ".model", ".txt") or not is_hub_name(os.fspath(path))):
         raise InputError(f"{local}: no such file or folder. Give a tokenizer's file, folder or Hub name.")
     failure = "cannot read the tokenizer" if local.exists() else "no such file or folder, and the Hub gave no tokenizer"
     with explained(f"{local}: {failure}"):
@@ -30,7 +31,9 @@ def load_tokenizer(path: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
 
 
 def _read_file(path: Path) -> PreTrainedTokenizerBase:
-    """Load a `tokenizer.json` or a sentencepiece model, whichever the file is."""
+    """Load a `tokenizer.json`, a sentencepiece model or a World vocabulary, whichever the file is."""
+    if path.name == VOCABULARY_NAME or is_vocabulary(path):
+        return WorldTokenizer(path)
     with path.open("rb") as file:
         is_json = file.read(1) == b"{" or path.suffix == ".json"
     if not is_json:
@@ -47,7 +50,7 @@ def _read_folder(folder: Path) -> PreTrainedTokenizerBase:
     files = sorted(file for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
     names = {file.name for file in files}
     if not names & {"tokenizer_config.json", "tokenizer.json", "merges.txt"}:
-        candidates = [file for file in files if file.suffix == ".model"]
+        candidates = [file for file in files if file.suffix == ".model" or file.name == VOCABULARY_NAME]
         if "tokenizer.model" in names:
             return _read_file(folder / "tokenizer.model")
         if len(candidates) > 1:
