@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from torch import Tensor
 from transformers import CONFIG_MAPPING
+from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+from transformers.core_model_loading import Chunk, WeightConverter, WeightRenaming
 
 from hf_pretrain.formats import rwkv7_pth
 from hf_pretrain.formats.families import Exporter, ModelFamily, PthReader, register_family
@@ -25,6 +28,23 @@ class _ConfigRegistry(dict[str, Any]):
             super().__setitem__(model_type, config_class)
 
 
+class _Rows(Chunk):
+    """Splits a matrix into its rows, each (1, 1, columns)."""
+
+    def convert(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        return {name: row[None] for name, row in super().convert(*args, **kwargs).items()}
+
+
+class _OnlyOnLoading(WeightConverter):
+    """A conversion that `save_pretrained` does not undo."""
+
+    def reverse_transform(self) -> WeightRenaming:
+        return WeightRenaming(self.source_patterns, self.source_patterns)
+
+
+# Until April 2025, fla stored a layer's six mixes as one matrix.
+_STACKED_MIXES = _OnlyOnLoading("attn.x_x", [f"attn.x_{name}" for name in "rwkvag"], [_Rows()])
+register_checkpoint_conversion_mapping(Rwkv7Model.__name__, [_STACKED_MIXES], overwrite=True)
 CONFIG_MAPPING._extra_content = _ConfigRegistry(CONFIG_MAPPING._extra_content)
 register_family(
     ModelFamily(
