@@ -69,7 +69,8 @@ def wkv7(
     has_tangent = any(x is not None and unpack_dual(x).tangent is not None for x in (*tokens, state, start_state))
     if backend == "auto" and time <= 1 and not key.is_cpu:
         backend = "reference"  # A step of generation, which is a few small kernels and never waits for the device.
-    backend = _resolve_backend(backend, key.device, dtype, bool(size > _FLA_MAX_HEAD_SIZE), has_tangent)
+    wide = True if size > _FLA_MAX_HEAD_SIZE else False  # noqa: SIM210 (only a branch makes a symbolic size constant)
+    backend = _resolve_backend(backend, key.device, dtype, wide, has_tangent)
     if backend in ("reference", "chunked") or key.numel() == 0:
         plain = chunked_wkv7 if backend == "chunked" else plain_wkv7
         return plain(*tokens, state, mask=mask, reset=reset, start_state=start_state)

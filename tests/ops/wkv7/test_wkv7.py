@@ -137,9 +137,9 @@ def test_the_operator_matches_its_fake():
     torch.library.opcheck(fused_wkv7, ([x.requires_grad_() for x in inputs.values()], reset, "cpu"), test_utils=checks)
 
 
-@pytest.mark.parametrize("backend", ["auto", "chunked"])
-def test_compiles_as_one_graph(backend):
-    compiled = torch.compile(partial(wkv7, backend=backend), fullgraph=True, backend="aot_eager")
+@pytest.mark.parametrize(("backend", "dynamic"), [("auto", True), ("chunked", False)])
+def test_compiles_as_one_graph(backend, dynamic):
+    compiled = torch.compile(partial(wkv7, backend=backend), fullgraph=True, dynamic=dynamic, backend="aot_eager")
     assert_exact(compiled, random_inputs(2, 66, 2, 5, *OPTIONS))
 
 
