@@ -1,7 +1,7 @@
 """Finds the weights that Muon suits, and the separate matrices inside each.
 
 Muon orthogonalizes the update of a linear map between hidden states. That leaves out embeddings, heads, routers, norms
-and adapters' factors, and it takes apart a weight that stores several maps: fused projections, and stacked experts.
+and low-rank factors, and it takes apart a weight that stores several maps: fused projections, and stacked experts.
 """
 
 import re
@@ -64,7 +64,7 @@ def _blocks_under(parent: Any, config: Any) -> Iterator[tuple[Any, list[Block]]]
     for name, child in parent.named_children():
         # Of an adapted layer, take only the original. Orthogonal steps of two factors are none for their product.
         layer = child.get_base_layer() if hasattr(child, "get_base_layer") else child
-        if _is_router(parent, name, layer):
+        if _is_router(parent, name, layer) or type(layer).__name__ == "LowRank":
             continue
         if not isinstance(layer, nn.Linear | Conv1D):
             yield from _blocks_under(layer, config)
