@@ -10,6 +10,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.text.file_formats import Entries, read_entries
+from hf_pretrain.data.text.folders import finished_files, is_job_marker
 from hf_pretrain.data.text.records import BrokenRecord
 from hf_pretrain.data.text.shards import Shard, find_shards
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
@@ -44,9 +45,11 @@ def read_prompts(
         tokenizer: Its chat template turns a list of messages into a prompt.
     """
     prompts: list[Prompt] = []
-    for source in as_list(sources):
-        shards = find_shards(source, legacy=True)  # By suffix: source code holds no prompts.
-        found = [row for shard in shards for row in _read_shard(shard, field, encoding, tokenizer)]
+    sources = as_list(sources)
+    for source in sources:
+        if len(sources) > 1 and is_job_marker(Path(source)):
+            continue
+        found = [row for shard in _find_shards(source) for row in _read_shard(shard, field, encoding, tokenizer)]
         usable = [row for row in found if row["prompt"].strip()]
         if not usable:
             raise InputError(f"{source}: holds no prompts. Write one on each line.")
@@ -55,6 +58,13 @@ def read_prompts(
         prompts += usable
     names = dict.fromkeys(name for row in prompts for name in row)
     return [names | row for row in prompts]
+
+
+def _find_shards(source: PathLike) -> list[Shard]:
+    """Choose a source's files by suffix, since source code holds no prompts, and leave out a job's own."""
+    shards = find_shards(source, legacy=True)
+    files = {shard.origin: shard for shard in shards if isinstance(shard.origin, Path)}
+    return [files[file] for file in finished_files(Path(source).expanduser(), [*files])] or shards
 
 
 def _read_shard(

@@ -121,3 +121,10 @@ def test_cells_under_no_name_are_not_left_out_silently(read, caplog):
     assert "no name" not in caplog.text
     assert read("p.csv", ",prompt,\n0,One, two\n") == [{"prompt": "One"}]
     assert "cells in a column with no name are left out" in caplog.text
+
+
+def test_a_jobs_own_files_hold_no_prompts(tmp_path):
+    (tmp_path / "_temporary").mkdir()
+    for name in ("part-0.json", "_temporary/part-0.json", "_committed_1"):
+        (tmp_path / name).write_text(JSON_LINES)
+    assert read_prompts(tmp_path) == read_prompts(sorted(tmp_path.iterdir())) == ROWS

@@ -47,12 +47,11 @@ def choose_files(pattern: Path, encoding: str | None, holds_documents: Callable[
     Args:
         holds_documents: Whether a file of records begins with a document. It is asked only among source code.
     """
-    if _JOB_FILE.fullmatch(pattern.name) and "tmp" not in pattern.name and pattern.exists():  # From a shell's `*`.
-        notify_of_skipped(pattern.parent, [pattern])
+    if is_job_marker(pattern):
         return {}
     if pattern.is_file():
         return {pattern: form_of(pattern)}
-    files = _without_job_files(pattern, list_files(pattern))
+    files = finished_files(pattern, list_files(pattern))
     readable = [file for file in files if not _is_binary_stray(file, encoding)]
     voters = [file for file in readable if not _is_paperwork(file) and not _PROJECT_FILE.fullmatch(file.name.lower())]
     data = [file for file in voters if data_suffix(file) in (*_RECORD_SUFFIXES, *_TEXT_SUFFIXES)]
@@ -81,6 +80,24 @@ def form_of(file: Path) -> Form | None:
     return "document" if suffix in _SOURCE_SUFFIXES else "table" if suffix in _TABLE_SUFFIXES else None
 
 
+def is_job_marker(path: Path) -> bool:
+    """Return whether a path is a job's own file or folder, as a shell's `*` lists them, and if so give a notice."""
+    if found := bool(_JOB_FILE.fullmatch(path.name)) and "tmp" not in path.name and path.exists():
+        notify_of_skipped(path.parent, [path])
+    return found
+
+
+def finished_files(pattern: Path, files: list[Path]) -> list[Path]:
+    """Remove the markers and the unfinished output of a Spark or Ray job, unless the pattern spells out their names."""
+    named = set(pattern.parts)
+    kept = [file for file in files if not any(map(_JOB_FILE.fullmatch, set(file.parts) - named))]
+    if files and not kept:
+        raise InputError(f"{pattern}: holds only a job's markers and temporary files. Let the job finish.")
+    if any("_temporary" in set(file.parts) - named for file in files):
+        notify_once(f"{pattern}: the files under _temporary are left out. Check that the job that wrote them finished.")
+    return kept
+
+
 def _outvote(data: Collection[Path], others: Collection[Path]) -> bool:
     """Return whether the data files are more and larger than the others, or as many and ten times as large."""
     return len(data) >= len(others) and _size(data) > _size(others) * (10 if len(data) == len(others) else 1)
@@ -100,17 +117,6 @@ def _in_a_repository(files: list[Path], holds_documents: Callable[[Path], bool])
         elif suffix in _TEXT_SUFFIXES:
             chosen[file] = None
     return chosen
-
-
-def _without_job_files(pattern: Path, files: list[Path]) -> list[Path]:
-    """Remove the markers and the unfinished output of a Spark or Ray job, unless the pattern spells out their names."""
-    named = set(pattern.parts)
-    kept = [file for file in files if not any(map(_JOB_FILE.fullmatch, set(file.parts) - named))]
-    if not kept:
-        raise InputError(f"{pattern}: holds only a job's markers and temporary files. Let the job finish.")
-    if any("_temporary" in set(file.parts) - named for file in files):
-        notify_once(f"{pattern}: the files under _temporary are left out. Check that the job that wrote them finished.")
-    return kept
 
 
 def _is_binary_stray(file: Path, encoding: str | None) -> bool:

@@ -218,6 +218,33 @@ def test_no_stray_file_decides_what_a_folder_holds(tmp_path, tokenizer):
     assert ids_in(Corpus(tmp_path).tokenize(tokenizer).as_recorded(began_on_text)) == text
 
 
+@pytest.mark.parametrize("stray", ["firmware.bin", "scene.ds", "a fixture"])
+def test_a_stray_token_file_does_not_hide_source_code(tmp_path, stray):
+    code = [f"x = {number}\n" * 50 for number in range(5)]
+    for number, text in enumerate(code):
+        (tmp_path / f"{number}.py").write_text(text)
+    if stray == "a fixture":
+        megatron(tmp_path, random_documents(2))
+    else:
+        (tmp_path / stray).write_bytes(bytes(10_000))
+    assert [*Corpus(tmp_path).texts()] == code
+
+
+def test_a_script_beside_bare_ids_is_not_trained_on_in_their_place(tmp_path):
+    flat(random_documents()).tofile(tmp_path / "train.bin")
+    for name in ("prepare.py", "readme.md", "config.yaml"):
+        (tmp_path / name).write_text("1")
+    with pytest.raises(InputError, match="--token_dtype"):
+        Corpus(tmp_path)
+
+
+def test_a_jobs_unfinished_token_files_are_left_out(tmp_path, tokenizer):
+    (unfinished := tmp_path / "_temporary").mkdir()
+    datatrove(tmp_path, documents := random_documents())
+    datatrove(unfinished, documents)
+    assert read(tmp_path, tokenizer) == read(sorted(tmp_path.iterdir()), tokenizer) == documents
+
+
 def test_a_loss_mask_reaches_documents_streams_and_windows(tmp_path, tokenizer):
     datatrove(tmp_path, [[1, 2, 3, EOS], [4, 5, EOS]], shards=1)
     (tmp_path / "0.ds.loss").write_bytes(bytes([0, 0, 1, 1, 1, 0, 1]))

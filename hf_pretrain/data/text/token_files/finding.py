@@ -5,6 +5,7 @@ import functools
 import re
 from pathlib import Path
 
+from hf_pretrain.data.text.folders import finished_files, form_of, is_job_marker
 from hf_pretrain.data.text.manifest import MANIFEST, PLAN, Manifest, read_manifest
 from hf_pretrain.data.text.stores import joint_digest
 from hf_pretrain.data.text.token_files.layouts import (
@@ -23,6 +24,7 @@ _VALIDATION = re.compile(r"(.*_)?val(_\d+)?\.bin")
 _ZIP_MAGIC = b"PK\3\4"  # torch saves such files, often as `.bin`.
 # Text takes two to four times the bytes of its tokens. Token files far smaller than that were not made from it.
 _STRAY_SHARE = 0.1
+_MOST_SCRIPTS = 2  # Token files often lie beside a README and the scripts that made them.
 
 
 class Finder:
@@ -54,18 +56,24 @@ class Finder:
 
     def _paths_of_ids(self, path: Path) -> list[Path]:
         """Return the `.bin` and `.ds` files that a path means."""
+        if not self._prefer_text and is_job_marker(path):
+            return []
         prefixed = [] if path.exists() else [Path(f"{path}{suffix}") for suffix in (".bin", ".idx", ".ds")]
         if named := next(filter(Path.is_file, [path, *prefixed]), None):
             return [ids] if (ids := _ids_of(named)) else []
         matches = [each for each in matching_paths(path, missing_ok=True) if each == path or not is_clutter(each.name)]
-        files = self._as_manifests_list([file for match in matches for file in files_under(match, is_clutter)])
+        files = [file for match in matches for file in files_under(match, is_clutter)]
+        files = self._as_manifests_list(files if self._prefer_text else finished_files(path, files))
         owners = {file: _ids_of(file) for file in files}
         found = sorted({ids for ids in owners.values() if ids}, key=lambda ids: [*map(_name_and_numbers, ids.parts)])
         if not found:
             return []
         others = [file for file, ids in owners.items() if ids is None and file.is_file()]
         texts = [file for file in others if data_suffix(file) in _TEXT_SUFFIXES]
-        if self._bare_dtype is None and not any(map(_describes_itself, found)):  # Anything may be called `.bin`.
+        code = [file for file in others if form_of(file) == "document"]
+        if len(code) > _MOST_SCRIPTS + len(found):
+            texts += code
+        if self._bare_dtype is None and not any(map(_describes_itself, found)):  # The suffixes have other uses.
             if texts or _total_size(found) <= _total_size(others):
                 return []
         elif texts:
@@ -134,7 +142,9 @@ def _ids_of(path: Path) -> Path | None:
 
 
 def _describes_itself(ids: Path) -> bool:
-    return ids.suffix == ".ds" or ids.with_suffix(".idx").exists() or has_llmc_header(ids)
+    if ids.suffix == ".ds":
+        return any(Path(f"{ids}.{suffix}").exists() for suffix in ("index", "metadata"))
+    return ids.with_suffix(".idx").exists() or has_llmc_header(ids)
 
 
 def _total_size(files: list[Path]) -> int:
