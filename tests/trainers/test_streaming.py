@@ -40,6 +40,14 @@ class Plain(torch.utils.data.IterableDataset):
         return ({"input_ids": [*TOKENIZER.encode(text), TOKENIZER.eos_token_id]} for text in TEXTS)
 
 
+class OnePass(torch.utils.data.IterableDataset):
+    def __init__(self, numbers):
+        self.examples = ({"text": str(number)} for number in numbers)
+
+    def __iter__(self):
+        return self.examples
+
+
 def from_shards(shards):
     yield from ({"text": text} for shard in shards for text in shard)
 
@@ -174,13 +182,13 @@ def test_a_weighted_source_is_covered_before_it_repeats(workers, rows_in_a_block
     assert tokens / (250 * 32) > (0.96 if rows_in_a_block == 256 else 0.88)
 
 
-@pytest.mark.parametrize("kind", ["other size", "same size", "datasets", "format 1"])
+@pytest.mark.parametrize("kind", ["other size", "same size", "datasets", "one pass", "format 1"])
 def test_other_data_is_read_from_its_start_without_the_old_rows(kind, tmp_path, arguments, monkeypatch):
     def stream(numbers):
         path = str(write_numbers(tmp_path / f"{numbers[0]}.txt", numbers))
         if kind == "datasets":
             return datasets.load_dataset("text", data_files=path, streaming=True, cache_dir=str(tmp_path))["train"]
-        return Corpus(path).stream(TOKENIZER)
+        return OnePass(numbers) if kind == "one pass" else Corpus(path).stream(TOKENIZER)
 
     args = arguments(max_steps=1, per_device_train_batch_size=1, save_strategy="steps")
     trainer_for(stream(range(100, 200)), args).train()

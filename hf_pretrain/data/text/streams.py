@@ -8,7 +8,7 @@ import heapq
 import itertools
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -129,6 +129,11 @@ def as_stream(
 
 def _digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:16]
+
+
+def _digest_of_examples(examples: Iterable[Any]) -> str:
+    columns = ("input_ids", "text", "messages", "conversations")
+    return _digest([[each.get(name) for name in columns] for each in examples if isinstance(each, Mapping)])
 
 
 class _Share(NamedTuple):
@@ -279,8 +284,7 @@ class _DatasetsStream(DocumentStream):
     def _first_example(self) -> str:
         dataset = self.dataset.take(1)
         dataset.set_epoch(0)
-        columns = ("input_ids", "text", "messages", "conversations")
-        return _digest([[example.get(name) for name in columns] for example in dataset])
+        return _digest_of_examples(dataset)
 
     def reader(self, worker_shard: WorkerShard, seed: int | None, epoch: int, cursor: Any = None) -> Reader:
         from datasets.distributed import split_dataset_by_node
@@ -303,13 +307,27 @@ class _PlainStream(DocumentStream):
     dataset: Any
     decode: _Decoder
     allows_workers = False
+    _begun: Iterator[Any] | None = None
+    """The first epoch, if `identity` began it. A generator could not give its first example again."""
+
+    def identity(self) -> Identity:
+        """Digest the first example."""
+        examples = self._examples(0)
+        first = list(itertools.islice(examples, 1))
+        self._begun = itertools.chain(first, examples)
+        return Identity(digest := _digest_of_examples(first), digest)
 
     def reader(self, worker_shard: WorkerShard, seed: int | None, epoch: int, cursor: Any = None) -> Reader:
+        own = itertools.islice(self._examples(epoch), worker_shard.process, None, worker_shard.processes)
+        return _reader_that_skips(own, self.decode, cursor or 0)
+
+    def _examples(self, epoch: int) -> Iterator[Any]:
+        begun, self._begun = self._begun, None
+        if begun is not None and epoch == 0:
+            return begun
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
-        return _reader_that_skips(
-            itertools.islice(self.dataset, worker_shard.process, None, worker_shard.processes), self.decode, cursor or 0
-        )
+        return iter(self.dataset)
 
 
 def _reader_that_skips(examples: Iterator[Any], decode: _Decoder, done: int) -> Reader:
