@@ -5,6 +5,7 @@ numbers of rows and tokens are kept. A block is packed when a row of it is wante
 """
 
 import functools
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -101,7 +102,9 @@ class BlockPlan:
             np.save(entry / _COUNTS, count())
             return {}
 
-        key = ["blocks", documents.digest, len(documents), documents.num_tokens, self._max_length, self._blocks]
+        # A selection has its store's digest, so a block's lengths tell one order of the same documents from another.
+        sample = zlib.crc32(_documents_in(documents, self._blocks, 0)[1].data)
+        key = ["blocks", documents.digest, len(documents), documents.num_tokens, sample, self._max_length, self._blocks]
         if documents.digest is None or not (cache.has(key) or cache.is_writable()):
             return count()
         return np.load(cache.cached(key, write)[0] / _COUNTS)

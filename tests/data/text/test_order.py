@@ -68,6 +68,13 @@ def test_the_first_rows_come_from_all_over_sorted_data():
     assert len(tenths) == 10 and max(tenths.values()) < 150
 
 
+def test_another_order_of_the_same_documents_is_counted_anew():
+    documents = Numbered(natural_lengths(2000), digest="d")
+    BlockPlan(documents, 128, block_size=500)
+    plan = BlockPlan(documents.select(np.random.default_rng(0).permutation(2000)), 128, block_size=500)
+    assert sum(len(tokens_of(plan, None, row)) for row in range(plan.num_rows)) == documents.num_tokens
+
+
 def test_a_second_start_packs_one_block_and_keeps_nothing_for_each_document(monkeypatch):
     documents = Numbered(natural_lengths(400_000), digest="d")
     first = BlockPlan(documents, 128, block_size=4000)
