@@ -1,7 +1,7 @@
 """The token cache: data is tokenized once, into files that later runs map into memory.
 
 Each entry is a folder named by a hash of its key. Its summary is written last, and marks it as complete. The summary
-holds a checksum of each file, which is compared again whenever the file's size or times have changed.
+holds a checksum of itself and of each file. A file's is compared again whenever its size or times have changed.
 """
 
 import contextlib
@@ -81,9 +81,10 @@ def remembered(key: Any, compute: Callable[[], Summary]) -> Summary:
 def entries() -> Iterator[Entry]:
     """Yield the cache's entries. Nothing else in its folder is one."""
     for path in sorted(root().glob("*/")):
-        summary = _summary_of(path) if _ENTRY_NAME.fullmatch(path.name) and not path.is_symlink() else {}
+        if not _ENTRY_NAME.fullmatch(path.name) or path.is_symlink():
+            continue
         # A build that was killed has no summary, and has left its lock.
-        if path.with_suffix(".lock").exists() if summary is None else "format_version" in summary:
+        if (summary := _summary_of(path)) or path.with_suffix(".lock").exists():
             with contextlib.suppress(FileNotFoundError):  # Another process is writing or removing it.
                 about = (summary or {}).get("entry", {})
                 size = sum(file.stat().st_size for file in _files_in(path))
@@ -171,22 +172,32 @@ def _build_entry(entry: Path, key: Any, build: Callable[[Path], Summary]) -> Sum
         shutil.rmtree(entry)
     entry.mkdir()
     try:
-        summary = {"format_version": FORMAT_VERSION, **build(entry)}
+        summary = json.loads(json.dumps({"format_version": FORMAT_VERSION, **build(entry)}))  # As it will be read.
         files = {}
         for file in _files_in(entry):
             flush(file)
             files[file.relative_to(entry).as_posix()] = {"sha256": _checksum(file), "stamp": _stamp(file)}
-        summary["entry"] = {"kind": key[0], "sources": sorted(set(_paths_in(key))), "files": files}
+        sources = sorted(set(_paths_in(key)))
+        summary["entry"] = {"kind": key[0], "sources": sources, "files": files, "sha256": _own_checksum(summary)}
         write_json(entry / _SUMMARY, summary)
     except BaseException:
         shutil.rmtree(entry, ignore_errors=True)
         raise
-    return read_json(entry / _SUMMARY)  # With lists for tuples, as a later run will see it.
+    return summary
 
 
 def _summary_of(entry: Path) -> Summary | None:
+    """Return an entry's summary, or None if it is missing or damaged. One of an earlier release has no checksum."""
     summary = read_json(entry / _SUMMARY)
-    return summary if isinstance(summary, dict) else None
+    if not isinstance(summary, dict) or "format_version" not in summary:
+        return None
+    checksum = summary.get("entry", {}).get("sha256")
+    return summary if checksum is None or checksum == _own_checksum(summary) else None
+
+
+def _own_checksum(summary: Summary) -> str:
+    """Return the checksum of what an entry's builder put in its summary."""
+    return hashlib.sha256(json.dumps(summary | {"entry": None}, sort_keys=True).encode()).hexdigest()
 
 
 def _touched_files(entry: Path, summary: Summary) -> dict[Path, dict[str, Any]]:

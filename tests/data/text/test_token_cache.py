@@ -89,6 +89,14 @@ def test_a_damaged_entry_is_made_again(name, damage):
     assert_holds(tokenize("a"), "a")
 
 
+@pytest.mark.parametrize("change", [('"digest": "', '"digest": "0'), ('"digest"', '"digesu"'), ("format_version", "")])
+def test_a_summary_that_is_damaged_but_still_json_is_noticed(change):
+    digest, path = tokenize("a").digest, only_entry() / "summary.json"
+    path.write_text(path.read_text().replace(*change))
+    assert tokenize("a").digest == digest
+    assert change[0] in path.read_text()
+
+
 def test_a_copied_cache_is_checked_once(monkeypatch):
     tokenize("a")
     monkeypatch.setenv("HF_PRETRAIN_CACHE", str(shutil.copytree("cache", "copy")))
