@@ -40,12 +40,12 @@ class Plain(torch.utils.data.IterableDataset):
         return ({"input_ids": [*TOKENIZER.encode(text), TOKENIZER.eos_token_id]} for text in TEXTS)
 
 
-class OnePass(torch.utils.data.IterableDataset):
+class Texts(torch.utils.data.IterableDataset):
     def __init__(self, numbers):
-        self.examples = ({"text": str(number)} for number in numbers)
+        self.numbers = numbers
 
     def __iter__(self):
-        return self.examples
+        return ({"text": str(number)} for number in self.numbers())
 
 
 def from_shards(shards):
@@ -182,13 +182,13 @@ def test_a_weighted_source_is_covered_before_it_repeats(workers, rows_in_a_block
     assert tokens / (250 * 32) > (0.96 if rows_in_a_block == 256 else 0.88)
 
 
-@pytest.mark.parametrize("kind", ["other size", "same size", "datasets", "one pass", "format 1"])
+@pytest.mark.parametrize("kind", ["other size", "same size", "datasets", "plain", "format 1"])
 def test_other_data_is_read_from_its_start_without_the_old_rows(kind, tmp_path, arguments, monkeypatch):
     def stream(numbers):
         path = str(write_numbers(tmp_path / f"{numbers[0]}.txt", numbers))
         if kind == "datasets":
             return datasets.load_dataset("text", data_files=path, streaming=True, cache_dir=str(tmp_path))["train"]
-        return OnePass(numbers) if kind == "one pass" else Corpus(path).stream(TOKENIZER)
+        return Texts(lambda: numbers) if kind == "plain" else Corpus(path).stream(TOKENIZER)
 
     args = arguments(max_steps=1, per_device_train_batch_size=1, save_strategy="steps")
     trainer_for(stream(range(100, 200)), args).train()
@@ -200,6 +200,23 @@ def test_other_data_is_read_from_its_start_without_the_old_rows(kind, tmp_path, 
     monkeypatch.setattr(trainer, "training_step", lambda *inputs: batches.append(inputs[1]) or step(*inputs))
     trainer.train(f"{args.output_dir}/checkpoint-1", allow_changes=True)
     assert sorted(map(int, documents_in(batches))) == list(new)
+
+
+@pytest.mark.parametrize("kind", ["read once", "never the same"])
+def test_a_plain_dataset_resumes_without_repeats(kind, arguments, monkeypatch):
+    readings = iter(range(1, 10))
+
+    def stream():
+        once = iter(range(1000, 2000, 10))
+        return Texts(lambda: once if kind == "read once" else range(1000 + next(readings), 2000, 10))
+
+    batches, step = [], CausalLMTrainer.training_step
+    monkeypatch.setattr(CausalLMTrainer, "training_step", lambda *inputs: batches.append(inputs[2]) or step(*inputs))
+    for steps, resume in ((1, None), (12 if kind == "never the same" else 17, True)):
+        args = arguments(max_steps=steps, per_device_train_batch_size=1, save_strategy="steps")
+        trainer_for(stream(), args).train(resume, allow_changes=True)
+    seen = [int(text) // 10 for text in documents_in(batches)]
+    assert len(set(seen)) == len(seen) >= (100 if kind == "read once" else 60)
 
 
 def as_format_1(checkpoint):

@@ -316,12 +316,14 @@ class PackedStream(RowStream):
         is_edited = self._has_other_data(checkpoint, position)
         if is_edited:
             beginnings = Identity(*position.get("identity", ())).beginnings
-            if beginnings is None or beginnings != self._identity.beginnings:
+            is_other = beginnings is None or beginnings != self._identity.beginnings
+            # Data that is cropped at random differs each time, and must not begin again at each resumption.
+            if is_other and self.documents.identity() == self._identity:
                 notify_once(f"{checkpoint} was reading other data, so this stream is read from its start.")
                 return
         skips_rows = is_edited and not position.get("has_failed")  # Rows read before a mistake outlive its correction.
         if skips_rows:
-            notify_once(f"The data was edited since {checkpoint}. The rows that had been read ahead are skipped.")
+            notify_once(f"The data has changed since {checkpoint}. The rows that had been read ahead are skipped.")
         if position.get("mixes_rounds", True):
             self.documents = self.documents.mixing_rounds()
         saved, now = position["layout"], self._layout()

@@ -36,6 +36,7 @@ _Decoder = Callable[[list[Any], Counter[str]], list[Document]]
 _DOCUMENTS_AT_ONCE = 16
 _CHARACTERS_AT_ONCE = 1 << 16
 _SHARDS_TO_SAMPLE = 256
+_EXAMPLES_TO_SAMPLE = 16
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -277,12 +278,12 @@ class _DatasetsStream(DocumentStream):
     can_save_position: bool
 
     def identity(self) -> Identity:
-        """Digest the first example, unless it changes from one reading to the next."""
-        first, again = (self._first_example() for _ in range(2))
+        """Digest the first examples, unless they change from one reading to the next."""
+        first, again = (self._first_examples() for _ in range(2))
         return Identity(first, first) if first == again else Identity()
 
-    def _first_example(self) -> str:
-        dataset = self.dataset.take(1)
+    def _first_examples(self) -> str:
+        dataset = self.dataset.take(_EXAMPLES_TO_SAMPLE)
         dataset.set_epoch(0)
         return _digest_of_examples(dataset)
 
@@ -308,12 +309,12 @@ class _PlainStream(DocumentStream):
     decode: _Decoder
     allows_workers = False
     _begun: Iterator[Any] | None = None
-    """The first epoch, if `identity` began it. A generator could not give its first example again."""
+    """The first epoch, if `identity` began it. A generator could not give its first examples again."""
 
     def identity(self) -> Identity:
-        """Digest the first example."""
+        """Digest the first examples."""
         examples = self._examples(0)
-        first = list(itertools.islice(examples, 1))
+        first = list(itertools.islice(examples, _EXAMPLES_TO_SAMPLE))
         self._begun = itertools.chain(first, examples)
         return Identity(digest := _digest_of_examples(first), digest)
 
