@@ -4,6 +4,7 @@ import pickle
 import re
 import shutil
 import struct
+import threading
 import tracemalloc
 from collections import Counter
 from pathlib import Path
@@ -325,6 +326,13 @@ def test_files_are_scanned_once_and_never_copied(tmp_path, tokenizer, monkeypatc
     assert 100 in flat(read(tmp_path, words(size=101)))
     with pytest.raises(InputError, match=r"web_train_5\.bin, token 39 .* vocabulary of 100"):
         read(tmp_path, tokenizer)
+
+
+def test_files_are_scanned_side_by_side(tmp_path, tokenizer, monkeypatch):
+    datatrove(tmp_path, documents := random_documents())
+    all_three, scan = threading.Barrier(3, timeout=20), store._scan
+    monkeypatch.setattr(store, "_scan", lambda *arguments: (all_three.wait(), scan(*arguments))[1])
+    assert read(tmp_path, tokenizer) == documents
 
 
 def test_a_digest_follows_the_contents_and_not_the_place(tmp_path, tokenizer):

@@ -1,6 +1,7 @@
 """`TokenSource`: the token files of one source of data, which a tokenizer turns into a store of documents."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from hf_pretrain.data.text.manifest import Manifest
 from hf_pretrain.data.text.stores import DocumentStore
 from hf_pretrain.data.text.token_files.finding import Finder, follows
 from hf_pretrain.data.text.token_files.layouts import TokenFile
-from hf_pretrain.data.text.token_files.store import JoinedFiles, Progress, Vocabulary, open_documents
+from hf_pretrain.data.text.token_files.store import JoinedFiles, MappedDocuments, Vocabulary, open_each
 from hf_pretrain.data.text.token_files.views import split_held_out, tokens_to_hold_out
 from hf_pretrain.errors import InputError
 from hf_pretrain.files import cache
@@ -55,14 +56,17 @@ class TokenSource:
         both = dataclasses.replace(self, held_out_tokens=budget)
         return dataclasses.replace(both, part="training"), dataclasses.replace(both, part="held out")
 
-    def _open(self, vocabulary: Vocabulary, progress: Progress) -> DocumentStore:
+    def _series(self) -> list[list[TokenFile]]:
+        """Group the files that documents may straddle."""
         series: list[list[TokenFile]] = []
         for file in self.files:
             if series and follows(series[-1][-1], file):
                 series[-1].append(file)
             elif file.ids.size:
                 series.append([file])
-        opened = [open_documents(files, vocabulary, progress) for files in series]
+        return series
+
+    def _join(self, opened: list[MappedDocuments]) -> DocumentStore:
         store: DocumentStore = JoinedFiles(opened)
         if self.part != "all":
             training, held_out = split_held_out(store, self.held_out_tokens)
@@ -92,8 +96,10 @@ def open_sources(
     for manifest in {manifest.folder: manifest for source in sources for manifest in source.manifests}.values():
         manifest.check(tokenizer, assistant_only)
     vocabulary = Vocabulary.of(tokenizer)
+    series = [source._series() for source in sources]
     with tqdm(desc="Checking token files", unit=" tokens", unit_scale=True, delay=2, disable=None) as progress:
-        return [source._open(vocabulary, progress.update) for source in sources]
+        opened = iter(open_each([*itertools.chain(*series)], vocabulary, progress.update))
+    return [source._join([next(opened) for _ in own]) for source, own in zip(sources, series, strict=True)]
 
 
 def without_repeats(sources: Sequence[TokenSource]) -> list[TokenSource]:

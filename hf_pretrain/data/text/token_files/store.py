@@ -2,8 +2,10 @@
 
 import bisect
 import itertools
+import threading
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -18,6 +20,7 @@ from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files import cache
 
 _ENDS = "ends.i64"
+_SCANS_AT_ONCE = 8  # Reading, NumPy and the checksum all release the GIL.
 _TOKENS_TO_FIND_A_SEPARATOR = 1 << 22
 _PIECE_WITHOUT_SEPARATOR = 1 << 20
 
@@ -94,8 +97,25 @@ class JoinedFiles(Joined):
         return pieces
 
 
-def open_documents(files: Sequence[TokenFile], vocabulary: Vocabulary, progress: Progress) -> MappedDocuments:
-    """Open one file, or consecutive shards without an index. `progress` is told of the tokens that are scanned."""
+def open_each(
+    series: Sequence[Sequence[TokenFile]], vocabulary: Vocabulary, progress: Progress
+) -> list[MappedDocuments]:
+    """Open each file, or series of shards without an index, several at a time. `progress` is told of scanned tokens."""
+    stopped = threading.Event()
+
+    def report(tokens: int) -> None:
+        if stopped.is_set():
+            raise CancelledError
+        progress(tokens)
+
+    with ThreadPoolExecutor(_SCANS_AT_ONCE) as pool:
+        try:
+            return list(pool.map(lambda files: _open_documents(files, vocabulary, report), series))
+        finally:
+            stopped.set()  # An error or Ctrl-C must not wait for the other scans.
+
+
+def _open_documents(files: Sequence[TokenFile], vocabulary: Vocabulary, progress: Progress) -> MappedDocuments:
     index = files[0].index
     if index is not None and files[0].digest is not None:
         return MappedDocuments(files, index, files[0].digest)
