@@ -9,31 +9,28 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.rows import describe_dropped
-from hf_pretrain.data.text.chats import Chat
 from hf_pretrain.data.text.columns import LEGACY_NOTICE, PAIRED_NOTICE, Example
 from hf_pretrain.data.text.mixture import Mixture, shuffled_together
-from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, choose_held_out, find_shards, take_batch, texts_in
-from hf_pretrain.data.text.stores import Document, DocumentStore, Joined
+from hf_pretrain.data.text.shards import ReadingOptions, Shard, choose_held_out, find_shards, texts_in
+from hf_pretrain.data.text.stores import DocumentStore, Joined
 from hf_pretrain.data.text.streams import CorpusStream
-from hf_pretrain.data.text.token_cache import cached_tokens, digest_of, open_released_entry, write_tokens
+from hf_pretrain.data.text.text_sources import TextSources, replay_notices
+from hf_pretrain.data.text.token_cache import digest_of
 from hf_pretrain.data.text.token_files import find_sources, open_sources, without_repeats
 from hf_pretrain.data.text.token_files.views import as_shards, filtered
-from hf_pretrain.data.text.tokenizing import Encoder, LengthFilter, map_in_order
-from hf_pretrain.errors import InputError, collecting_notices, notify_once
+from hf_pretrain.data.text.tokenizing import Encoder, LengthFilter
+from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.finding import PathLike, as_list
 
-_BATCH_CHARACTERS = 1 << 20
 _KEEP_EVERYTHING = LengthFilter()
-_WITH_MASKS = "masks, boundaries and one BOS"
 
 
 class Corpus:
@@ -176,7 +173,11 @@ class Corpus:
 
     def stamp(self) -> Any:
         """Return a cache key that changes with the files or the way they are read."""
-        return [*map(self._key, self._sources), *(tokens.stamp() for tokens in self._token_sources.values())]
+        return [*self._text.stamp(), *(tokens.stamp() for tokens in self._token_sources.values())]
+
+    @property
+    def _text(self) -> TextSources:
+        return TextSources(self._sources, self._options)
 
     def _drop_repeats(self) -> None:
         self._sources = _without_repeats(self._sources)
@@ -190,82 +191,15 @@ class Corpus:
             return {"numbers": choose_held_out(shards, self._options, at_least_one)}
 
         name = "held out, at least one" if at_least_one else "held out"
-        return cache.cached([name, self._key(shards)], choose)[1]["numbers"]
-
-    def _paired(self) -> "Corpus":
-        """Return the corpus with `legacy_files` and paired dialogues, which also change the sample that is held out."""
-        if self._whole is not None:
-            return self._whole._paired().hold_out()[0]
-        reading = vars(self._options) | {"dialogue_format": "paired"}
-        return Corpus(self._names, weights=self._weights, legacy_files=True, **reading)
-
-    def _older_streams(self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter) -> Iterator[CorpusStream]:
-        if not (paired := self._paired())._token_sources:
-            yield paired.stream(tokenizer, length_filter)
-
-    def _older_documents(
-        self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter, workers: int, digests: list[str | None]
-    ) -> Iterator[DocumentStore]:
-        """Yield the documents with paired dialogues and no start token, then as `Encoder(legacy=True)` reads them.
-
-        Args:
-            digests: Those of the sources as they are read today. A reading that has the same needs no notice.
-        """
-        if (paired := self._paired())._token_sources:
-            return
-        for legacy, notice in ((False, PAIRED_NOTICE), (True, LEGACY_NOTICE)):
-            if not legacy or paired._legacy_reading_differs(tokenizer):
-                encoder = Encoder.for_files(tokenizer, length_filter, paired._options, False, False)
-                sources = paired._tokenize_sources(dataclasses.replace(encoder, legacy=legacy), workers)
-                documents = paired._as_one_entry(sources)
-                documents.notice = None if [source.digest for source in sources] == digests else notice
-                yield documents
-
-    def _as_one_entry(self, sources: list[DocumentStore]) -> DocumentStore:
-        """Join the sources with the digest and the weighing that they had when one cache entry held them all."""
-        documents = self._join(sources)
-        if len(sources) == 1:
-            return documents
-        documents.digest = cache.remembered(["digest", documents.digest], lambda: {"is": digest_of(documents)})["is"]
-        return documents if self._weights is None else shuffled_together(documents, self._weights)
-
-    def _has_chats(self) -> bool:
-        return self._has_any(["has chats", self.stamp()], lambda raw: isinstance(raw, Chat))
-
-    def _legacy_reading_differs(self, tokenizer: PreTrainedTokenizerBase) -> bool:
-        """Return whether any record has a loss mask, a boundary or its own BOS. The answer is cached."""
-        bos = tokenizer.bos_token
-
-        def differs(raw: Raw) -> bool:
-            return (
-                raw.has_masks_or_boundaries
-                if isinstance(raw, Example)
-                else bool(bos) and texts_in(raw)[0].lstrip().startswith(bos)
-            )
-
-        return self._has_any(["depends on the reading", self.stamp(), bos], differs)
-
-    def _has_any(self, key: Any, matches: Callable[[Raw], bool]) -> bool:
-        """Return whether any document matches. The answer is cached under `key`."""
-
-        def scan() -> cache.Summary:
-            shards = itertools.chain(*self._sources)
-            with collecting_notices(show=True) as notices:
-                found = any(matches(raw) for shard in shards for _, raw in shard.read(self._options, Counter()))
-            return {"found": found, "notices": notices}
-
-        summary = cache.remembered(key, scan)
-        _replay_notices(summary)
-        return summary["found"]
+        return cache.cached([name, *TextSources([shards], self._options).stamp()], choose)[1]["numbers"]
 
     def _tokenize_sources(self, encoder: Encoder, workers: int) -> list[DocumentStore]:
         """Return each source's documents. Each has a cache entry of its own, so the others do not matter to it."""
-        ending = [cache.tokenizer_stamp(encoder.tokenizer), dataclasses.astuple(encoder.length_filter)]
-        sources, summaries = None, []
         stores = self._open_token_sources(encoder)  # First, so that a fault in them shows before any long tokenizing.
-        if len(self._sources) > 1 and not stores and (released := cache.find(self._entry_key(encoder, ending))):
-            sources, summaries = open_released_entry(*released), [released[1]]  # One entry held all sources then.
-        if sources is None:
+        stamp = cache.tokenizer_stamp(encoder.tokenizer)
+        if len(self._sources) > 1 and not stores and (released := self._text.find_released(encoder, stamp)):
+            sources, summaries = released[0], [released[1]]
+        else:
             sources, summaries = [], []
             for place, shards in enumerate(self._sources):
                 if place in stores:
@@ -273,15 +207,12 @@ class Corpus:
                 elif not shards and self._token_sources:  # Its token files belong to an earlier source.
                     documents, summary = Joined([]), {"dropped": {}}
                 else:
-                    alone = copy.copy(self)
-                    alone._sources, alone._token_sources = [shards], {}
-                    write = functools.partial(self._write, shards, encoder, workers)
-                    documents, summary = cached_tokens(alone._entry_key(encoder, ending), write)
+                    documents, summary = TextSources([shards], self._options).tokenize(encoder, stamp, workers)
                 documents.highest_id = summary.get("highest_id")
                 sources.append(documents)
                 summaries.append(summary)
         for summary in summaries:
-            _replay_notices(summary)
+            replay_notices(summary)
         self._report(sum((Counter(summary["dropped"]) for summary in summaries), Counter()))
         if any(summary.get("has_start_tokens") for summary in summaries):
             for source in sources:
@@ -305,66 +236,48 @@ class Corpus:
             documents.source_sizes.setdefault(name, len(source))  # A path that is named again adds no documents.
         return documents
 
-    def _entry_key(self, encoder: Encoder, ending: list[Any]) -> list[Any]:
-        """Return the key of the documents' entry: that of an older reading if there is one, and it reads the same."""
-        key = ["documents", self.stamp(), *ending]
-        if encoder.legacy:
-            return key
-        if any(encoder.labeling):
-            return [*key, encoder.labeling._asdict()]
-        paired = ["documents", [self._key(shards, "paired") for shards in self._sources], *ending]
-        if paired != key and any(map(cache.has, (paired, [*paired, _WITH_MASKS]))) and not self._has_chats():
-            key = paired
-        return key if cache.has(key) and not self._legacy_reading_differs(encoder.tokenizer) else [*key, _WITH_MASKS]
-
-    def _key(self, shards: list[Shard], dialogue_format: str | None = None) -> Any:
-        """Return a source's cache key. For paired dialogues it is the one that earlier releases wrote."""
-        *options, own_format = dataclasses.astuple(self._options)[:6]
-        ending = ["chat"] if (dialogue_format or own_format) == "chat" else []
-        return [shard.stamp() for shard in shards], (*options, *ending)
-
-    def _write(self, shards: list[Shard], encoder: Encoder, workers: int, entry: Path) -> cache.Summary:
-        """Tokenize a source into a cache entry, and return the entry's summary."""
-        dropped, first_ids, count = Counter[str](), set[int](), 0
-        highest_id: tuple[int, str] | None = None
-
-        def read() -> Iterator[Raw]:
-            nonlocal highest_id
-            for shard in shards:
-                for number, raw in shard.read(self._options, dropped):
-                    if isinstance(raw, Example) and (highest_id is None or raw.highest_id > highest_id[0]):
-                        highest_id = raw.highest_id, shard.place(number, self._options)
-                    yield raw
-
-        def batches() -> Iterator[tuple[None, list[Raw]]]:
-            documents = read()
-            while batch := take_batch(documents, _BATCH_CHARACTERS):
-                yield None, batch
-
-        def encoded() -> Iterator[list[Document]]:
-            nonlocal count
-            with tqdm(desc="Tokenizing", unit=" tokens", unit_scale=True, delay=2, disable=None) as progress:
-                for _, (documents, counts) in map_in_order(encoder, batches(), workers):
-                    count += len(documents)
-                    dropped.update(counts)
-                    first_ids.update(first for document in documents for first in document.input_ids[:1].tolist())
-                    progress.update(sum(len(document.input_ids) for document in documents))
-                    yield documents
-
-        with collecting_notices(show=True) as notices:
-            digest = write_tokens(entry, encoded())
-        summary = {"digest": digest, "documents": [count], "dropped": dropped, "notices": notices}
-        return summary | {"has_start_tokens": encoder.start_token_id in first_ids, "highest_id": highest_id}
-
     def _report(self, dropped: dict[str, int]) -> None:
         if what := describe_dropped(dropped):
             notify_once(f"{self}: left out {what}.")
 
+    # The readings that runs of earlier releases began with. `as_recorded` chooses among them by a run's digest.
 
-def _replay_notices(summary: cache.Summary) -> None:
-    """Give the notices that arose when a cache entry was written, so that a cache hit reports the same."""
-    for notice in summary.get("notices", ()):
-        notify_once(notice)
+    def _paired(self) -> "Corpus":
+        """Return the corpus with `legacy_files` and paired dialogues, which also change the sample that is held out."""
+        if self._whole is not None:
+            return self._whole._paired().hold_out()[0]
+        reading = vars(self._options) | {"dialogue_format": "paired"}
+        return Corpus(self._names, weights=self._weights, legacy_files=True, **reading)
+
+    def _older_streams(self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter) -> Iterator[CorpusStream]:
+        if not (paired := self._paired())._token_sources:
+            yield paired.stream(tokenizer, length_filter)
+
+    def _older_documents(
+        self, tokenizer: PreTrainedTokenizerBase, length_filter: LengthFilter, workers: int, digests: list[str | None]
+    ) -> Iterator[DocumentStore]:
+        """Yield the documents with paired dialogues and no start token, then as `Encoder(legacy=True)` reads them.
+
+        Args:
+            digests: Those of the sources as they are read today. A reading that has the same needs no notice.
+        """
+        if (paired := self._paired())._token_sources:
+            return
+        for legacy, notice in ((False, PAIRED_NOTICE), (True, LEGACY_NOTICE)):
+            if not legacy or paired._text.legacy_reading_differs(tokenizer):
+                encoder = Encoder.for_files(tokenizer, length_filter, paired._options, False, False)
+                sources = paired._tokenize_sources(dataclasses.replace(encoder, legacy=legacy), workers)
+                documents = paired._as_one_entry(sources)
+                documents.notice = None if [source.digest for source in sources] == digests else notice
+                yield documents
+
+    def _as_one_entry(self, sources: list[DocumentStore]) -> DocumentStore:
+        """Join the sources with the digest and the weighing that they had when one cache entry held them all."""
+        documents = self._join(sources)
+        if len(sources) == 1:
+            return documents
+        documents.digest = cache.remembered(["digest", documents.digest], lambda: {"is": digest_of(documents)})["is"]
+        return documents if self._weights is None else shuffled_together(documents, self._weights)
 
 
 def _without_repeats(sources: list[list[Shard]]) -> list[list[Shard]]:

@@ -146,7 +146,7 @@ def test_a_truncated_file_is_named_or_counted(name, tmp_path, caplog):
 
 
 def test_workers_fill_the_cache_as_one_process_does(tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_pretrain.data.text.corpus._BATCH_CHARACTERS", 50)
+    monkeypatch.setattr("hf_pretrain.data.text.text_sources._BATCH_CHARACTERS", 50)
     paths = [write(tmp_path / name, "\n".join(map(str, range(500)))) for name in ("a.txt", "b.txt")]
     alone, together = (Corpus(path).tokenize(TOKENIZER, workers=n) for path, n in zip(paths, (1, 2), strict=True))
     assert decoded(together) == [f"{number}<eos>" for number in range(500)]

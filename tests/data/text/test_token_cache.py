@@ -24,7 +24,7 @@ ROWS = {
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_PRETRAIN_CACHE", "cache")
-    monkeypatch.setattr("hf_pretrain.data.text.corpus._BATCH_CHARACTERS", 100)
+    monkeypatch.setattr("hf_pretrain.data.text.text_sources._BATCH_CHARACTERS", 100)
     for name, rows in ROWS.items():
         (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
