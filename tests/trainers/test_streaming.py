@@ -212,7 +212,7 @@ def test_a_plain_dataset_resumes_without_repeats(kind, arguments, monkeypatch):
 
     batches, step = [], CausalLMTrainer.training_step
     monkeypatch.setattr(CausalLMTrainer, "training_step", lambda *inputs: batches.append(inputs[2]) or step(*inputs))
-    for steps, resume in ((1, None), (12 if kind == "never the same" else 17, True)):
+    for steps, resume in ((1, None), (12 if kind == "never the same" else 19, True)):
         args = arguments(max_steps=steps, per_device_train_batch_size=1, save_strategy="steps")
         trainer_for(stream(), args).train(resume, allow_changes=True)
     seen = [int(text) // 10 for text in documents_in(batches)]
