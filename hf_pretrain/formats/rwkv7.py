@@ -54,7 +54,10 @@ register_family(
         tokenizer_class=WorldTokenizer,
         tokenizer_aliases=["RwkvTokenizer"],
         pth_reader=PthReader(rwkv7_pth.is_rwkv7, rwkv7_pth.read_rwkv7),
-        exporters={"pth": Exporter(rwkv7_pth.write_pth, rwkv7_pth.why_not_pth)},
+        exporters={
+            "pth": Exporter(rwkv7_pth.write_pth, rwkv7_pth.why_not_pth),
+            "states": Exporter(rwkv7_pth.write_states, rwkv7_pth.why_not_states),
+        },
         uses_every_weight=True,
         recipe="pretrain_rwkv7",
         guess_vocab_size=lambda settings: _WORLD_ROWS if settings["hidden_size"] > 512 else _CHARACTERS,

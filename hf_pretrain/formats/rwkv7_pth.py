@@ -11,8 +11,10 @@ from transformers import PreTrainedTokenizerBase
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.formats.families import ModelAndTokenizer
 from hf_pretrain.formats.reading import require_fit, save_tensors
+from hf_pretrain.formats.tokenizers import load_tokenizer
 from hf_pretrain.models.configuration_rwkv7 import GROUP_NORM_EPS, Rwkv7Config
 from hf_pretrain.models.modeling_rwkv7 import Rwkv7ForCausalLM
+from hf_pretrain.models.tokenization_world import VOCABULARY_NAME, WorldTokenizer
 
 # Applied in order to one of our names.
 _RENAMINGS = {
@@ -76,19 +78,21 @@ def read_rwkv7(path: Path, tensors: dict[str, Tensor], dtype: torch.dtype | None
         view.copy_(tensors.pop(key))
     model.load_state_dict(weights, assign=True)
     notify_once(f"{path} does not record its context length. Taking it to be {config.context_length}.")
-    return model.eval(), None
+    return model.eval(), _adopt_vocabulary_beside(path, model)
 
 
 def write_pth(model: Rwkv7ForCausalLM, tokenizer: PreTrainedTokenizerBase | None, path: Path) -> None:
-    """Write the weights under their original names."""
+    """Write the weights under their original names, and a World tokenizer's vocabulary beside them."""
     tensors = {key: tensor.contiguous() for key, tensor in original_tensors(model.state_dict()).items()}
     # The original never uses these in its first layer, but it loads strictly.
     width, rank = model.config.hidden_size, model.config.v_low_rank_dim
     assert rank is not None
     for key, shape in zip(_UNUSED, [(1, 1, width), (width, rank), (rank, width)], strict=True):
         tensors[key] = torch.zeros(shape, dtype=model.dtype)
-    if tokenizer is not None:
-        notify_once("A .pth holds no tokenizer, so this one is not written. Keep its files.")
+    if isinstance(tokenizer, WorldTokenizer):
+        tokenizer.save_vocabulary(str(path.parent))
+    elif tokenizer is not None:
+        notify_once("Only the World vocabulary goes beside a .pth, so this tokenizer is not written. Keep its files.")
     if model.config.has_start_states:
         notify_once("The tuned states are written as time_state, which the original's trainer and demos do not read.")
     save_tensors(tensors, path)
@@ -100,6 +104,16 @@ def why_not_pth(config: Rwkv7Config, tokenizer: PreTrainedTokenizerBase | None) 
         if abs(getattr(config, name) / value - 1) > 1e-6:
             return f"the original code fixes {name} at {value}, and this model has {getattr(config, name):g}"
     return None
+
+
+def write_states(model: Rwkv7ForCausalLM, tokenizer: PreTrainedTokenizerBase | None, path: Path) -> None:
+    """Write the tuned start states alone."""
+    tensors = original_tensors(model.state_dict())
+    save_tensors({key: x.to("cpu", copy=True) for key, x in tensors.items() if key.endswith(".time_state")}, path)
+
+
+def why_not_states(config: Rwkv7Config, tokenizer: PreTrainedTokenizerBase | None) -> str | None:
+    return None if config.has_start_states else "it has no tuned states"
 
 
 def require_shapes(path: Path, found: dict[str, Tensor], needed: dict[str, Tensor], cure: str) -> None:
@@ -114,9 +128,27 @@ def require_shapes(path: Path, found: dict[str, Tensor], needed: dict[str, Tenso
     )
 
 
+def _adopt_vocabulary_beside(path: Path, model: Rwkv7ForCausalLM) -> PreTrainedTokenizerBase | None:
+    """Return the World tokenizer if its file is next to the `.pth` and fits, and give the model its special ids."""
+    vocabulary = path.with_name(VOCABULARY_NAME)
+    if not vocabulary.exists():
+        notify_once(f"{path} has no {VOCABULARY_NAME} beside it, so the model comes without a tokenizer.")
+        return None
+    tokenizer = load_tokenizer(str(vocabulary))
+    if tokenizer.vocab_size > model.config.vocab_size:
+        notify_once(f"{path} has too few embeddings for the {VOCABULARY_NAME} beside it, so it has no tokenizer.")
+        return None
+    ids = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    model.config.update(ids)
+    model.generation_config.update(**ids)
+    return tokenizer
+
+
 def _refuse_other_kinds(path: Path, tensors: dict[str, Tensor]) -> None:
     if all(key.endswith(".time_state") for key in tensors):
-        raise InputError(f"{path}: holds only tuned states. Load their model, and then call load_states on it.")
+        raise InputError(
+            f"{path}: holds only tuned states. Give their model, and add them with --states or load_states."
+        )
     is_seventh = any(key.endswith((".att.r_k", ".att.k_k")) for key in tensors)
     for mark, version in _OTHER_VERSIONS.items():
         if is_seventh == version.startswith("RWKV-7") and any(re.search(mark, key) for key in tensors):

@@ -15,8 +15,7 @@ from hf_pretrain.distributed.shards import gathered, shard_like
 from hf_pretrain.errors import InputError
 from hf_pretrain.files.writing import move_into_place, staging_for
 from hf_pretrain.formats.loading import load_tensors
-from hf_pretrain.formats.reading import save_tensors
-from hf_pretrain.formats.rwkv7_pth import require_shapes, without_wrappers
+from hf_pretrain.formats.rwkv7_pth import require_shapes, without_wrappers, write_states
 from hf_pretrain.models.rwkv7_layers import TimeMix
 
 _CURE = "Give the states that were tuned for this model."
@@ -33,12 +32,11 @@ def tune_states(model: Any) -> Any:
 
 def save_states(model: Any, path: str | os.PathLike[str]) -> None:
     """Write the start states alone to a `.pth` file. The model must not be sharded."""
-    layers, path = _layers(model), Path(path).expanduser()
-    if not model.config.has_start_states:
+    path = Path(path).expanduser()
+    if not getattr(model.config, "has_start_states", False):
         raise InputError("This model has no start states to save. Call tune_states or load_states first.")
-    states: dict[str, Any] = {key: layer.time_state for key, layer in layers.items()}
     with staging_for(path.parent) as staged:
-        save_tensors({key: state.detach().to("cpu", copy=True) for key, state in states.items()}, staged / path.name)
+        write_states(model, None, staged / path.name)
         move_into_place(staged, path.parent, replaces=())
 
 
