@@ -8,7 +8,7 @@ from transformers import RwkvConfig, RwkvForCausalLM
 
 import hf_pretrain.ops
 from benchmarks.__main__ import main
-from benchmarks.comparisons import NAMES, llama, rwkv
+from benchmarks.comparisons import NAMES, llama, rwkv, rwkv7
 from benchmarks.harness.results import Results
 
 
@@ -50,13 +50,19 @@ def counted_operations(model, shape):
     tokens = torch.zeros(shape, dtype=torch.long)
     with FlopCounterMode(display=False) as counter:
         model(tokens, labels=tokens).loss.backward()
-    return counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+    return sum(counter.get_flop_counts()["Global"].get(each, 0) for each in (torch.ops.aten.mm, torch.ops.aten.addmm))
 
 
 def test_the_limits_count_the_matmuls_that_pytorch_does():
     model = RwkvForCausalLM(RwkvConfig(vocab_size=rwkv.VOCAB, hidden_size=8, num_hidden_layers=2))
     listed = sum(matmul.operations for matmul in rwkv.matmuls(rwkv.Sizes(2, 8, 5)))
     assert listed == counted_operations(model, (rwkv.BATCH, 5))
+
+    config = hf_pretrain.Rwkv7Config(
+        vocab_size=rwkv.VOCAB, hidden_size=8, num_hidden_layers=2, head_dim=4, **rwkv7.RANKS
+    )
+    listed = sum(matmul.operations for matmul in rwkv7.matmuls(rwkv.Sizes(2, 8, 5)))
+    assert listed == counted_operations(hf_pretrain.Rwkv7ForCausalLM(config), (rwkv.BATCH, 5))
 
     sizes = llama.Sizes(2, 8, 12, 50, (3, 4))
     listed = sum(matmul.operations for matmul in llama.matmuls(sizes) if matmul.batch == 1)

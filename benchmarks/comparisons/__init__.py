@@ -5,4 +5,4 @@ functions, so that nothing it does to a process can help or hinder the peer.
 """
 
 TRAINERS = ["rwkv", "llama", "geneformer", "ppo"]
-NAMES = [*TRAINERS, "wkv", "wkv7", "rwkv_length", "cell_order", "streaming", "tokenize_cells"]
+NAMES = [*TRAINERS, "rwkv7", "wkv", "wkv7", "rwkv_length", "cell_order", "streaming", "tokenize_cells"]

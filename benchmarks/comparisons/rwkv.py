@@ -26,13 +26,17 @@ class Sizes(NamedTuple):
         return cls(2, 32, 16) if settings.quick else cls()
 
 
-def build(ours: bool, sizes: Sizes, keywords: dict[str, Any]) -> Trainer:
-    shape = BATCH * keywords["max_steps"], sizes.length
+def rows_of_text(sizes: Sizes, steps: int) -> list[dict[str, torch.Tensor]]:
+    shape = BATCH * steps, sizes.length
     if path := real_data(TEXT):
         rows = torch.tensor(list(path.read_bytes()[: shape[0] * shape[1]])).view(shape)
     else:
         rows = torch.randint(VOCAB, shape)
-    dataset = [{"input_ids": row, "labels": row} for row in rows]
+    return [{"input_ids": row, "labels": row} for row in rows]
+
+
+def build(ours: bool, sizes: Sizes, keywords: dict[str, Any]) -> Trainer:
+    dataset = rows_of_text(sizes, keywords["max_steps"])
     args = TrainingArguments(per_device_train_batch_size=BATCH, **keywords)
     config: dict[str, Any] = {"hidden_size": sizes.width, "num_hidden_layers": sizes.layers}
     config |= {"vocab_size": VOCAB, "context_length": sizes.length}

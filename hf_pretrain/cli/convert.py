@@ -13,8 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--to",
         choices=["native", *formats],
-        help="the format to write: native keeps every option, transformers loads without this package, and pth is the "
-        "checkpoint of the model's original code (default: pth if DST ends in .pth, otherwise native)",
+        help="the format to write: native keeps every option, transformers loads without this package, pth is the "
+        "checkpoint of the model's original code, and states is a .pth of its tuned states alone (default: pth if DST "
+        "ends in .pth, otherwise native)",
     )
     parser.add_argument("--overwrite", action="store_true", help="replace a model that is already at DST")
 

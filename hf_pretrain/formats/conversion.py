@@ -9,7 +9,7 @@ from hf_pretrain.errors import InputError
 from hf_pretrain.files.run_files import SAVED_MODEL
 from hf_pretrain.files.writing import check_destination, move_into_place, staging_for
 from hf_pretrain.formats.adapters import has_adapter
-from hf_pretrain.formats.families import FAMILIES, OptionalTokenizer, family_of, save_native
+from hf_pretrain.formats.families import FAMILIES, FILE_FORMATS, OptionalTokenizer, family_of, save_native
 from hf_pretrain.formats.loading import load_pretrained
 from hf_pretrain.formats.merging import merge_in_place
 
@@ -25,14 +25,14 @@ _OTHER_FORMATS = {
 
 
 def convert(source: str, destination: Path, to: str, *, overwrite: bool = False) -> Path:
-    """Write the model at `source` in the format `to`, and return its path: a file for "pth", and otherwise a folder."""
-    is_file = to == "pth"
+    """Write the model at `source` in the format `to`, and return its path: a `.pth` file or a folder."""
+    is_file = to in FILE_FORMATS
     suffix = destination.suffix.lower()
     if suffix in _OTHER_FORMATS and not (is_file and destination.suffix == ".pth"):
         written = "a .pth file" if is_file else "a folder"
         raise InputError(f"{destination}: --to {to} writes {written}, not a {suffix} file. {_OTHER_FORMATS[suffix]}")
     if is_file and destination.suffix != ".pth":
-        destination = destination / "trained-1.pth"
+        destination = destination / ("trained-1.pth" if to == "pth" else f"{to}.pth")
     check_destination(destination, is_file=is_file, overwrite=overwrite)
     model, tokenizer = load_pretrained(source, dtype=None)
     if has_adapter(model):  # The folder held both a model and an adapter. `save_pretrained` would write the adapter.

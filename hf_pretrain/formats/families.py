@@ -18,6 +18,8 @@ from hf_pretrain.errors import InputError
 
 OptionalTokenizer: TypeAlias = PreTrainedTokenizerBase | None
 ModelAndTokenizer = tuple[PreTrainedModel, OptionalTokenizer]
+FILE_FORMATS = ("pth", "states")
+"""The formats that are one `.pth` file."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Exporter:
     """Writes a family's models in another format.
 
     Args:
-        write: Takes the model, its tokenizer or None, and a path: the file for "pth", and otherwise an empty folder.
+        write: Takes the model, its tokenizer or None, and a path: a file for `FILE_FORMATS`, or else an empty folder.
         why_not: Takes the config and the tokenizer. Returns why the format cannot hold this model, or None if it can.
     """
 

@@ -36,7 +36,7 @@ ATTENTION, LOSS, SEPARATE = (
 )
 FAST = ["llama", "gpt2", "qwen2", "qwen3", "phi", "mixtral", "qwen2-moe", "open-llama", "rwkv", "rwkv-l2-wrap"]
 FAST += ["mistral", "baichuan-7b", "baichuan-13b", "baichuan2-7b", "baichuan2-13b"]
-FAST += ["rwkv-options", "granite", "cohere"]
+FAST += ["rwkv-options", "rwkv7", "granite", "cohere"]
 FALLBACKS = {
     "gemma2": {ATTENTION: "passes softcap"},
     "stablelm": {ATTENTION: "does not hand its keywords down"},
@@ -302,7 +302,9 @@ def test_bf16_takes_the_fast_paths_and_stays_close(name, arguments, caplog):
     assert not notices(caplog)
 
 
-@pytest.mark.parametrize(("name", "onednn"), [("llama", True), ("rwkv", False), ("baichuan2-13b", False)])
+@pytest.mark.parametrize(
+    ("name", "onednn"), [("llama", True), ("rwkv", False), ("rwkv7", False), ("baichuan2-13b", False)]
+)
 def test_compiled_equals_eager_in_one_graph_for_all_layouts(name, onednn, arguments, caplog, monkeypatch):
     if onednn:
         force_onednn(monkeypatch)

@@ -19,7 +19,10 @@ TEXT = "The 3 and  4 <eos> é"
 def save_in_every_way():
     """The folders and Hub names, and those of them that have a card."""
     pieces = train_sentencepiece([row["text"] for row in TEXTS], 290)
-    for name, words in [("rwkv-options", tokenizer()), ("baichuan2-13b", pieces), ("open-llama", pieces)]:
+    for name, words in {
+        "rwkv-options": tokenizer(),
+        **dict.fromkeys(["rwkv7", "baichuan2-13b", "open-llama"], pieces),
+    }.items():
         decoder(name, vocab_size=len(words)).save_pretrained(f"plain-{name}")
         words.save_pretrained(f"plain-{name}")
     model = decoder("baichuan-7b", vocab_size=len(pieces))

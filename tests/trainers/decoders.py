@@ -15,6 +15,7 @@ DECODERS = {
         "rwkv4",
         {"hidden_size": 16, "num_hidden_layers": 2, "head_qk_dim": 8, "ffn_pre": True, "l2_wrap": True},
     ),
+    "rwkv7": ("rwkv7", {"hidden_size": 16, "num_hidden_layers": 2, "head_dim": 8}),
     "llama": ("llama", LLAMA | {"num_key_value_heads": 2}),
     "gpt2": (
         "gpt2",

@@ -38,7 +38,7 @@ def test_any_causal_lm_trains_as_in_plain_ppo(name, unfrozen, arguments, caplog)
     model = policy(name, vocab_size=11, pad_token_id=10) if name == "roberta" else policy(name)
     assert_equals_plain(model, arguments(**TWO_ROUNDS, learning_rate=0.03), num_layers_unfrozen=unfrozen)
     assert ("only prompts of one length" in caplog.text) == (name in NO_PADDING)
-    assert "in every pass" not in caplog.text
+    assert ("in every pass" in caplog.text) == (name == "rwkv7" and unfrozen == 1)  # All read the first layer's values.
     assert ("keeps no cache" in caplog.text) == (name == "stock-rwkv")  # Its cache mixes up the rows of a batch.
 
 
