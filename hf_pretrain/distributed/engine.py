@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from transformers import Trainer
 
 from hf_pretrain.distributed import sharded_checkpoints
+from hf_pretrain.distributed.background import BackgroundWriter
 from hf_pretrain.distributed.processes import ProcessGroup
 from hf_pretrain.distributed.shards import local_shard
 from hf_pretrain.errors import InputError
@@ -37,8 +38,8 @@ class Engine:
     """Whether hooks inside each layer gather its weights one by one."""
     gathers_layers = False
     """Whether hooks around each layer gather all its weights. `place_model` then moves the model to the device."""
-    background: Any = None
-    """The `BackgroundWriter`, while a checkpoint is saved in the background. The engine hands it its large writes."""
+    background: BackgroundWriter | None = None
+    """Set while a checkpoint is saved in the background. The engine hands it its large writes."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer

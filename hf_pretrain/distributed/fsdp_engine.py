@@ -6,7 +6,6 @@ called. Those outside the layers, such as the embeddings and the head, are gathe
 
 import contextlib
 import copy
-import functools
 import re
 import warnings
 from collections import Counter
@@ -46,6 +45,8 @@ class FSDPEngine(Engine):
         self._settings = settings
         self._beside = nn.ModuleDict()
         """The side modules in an adapter's wrapper. They are saved even after a merge has discarded it."""
+        self._open_passes: set[Any] = set()
+        """The sharded models whose forward pass has begun and not ended."""
         self._needs_whole_models = trainer.args.save_only_model or trainer.args.push_to_hub
 
     @property
@@ -64,6 +65,7 @@ class FSDPEngine(Engine):
             trainer.args.activation_checkpointing = True
         if not isinstance(self._root, FSDPModule):
             _require_shardable(self._model)
+            self.processes.once(lambda: _require_weights(self._model))  # The others get the first process's.
             _require_classes(self._root, self._settings.layer_classes or ())
 
     def require_full_matrices(self, optimizer: str) -> None:
@@ -111,6 +113,8 @@ class FSDPEngine(Engine):
         warnings.filterwarnings("ignore", rf"FSDP2-wrapped module \({type(root).__name__}\) returned a view")
         for buffer in root.buffers():
             dist.broadcast(buffer, src=0)
+        root.register_forward_pre_hook(lambda *_: self._open_passes.add(root))
+        root.register_forward_hook(lambda *_: self._open_passes.discard(root))
         root.register_load_state_dict_pre_hook(_shard_loaded_weights)
         if settings.shards < settings.processes:
             root.register_forward_pre_hook(self._average_replicas_once_a_step)
@@ -137,6 +141,10 @@ class FSDPEngine(Engine):
 
     def _reshard(self) -> None:
         """Free the weights that a pass without a backward pass has left gathered."""
+        while self._open_passes:  # It has raised, as a probe's may, and FSDP would hold on to its weights.
+            root = self._open_passes.pop()
+            if hasattr(root, "reset_iter_state"):  # Older versions of torch recover only in the next pass.
+                root.reset_iter_state()
         for module in self._trainer.model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
@@ -193,9 +201,7 @@ class FSDPEngine(Engine):
         self._reshard()
         state = sharded_checkpoints.sharded_state(self._model, self._trainer.optimizer)
         if writer := self.background:
-            writer.later(
-                functools.partial(sharded_checkpoints.write_sharded, writer.copy(state), checkpoint, writer.group)
-            )
+            writer.write_later(sharded_checkpoints.write_sharded, state, checkpoint, writer.group)
         else:
             sharded_checkpoints.write_sharded(state, checkpoint)
         return True
@@ -273,5 +279,8 @@ def _require_shardable(model: nn.Module) -> None:
     for name, weight in model.named_parameters():
         if not weight.ndim:
             raise InputError(f"FSDP cannot shard {name}, which is a single number. Use --deepspeed zero3.")
-    if dist.get_rank() == 0 and any(weight.is_meta for weight in model.parameters()):
+
+
+def _require_weights(model: nn.Module) -> None:
+    if any(weight.is_meta for weight in model.parameters()):
         raise InputError("The model is on the meta device, and has no weights. Build it inside built_in_shards(args).")

@@ -38,16 +38,21 @@ SETTINGS = {
 }
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 BEST = SAVING | {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+STATE_DICT_TYPES = "FULL_STATE_DICT", "SHARDED_STATE_DICT"
 ADAPTERS = {
     "lora": {"target_modules": "all-linear", "modules_to_save": ["norm"], "init_lora_weights": False},
     "tokens": {"target_modules": ["q_proj"], "trainable_token_indices": [3, 40]},
     "tied": {"target_modules": ["lm_head"]},
 }
 CASES = {
-    "tied-muon": {"model": "gpt2", "muon": True, "fsdp_config": {"activation_checkpointing": True}},
+    "tied-muon": {
+        "model": "gpt2",
+        "muon": True,
+        "eval_on_start": True,
+        "fsdp_config": {"activation_checkpointing": True},
+    },
     "experts-muon": {"model": "mixtral", "muon": True, "fsdp_config": {"reshard_after_forward": False}},
-    "capped-unwrapped": {"model": "gemma2", "fsdp_config": {"auto_wrap_policy": "NO_WRAP"}, "max_grad_norm": 0},
-    "recurrent": {"model": "rwkv-options", "eval_on_start": True},
+    "scaled-unwrapped": {"model": "granite", "fsdp_config": {"auto_wrap_policy": "NO_WRAP"}, "max_grad_norm": 0},
     "compiled": {"torch_compile_backend": "eager", "activation_checkpointing": True},
     "best": BEST | {"fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}},
     "best-weights-only": BEST | {"save_only_model": True, "adapter": "lora"},
@@ -87,19 +92,24 @@ def assert_same_models(actual, expected, atol=1e-5):
     torch.testing.assert_close(actual, expected, atol=atol, rtol=0)
 
 
-def run_cases(folder, names):
-    results = {}
-    for name in names:
-        AcceleratorState._reset_state()  # It would keep the earlier case's precision.
-        print(f"Case {name}", flush=True)
-        results[name] = finish(new_trainer(folder / name, **CASES[name]))
+def run_case(folder, name, **changes):
+    AcceleratorState._reset_state()  # It would keep the earlier case's precision.
+    print(f"Case {name}", flush=True)
+    return finish(new_trainer(folder / name, **CASES[name] | changes))
+
+
+def on_two_processes(folder):
+    """Everything that needs two processes, since a launch costs more than a check."""
+    results = {name: run_case(folder, name) for name in CASES}
+    results |= {"refusals": refusals(folder), "failed pass": evaluate_around_a_failed_pass(folder)}
+    save_with_accelerate_and_resume(folder)
     return results
 
 
 @pytest.fixture(scope="module")
 def sharded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
-    outcomes = outcomes_of(run_cases, folder, list(CASES))
+    outcomes = outcomes_of(on_two_processes, folder)
     assert not any(outcome.status for outcome in outcomes), outcomes[0].output[-2500:]
     return folder, outcomes[0]
 
@@ -108,7 +118,8 @@ def sharded(tmp_path_factory):
 def test_two_processes_end_on_ones_weights(name, sharded, tmp_path):
     folder, outcome = sharded
     rounding = 0.03 if name == "bf16" else 1e-5
-    assert outcome.result[name] == pytest.approx(run_cases(tmp_path, [name])[name], rel=max(rounding, 1e-4))
+    expected = run_case(tmp_path, name, torch_compile_backend=None)
+    assert outcome.result[name] == pytest.approx(expected, rel=max(rounding, 1e-4))
     assert_same_models(folder / name, tmp_path / name, atol=rounding)
 
 
@@ -185,23 +196,31 @@ class AcceleratesFSDP(CausalLMTrainer):
     _save_optimizer_and_scheduler = Trainer._save_optimizer_and_scheduler
 
 
-def save_with_accelerate(folder, kinds):
-    for kind in kinds:
+def save_with_accelerate_and_resume(folder):
+    for kind in STATE_DICT_TYPES:
         new_trainer(folder / kind, kind=AcceleratesFSDP, fsdp_config={"state_dict_type": kind}, **SAVING).train()
-
-
-def resume_each(folder, kinds):
-    for kind in kinds:
+        PartialState().distributed_type = DistributedType.MULTI_CPU
+        AcceleratorState._reset_state()
         finish(new_trainer(folder / f"resumed-{kind}"), folder / kind / "checkpoint-2")
 
 
-def test_the_checkpoints_of_accelerates_fsdp_resume(tmp_path):
-    kinds = "FULL_STATE_DICT", "SHARDED_STATE_DICT"
-    launch(save_with_accelerate, tmp_path, kinds)
-    launch(resume_each, tmp_path, kinds)
-    finish(new_trainer(tmp_path / "one"))
-    for kind in kinds:
-        assert_same_models(tmp_path / f"resumed-{kind}", tmp_path / "one")
+def test_the_checkpoints_of_accelerates_fsdp_resume(sharded, tmp_path):
+    finish(new_trainer(tmp_path))
+    for kind in STATE_DICT_TYPES:
+        assert_same_models(sharded[0] / f"resumed-{kind}", tmp_path)
+
+
+def evaluate_around_a_failed_pass(folder):
+    trainer = new_trainer(folder)
+    before = trainer.evaluate()["eval_loss"]
+    with pytest.raises(IndexError):
+        trainer.model(torch.tensor([[10**6]]))
+    return before, trainer.evaluate()["eval_loss"]
+
+
+def test_a_forward_pass_that_raises_leaves_the_model_usable(sharded):
+    before, after = sharded[1].result["failed pass"]
+    assert after == before
 
 
 def refusals(folder):
@@ -228,12 +247,13 @@ def refusals(folder):
             lambda: new_trainer(folder, fsdp_config={"transformer_layer_cls_to_wrap": "LamaMLP"})
         ),
         "do not fit 2 processes": refusal(lambda: new_trainer(folder, parallelism_config={"dp_shard_size": 3})),
+        "built_in_shards": refusal(with_model(decoder("llama").to("meta"))),
         "added after FSDP": refusal(adapting_later),
     }
 
 
-def test_what_cannot_be_sharded_is_refused_with_the_reason(tmp_path):
-    for reason, message in launch(refusals, tmp_path)[0].items():
+def test_what_cannot_be_sharded_is_refused_with_the_reason(sharded):
+    for reason, message in sharded[1].result["refusals"].items():
         assert reason in message
 
 
