@@ -96,6 +96,10 @@ class DocumentStream(abc.ABC):
     def identity(self) -> Identity:
         return Identity()
 
+    def is_repeatable(self) -> bool:
+        """Return whether each reading has the same `identity`."""
+        return True
+
     def mixing_rounds(self) -> "DocumentStream":
         """Return the stream with `mixes_rounds` set, to resume a run that began that way."""
         return self
@@ -318,7 +322,7 @@ class PackedStream(RowStream):
             beginnings = Identity(*position.get("identity", ())).beginnings
             is_other = beginnings is None or beginnings != self._identity.beginnings
             # Data that is cropped at random differs each time, and must not begin again at each resumption.
-            if is_other and self.documents.identity() == self._identity:
+            if is_other and self.documents.is_repeatable():
                 notify_once(f"{checkpoint} was reading other data, so this stream is read from its start.")
                 return
         skips_rows = is_edited and not position.get("has_failed")  # Rows read before a mistake outlive its correction.

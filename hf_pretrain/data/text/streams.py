@@ -318,6 +318,10 @@ class _PlainStream(DocumentStream):
         self._begun = itertools.chain(first, examples)
         return Identity(digest := _digest_of_examples(first), digest)
 
+    def is_repeatable(self) -> bool:
+        first, self._begun = self.identity(), None
+        return self.identity() == first
+
     def reader(self, worker_shard: WorkerShard, seed: int | None, epoch: int, cursor: Any = None) -> Reader:
         own = itertools.islice(self._examples(epoch), worker_shard.process, None, worker_shard.processes)
         return _reader_that_skips(own, self.decode, cursor or 0)
