@@ -7,6 +7,8 @@ Each head has a square state S, indexed (value, key). With column vectors, a tok
 `hf_pretrain.ops.wkv7` documents the arguments, which both functions here share.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -43,10 +45,10 @@ def chunked_wkv7(
     *, mask: Tensor | None = None, reset: Tensor | None = None, start_state: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Compute what `plain_wkv7` does with matmuls, of which only one for each chunk waits for the chunk before."""
-    tokens = zero_padding(mask, receptance, log_decay, key, value, alpha, beta)
-    time = key.shape[1]
+    vectors, time = (receptance, log_decay, key, value, alpha, beta), key.shape[1]
     if time <= 1:
-        return plain_wkv7(*tokens, state, reset=reset, start_state=start_state)
+        return plain_wkv7(*vectors, state, mask=mask, reset=reset, start_state=start_state)
+    tokens = zero_padding(mask, *vectors)
     dtype = state_dtype(*tokens)
     state, _ = default_states(state, start_state, key, dtype)
     size = min(CHUNK, time)
@@ -55,21 +57,33 @@ def chunked_wkv7(
         """(batch, time, heads, n) to (chunks, batch, heads, size, n). The last chunk is filled with padding."""
         return F.pad(x, (0, 0, 0, 0, 0, -time % size)).unflatten(1, (-1, size)).permute(1, 0, 3, 2, 4).contiguous()
 
+    floats = [split(x.to(dtype)) for x in tokens] + [state] + ([] if start_state is None else [start_state.to(dtype)])
+    run = _ChunksOutsideAutocast.apply if torch.compiler.is_compiling() else _run_chunks
     with maybe_autocast(key.device.type, enabled=False):
-        output, state = _run_chunks(
-            [split(x.to(dtype)) for x in tokens],
-            state,
-            None if reset is None else split(reset[..., None, None]),
-            None if start_state is None else start_state.to(dtype),
-        )
+        output, state = run(None if reset is None else split(reset[..., None, None]), *floats)
     return output.permute(1, 0, 3, 2, 4).flatten(1, 2)[:, :time].to(value.dtype).contiguous(), state
 
 
+class _ChunksOutsideAutocast(torch.autograd.Function):
+    """`_run_chunks` for `torch.compile`, which would trace its backward pass under autocast, and overflow fp16."""
+
+    @staticmethod
+    def forward(ctx: Any, reset: Tensor | None, *floats: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(reset, *floats)
+        return _run_chunks(reset, *floats)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        reset, *floats = ctx.saved_tensors
+        with torch.autocast(gradients[0].device.type, enabled=False):
+            return None, *torch.func.vjp(lambda *inputs: _run_chunks(reset, *inputs), *floats)[1](gradients)
+
+
 def _run_chunks(
-    tokens: list[Tensor], state: Tensor, reset: Tensor | None, start_state: Tensor | None
-) -> tuple[Tensor, Tensor]:
+    reset: Tensor | None, r: Tensor, log_w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor,
+    state: Tensor, start_state: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Run the recurrence on tokens of shape (chunks, batch, heads, size, head size), each a row of its chunk."""
-    r, log_w, k, v, a, b = tokens
     size, head_size = k.shape[-2:]
     position = torch.arange(size, device=k.device)[:, None]
     sees = position >= position.mT

@@ -138,9 +138,9 @@ def test_the_operator_matches_its_fake():
 
 
 @pytest.mark.parametrize(("backend", "dynamic"), [("auto", True), ("chunked", False)])
-def test_compiles_as_one_graph(backend, dynamic):
+def test_compiles_as_one_graph_that_autocast_leaves_alone(backend, dynamic):
     compiled = torch.compile(partial(wkv7, backend=backend), fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    assert_exact(compiled, random_inputs(2, 66, 2, 5, *OPTIONS))
+    assert_exact(torch.autocast("cpu", torch.float16)(compiled), random_inputs(2, 66, 2, 5, *OPTIONS))
 
 
 def test_fp64_falls_back_with_a_notice_and_has_second_derivatives(caplog):
