@@ -61,6 +61,6 @@ register_family(
         uses_every_weight=True,
         recipe="pretrain_rwkv7",
         guess_vocab_size=lambda settings: _WORLD_ROWS if settings["hidden_size"] > 512 else _CHARACTERS,
-        activation_factor=1.0,
+        activation_factor=1.4,
     )
 )

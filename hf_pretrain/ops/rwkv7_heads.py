@@ -1,7 +1,7 @@
 """The steps on each head before and after RWKV-7's recurrence, each in one pass over memory.
 
-They are numba kernels for large fp32 tensors on a CPU. Everything else goes to the plain versions, which document the
-arguments, and which `torch.compile` fuses by itself.
+They are Triton kernels on a GPU, and numba kernels for large fp32 tensors on a CPU. Everything else goes to the plain
+versions, which document the arguments, and which `torch.compile` fuses by itself.
 """
 
 from typing import Any
@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from hf_pretrain.models.plain_rwkv7_heads import plain_read_out, plain_split_key
-from hf_pretrain.ops.rwkv_elementwise import TOKENS_PER_SUM, can_use_numba, run_over_tokens
+from hf_pretrain.ops.rwkv_elementwise import TOKENS_PER_SUM, can_use_numba, run_over_tokens, suit_triton
+
+_LARGEST_TRITON_HEAD = 128  # A larger tile would not fit in registers.
 
 
 def split_key(key: Tensor, rate: Tensor, removal_scale: Tensor, rate_share: Tensor) -> tuple[Tensor, ...]:
@@ -33,9 +35,9 @@ def read_out(
 
 def _fit_kernels(activations: list[Tensor], weights: list[Tensor]) -> bool:
     """Whether the kernels can take these tensors. They neither broadcast nor check bounds."""
-    shape = activations[0].shape
+    shape, tensors = activations[0].shape, activations + weights
     return (
-        can_use_numba(*activations, *weights)
+        (can_use_numba(*tensors) or (shape[-1] <= _LARGEST_TRITON_HEAD and suit_triton(*tensors)))
         and len(shape) == 4
         and all(x.shape == shape for x in activations)
         and all(x.shape == shape[2:] for x in weights)
@@ -46,7 +48,7 @@ class _SplitKey(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(*inputs)
-        results = _empty(inputs[0], 3)
+        results = _empty_like(*[inputs[0]] * 3)
         _launch("split_key_forward", *inputs, *results)
         return results
 
@@ -61,7 +63,7 @@ class _ReadOut(torch.autograd.Function):
     def forward(ctx: Any, eps: float, *inputs: Tensor) -> Tensor:
         ctx.save_for_backward(*inputs)
         ctx.eps = eps
-        (result,) = _empty(inputs[0], 1)
+        (result,) = _empty_like(inputs[-2])  # The gate, which has the dtype of the matmuls.
         _launch("read_out_forward", *inputs, result, eps)
         return result
 
@@ -73,18 +75,25 @@ class _ReadOut(torch.autograd.Function):
 
 def _gradients(name: str, inputs: tuple[Tensor, ...], grads: tuple[Tensor, ...], *more: float) -> tuple[Tensor, ...]:
     """Run a backward kernel, and return the gradients of `inputs`: the activations, and then the stacked weights."""
-    first, weights = inputs[0], inputs[-1]
-    results = _empty(first, len(inputs) - 1)
-    sums = first.new_zeros(-(-first.shape[:2].numel() // TOKENS_PER_SUM) * len(weights), *weights.shape[1:])
-    _launch(name, *inputs, *grads, *results, sums, TOKENS_PER_SUM, *more)
-    return *results, sums.view(-1, *weights.shape).sum(0)
+    *activations, weights = inputs
+    results = _empty_like(*activations)
+    runs = -(-inputs[0].shape[:2].numel() // TOKENS_PER_SUM)
+    sums = weights.new_zeros(runs * len(weights), *weights.shape[1:], dtype=torch.float32)
+    _launch(name, *inputs, *grads, *results, sums, *more)
+    return *results, sums.view(runs, *weights.shape).sum(0)
 
 
-def _empty(like: Tensor, count: int) -> tuple[Tensor, ...]:
-    return tuple(like.new_empty(like.shape) for _ in range(count))
+def _empty_like(*tensors: Tensor) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in tensors)
 
 
 def _launch(name: str, *arguments: Any) -> None:
-    from hf_pretrain.ops import rwkv7_heads_kernels  # numba is slow to load.
+    """Run the kernel `name` for the first argument's device. Triton is optional, and both are slow to load."""
+    if arguments[0].is_cpu:
+        from hf_pretrain.ops import rwkv7_heads_kernels
 
-    run_over_tokens(getattr(rwkv7_heads_kernels, name), *arguments, trailing=2)
+        run_over_tokens(getattr(rwkv7_heads_kernels, name), *arguments, trailing=2)
+    else:
+        from hf_pretrain.ops import rwkv7_heads_triton
+
+        rwkv7_heads_triton.launch(getattr(rwkv7_heads_triton, name), *arguments)

@@ -2,7 +2,7 @@
 
 Activations are contiguous fp32 arrays of (batch * time, heads, head size), and `weights` is a stack of (heads, head
 size). A backward kernel recomputes what it needs. It adds the weights' gradients to `sums`, which starts at zero and
-has such a stack for each `tokens_per_sum` tokens. Each loop writes one array, since LLVM vectorizes only a loop whose
+has such a stack for each `TOKENS_PER_SUM` tokens. Each loop writes one array, since LLVM vectorizes only a loop whose
 arrays it can cheaply check for overlap.
 """
 
@@ -11,6 +11,7 @@ from numpy import empty, float32, ndarray, sqrt
 
 from hf_pretrain.models.plain_rwkv7_heads import SMALLEST_NORM
 from hf_pretrain.ops.cpu_math import ONE, ZERO, inline, kernel
+from hf_pretrain.ops.rwkv_elementwise import TOKENS_PER_SUM
 
 _SMALLEST_NORM = float32(SMALLEST_NORM)
 _reordering = numba.njit(forceinline=True, fastmath={"contract", "reassoc"}, error_model="numpy")  # Vectorizes a sum.
@@ -73,12 +74,12 @@ def split_key_forward(
 def split_key_backward(
     start: int, stop: int, key: ndarray, rate: ndarray, weights: ndarray,
     grad_written: ndarray, grad_alpha: ndarray, grad_beta: ndarray,
-    grad_key: ndarray, grad_rate: ndarray, sums: ndarray, tokens_per_sum: int,
+    grad_key: ndarray, grad_rate: ndarray, sums: ndarray,
 ) -> None:  # fmt: skip
     _, heads, size = key.shape
     removal, grad = empty(size, float32), empty(size, float32)
     for t in range(start, stop):
-        row = t // tokens_per_sum * len(weights)
+        row = t // TOKENS_PER_SUM * len(weights)
         for h in range(heads):
             _multiply(key[t, h], weights[0, h], removal)
             norm = sqrt(_dot(removal, removal))
@@ -124,12 +125,12 @@ def read_out_forward(
 def read_out_backward(
     start: int, stop: int, output: ndarray, receptance: ndarray, key: ndarray, value: ndarray, gate: ndarray,
     weights: ndarray, grad_result: ndarray, grad_output: ndarray, grad_receptance: ndarray, grad_key: ndarray,
-    grad_value: ndarray, grad_gate: ndarray, sums: ndarray, tokens_per_sum: int, eps: float,
+    grad_value: ndarray, grad_gate: ndarray, sums: ndarray, eps: float,
 ) -> None:  # fmt: skip
     _, heads, size = key.shape
     normal, pairs, grad = empty(size, float32), empty(size, float32), empty(size, float32)
     for t in range(start, stop):
-        row = t // tokens_per_sum * len(weights)
+        row = t // TOKENS_PER_SUM * len(weights)
         for h in range(heads):
             scale = _standardize(output[t, h], eps, normal)
             _multiply(receptance[t, h], key[t, h], pairs)
