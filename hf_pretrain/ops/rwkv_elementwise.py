@@ -33,7 +33,7 @@ def mix_tokens(
     writes the blends in autocast's dtype, ready for the matmuls that follow.
     """
     floats = hidden, *mixes, *([] if carried is None else [carried])
-    if layout.mask is None and _can_use_triton(*floats) and _fits_mix_kernel(hidden, carried, layout.reset, mixes):
+    if layout.mask is None and suit_triton(*floats) and _fits_mix_kernel(hidden, carried, layout.reset, mixes):
         reset = None if layout.reset is None else layout.reset.to(hidden.device)
         blends = _triton().FusedMixes.apply(hidden, carried, reset, matmul_dtype(hidden), *mixes)
         return list(blends), hidden[:, -1:].clone()
@@ -48,19 +48,19 @@ def mix_tokens(
 
 def sigmoid_gate(gate: Tensor, values: Tensor) -> Tensor:
     """Return `sigmoid(gate) * values`."""
-    if _can_use_triton(gate, values) and gate.shape == values.shape:
+    if suit_triton(gate, values) and gate.shape == values.shape:
         return _triton().FusedGate.apply(gate, values)
     return plain_sigmoid_gate(gate, values)
 
 
 def squared_relu(values: Tensor) -> Tensor:
     """Return `relu(values) ** 2`."""
-    if _can_use_triton(values):
+    if suit_triton(values):
         return _triton().FusedSquaredRelu.apply(values)
     return _SquaredRelu.apply(values) if can_use_numba(values) else plain_squared_relu(values)
 
 
-def _can_use_triton(*tensors: Tensor) -> bool:
+def suit_triton(*tensors: Tensor) -> bool:
     """Whether these are plain, non-empty tensors on one GPU where Triton works, outside compiled code."""
     if torch.compiler.is_compiling() or not tensors[0].is_cuda or tensors[0].numel() == 0:
         return False

@@ -8,6 +8,7 @@ import sys
 
 import torch
 
+from hf_pretrain.ops import rwkv7_heads_triton
 from hf_pretrain.ops.chunked_cross_entropy import LossOptions
 from hf_pretrain.ops.cross_entropy_triton import losses_and_gradient
 from hf_pretrain.ops.rwkv_elementwise_triton import FusedGate, FusedMixes, FusedSquaredRelu
@@ -34,6 +35,17 @@ def launch_rwkv(dtype, count, carries, resets):
     FusedGate.apply(gate, FusedSquaredRelu.apply(key)).sum().backward()
 
 
+def launch_rwkv7_heads(size):
+    x, weights = torch.zeros(2, 40, 6, size, dtype=torch.bfloat16), torch.zeros(3, 6, size)
+    for name, arguments in {
+        "split_key_forward": [x, x, weights, *[x] * 3],
+        "split_key_backward": [x, x, weights, *[x] * 5, weights],
+        "read_out_forward": [*[x] * 5, weights, x, 64e-5],
+        "read_out_backward": [*[x] * 5, weights, *[x] * 6, weights, 64e-5],
+    }.items():
+        rwkv7_heads_triton.launch(getattr(rwkv7_heads_triton, name), *arguments)
+
+
 if __name__ == "__main__":
     launches = compile_launches(TARGETS[sys.argv[1]])
     write_zero[(1,)](torch.empty(1))
@@ -43,4 +55,5 @@ if __name__ == "__main__":
     launch_loss(50_257, PLAIN, torch.float32, None)
     launch_rwkv(torch.bfloat16, 3, carries=True, resets=True)
     launch_rwkv(torch.float16, 2, carries=False, resets=False)
+    launch_rwkv7_heads(64)
     print(json.dumps(launches))

@@ -14,5 +14,5 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is publi
 def test_kernels_compile_with_wide_loads_and_without_spills(target, tmp_path):
     environment = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     _trial, *launches = json.loads(python("-m", "tests.ops.compile_fused_kernels", target, **environment))
-    assert len({launch["kernel"] for launch in launches}) == 7
+    assert len({launch["kernel"] for launch in launches}) == 11
     assert [each for each in launches if each["spilled"] or each["uses_fp64"] or not each["vectorized"]] == []
