@@ -10,7 +10,7 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -76,6 +76,18 @@ class DocumentStore(abc.ABC):
     def lengths(self) -> np.ndarray:
         """The tokens in every document. This takes memory for each, so training uses `offsets`."""
         return np.diff(self.offsets(0, len(self)))
+
+    @functools.cached_property
+    def dataset(self) -> Any:
+        """The documents as a `datasets.Dataset` in Arrow's format, all in memory. Labels equal to the ids are null."""
+        from datasets import Dataset, Features, List, Value
+
+        documents = self.read(range(len(self)), [0] * len(self), self.lengths)
+        columns = {
+            "input_ids": [document.input_ids for document in documents],
+            "labels": [None if np.array_equal(*document) else document.labels for document in documents],
+        }
+        return Dataset.from_dict(columns, Features(dict.fromkeys(columns, List(Value("int32"))))).with_format("arrow")
 
     def lengths_in_parts(self) -> Iterator[np.ndarray]:
         """Yield `lengths` a part at a time."""

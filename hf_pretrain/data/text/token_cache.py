@@ -77,11 +77,16 @@ def write_tokens(entry: Path, batches: Iterable[Sequence[Document]]) -> str:
     return digest.hexdigest()[:16]
 
 
+def open_tokens(entry: Path, digest: str) -> DocumentStore:
+    """Return the documents that `write_tokens` wrote."""
+    return CachedDocuments(entry / _TOKENS, entry / _INDEX, digest)
+
+
 def cached_tokens(key: Any, write: Callable[[Path], cache.Summary]) -> tuple[DocumentStore, cache.Summary]:
     """Return the documents under `key`, and their summary. `write` puts in it the "digest" of `write_tokens`."""
     entry, summary = cache.cached(key, write)
     if "entry" in summary:
-        return CachedDocuments(entry / _TOKENS, entry / _INDEX, summary["digest"]), summary
+        return open_tokens(entry, summary["digest"]), summary
     if (sources := open_released_entry(entry, summary)) is None:
         return cached_tokens(key, write)
     return sources[0], summary

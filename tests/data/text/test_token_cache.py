@@ -61,6 +61,10 @@ def test_documents_keep_no_file_open_and_pickle_without_their_tokens():
     assert_holds(pickle.loads(pickled), "abc")
 
 
+def test_tokenized_documents_still_offer_their_dataset():
+    assert tokenize("bc").dataset[:].to_pylist() == [{"labels": None} | row for row in ROWS["b"] + ROWS["c"]]
+
+
 def test_datasets_opens_an_entry():
     tokenize("b")
     assert datasets.Dataset.from_file(str(only_entry() / "tokens.arrow"))["input_ids"] == [[7, 8], [9, 9, 9]]
