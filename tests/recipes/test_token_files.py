@@ -56,6 +56,7 @@ def test_tokenized_shards_bring_their_tokenizer_and_need_no_scan(monkeypatch):
     monkeypatch.setattr(store, "_scan", None)
     as_text(Path("a.txt"), DOCUMENTS)
     cli.main(["tokenize", "--data", "a.txt", "--tokenizer_path", "words", "--output", "sets/a"])
+    assert len(Corpus(sorted(Path("sets/a").iterdir())).tokenize(words())) == len(DOCUMENTS)
     shutil.copy("sets/a/00000.ds", "sets/a/stale.ds")
     for path in ("sets", "sets/a", "sets/a/00000.ds"):
         documents = Corpus(path).tokenize(words())

@@ -165,6 +165,12 @@ def test_a_prefix_either_file_a_glob_and_a_shells_list_name_the_same_documents(t
         assert read(paths, tokenizer) == documents
 
 
+def test_shards_that_a_shell_lists_hold_out_one_sample(tmp_path, tokenizer):
+    datatrove(tmp_path, random_documents(2000))
+    listed, whole = (Corpus(data).hold_out()[1].tokenize(tokenizer) for data in (sorted(tmp_path.iterdir()), tmp_path))
+    assert ids_in(listed) == ids_in(whole)
+
+
 def test_documents_straddle_only_consecutive_shards(tmp_path, tokenizer):
     llmc(tmp_path, [[EOS, 1, 2, 3], [EOS, 4, 5, 6]], shards=4)
     shards = sorted(tmp_path.iterdir())

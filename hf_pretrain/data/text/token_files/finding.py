@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from hf_pretrain.data.text.folders import finished_files, form_of, is_job_marker
-from hf_pretrain.data.text.manifest import MANIFEST, PLAN, Manifest, read_manifest
+from hf_pretrain.data.text.manifest import MANIFEST, PLAN, RECEIPTS, TOKENIZER, Manifest, read_manifest
 from hf_pretrain.data.text.stores import joint_digest
 from hf_pretrain.data.text.token_files.layouts import (
     BARE_DTYPES,
@@ -58,6 +58,8 @@ class Finder:
         """Return the `.bin` and `.ds` files that a path means."""
         if not self._prefer_text and is_job_marker(path):
             return []
+        if path.name in (PLAN, MANIFEST, RECEIPTS, TOKENIZER) and self.manifest_of(path.absolute().parent):
+            path = path.parent  # A shell's `*` lists these with the shards.
         prefixed = [] if path.exists() else [Path(f"{path}{suffix}") for suffix in (".bin", ".idx", ".ds")]
         if named := next(filter(Path.is_file, [path, *prefixed]), None):
             return [ids] if (ids := _ids_of(named)) else []
@@ -109,6 +111,12 @@ def follows(earlier: TokenFile, later: TokenFile) -> bool:
         return False
     *start, ending = _name_and_numbers(earlier.path.name)
     return bool(start) and _name_and_numbers(later.path.name) == [*start[:-1], start[-1] + 1, ending]
+
+
+def are_siblings(one: TokenFile, other: TokenFile) -> bool:
+    """Return whether two files are shards of one set: they share a folder, and their names differ only in numbers."""
+    kinds = [(file.path.parent, _name_and_numbers(file.path.name)[::2]) for file in (one, other)]
+    return kinds[0] == kinds[1]
 
 
 def _manifest_of(folder: Path) -> Manifest | None:

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.text.manifest import Manifest
 from hf_pretrain.data.text.stores import DocumentStore
-from hf_pretrain.data.text.token_files.finding import Finder, follows
+from hf_pretrain.data.text.token_files.finding import Finder, are_siblings, follows
 from hf_pretrain.data.text.token_files.layouts import TokenFile
 from hf_pretrain.data.text.token_files.store import JoinedFiles, MappedDocuments, Vocabulary, open_each
 from hf_pretrain.data.text.token_files.views import split_held_out, tokens_to_hold_out
@@ -105,7 +105,8 @@ def open_sources(
 def without_repeats(sources: Sequence[TokenSource]) -> list[TokenSource]:
     """Leave each file in the first source that names it.
 
-    A shard that follows the previous source's last one moves there, since a shell turns `*.bin` into a source a shard.
+    A shard joins the previous source if that ends with its sibling, since a shell turns `*.ds` into a source a shard.
+    Each would otherwise hold out a sample of its own.
     """
     seen, kept = set[Path](), list[list[TokenFile]]()
     latest: list[TokenFile] = []
@@ -114,7 +115,7 @@ def without_repeats(sources: Sequence[TokenSource]) -> list[TokenSource]:
         seen.update(file.real_path for file in new)
         if source.part != "all":  # Which documents are in the part depends on all of its files.
             kept.append([*source.files] if new else [])
-        elif len(new) == 1 and latest and follows(latest[-1], new[0]):
+        elif len(new) == 1 and latest and are_siblings(latest[-1], new[0]):
             latest += new
             kept.append([])
         else:
