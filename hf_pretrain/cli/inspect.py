@@ -55,6 +55,10 @@ def find_tokenizer(args: argparse.Namespace) -> Any:
     if args.tokenizer_path:
         return load_tokenizer(args.tokenizer_path)
     if args.model is None:
+        from hf_pretrain.data.text import Corpus
+
+        if path := Corpus(args.data, **reading_keywords(args)).tokenizer_path:
+            return load_tokenizer(path)
         raise InputError("Give a MODEL or --tokenizer_path, since a batch depends on the tokenizer.")
     path = Path(args.model).expanduser()
     if not (path.suffix == ".pth" or is_adapter(path)):

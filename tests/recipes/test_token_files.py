@@ -63,6 +63,7 @@ def test_tokenized_shards_bring_their_tokenizer_and_need_no_scan(monkeypatch):
         assert (ids_in(documents), documents.start_token_id) == ([[99, *ids] for ids in DOCUMENTS], 99)
         with pytest.raises(InputError, match="another vocabulary"):
             Corpus(path).tokenize(words(size=101))
+    cli.main(["inspect", "--data", "sets/a"])
     for recipe in (pretrain_lm, pretrain_rwkv):
         recipe.main(f"--data sets/a {SMALL} --output_dir {recipe.__name__} --eval_strategy no".split())
         assert json.loads(Path(recipe.__name__, "config.json").read_text())["vocab_size"] == 100
