@@ -80,11 +80,12 @@ _table = [
     RunFile(_any_of(*TOKENIZER_FILES), "tokenizer", stale=True),
     RunFile(r"(added_tokens|special_tokens_map)\.json|chat_template\.jinja", "tokenizer", stale=True),
     RunFile(r"additional_chat_templates/[^/]+\.jinja", "tokenizer", output=False, stale=True),
-    RunFile(r"(vocab|gene_medians)\.json", "tokenizer"),  # Not stale: users keep files of these names themselves.
+    # Not stale: users keep files of these names themselves.
+    RunFile(r"(vocab|gene_medians)\.json|rwkv_vocab_v20230424\.txt", "tokenizer"),
     RunFile(r"vocab\.txt|\w+\.tiktoken|(spiece|sentencepiece\.bpe)\.model", "tokenizer", output=False),
     RunFile(r"(pre)?processor_config\.json", "tokenizer", output=False),
     # A push finds code through the `auto_map` of the model and the tokenizer, and not by its name.
-    RunFile(r"tokenization_sentencepiece\.py", "tokenizer", published=False, stale=True),
+    RunFile(r"tokenization_(sentencepiece|world)\.py", "tokenizer", published=False, stale=True),
     RunFile(_REMOTE_CODE, "code", published=False, stale=True),
     RunFile(_any_of(RECORD_NAME, CURVES_NAME), "log"),
     RunFile(_any_of(SAMPLES_NAME, FLAGS_NAME), "log", published=False),
