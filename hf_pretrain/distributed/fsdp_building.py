@@ -146,7 +146,7 @@ class PendingWeight(Tensor):
         return whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0] if args else None, kwargs or {}
         if func.is_view and isinstance(first, cls):
             views = func(first._view_of(first.rows.outline), *args[1:], **kwargs)

@@ -201,7 +201,8 @@ class FSDPEngine(Engine):
         self._reshard()
         state = sharded_checkpoints.sharded_state(self._model, self._trainer.optimizer)
         if writer := self.background:
-            writer.write_later(sharded_checkpoints.write_sharded, state, checkpoint, writer.group)
+            copied, group = writer.copy(state), writer.group
+            writer.later(lambda: sharded_checkpoints.write_sharded(copied, checkpoint, group))
         else:
             sharded_checkpoints.write_sharded(state, checkpoint)
         return True
@@ -249,7 +250,7 @@ def _uses_of_weights(module: nn.Module) -> Counter[Tensor]:
     return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
 
 
-def _untie_adapted_layers(root: nn.Module) -> None:
+def _untie_adapted_layers(root: Any) -> None:
     """Give a layer under LoRA its own frozen weight. Merging will untie it, and FSDP would go on tying it."""
     uses = _uses_of_weights(root)
     for layer in (module.get_base_layer() for module in root.modules() if hasattr(module, "lora_A")):

@@ -39,7 +39,7 @@ _METADATA_TYPES = {
 
 def sharded_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     """Return what a checkpoint holds, by folder, without a copy. Weights are known by name."""
-    names = {weight: name for name, weight in model.named_parameters()}
+    names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
     groups = [group | {"params": [names[weight] for weight in group["params"]]} for group in optimizer.param_groups]
     state = {names[weight]: values for weight, values in optimizer.state.items()}
     return {

@@ -84,8 +84,8 @@ def _exchanged(parts: Tensor, mesh: DeviceMesh) -> Tensor:
 
 def whole_tensor(tensor: Tensor) -> Tensor:
     """Gather a DTensor, on its mesh's device even if it is offloaded. Every process must call this."""
-    tensor = tensor.detach()
-    return tensor.to(tensor.device_mesh.device_type).full_tensor() if isinstance(tensor, DTensor) else tensor
+    values: Any = tensor.detach()
+    return values.to(values.device_mesh.device_type).full_tensor() if isinstance(values, DTensor) else values
 
 
 def full_shape(weight: Tensor) -> torch.Size:

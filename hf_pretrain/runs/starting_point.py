@@ -59,10 +59,10 @@ def load_model_and_tokenizer(
     return model, tokenizer
 
 
-def new_model(config: PreTrainedConfig, auto_class: Any = AutoModelForCausalLM, **options: Any) -> PreTrainedModel:
-    """Build a model with random weights, in shards under FSDP or ZeRO-3. `options` go to `from_config`."""
+def new_model(config: PreTrainedConfig, auto_class: Any = None, **options: Any) -> PreTrainedModel:
+    """Call `from_config` of `auto_class`, by default the causal LM's. FSDP and ZeRO-3 get the model in shards."""
     with built_in_shards():
-        return auto_class.from_config(config, **options)
+        return (auto_class or AutoModelForCausalLM).from_config(config, **options)
 
 
 def added_token_ids(model: PreTrainedModel) -> range:
