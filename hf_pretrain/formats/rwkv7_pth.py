@@ -36,7 +36,9 @@ CURE = "Give a checkpoint of RWKV-7 (x070), as its trainer wrote it."
 
 def original_key(key: str) -> str:
     """Return the original code's name for one of our weights."""
-    return functools.reduce(lambda name, renaming: re.sub(*renaming, name), _RENAMINGS.items(), key)
+    for pattern, replacement in _RENAMINGS.items():
+        key = re.sub(pattern, replacement, key)
+    return key
 
 
 def original_tensors(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -154,11 +154,10 @@ class TimeMix(nn.Module):
         vectors = self.r_proj(for_r), log_decay, self.k_proj(for_k), value, rate, self.g_lora(for_g)
         r, log_decay, k, v, rate, gate = (x.unflatten(-1, self.heads) for x in vectors)
         k, alpha, beta = split_key(k, rate, self.k_k.view(self.heads), self.k_a.view(self.heads))
-        start = None if self.time_state is None else self.time_state.clone()  # A kernel must not hold a sharded weight.
         output, state = wkv7(
-            r, log_decay, k, v, alpha, beta, state, mask=layout.mask, reset=layout.reset, start_state=start
+            r, log_decay, k, v, alpha, beta, state, mask=layout.mask, reset=layout.reset, start_state=self.time_state
         )
-        return self.o_proj(self.g_norm(output, r, k, v, gate, self.r_k.clone()).flatten(2)), value, last, state
+        return self.o_proj(self.g_norm(output, r, k, v, gate, self.r_k).flatten(2)), value, last, state
 
 
 class ChannelMix(nn.Module):
