@@ -24,6 +24,8 @@ class BackgroundWriter:
             dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)) if dist.is_initialized() else None
         )
         """For the thread's collectives, which would otherwise be interleaved with those of training."""
+        self.is_abandoned = False
+        """Set when training ends without waiting for the thread, which must then begin no further write."""
         self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self._stagers: list[DefaultStager] = []
         self._copies = 0

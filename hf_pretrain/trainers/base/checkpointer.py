@@ -8,13 +8,14 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.checkpoint import CheckpointException
 from transformers import PreTrainedModel, Trainer, TrainerControl, TrainerState, modeling_utils
 from transformers.trainer import OPTIMIZER_NAME
 
@@ -37,9 +38,16 @@ TRAINING_WEIGHTS_NAME = "training_weights.safetensors"
 _LARGE_PICKLES = (OPTIMIZER_NAME, "_states.pt")  # Trainer's, and DeepSpeed's.
 
 
-def _call_each(writes: Sequence[Callable[[], object]]) -> None:
+def _call_each(writes: Iterable[Callable[[], object]]) -> None:
+    """Make every write, and then raise the first error. The other processes wait in those that are collectives."""
+    errors = []
     for write in writes:
-        write()
+        try:
+            write()
+        except (Exception, CheckpointException) as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
 
 
 class Checkpointer:
@@ -133,13 +141,16 @@ class Checkpointer:
                 checkpoints.explaining_a_failed_write(checkpoint, lambda: self.newest)(work), group
             )
 
-        args = self._trainer.args
+        def is_wanted() -> bool:
+            return writer is None or not writer.is_abandoned
+
+        args, writer = self._trainer.args, self._writer
         with self._discarding_a_failed_write(checkpoint):
-            everywhere(lambda: _call_each(writes))
+            everywhere(lambda: _call_each(write for write in writes if is_wanted()))
             # With `save_on_each_node`, a name may stand for another file on each machine.
             shares = [] if args.save_on_each_node else everywhere(lambda: checkpoints.flush_files(checkpoint, group))
             known = {name: checksum for share in shares for name, checksum in share.items()}
-            everywhere(lambda: manifest.seal(checkpoint, known) if args.should_save else None)
+            everywhere(lambda: manifest.seal(checkpoint, known) if args.should_save and is_wanted() else None)
 
     def _count(self, checkpoint: Path, step: int) -> None:
         self.newest, self.saved_step, self._folder_to_rotate = checkpoint, step, checkpoint.parent
@@ -238,7 +249,9 @@ class Checkpointer:
                     notify_once(f"The last save has failed too: {failure}")
             raise
         finally:
-            if not writer.is_busy:
+            if writer.is_busy:  # A recipe may now bring back the run that it was to replace, under the same names.
+                writer.is_abandoned = True
+            else:
                 self._writer = None
                 writer.close()
 

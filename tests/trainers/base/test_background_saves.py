@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import TrainerCallback
+from transformers import TrainerCallback, modeling_utils
 
 from hf_pretrain import InputError, TrainingInterrupted
 from hf_pretrain.distributed.background import BackgroundWriter
@@ -108,10 +108,26 @@ def test_a_signal_or_an_error_waits_for_the_save_in_flight(action, error, steps,
     )
 
 
+def test_after_a_second_ctrl_c_the_thread_writes_nothing_more(tmp_path, slow_disk):
+    def interrupt(model):
+        raise KeyboardInterrupt
+
+    trainer = saving(tmp_path, At("on_step_begin", 2, interrupt))
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer._checkpointer._writer.wait()
+    assert checkpoints.is_unfinished(tmp_path / "checkpoint-2")
+    assert not (tmp_path / "checkpoint-2/optimizer.pt").exists()
+
+
+def no_space():
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
 def fill_the_disk_at(step, patch):
     def flush(path):
         if f"checkpoint-{step}" in path.parts:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            no_space()
 
     patch.setattr(checkpoints, "flush", flush)
 
@@ -173,8 +189,12 @@ def on_two_processes(folder, engine):
     assert_same_checkpoints(folder / "run", folder / "plain")
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError, match="checkpoint-4: cannot be written"):
-        if is_second:
-            fill_the_disk_at(4, patch)
+        save = modeling_utils.safe_save_file  # Only the first process calls it, and the shards' collectives follow.
+        patch.setattr(
+            modeling_utils,
+            "safe_save_file",
+            lambda weights, path, **kwargs: no_space() if "checkpoint-4" in path else save(weights, path, **kwargs),
+        )
         saving(folder / "full", **engine).train()
     return {path for path in read if "checkpoint-2" in path.parts}
 
