@@ -1,7 +1,8 @@
 """Learning-rate schedules that transformers lacks, or cannot fit to a run's length."""
 
 import functools
-from typing import Any
+import math
+from typing import Any, Literal
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
@@ -9,7 +10,10 @@ from transformers import SchedulerType, TrainingArguments
 
 from hf_pretrain.errors import InputError
 
+DecayType = Literal["exponential", "cosine"]
+
 _DEFAULT_DECAY_SHARE = 0.2
+_FIRST_WARMUP_SHARE = 0.01
 
 
 def scheduler_kwargs(args: TrainingArguments, total_steps: int) -> Any:
@@ -40,3 +44,18 @@ def _ratio(final_ratio: float, warmup_steps: int, total_steps: int, step: int) -
     if step < warmup_steps:
         return final_ratio + (1 - final_ratio) * step / warmup_steps
     return final_ratio ** min(1, (step - warmup_steps) / max(1, total_steps - warmup_steps))
+
+
+def cosine_decay(optimizer: Optimizer, final_ratio: float, warmup_steps: int, total_steps: int) -> LambdaLR:
+    """Warm up linearly from a hundredth of the peak, then follow half a cosine down to the final rate."""
+    return LambdaLR(optimizer, functools.partial(_cosine_ratio, final_ratio, warmup_steps, total_steps))
+
+
+def _cosine_ratio(final_ratio: float, warmup_steps: int, total_steps: int, step: int) -> float:
+    if step < warmup_steps:
+        return _FIRST_WARMUP_SHARE + (1 - _FIRST_WARMUP_SHARE) * step / warmup_steps
+    progress = min(1, (step - warmup_steps) / max(1, total_steps - warmup_steps))
+    return final_ratio + (1 - final_ratio) * (1 + math.cos(math.pi * progress)) / 2
+
+
+DECAYS = {"exponential": exponential_decay, "cosine": cosine_decay}

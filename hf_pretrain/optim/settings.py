@@ -60,7 +60,8 @@ def innermost(optimizer: Any) -> Any:
 def describe_optimizer(optimizer: Any) -> dict[str, Any]:
     """Return an optimizer's class and settings. Where its groups differ in one, the largest value stands for them."""
     inner = innermost(optimizer)
-    groups = [_named({"initial_lr": group.get("lr"), **group}) for group in getattr(inner, "param_groups", ())]
+    unscaled = [group for group in getattr(inner, "param_groups", ()) if "lr_factor" not in group]
+    groups = [_named({"initial_lr": group.get("lr"), **group}) for group in unscaled]
     settings: dict[str, Any] = {"optimizer": type(inner).__name__}
     for name in OptimizerSettings.NAMES:
         if values := [group[name] for group in groups if isinstance(group.get(name), int | float)]:
