@@ -84,8 +84,10 @@ def _exchanged(parts: Tensor, mesh: DeviceMesh) -> Tensor:
 
 def whole_tensor(tensor: Tensor) -> Tensor:
     """Gather a DTensor, on its mesh's device even if it is offloaded. Every process must call this."""
-    values: Any = tensor.detach()
-    return values.to(values.device_mesh.device_type).full_tensor() if isinstance(values, DTensor) else values
+    if not isinstance(tensor, DTensor):
+        return tensor.detach()
+    on_device: Any = tensor.detach().to(tensor.device_mesh.device_type)
+    return on_device.full_tensor()
 
 
 def full_shape(weight: Tensor) -> torch.Size:
