@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ from hf_pretrain.distributed.fsdp_building import note_recipe_arguments
 from hf_pretrain.distributed.launching import deepspeed_layer, prepare_launch
 from hf_pretrain.distributed.processes import limit_waits
 from hf_pretrain.errors import InputError, check_range, did_you_mean, notify_once
+from hf_pretrain.files.locking import locked
 from hf_pretrain.files.settings import Setting
 from hf_pretrain.optim.muon import MuonConfig
 from hf_pretrain.runs import presets
@@ -152,6 +154,8 @@ def parse_arguments(
     options.muon = muon or options.muon
     _trace_rate(options, [*defaults, *chosen], settings)
     args = _training_arguments(others)
+    with locked(Path(args.output_dir), torch.distributed.group.WORLD):
+        pass  # A second command is refused before it has spent hours on its data. `Run` takes the lock to keep.
     notify_of_ignored(given, options, args)
     note_recipe_arguments(args)
     set_seed(args.seed)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Trainer
 
 from hf_pretrain import InputError
+from hf_pretrain.files.checkpoints import Manifest
 from tests.trainers.decoders import assert_same_weights, logged
 from tests.trainers.rl.plain import PROMPTS, count_a, policy, ppo_trainer
 
@@ -90,6 +91,7 @@ def test_another_format_version_is_refused(make, tmp_path):
     make(max_steps=1).train()
     path = tmp_path / "run/checkpoint-1/ppo_value_head.safetensors"
     save_file(load_file(path), path, {"format": "pt", "format_version": "2"})
+    Manifest.read(path.parent).seal(path.parent)
     with pytest.raises(InputError, match="another version"):
         make().train(True)
 
