@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from transformers import TrainingArguments
 
 from hf_pretrain.distributed.launching import global_batch_size
+from hf_pretrain.distributed.sharded_checkpoints import WEIGHTS_FOLDER
 from hf_pretrain.errors import InputError
 from hf_pretrain.files.resumable import ON_CHANGE, find_changes
 from hf_pretrain.files.run_files import RECORD_NAME
@@ -153,7 +154,8 @@ def earlier_record(options: "RecipeOptions", args: TrainingArguments) -> RunReco
 def digest_of_weights(name: str) -> str:
     """Hash samples spread over the weight files, which may be hundreds of gigabytes, or a Hub model's name."""
     path, digest = Path(name).expanduser(), hashlib.sha256()
-    files = [path] if path.is_file() else sorted(file for file in path.glob("*") if file.suffix in _WEIGHT_SUFFIXES)
+    whole = [path] if path.is_file() else sorted(file for file in path.glob("*") if file.suffix in _WEIGHT_SUFFIXES)
+    files = sorted(path.glob(f"{WEIGHTS_FOLDER}/*.distcp")) or whole  # FSDP's checkpoint may hold only shards.
     for file in files:
         if file.name == "training_args.bin":
             continue
