@@ -38,6 +38,7 @@ class Watchdog:
         self._fault = ""
         self._skipped = {"skipped_nonfinite": 0, "skipped_spikes": 0}
         self._norms: deque[float] = deque(maxlen=_RECENT_NORMS)
+        self._unlogged_losses: list[float] = []
         self._polled_step = 0
 
     def signal_to_stop_for(self) -> int:
@@ -64,6 +65,7 @@ class Watchdog:
         self.losses = []
         both = torch.stack([upload(figure, device) for figure in figures])
         losses, norms = zip(*self._engine.processes.gather(both).tolist(), strict=True)
+        self._unlogged_losses.append(sum(losses) / len(losses))
         for name, values in ("loss", losses), ("gradient norm", norms):
             if bad := [value for value in values if not math.isfinite(value)]:
                 self.bad_steps, self._fault = self.bad_steps + 1, f"The {name} is {bad[-1]}"
@@ -88,10 +90,15 @@ class Watchdog:
         self._skipped[kind] += 1
         notify_once(f"{reason} at step {self._trainer.state.global_step + 1}, so that step is skipped.")
 
-    def report(self) -> dict[str, int]:
-        """Return the run's counts of skipped steps, for a log."""
+    def report(self) -> dict[str, float]:
+        """Return the run's counts of skipped steps for a log, and its loss if that was not finite in some step."""
         is_on = {"skipped_nonfinite": self._trainer.skip_nonfinite, "skipped_spikes": self._trainer.skip_spikes}
-        return {kind: count for kind, count in self._skipped.items() if count or is_on[kind]}
+        figures: dict[str, float] = {kind: count for kind, count in self._skipped.items() if count or is_on[kind]}
+        losses, self._unlogged_losses = self._unlogged_losses, []
+        finite = list(filter(math.isfinite, losses))
+        if len(finite) < len(losses):  # Trainer counts such a step as 0 if it is the first since a log.
+            figures["loss"] = statistics.fmean(finite) if finite else math.nan
+        return figures
 
     def to_record(self) -> dict[str, Any]:
         """Return what a checkpoint must record for a resumed run to skip the same steps."""
@@ -137,6 +144,7 @@ class Watchdog:
             self._raise_diverged("Some weights are not finite", mid_step=False)
 
     def _raise_diverged(self, what: str, mid_step: bool) -> NoReturn:
+        self._checkpointer.wait()  # The advice depends on the save in flight.
         step, newest = self._trainer.state.global_step, self._checkpointer.newest
         cure = "Lower learning_rate"
         if newest and mid_step and self._checkpointer.saved_step == step:  # These very weights gave the bad step.

@@ -1,5 +1,7 @@
 """Bad data saves the run before it ends it, bad steps can be skipped, and a report that fails ends nothing."""
 
+import functools
+import math
 import multiprocessing
 import os
 import random
@@ -17,6 +19,7 @@ from hf_pretrain.trainers.callbacks import SampleGeneration
 from hf_pretrain.trainers.callbacks.curves import draw_runs
 from tests.launch import launch, outcomes_of
 from tests.trainers.base.runs import At, saved_steps, trained, trainer_in
+from tests.trainers.base.test_background_saves import hold_writes_until_waited_for, saving
 from tests.trainers.cells import berts
 from tests.trainers.decoders import VOCAB, assert_same_weights, documents, logged
 from tests.trainers.rl.plain import PROMPTS, count_a, policy, ppo_trainer
@@ -46,6 +49,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr("hf_pretrain.data.text.blocks._ROWS_IN_A_BLOCK", 3)
     monkeypatch.setattr("hf_pretrain.data.text.blocks._FEWEST_TOKENS_IN_A_BLOCK", 1)
     monkeypatch.setattr("hf_pretrain.data.text.streams._DOCUMENTS_AT_ONCE", 1)
+    monkeypatch.setattr("hf_pretrain.data.text.streams._EXAMPLES_TO_SAMPLE", 1)
 
 
 def stream_that_breaks(at):
@@ -166,6 +170,45 @@ def skip_and_resume(folder, **engine):
 def test_bad_steps_are_skipped_and_counted_across_a_resume(tmp_path, caplog):
     skip_and_resume(tmp_path)
     assert "The loss is nan at step 3, so that step is skipped." in caplog.text
+
+
+def nan_in_steps(trainer, *steps):
+    compute = trainer.compute_loss
+    trainer.compute_loss = lambda *args, **kwargs: (
+        compute(*args, **kwargs) * (torch.nan if trainer.state.global_step + 1 in steps else 1)
+    )
+    return trainer
+
+
+def test_a_skipped_step_does_not_lower_the_logged_loss(tmp_path):
+    def losses(logging_steps):
+        trainer = nan_in_steps(trainer_in(tmp_path, max_steps=4, logging_steps=logging_steps, **IN_ORDER), 3)
+        trainer.skip_nonfinite = True
+        trainer.train()
+        return logged(trainer, "loss")
+
+    first, second, third, fourth = losses(1)
+    assert math.isnan(third)
+    assert losses(2) == pytest.approx([(first + second) / 2, fourth])
+
+
+def test_ppo_and_cells_skip_a_step_and_resume_exactly(arguments):
+    args = functools.partial(arguments, max_steps=4, per_device_train_batch_size=2, save_strategy="steps", save_steps=2)
+    for make in (
+        lambda: ppo_trainer(policy("gpt2"), args(), trainer={"skip_nonfinite": True}),
+        lambda: berts.trainer_for(berts.bert(), args(), skip_nonfinite=True),
+    ):
+        unbroken, resumed = nan_in_steps(make(), 2), make()
+        unbroken.train()
+        resumed.train(f"{unbroken.args.output_dir}/checkpoint-2")
+        assert_same_weights(resumed.model, unbroken.model, atol=0)
+        assert resumed._watchdog.report()["skipped_nonfinite"] == 1
+
+
+def test_the_advice_after_a_bad_step_knows_of_the_save_in_flight(tmp_path, monkeypatch):
+    hold_writes_until_waited_for(monkeypatch)
+    with pytest.raises(TrainingDiverged, match="resume from .*checkpoint-2"):
+        nan_in_steps(saving(tmp_path), 4).train()
 
 
 def test_a_lasting_rise_is_no_spike_and_endless_nan_is_not_skipped(tmp_path, monkeypatch):
