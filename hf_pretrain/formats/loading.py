@@ -15,7 +15,7 @@ from hf_pretrain.files.run_files import TOKENIZER_FILES
 from hf_pretrain.formats.adapters import CONFIG_NAME, base_of, is_adapter
 from hf_pretrain.formats.families import FAMILIES, ModelAndTokenizer, family_of
 from hf_pretrain.formats.merging import merge_adapter
-from hf_pretrain.formats.reading import explained, is_hub_name, name_some, require_fit
+from hf_pretrain.formats.reading import explained, is_hub_name, name_some, refuse_bare_shards, require_fit
 from hf_pretrain.formats.saved_weights import complete_loading_report
 from hf_pretrain.formats.tokenizers import load_tokenizer
 
@@ -45,6 +45,7 @@ def load_pretrained(
     if is_adapter(local):
         return read_adapter(local, dtype, allow_unmerged)
     if (local / "config.json").is_file():
+        refuse_bare_shards(local)
         return read_transformers(str(local), dtype)
     if local.is_dir():
         return read_pth(only_pth_in(local), dtype)

@@ -12,7 +12,7 @@ from transformers.dynamic_module_utils import get_relative_import_files
 from hf_pretrain.errors import InputError
 from hf_pretrain.files.run_files import published_files
 from hf_pretrain.files.writing import read_json_object
-from hf_pretrain.formats.reading import explained
+from hf_pretrain.formats.reading import explained, refuse_bare_shards
 
 _CONFIGS_WITH_CODE = ("config.json", "tokenizer_config.json")
 
@@ -23,6 +23,7 @@ def require_model(folder: Path) -> None:
         raise InputError(f"{folder}: no such folder. Give a saved model's folder.")
     weights = [folder / name for name in published_files(folder, ["weights"])]
     if not weights:
+        refuse_bare_shards(folder)
         inside = sorted(folder.glob("*/*config.json"), key=lambda path: path.stat().st_mtime)
         advice = f"Give one of the models inside, such as {inside[-1].parent}." if inside else "Give a model's folder."
         raise InputError(f"{folder}: holds no weights in transformers' format. {advice}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shlex
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -15,6 +16,14 @@ def is_hub_name(name: str) -> bool:
     owner, slash, _ = name.partition("/")
     looks_local = name.startswith(("/", ".", "~")) or name.endswith(".pth") or (slash and Path(owner).is_dir())
     return name.count("/") <= 1 and not looks_local
+
+
+def refuse_bare_shards(folder: Path) -> None:
+    """Refuse a checkpoint that has its weights only in FSDP's shards, and say how to make a model of it."""
+    shards = folder / "pytorch_model_fsdp_0"
+    if shards.is_dir() and not any(folder.glob("*model*.safetensors")):
+        command = shlex.join(["accelerate", "merge-weights", str(shards), str(folder)])
+        raise InputError(f"{folder}: holds its weights only in FSDP's shards. Join them first: {command}")
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 It copies the checkpoint into its own folder, and then resumes from the copy with another schedule.
 """
 
+import contextlib
 import shutil
 from pathlib import Path
 from typing import Any
@@ -93,10 +94,14 @@ class Cooldown:
         if not self._args.should_save:
             return target
         shutil.rmtree(copy, ignore_errors=True)
-        for path in filter(Path.is_file, self._source.rglob("*")):  # `copytree` would keep a folder read-only.
-            destination = copy / path.relative_to(self._source)
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, destination)
+        with contextlib.suppress(FileNotFoundError):  # A parent that still runs may rotate it away at any moment.
+            for path in filter(Path.is_file, self._source.rglob("*")):  # `copytree` would keep a folder read-only.
+                destination = copy / path.relative_to(self._source)
+                destination.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, destination)
+        if fault_at_a_glance(self._source) or fault_at_a_glance(copy):
+            shutil.rmtree(copy, ignore_errors=True)
+            raise InputError(f"{self._source}: was deleted or changed before it was copied. Name another checkpoint.")
         no_best = dict.fromkeys(("best_metric", "best_global_step", "best_model_checkpoint"))  # That is the parent's.
         write_json(copy / TRAINER_STATE_NAME, read_json(copy / TRAINER_STATE_NAME) | no_best)
         settings = Manifest.read(copy).settings | {"first_data_step": point.first_data_step}

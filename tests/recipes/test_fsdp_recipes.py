@@ -1,13 +1,18 @@
 """The recipes under FSDP2 on real processes, against one process."""
 
 import importlib
+import shutil
 from unittest import mock
 
 import pytest
 import torch
+from accelerate.utils import merge_fsdp_weights
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from hf_pretrain import InputError
+from hf_pretrain.formats.loading import load_pretrained
+from hf_pretrain.formats.model_folder import require_model
 from tests.launch import outcomes_of
 
 LINES = [f"Line {number} says that the café is open{' and busy' * (number % 9)}." for number in range(200)]
@@ -121,6 +126,16 @@ def test_a_new_model_ends_on_one_processs_weights(recipe, optim, root, history):
     assert (two / "config.json").read_text() == (one / "config.json").read_text()
     assert len(list(two.glob("checkpoint-2/*/*.distcp"))) == 4
     assert not (two / "checkpoint-2/model.safetensors").exists()
+
+
+def test_a_checkpoint_of_shards_says_how_to_make_a_model_of_it(root, tmp_path):
+    checkpoint = shutil.copytree(root / "two-pretrain_lm-muon/checkpoint-3", tmp_path / "checkpoint")
+    for read in require_model, load_pretrained:
+        with pytest.raises(InputError, match="accelerate merge-weights") as refusal:
+            read(checkpoint)
+    merge_fsdp_weights(*str(refusal.value).split()[-2:])
+    merged, final = (load_pretrained(folder)[0].state_dict() for folder in (checkpoint, root / "two-pretrain_lm-muon"))
+    torch.testing.assert_close(merged, final, atol=0, rtol=0)
 
 
 def test_the_fast_paths_stay_on(runs):

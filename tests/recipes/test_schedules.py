@@ -202,6 +202,19 @@ def test_mistakes_with_budgets_and_cooldowns(refusal, history, caplog):
     assert "another --cooldown_from" in refusal(run, f"{SMALL} --max_steps 9 --output_dir c")
 
 
+def test_a_checkpoint_that_its_run_rotates_away_meanwhile_is_not_half_copied(refusal, monkeypatch):
+    def copy_and_rotate(source, destination):
+        copy(source, destination)
+        if destination.name == "model.safetensors":
+            shutil.rmtree(source.parent)
+
+    run(f"{SMALL} {HALF_DECAY} --max_steps 2 --save_steps 1 --output_dir x")
+    copy = shutil.copyfile
+    monkeypatch.setattr(shutil, "copyfile", copy_and_rotate)
+    assert "before it was copied" in refusal(run, "--cooldown_from x/checkpoint-1 --max_steps 2 --output_dir c")
+    assert not list(Path("c").glob("*/*"))
+
+
 def test_the_record_holds_what_ran(refusal):
     run(f"{SMALL} --max_steps 1 --output_dir base")
     command = "--model_name_or_path base --data a.txt --eval_strategy no --num_hidden_layers 5 --output_dir x"

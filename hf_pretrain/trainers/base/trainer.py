@@ -458,7 +458,11 @@ class BaseTrainer(Trainer):
 
     def _rotate_after_a_good_step(self) -> None:
         """Older checkpoints stay until a good step has been taken from the newest."""
-        if self.state.global_step != self._checkpointer.saved_step and not self._watchdog.bad_steps:
+        if self.state.global_step != self._checkpointer.saved_step:
+            self._rotate()
+
+    def _rotate(self) -> None:
+        if not self._watchdog.bad_steps:  # Otherwise the newest weights may be at fault, though they are finite.
             self._checkpointer.rotate()
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
@@ -472,7 +476,7 @@ class BaseTrainer(Trainer):
             self._save_checkpoint(self.model_wrapped, self._trial)
             self.control = self.callback_handler.on_save(self.args, self.state, self.control)
             self._checkpointer.wait()
-        self._checkpointer.rotate()
+        self._rotate()
         self.accelerator.wait_for_everyone()  # A launcher kills the others as soon as one process exits.
 
     def _stop(self, signal: int) -> None:
@@ -494,7 +498,7 @@ class BaseTrainer(Trainer):
         self._checkpointer.wait()
         self._watchdog.check_weights()
         self._weight_switch.use_evaluation_weights(self.optimizer)
-        self._checkpointer.rotate()
+        self._rotate()
         if not (self.state.best_model_checkpoint and self.args.save_total_limit == 1):
             return super()._finalize_training(*args, **kwargs)
         with self._with_arguments(save_total_limit=None):  # Trainer would delete the last checkpoint.

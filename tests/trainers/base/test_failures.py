@@ -1,5 +1,6 @@
 """Bad data saves the run before it ends it, bad steps can be skipped, and a report that fails ends nothing."""
 
+import contextlib
 import functools
 import math
 import multiprocessing
@@ -14,11 +15,11 @@ from safetensors.torch import load_file
 from torch.utils.data import IterableDataset
 from transformers import PrinterCallback
 
-from hf_pretrain import CausalLMTrainer, InputError, TrainingDiverged
+from hf_pretrain import CausalLMTrainer, InputError, TrainingDiverged, TrainingInterrupted
 from hf_pretrain.trainers.callbacks import SampleGeneration
 from hf_pretrain.trainers.callbacks.curves import draw_runs
 from tests.launch import launch, outcomes_of
-from tests.trainers.base.runs import At, saved_steps, trained, trainer_in
+from tests.trainers.base.runs import At, saved_steps, send, trained, trainer_in
 from tests.trainers.base.test_background_saves import hold_writes_until_waited_for, saving
 from tests.trainers.cells import berts
 from tests.trainers.decoders import VOCAB, assert_same_weights, documents, logged
@@ -207,8 +208,18 @@ def test_ppo_and_cells_skip_a_step_and_resume_exactly(arguments):
 
 def test_the_advice_after_a_bad_step_knows_of_the_save_in_flight(tmp_path, monkeypatch):
     hold_writes_until_waited_for(monkeypatch)
-    with pytest.raises(TrainingDiverged, match="resume from .*checkpoint-2"):
+    with pytest.raises(TrainingDiverged, match=r"resume from .*checkpoint-2"):
         nan_in_steps(saving(tmp_path), 4).train()
+
+
+@pytest.mark.parametrize("last", [5, 6], ids=["signal", "end"])
+def test_a_run_that_ends_among_bad_steps_keeps_the_checkpoint_before_them(last, tmp_path):
+    stop = At("on_step_begin", last - 1, send(signal.SIGTERM))
+    trainer = nan_in_steps(trainer_in(tmp_path, stop, save_total_limit=1, data=documents([16] * 20)), 4, 5, 6)
+    trainer.skip_nonfinite = True
+    with contextlib.suppress(TrainingInterrupted):
+        trainer.train()
+    assert saved_steps(tmp_path) == [2, 4, last]
 
 
 def test_a_lasting_rise_is_no_spike_and_endless_nan_is_not_skipped(tmp_path, monkeypatch):
