@@ -24,6 +24,7 @@ from hf_pretrain.trainers.callbacks import curves
 _TEXT = "--hidden_size 32 --max_length 64 --per_device_train_batch_size 4 --gradient_accumulation_steps 2"
 RECIPES = {
     "pretrain_rwkv": _TEXT,
+    "pretrain_rwkv7": f"{_TEXT} --head_dim 16",
     "pretrain_open_llama": f"{_TEXT} --intermediate_size 48",
     "pretrain_baichuan": f"{_TEXT} --intermediate_size 48 --streaming",
     "pretrain_geneformer": "--hidden_size 32 --max_length 32 --dropout 0.1 --gradient_accumulation_steps 2",

@@ -1,11 +1,12 @@
-"""Trains `--config rwkv-shakespeare` on the first 90% of a text, and reports the loss on the rest.
+"""Trains a Shakespeare preset on the first 90% of a text, and reports the loss on the rest.
 
-python -m benchmarks.rwkv_shakespeare tinyshakespeare.txt [recipe flags]
+python -m benchmarks.rwkv_shakespeare tinyshakespeare.txt [--config rwkv7-shakespeare] [recipe flags]
 
 The figure is computed here from the saved model, in consecutive windows that each start from an empty state.
 """
 
 import argparse
+import importlib
 import tempfile
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 
 from benchmarks.timing import describe_machine
 from hf_pretrain.formats import load_pretrained
-from hf_pretrain.recipes import pretrain_rwkv
+from hf_pretrain.runs.presets import recipe_of
 
 WINDOW = 64
 
@@ -22,12 +23,14 @@ WINDOW = 64
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("text", type=Path)
+    parser.add_argument("--config", default="rwkv-shakespeare")
     options, flags = parser.parse_known_args()
+    recipe = importlib.import_module(f"hf_pretrain.recipes.{recipe_of(options.config)}")
     text = options.text.read_text(encoding="utf-8")
     cut = len(text) * 9 // 10
     with tempfile.TemporaryDirectory() as folder:
         (train := Path(folder, "train.txt")).write_text(text[:cut], encoding="utf-8")
-        pretrain_rwkv.main(["--config", "rwkv-shakespeare", "--data", str(train), "--output_dir", folder, *flags])
+        recipe.main(["--config", options.config, "--data", str(train), "--output_dir", folder, *flags])
         model, tokenizer = load_pretrained(folder)
     assert tokenizer is not None
 

@@ -25,8 +25,8 @@ LINES = [f"Once upon a time, {number} cats said: ROMEO{' and more' * (number % 7
 RECIPE = re.compile(r"(?:recipes/|hf_pretrain\.recipes\.)(\w+)(?:\.py)? ?(.*)")
 # Their flags are checked, but they need a large model, several processes, or an original's files.
 ONLY_PARSED = re.compile(
-    r"--config \S*(\db|enwik8|\d\dm|sentiment|\.yaml)|SmolLM2-135M "
-    r"|--deepspeed|--num_processes|\.pkl|trained-200|fetched|train_ppo.py *('|$)"
+    r"--config \S*(\db|enwik8|minipile|\d\dm|sentiment|\.yaml)|SmolLM2-135M "
+    r"|--deepspeed|--num_processes|\.pkl|trained-200|--tune_states|--to states|fetched|train_ppo.py *('|$)"
 )
 NOT_FOR_PARSING = re.compile(r"--help|--train_config|deepspeed.json|^srun |ppo_config.yml")
 

@@ -91,6 +91,10 @@ class ModelFamily:
     # Training.
     uses_every_weight: bool = False
     """Whether every weight gets a gradient in every step, which lets DDP skip its search for unused ones."""
+    takes_weight_decay: Callable[[str], bool] = lambda name: True
+    """Takes the name of a weight that is no bias and in no norm, and returns whether `weight_decay` applies to it."""
+    rate_factor: Callable[[str], float] | None = None
+    """Takes a weight's name, and returns the factor on its learning rate."""
     has_llama_layers: bool = False
     """Whether it is laid out as Llama, with its RMSNorm, MLP and RoPE, which `use_liger_kernel` can replace."""
     tensor_parallel_plan: Callable[[Any], list[dict[str, Any]]] | None = None

@@ -59,6 +59,8 @@ register_family(
             "states": Exporter(rwkv7_pth.write_states, rwkv7_pth.why_not_states),
         },
         uses_every_weight=True,
+        takes_weight_decay=lambda name: name.endswith(".weight") and "_lora.lora." not in name,
+        rate_factor=lambda name: 2 if name.endswith("w_lora.lora.2.bias") else 1,  # The original's w0.
         recipe="pretrain_rwkv7",
         guess_vocab_size=lambda settings: _WORLD_ROWS if settings["hidden_size"] > 512 else _CHARACTERS,
         activation_factor=1.4,

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import torch
 
+from hf_pretrain import WorldTokenizer
 from hf_pretrain.cli import main
 from hf_pretrain.formats import load_pretrained
 from hf_pretrain.formats.sentencepiece_training import train_sentencepiece
+from hf_pretrain.models.tokenization_world import write_vocabulary
 from hf_pretrain.recipes import pretrain_baichuan, pretrain_open_llama, pretrain_rwkv
 from tests.hub.runs import TEXTS, tokenizer, trainer_for
 from tests.trainers.decoders import decoder
@@ -19,9 +21,11 @@ TEXT = "The 3 and  4 <eos> é"
 def save_in_every_way():
     """The folders and Hub names, and those of them that have a card."""
     pieces = train_sentencepiece([row["text"] for row in TEXTS], 290)
+    write_vocabulary([*(bytes([byte]) for byte in range(256)), b"The", "é".encode()], Path("world.txt"))
     for name, words in {
         "rwkv-options": tokenizer(),
-        **dict.fromkeys(["rwkv7", "baichuan2-13b", "open-llama"], pieces),
+        "rwkv7": WorldTokenizer("world.txt"),
+        **dict.fromkeys(["baichuan2-13b", "open-llama"], pieces),
     }.items():
         decoder(name, vocab_size=len(words)).save_pretrained(f"plain-{name}")
         words.save_pretrained(f"plain-{name}")

@@ -13,6 +13,7 @@ STEPS = "--max_steps 2 --per_device_train_batch_size 2 --eval_strategy no --eval
 DECODER = "--data 'mes données/café.txt' --vocab_size 300 --hidden_size 16 --max_length 16"
 RECIPES = {
     "pretrain_rwkv": "--hidden_size 16",
+    "pretrain_rwkv7": "--hidden_size 16 --head_dim 8",
     "pretrain_lm": DECODER,
     "pretrain_baichuan": DECODER,
     "pretrain_open_llama": f"--config 'mes données/réglages.yaml' {DECODER}",

@@ -111,7 +111,7 @@ def _settings(trainer: Any) -> dict[str, Any]:
         settings |= {name: getattr(args, name) for name in _SCHEDULE}
         settings["lr_scheduler_kwargs"] = scheduler_kwargs(args, trainer.state.max_steps)
         if trainer.final_learning_rate is not None:
-            settings |= {"lr_scheduler_type": "exponential", "final_learning_rate": trainer.final_learning_rate}
+            settings |= {"lr_scheduler_type": trainer.decay_type, "final_learning_rate": trainer.final_learning_rate}
     settings |= {name: getattr(args, name) for name in _ARGUMENTS}
     if args.bf16 or args.fp16:
         settings["precision"] = "bf16" if args.bf16 else "fp16"

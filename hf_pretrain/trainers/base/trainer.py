@@ -39,12 +39,13 @@ from hf_pretrain.fastpaths.kernels import check_liger, settle_hub_kernels, witho
 from hf_pretrain.fastpaths.patching import swapped
 from hf_pretrain.files.resumable import describe_changes
 from hf_pretrain.formats.adapters import has_adapter, saving_every_name
-from hf_pretrain.formats.families import plan_tensor_parallelism
+from hf_pretrain.formats.families import family_of, plan_tensor_parallelism
 from hf_pretrain.formats.merging import merge_in_place
 from hf_pretrain.ops.devices import upload
+from hf_pretrain.optim.groups import scale_rates
 from hf_pretrain.optim.muon import Muon, MuonConfig
 from hf_pretrain.optim.schedule_free import WeightSwitch
-from hf_pretrain.optim.schedules import exponential_decay, scheduler_kwargs
+from hf_pretrain.optim.schedules import DECAYS, DecayType, scheduler_kwargs
 from hf_pretrain.optim.settings import OptimizerSettings
 from hf_pretrain.trainers.base import checks
 from hf_pretrain.trainers.base.card import describe_training
@@ -70,7 +71,8 @@ class BaseTrainer(Trainer):
     A subclass says how a dataset becomes rows, how many labels a batch has, and what evaluation reports.
 
     Args:
-        final_learning_rate: Decay exponentially to this rate, in place of `lr_scheduler_type`.
+        final_learning_rate: Decay to this rate, in place of `lr_scheduler_type`.
+        decay_type: How: "exponential" as RWKV-4's trainer does, or "cosine" as RWKV-7's.
         muon: Train with Muon, in place of `optim`: True, or a `MuonConfig`.
         skip_nonfinite: Skip and count a step whose loss or gradient is not finite, in place of ending the run.
         skip_spikes: Skip and count a step whose gradient norm is over this many times the recent median.
@@ -176,6 +178,7 @@ class BaseTrainer(Trainer):
         self,
         *args: Any,
         final_learning_rate: float | None = None,
+        decay_type: DecayType = "exponential",
         muon: bool | MuonConfig = False,
         skip_nonfinite: bool = False,
         skip_spikes: float | None = None,
@@ -185,6 +188,9 @@ class BaseTrainer(Trainer):
     ) -> None:
         checks.check_skipping(skip_nonfinite, skip_spikes)
         self.skip_nonfinite, self.skip_spikes = skip_nonfinite, skip_spikes
+        if decay_type not in DECAYS:
+            raise InputError(f"decay_type is {decay_type!r}, but must be {' or '.join(DECAYS)}.")
+        self.decay_type = decay_type
         self.publisher = Publisher(self)  # Trainer's constructor creates the repository.
         super().__init__(*args, **kwargs)
         self.final_learning_rate, self.muon = final_learning_rate, checks.muon_config(self, muon)
@@ -356,13 +362,18 @@ class BaseTrainer(Trainer):
             self.optimizer = Muon(self.model, self.args, self.muon, decayed, self._engine.processes)
         with checks.as_input_error(f"optim {self.args.optim.value}"):
             optimizer = super().create_optimizer(*args, **kwargs)
+        if is_new and (factor_of := family_of(self._bare_model).rate_factor):
+            scale_rates(optimizer, self.model, factor_of)
         if is_new:
             self._optimizer_origin = id(optimizer), OptimizerSettings.in_arguments(self.args)
         return optimizer
 
+    def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
+        return [*filter(family_of(self._bare_model).takes_weight_decay, super().get_decay_parameter_names(model))]
+
     def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> Any:
         if self.lr_scheduler is None and self.final_learning_rate is not None:
-            self.lr_scheduler = exponential_decay(
+            self.lr_scheduler = DECAYS[self.decay_type](
                 optimizer or self.optimizer,
                 final_ratio=self.final_learning_rate / self.args.learning_rate,
                 warmup_steps=self.args.get_warmup_steps(num_training_steps),

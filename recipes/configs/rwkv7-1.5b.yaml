@@ -1,0 +1,11 @@
+extends: rwkv7-0.1b
+num_hidden_layers: 24
+hidden_size: 2048
+decay_low_rank_dim: 96
+a_low_rank_dim: 96
+v_low_rank_dim: 64
+gate_low_rank_dim: 256
+learning_rate: 4.0e-4
+per_device_train_batch_size: 1
+per_device_eval_batch_size: 1
+gradient_accumulation_steps: 30

@@ -1,0 +1,17 @@
+# Under a million parameters, and 2,000 steps of 12 x 64 characters.
+recipe: pretrain_rwkv7
+
+num_hidden_layers: 4
+hidden_size: 128
+max_length: 64
+
+per_device_train_batch_size: 12
+max_steps: 2000
+learning_rate: 3.0e-3
+final_learning_rate: 3.0e-5
+warmup_steps: 50
+weight_decay: 0.4
+
+on_gpu:
+  bf16: true
+  torch_compile: true
