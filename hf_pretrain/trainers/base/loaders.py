@@ -8,13 +8,18 @@ from typing import Any
 import torch
 from accelerate.data_loader import DataLoaderShard
 from torch.utils.data import DataLoader
-from transformers import Trainer
+from transformers import Trainer, TrainerState
 
 from hf_pretrain.data.rows import Rows, RowSampler, RowStream, StreamSettings, as_it_is, data_seed
 from hf_pretrain.distributed.engine import Engine
 from hf_pretrain.distributed.signals import obey_only_the_parent, worker_context
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.trainers.base.fetching import Fetcher
+
+
+def ends_an_epoch(state: TrainerState, loader: Any) -> bool:
+    """Whether Trainer will end an epoch after this step. To it a stream is one epoch, whatever PPO counts."""
+    return not isinstance(loader, RowStream) and float(state.epoch or 0).is_integer()
 
 
 class Loaders:

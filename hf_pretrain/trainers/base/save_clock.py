@@ -6,6 +6,7 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_pretrain.distributed.processes import ProcessGroup
+from hf_pretrain.trainers.base.loaders import ends_an_epoch
 
 
 class SaveClock(TrainerCallback):
@@ -21,9 +22,9 @@ class SaveClock(TrainerCallback):
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self.restart()
 
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         # A run that resumed from an epoch's last step would skip the epoch's evaluation, so that save comes after it.
-        if not float(state.epoch or 0).is_integer():
+        if not ends_an_epoch(state, kwargs["train_dataloader"]):
             self.on_epoch_end(args, state, control)
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:

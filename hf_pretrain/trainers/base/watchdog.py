@@ -19,6 +19,7 @@ from hf_pretrain.distributed.signals import StopRequest
 from hf_pretrain.errors import InputError, TrainingDiverged, notify_once
 from hf_pretrain.ops.devices import upload
 from hf_pretrain.trainers.base.checkpointer import Checkpointer
+from hf_pretrain.trainers.base.loaders import ends_an_epoch
 
 _MOST_SKIPPED_STEPS = 40  # By then fp16's loss scale has been halved to nothing.
 _RECENT_NORMS = 32  # A spike is measured against their median, so at most half as many are skipped at a lasting rise.
@@ -43,10 +44,10 @@ class Watchdog:
 
     def signal_to_stop_for(self) -> int:
         """Return the signal that any process has received, if training should stop here. Otherwise return 0."""
-        state = self._trainer.state
+        state, loader = self._trainer.state, self._trainer.callback_handler.train_dataloader
         signal = self._engine.processes.largest(self.stop_request.signal)
         # After an epoch's last step, Trainer asks again once it has evaluated the epoch, which a resumed run would not.
-        epoch_end_comes_next = float(state.epoch or 0).is_integer() and self._polled_step != state.global_step
+        epoch_end_comes_next = ends_an_epoch(state, loader) and self._polled_step != state.global_step
         self._polled_step = state.global_step
         return 0 if epoch_end_comes_next or state.global_step >= state.max_steps else signal
 

@@ -128,6 +128,14 @@ def test_a_reward_that_fails_within_a_round_resumes_exactly(arguments, tmp_path)
     assert logged(resumed, "reward") == logged(unbroken, "reward")
 
 
+def test_ppo_obeys_the_clock_and_a_signal_though_each_step_takes_all_prompts(arguments):
+    args = arguments(max_steps=5, per_device_train_batch_size=2)
+    keywords = {"save_minutes": 1e-9, "callbacks": [At("on_step_begin", 1, send(signal.SIGTERM))]}
+    with pytest.raises(TrainingInterrupted):
+        ppo_trainer(policy("gpt2"), args, count_a, PROMPTS[:2], keywords, num_rollouts=2, ppo_epochs=1).train()
+    assert saved_steps(args.output_dir) == [1, 2]
+
+
 # Skipping
 
 
