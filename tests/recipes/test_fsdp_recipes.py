@@ -26,6 +26,7 @@ DECODER = f"{TEXT} --intermediate_size 25 --vocab_size 331"  # Neither two nor t
 FLAGS = {
     "pretrain_lm": DECODER,
     "pretrain_rwkv": f"{TEXT} --l2_wrap true --samples_per_epoch 18",
+    "pretrain_rwkv7": f"{TEXT} --head_dim 8",
     "pretrain_baichuan": f"{DECODER} --norm_head true --z_loss_weight 0.01",
     "pretrain_open_llama": DECODER,
     "pretrain_geneformer": "--max_length 32 --hidden_size 16 --num_hidden_layers 2 --held_out 0.004 --dropout 0",

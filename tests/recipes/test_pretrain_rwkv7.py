@@ -76,6 +76,8 @@ def test_the_groups_and_the_schedule_are_the_originals_and_survive_resuming(run,
 
     run(f"{flags} --output_dir resumed --resume_from_checkpoint run/checkpoint-3")
     torch.testing.assert_close(weights("resumed"), weights("run"), atol=0, rtol=0)
+    slower = run(f"{flags} --output_dir slower --resume_from_checkpoint run/checkpoint-3 --learning_rate 0.005")
+    assert sorted({group["lr"] for group in slower.optimizer.param_groups}) == pytest.approx([0.0005, 0.001])
 
 
 def test_plain_text_is_one_text_and_records_are_documents(run):
