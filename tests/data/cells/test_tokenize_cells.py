@@ -207,7 +207,7 @@ REFUSALS = {
     "no features": (lambda: without(mtx(TENX) / "features.tsv"), {}, "no features.tsv or genes.tsv"),
     "short pointers": (lambda: with_array("X/indptr", [0, 3]), {}, "pointers do not fit"),
     "short values": (lambda: with_array("X/data", [1]), {}, "cannot be read"),
-    "short names": (lambda: with_array("obs/_index", ["a"]), {}, "cannot be read"),
+    "short names": (lambda: with_array("obs/_index", ["a"]), {}, "has 23 cells, but 1 names"),
     "no such file": (lambda: h5ad()[1:], {}, "no such file or folder. Did you mean cells.h5ad"),
     "packed": (lambda: Path(h5ad()).rename("cells.h5ad.gz"), {}, "gunzip"),
     "no room": (h5ad, {"max_length": 0}, "leaves no room"),
