@@ -43,6 +43,9 @@ class Rwkv7Options(LoraOptions, DecoderOptions):
         help="Cut rows across documents, as the original does. By default, only for plain text.",
         metadata={"nargs": "?", "const": True},
     )
+    tokenizer_path: str | None = HfArg(
+        default=None, help="Tokenizer file, folder or Hub name. By default, characters for plain text, or a new BPE."
+    )
     head_dim: int = HfArg(default=64, help="Size of a head in a new model.")
     intermediate_size: int = _size("Width of the channel-mix", "4 times --hidden_size")
     decay_low_rank_dim: int | None = _size("Rank of the map to the decay")

@@ -7,10 +7,12 @@ max_length: 64
 
 per_device_train_batch_size: 12
 max_steps: 2000
+optim: muon
+optim_args: output_rate_scale=0.5
 learning_rate: 3.0e-3
 final_learning_rate: 3.0e-5
-warmup_steps: 50
-weight_decay: 0.4
+warmup_steps: 20
+weight_decay: 0.1
 
 on_gpu:
   bf16: true
