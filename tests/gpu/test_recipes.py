@@ -1,11 +1,12 @@
 """Each pretraining recipe on a CUDA device, in a real preset's settings at a small size."""
 
-import importlib
+import importlib.util
 import json
 
 import pytest
 
 from hf_pretrain.runs import Run
+from tests.gpu import simulated
 from tests.gpu.observer import observe_steps
 from tests.gpu.training import COMPILE_BACKEND
 
@@ -20,6 +21,12 @@ PRESETS = {
         "--hidden_size 16 --max_length 16 --head_qk_dim 8",
         "text/tinyshakespeare.txt",
         "replay",
+    ),
+    "rwkv7-0.4b": (
+        "pretrain_rwkv7",
+        "--vocab_size 320 --hidden_size 16 --head_dim 16 --max_length 16 --windows",
+        "text/binidx/wikitext.jsonl",
+        "chunk_dplr_bwd_kernel_dhu",
     ),
     "geneformer-v2-104m": (
         "pretrain_geneformer",
@@ -45,6 +52,8 @@ def data_flags(request):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset_trains_on_its_tuned_path(preset, data_flags, tmp_path, monkeypatch, caplog):
     recipe, flags, data, kernel = PRESETS[preset]
+    if recipe == "pretrain_rwkv7" and (simulated.is_active() or not importlib.util.find_spec("fla")):
+        pytest.skip("needs fla-core, and is too slow in Triton's interpreter")
     train, observed = Run.train, []
 
     def observed_train(run, trainer):
