@@ -30,7 +30,8 @@ def test_every_recipe_runs_without_extras(way, tmp_path):
 
     run(commands / "python", shutil.copy(Path(__file__).with_name("first_use.py"), tmp_path), cwd=tmp_path)
     steps = {folder.name: steps_in(folder) for folder in (tmp_path / "mes résultats").iterdir()}
-    assert steps == {recipe.stem: 2 for recipe in (ROOT / "recipes").glob("[!_]*.py")}
+    recipes = {recipe.stem for recipe in (ROOT / "recipes").glob("[!_]*.py")}
+    assert steps == dict.fromkeys(recipes - {"tokenize_corpus"}, 2)  # That one trains nothing, and needs an extra.
 
 
 @pytest.mark.slow_install
