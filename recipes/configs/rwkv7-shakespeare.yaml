@@ -13,6 +13,7 @@ learning_rate: 3.0e-3
 final_learning_rate: 3.0e-5
 warmup_steps: 20
 weight_decay: 0.1
+eval_strategy: "no" # The benchmark holds out the last 10% itself.
 
 on_gpu:
   bf16: true
