@@ -124,7 +124,7 @@ def settings_in_effect(trainer: BaseTrainer, options: "RecipeOptions") -> dict[s
     if args.max_steps > 0:
         settings["num_train_epochs"] = None
     if trainer.final_learning_rate is not None:
-        settings |= {"lr_scheduler_type": "exponential", "lr_scheduler_kwargs": None}
+        settings |= {"lr_scheduler_type": trainer.decay_type, "lr_scheduler_kwargs": None}
     settings["optim"] = "muon" if trainer.muon else optimizer_name(trainer).removeprefix("optim ")
     if optimizer := section_of_deepspeed_file(args, "optimizer"):
         settings["optim"] = optimizer["type"]
