@@ -72,10 +72,17 @@ def test_a_final_save_that_fails_keeps_the_model_that_it_was_to_overwrite(failin
     assert contents("run") == earlier
 
 
-def test_a_run_is_not_finished_before_its_card_is_written(monkeypatch, refusal):
-    monkeypatch.setattr(CausalLMTrainer, "create_model_card", fill_the_disk)
-    assert "checkpoint-4 is complete" in refusal(run)
-    assert not RunRecord.read(Path("run")).finished
+def test_a_run_is_finished_after_its_card_even_if_that_fails(monkeypatch, caplog):
+    was_finished = []
+
+    def write_card(self):
+        was_finished.append(RunRecord.read(Path("run")).finished)
+        fill_the_disk(self)
+
+    monkeypatch.setattr(CausalLMTrainer, "create_model_card", write_card)
+    run()
+    assert was_finished == [False] and RunRecord.read(Path("run")).finished
+    assert "The model card" in caplog.text and "No space left" in caplog.text
 
 
 def test_a_signal_during_the_final_save_lets_it_finish(monkeypatch):
