@@ -89,7 +89,7 @@ class WorldTokenizer(PreTrainedTokenizer):
     def get_vocab(self) -> dict[str, int]:
         return self._ids | self._added_tokens_encoder
 
-    def _convert_token_to_id(self, token: str) -> int | None:  # type: ignore[override]
+    def _convert_token_to_id(self, token: str) -> int | None:
         return self._ids.get(token)
 
     def _convert_id_to_token(self, index: int) -> str:
