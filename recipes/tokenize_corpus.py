@@ -18,7 +18,7 @@ from hf_pretrain.errors import InputError, check_range, exit_on_input_error
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = Parser(description=__doc__, allow_abbrev=False)
+    parser = Parser(description=__doc__)
     tokenize.add_job_arguments(parser)
     add = parser.add_argument_group("executor").add_argument
     add("--executor", choices=["local", "slurm"], default="local", help="where the tasks run (default: local)")

@@ -6,7 +6,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from transformers.utils import logging
 
@@ -21,7 +21,10 @@ COMMANDS = {
 
 
 class Parser(argparse.ArgumentParser):
-    """Reports a usage mistake as an `InputError`, in one line."""
+    """Reports a usage mistake as an `InputError`, in one line, and takes no abbreviated flag."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**{"allow_abbrev": False} | settings)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See {self.prog} --help.")
@@ -29,13 +32,11 @@ class Parser(argparse.ArgumentParser):
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     """Parse a command line. An unknown flag is an error that suggests the closest one."""
-    parser = Parser(prog="hf-pretrain", description="Tools around pretrained models.", allow_abbrev=False)
+    parser = Parser(prog="hf-pretrain", description="Tools around pretrained models.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
-        module.add_arguments(
-            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        )
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
 
     args, unknown = parser.parse_known_args(argv)
     if unknown:

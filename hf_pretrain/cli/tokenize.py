@@ -41,6 +41,7 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Do the share of the job that `args.task` names, or all of it."""
     from hf_pretrain.data.rows import describe_dropped
 
     if args.task is None and args.num_tasks > 1:

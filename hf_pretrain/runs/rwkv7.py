@@ -10,7 +10,7 @@ from transformers.hf_argparser import HfArg
 from hf_pretrain.data.text import ConsecutiveWindows, LongText, TokenSequence, demo_text, notify_of_overlap
 from hf_pretrain.data.text.cubic_windows import CubicWindows
 from hf_pretrain.data.text.folders import find_text_files
-from hf_pretrain.data.text.token_files import find_sources
+from hf_pretrain.data.text.token_files.source import find_sources
 from hf_pretrain.distributed.launching import set_learning_rate
 from hf_pretrain.distributed.processes import first_process_first
 from hf_pretrain.errors import InputError, notify_once

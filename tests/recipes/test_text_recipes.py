@@ -126,7 +126,7 @@ def test_the_same_command_resumes_exactly(recipe, flags, weights, monkeypatch, c
         patch.setattr(CausalLMTrainer, "evaluate", lambda *_, **__: 1 / 0)
         run(recipe, f"{flags} run")
     run(recipe, f"{flags} run")
-    assert "Resuming from run/checkpoint-2" in caplog.text
+    assert "Resuming from run/checkpoint-3" in caplog.text  # The failed evaluation saved its step.
     torch.testing.assert_close(weights("run"), weights("unbroken"), atol=0, rtol=0)
     assert "missing keys" not in caplog.text
     if "--generate_samples" in flags:

@@ -57,7 +57,8 @@ def test_an_options_class_declares_its_exclusive_options_or_gets_the_released_on
 
 def test_every_preset_names_a_recipe_that_has_a_default_preset():
     recipes = {recipe_of(name) for name in presets()}
-    assert recipes == {path.stem for path in presets()["rwkv-tiny"].parents[1].glob("[!_]*.py")}
+    scripts = {path.stem for path in presets()["rwkv-tiny"].parents[1].glob("[!_]*.py")}
+    assert recipes == scripts - {"tokenize_corpus"}  # That one trains nothing.
     assert all(map(default_preset, recipes))
     assert (recipe_of("baichuan2-13b"), recipe_of("open-llama-tiny")) == ("pretrain_baichuan", "pretrain_open_llama")
     assert default_preset("train_ppo") == "ppo-tiny"
@@ -101,6 +102,7 @@ def on_gpu(parse, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(arguments, "notify_of_ignored", lambda *given: None)
+    monkeypatch.setattr(arguments, "note_recipe_arguments", lambda args: None)
     monkeypatch.setattr(parser, "is_torch_tf32_available", lambda: True)
     monkeypatch.setattr(arguments, "_training_arguments", lambda given: SimpleNamespace(seed=0, **given))
     return settings

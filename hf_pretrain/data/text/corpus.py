@@ -23,7 +23,7 @@ from hf_pretrain.data.text.stores import DocumentStore, Joined
 from hf_pretrain.data.text.streams import CorpusStream
 from hf_pretrain.data.text.text_sources import TextSources, replay_notices
 from hf_pretrain.data.text.token_cache import digest_of
-from hf_pretrain.data.text.token_files import find_sources, open_sources, without_repeats
+from hf_pretrain.data.text.token_files.source import find_sources, open_sources, without_repeats
 from hf_pretrain.data.text.token_files.views import as_shards, filtered
 from hf_pretrain.data.text.tokenizing import Encoder, LengthFilter
 from hf_pretrain.errors import InputError, notify_once

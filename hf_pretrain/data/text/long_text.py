@@ -21,7 +21,7 @@ from hf_pretrain.data.rows import IGNORED_LABEL, Batch, Rows
 from hf_pretrain.data.text.folders import find_text_files
 from hf_pretrain.data.text.stores import Document, DocumentStore, Joined
 from hf_pretrain.data.text.token_cache import cached_tokens, write_tokens
-from hf_pretrain.data.text.token_files import TokenSource, find_sources, open_sources, without_repeats
+from hf_pretrain.data.text.token_files.source import TokenSource, find_sources, open_sources, without_repeats
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.finding import PathLike, as_list, data_suffix, find_files

@@ -42,7 +42,7 @@ from hf_pretrain.data.text.manifest import (
 )
 from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, find_shards, take_batch
 from hf_pretrain.data.text.stores import Document
-from hf_pretrain.data.text.token_files import find_sources
+from hf_pretrain.data.text.token_files.source import find_sources
 from hf_pretrain.data.text.tokenizing import Encoder, Labeling, LengthFilter, encode_texts, map_in_order
 from hf_pretrain.errors import InputError, check_range, notify_once
 from hf_pretrain.files.finding import PathLike, as_list
