@@ -4,6 +4,7 @@ The processes are forked from a server that has imported the libraries once, so 
 The function must be importable, and its arguments and result picklable.
 """
 
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -88,6 +89,7 @@ def _wait(processes, deadline):
 
 
 def _run(function, arguments, environment, result, log):
+    gc.freeze()  # accelerate and DeepSpeed run full collections, which would walk all that the libraries import.
     os.environ.clear()
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)

@@ -133,7 +133,7 @@ def run_command(line, monkeypatch):
     name, flags = RECIPE.search(line).groups()
     main = importlib.import_module(f"hf_pretrain.recipes.{name}").main
     if not ONLY_PARSED.search(line):
-        main(shlex.split(flags))
+        main(shlex.split(re.sub(r"--max_tokens \S+", "--max_tokens 10k", flags)))  # It sets its own steps.
         return
 
     def stop(settings):

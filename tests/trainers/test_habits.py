@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 from transformers import DataCollatorForLanguageModeling, DataCollatorForSeq2Seq
 
 from hf_pretrain import CausalLMTrainer, GeneformerTrainer, PackingCollator
 from hf_pretrain.data.rows import fingerprint
+from hf_pretrain.files.checksums import checksum
 from tests.cell_models import bert
 from tests.data.cells.count_files import EXPECTED, VOCABULARY
 from tests.launch import launch, launched_arguments
@@ -186,6 +189,14 @@ TEXTS = [{"text": "<s> " + " ".join(f"w{token + 2}" for token in range(1, 2 + n 
 MARKED = [row | {"seq_lengths": [2, 4], "loss_mask": [0, 0, 0, 1, 1, 1]} for row in documents([6] * 16)]
 
 
+def forget_the_data(path):
+    """Such a run's stream did not record which data it was reading."""
+    with safe_open(path, "numpy") as file:
+        position = json.loads(file.metadata()["position"])
+    del position["identity"]
+    save_file(load_file(path), path, {"position": json.dumps(position)})
+
+
 @pytest.mark.parametrize("rows", [TEXTS, MARKED], ids=["text", "marked"])
 @pytest.mark.parametrize("route", ["arrow", "stream", "corpus", "corpus stream"])
 def test_such_a_run_goes_on_as_it_began(route, rows, arguments, tmp_path, caplog):
@@ -206,6 +217,9 @@ def test_such_a_run_goes_on_as_it_began(route, rows, arguments, tmp_path, caplog
     assert stored["settings"].pop("reading_version") == 2
     if route != "corpus":  # Only that digest is of the tokens as they are read.
         stored["settings"]["data"] = fingerprint(dataset)
+    for path in manifest.parent.glob("stream_*.safetensors"):
+        forget_the_data(path)
+        stored["files"][path.name], stored["checksums"][path.name] = path.stat().st_size, checksum(path)
     manifest.write_text(json.dumps(stored))
 
     for checkpoint, folder in (manifest.parent, "once"), (tmp_path / "once/checkpoint-2", "twice"):
