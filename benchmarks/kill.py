@@ -7,6 +7,7 @@ the damaged set-ups each kill also spoils a file of the newest checkpoint, which
 """
 
 import argparse
+import gc
 import importlib
 import multiprocessing.connection
 import os
@@ -160,6 +161,7 @@ def _run_to_the_end(set_up: SetUp, output: Path) -> float:
 
 
 def _run_recipe(set_up: SetUp, output: Path, rank: int, port: int) -> None:
+    gc.freeze()  # Otherwise many kills would fall in a collection of all that the libraries import.
     os.environ["HF_PRETRAIN_CACHE"] = str(output.parent / "cache")
     curves.plot_log = lambda *_, **__: None  # Drawing would take a third of the run, and of the kills.
     if set_up.processes > 1:
