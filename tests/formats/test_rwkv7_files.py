@@ -99,6 +99,7 @@ def test_a_pth_may_have_a_wrappers_prefix_and_lack_the_unused_tensors(model, ten
     ("removed", "added", "message"),
     [
         (None, "blocks.0.ffn.s_emb.weight", "checkpoint of RWKV-7a"),
+        (None, "blocks.0.qkv.q.weight", "checkpoint of RWKV-7b"),
         (r"att\.(r_k|k_k)", "blocks.0.att.time_maa_x", "checkpoint of RWKV-6"),
         (r"att\.(r_k|k_k)", "blocks.0.ffn.time_mix_r", "checkpoint of RWKV-5"),
         (".", "blocks.0.att.time_state", "only tuned states"),

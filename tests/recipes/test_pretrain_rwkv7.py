@@ -79,6 +79,10 @@ def test_the_groups_and_the_schedule_are_the_originals_and_survive_resuming(run,
     slower = run(f"{flags} --output_dir slower --resume_from_checkpoint run/checkpoint-3 --learning_rate 0.005")
     assert sorted({group["lr"] for group in slower.optimizer.param_groups}) == pytest.approx([0.0005, 0.001])
 
+    cooled = run(f"--optim {optim} --output_dir cooled --cooldown_from run/checkpoint-3 --max_steps 2")
+    assert history("cooled", "learning_rate")[-2:] == pytest.approx([cosine[1], cosine[1] / 2])
+    assert sorted(set(cooled.lr_scheduler.base_lrs)) == pytest.approx([0.01, 0.02])
+
 
 def test_plain_text_is_one_text_and_records_are_documents(run):
     windows = run(f"{WORLD} --eval_strategy no").train_dataset
