@@ -24,7 +24,7 @@ class Parser(argparse.ArgumentParser):
     """Reports a usage mistake as an `InputError`, in one line, and takes no abbreviated flag."""
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__(**{"allow_abbrev": False} | settings)
+        super().__init__(allow_abbrev=False, **settings)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See {self.prog} --help.")
