@@ -111,6 +111,9 @@ def separate_nats(model, examples):
 
 def stepped(model, loss, learning_rate=0.1):
     loss.backward()
+    for name, weight in model.named_parameters():
+        if name.endswith("w_lora.lora.2.bias") and weight.grad is not None:
+            weight.grad *= 2  # RWKV-7's w0 has twice the rate.
     torch.optim.SGD(model.parameters(), learning_rate).step()
     return model
 

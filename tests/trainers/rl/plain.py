@@ -5,7 +5,7 @@ import copy
 import torch
 
 from hf_pretrain import CharTokenizer, PPOConfig, PPOTrainer
-from tests.trainers.decoders import decoder
+from tests.trainers.decoders import decoder, stepped
 
 TOKENIZER = CharTokenizer.from_text("abcde ")
 EOS = TOKENIZER.eos_token_id
@@ -89,8 +89,6 @@ class PlainPPO:
             policy_loss = -torch.minimum(advantages * ratio, advantages * near_ratio).mean()
             near_values = old_values + (values - old_values).clamp(-config.cliprange_value, config.cliprange_value)
             value_loss = torch.maximum((values - returns) ** 2, (near_values - returns) ** 2).mean() / 2
-            (policy_loss + config.vf_coef * value_loss).backward()
-            torch.optim.SGD(self.model.parameters(), self.learning_rate).step()
-            self.model.zero_grad()
+            stepped(self.model, policy_loss + config.vf_coef * value_loss, self.learning_rate).zero_grad()
             losses = {"policy_loss": policy_loss.item(), "value_loss": value_loss.item()}
             self.logs.append(losses | {"kl": kl.sum().item() / len(samples), "ratio": ratio.mean().item()})
