@@ -75,7 +75,7 @@ def find(key: Any) -> tuple[Path, Summary] | None:
 
 def remembered(key: Any, compute: Callable[[], Summary]) -> Summary:
     """Return what `compute` does, through the cache if it can be written."""
-    return cached(key, lambda _: compute())[1] if has(key) or is_writable() else compute()
+    return cached(key, lambda _: compute())[1] if can_serve(key) else compute()
 
 
 def entries() -> Iterator[Entry]:
@@ -117,6 +117,11 @@ def has(key: Any) -> bool:
     return (_entry_of(key) / _SUMMARY).is_file()
 
 
+def can_serve(key: Any) -> bool:
+    """Return whether the cache has an entry for `key`, or could be given one."""
+    return has(key) or is_writable()
+
+
 def is_writable() -> bool:
     return os.access(nearest_existing(root()), os.W_OK)
 
@@ -131,6 +136,11 @@ def file_stamps(files: Iterable[Path]) -> list[tuple[Path, int, int, int]]:
     """Return a cache key that changes when any of the files does."""
     stats = [(path.resolve(), path.stat()) for path in files]
     return [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
+
+
+def sha256_of(file: Path) -> str:
+    with file.open("rb") as contents:
+        return hashlib.file_digest(contents, "sha256").hexdigest()
 
 
 def tokenizer_stamp(tokenizer: PreTrainedTokenizerBase) -> str:
@@ -176,7 +186,7 @@ def _build_entry(entry: Path, key: Any, build: Callable[[Path], Summary]) -> Sum
         files = {}
         for file in _files_in(entry):
             flush(file)
-            files[file.relative_to(entry).as_posix()] = {"sha256": _checksum(file), "stamp": _stamp(file)}
+            files[file.relative_to(entry).as_posix()] = {"sha256": sha256_of(file), "stamp": _stamp(file)}
         sources = sorted(set(_paths_in(key)))
         summary["entry"] = {"kind": key[0], "sources": sources, "files": files, "sha256": _own_checksum(summary)}
         write_json(entry / _SUMMARY, summary)
@@ -212,7 +222,7 @@ def _verified_summary(entry: Path) -> Summary | None:
         return None
     summary = _summary_of(entry)
     touched = _touched_files(entry, summary or {})
-    if summary is None or any(not f.is_file() or _checksum(f) != record["sha256"] for f, record in touched.items()):
+    if summary is None or any(not f.is_file() or sha256_of(f) != record["sha256"] for f, record in touched.items()):
         notify_of_damage(entry)
         return None
     if touched:
@@ -225,11 +235,6 @@ def _verified_summary(entry: Path) -> Summary | None:
 
 def _stamp(file: Path) -> list[int] | None:
     return list(file_stamps([file])[0][1:]) if file.is_file() else None
-
-
-def _checksum(file: Path) -> str:
-    with file.open("rb") as contents:
-        return hashlib.file_digest(contents, "sha256").hexdigest()
 
 
 def _files_in(entry: Path) -> list[Path]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hf_pretrain.data.text.packing import PackingPlan, Pieces
+from hf_pretrain.data.text.packing import PackingPlan
 from hf_pretrain.data.text.stores import Document, DocumentStore, offsets_of
 from hf_pretrain.data.text.tokenizing import map_in_order
 from hf_pretrain.errors import InputError
@@ -54,7 +54,7 @@ class BlockPlan:
         """Return the documents, or pieces of them, in the row at this position."""
         _, indices, plan, row = self._seek(seed, position)
         document, start, stop = plan.row(row)
-        return self._documents.read(*(column.tolist() for column in Pieces(indices[document], start, stop)))
+        return self._documents.read(indices[document].tolist(), start.tolist(), stop.tolist())
 
     def tokens_before(self, seed: Seed, position: int) -> int:
         """Count the tokens in the rows before this position."""
@@ -102,12 +102,12 @@ class BlockPlan:
             np.save(entry / _COUNTS, count())
             return {}
 
+        if documents.digest is None:
+            return count()
         # A selection has its store's digest, so a block's lengths tell one order of the same documents from another.
         sample = zlib.crc32(_documents_in(documents, self._blocks, 0)[1].data)
         key = ["blocks", documents.digest, len(documents), documents.num_tokens, sample, self._max_length, self._blocks]
-        if documents.digest is None or not (cache.has(key) or cache.is_writable()):
-            return count()
-        return np.load(cache.cached(key, write)[0] / _COUNTS)
+        return np.load(cache.cached(key, write)[0] / _COUNTS) if cache.can_serve(key) else count()
 
 
 def _documents_in(documents: DocumentStore, blocks: int, block: int) -> tuple[np.ndarray, np.ndarray]:

@@ -146,7 +146,7 @@ class Receipt:
                 return f"{path}: is missing."
             elif (size := path.stat().st_size) != written["bytes"]:
                 return f"{path}: has {size:,} bytes, but was written with {written['bytes']:,}."
-            elif checksums and _sha256(path) != written["sha256"]:
+            elif checksums and cache.sha256_of(path) != written["sha256"]:
                 return f"{path}: has changed since it was written, as its checksum shows."
         return None
 
@@ -309,8 +309,3 @@ def _is_ours(path: Path) -> bool:
 
 def _digest_of_ids(tokenizer: PreTrainedTokenizerBase, text: str) -> str:
     return digest_of(tokenizer(text, verbose=False)["input_ids"])
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

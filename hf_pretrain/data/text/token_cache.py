@@ -115,7 +115,7 @@ def open_released_entry(entry: Path, summary: cache.Summary) -> list[DocumentSto
     try:
         if not tokens.is_file() or tokens.stat().st_size % 8:
             raise _Damaged
-        if cache.has(key := ["token index", cache.file_stamps([tokens])]) or cache.is_writable():
+        if cache.can_serve(key := ["token index", cache.file_stamps([tokens])]):
             side_entry, found = cache.cached(key, write)
             index = side_entry / _INDEX
         else:

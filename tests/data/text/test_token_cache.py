@@ -106,7 +106,7 @@ def test_a_copied_cache_is_checked_once(monkeypatch):
     monkeypatch.setenv("HF_PRETRAIN_CACHE", str(shutil.copytree("cache", "copy")))
     monkeypatch.setattr(Encoder, "__call__", None)
     tokenize("a")
-    monkeypatch.setattr(cache, "_checksum", None)
+    monkeypatch.setattr(cache, "sha256_of", None)
     assert_holds(tokenize("a"), "a")
 
 
