@@ -38,6 +38,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu_check", description=__doc__, allow_abbrev=False)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="run only these parts")
     parser.add_argument("--quick", action="store_true", help="tiny benchmarks, even on a card")
+    parser.add_argument("--profile", action="store_true", help="also list each benchmark's kernels, on a card")
     parser.add_argument("--collect-only", action="store_true", help="only import the tests, as after `make test`")
     parser.add_argument("--minutes", type=float, help="the time limit: by default 8 on a card, and else 40")
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "gpu-check", help="for logs and results")
@@ -124,6 +125,7 @@ def run_parts(options: argparse.Namespace, on_card: bool) -> dict[str, str]:
         # They keep their own time, less what their imports take, so that each side that is cut off is reported.
         limit = 0.95 * (started + seconds - time.monotonic())
         flags = [f"--seconds={limit}", f"--output={options.output}", *["--quick"] * options.quick]
+        flags += ["--profile"] * (options.profile and on_card)
         part = Part("benchmarks", [*launcher, "-m", "benchmarks.gpu", *flags], options.output)
         outcomes[part.name] = part.finish(started + seconds)
     return outcomes

@@ -33,6 +33,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__, allow_abbrev=False)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all of: {', '.join(NAMES)}")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that everything runs")
+    parser.add_argument("--profile", action="store_true", help="also list each side's kernels, in profiles.md")
     parser.add_argument("--seconds", type=float, default=1200, help="the time limit")
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "gpu-check")
     options = parser.parse_args(argv)
@@ -50,7 +51,7 @@ class Record:
         self.folder, self.is_measurement, self.failed = folder, is_measurement, False
         self._figures: dict[str, list[float | None]] = defaultdict(list)
         folder.mkdir(parents=True, exist_ok=True)
-        for name in ("benchmarks.md", "laps.jsonl"):
+        for name in ("benchmarks.md", "laps.jsonl", "profiles.md"):
             (folder / name).write_text("")
         write_figures(folder, {})
         self._say(describe_machine(["torch", "triton", "transformers", "liger-kernel", "fla-core"]))
@@ -61,6 +62,8 @@ class Record:
             self.failed = True
             entry["failure"] = news = str(outcome)
         else:
+            if kernels := outcome.measurement.notes.pop("profile", None):
+                self._append("profiles.md", f"## {comparison.title}, {side}\n\n{kernels}\n\n")
             entry |= asdict(outcome.measurement)
             news = f"{outcome.tokens_per_second:,.0f} tokens/s" if self.is_measurement else "ran"
         print(f"{comparison.title}, {side}: {news}", flush=True)
@@ -100,14 +103,14 @@ def _cells(outcome: Result | SideFailedError) -> list[str]:
     return [spread(measurement), f"{outcome.tokens_per_second:,.0f}", mfu, mebibytes(measurement.peak_bytes), loss]
 
 
-def run(comparisons: Sequence[Comparison], record: Record, laps: int, seconds: float) -> None:
+def run(comparisons: Sequence[Comparison], record: Record, laps: int, seconds: float, profiled: bool = False) -> None:
     started = time.monotonic()
     peak = peak_flops(torch.device("cuda"))
     with contextlib.ExitStack() as stack:
         contestants = {}
         for comparison in comparisons:
             for name, side in comparison.sides.items():
-                contestant = Contestant(side, comparison.rehearsals.get(name), laps)
+                contestant = Contestant(side, comparison.rehearsals.get(name), laps, profiled)
                 contestants[comparison.title, name] = stack.enter_context(contextlib.closing(contestant))
 
         failures = {}
@@ -141,7 +144,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         settings = Settings(Path(scratch), quick, bf16=True, device="cuda")
         modules = [importlib.import_module(f"benchmarks.gpu.{name}") for name in options.names or NAMES]
         comparisons = [comparison for module in modules for comparison in module.comparisons(settings)]
-        run(comparisons, record, 1 if quick else LAPS, options.seconds)
+        run(comparisons, record, 1 if quick else LAPS, options.seconds, options.profile)
     return int(record.failed)
 
 

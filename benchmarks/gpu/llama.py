@@ -70,7 +70,7 @@ def llama(sizes: Sizes, device: str = "cuda") -> LlamaForCausalLM:
 
 
 def documents(sizes: Sizes) -> list[dict[str, list[int]]]:
-    rng, rows = np.random.default_rng(0), sizes.rows * sizes.steps_per_lap * (LAPS + 1)
+    rng, rows = np.random.default_rng(0), sizes.rows * sizes.steps_per_lap * (LAPS + 2)
     return [{"input_ids": rng.integers(3, sizes.vocab, length).tolist()} for length in sizes.lengths * rows]
 
 

@@ -15,7 +15,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 
+from benchmarks.harness.profiling import kernel_table
 from benchmarks.harness.turns import Clock, Measurement, Side
 
 
@@ -26,11 +28,12 @@ class SideFailedError(Exception):
 class Contestant:
     """A side's process, which starts to rehearse at once."""
 
-    def __init__(self, side: Side, rehearsal: Side | None, laps: int) -> None:
+    def __init__(self, side: Side, rehearsal: Side | None, laps: int, profiled: bool = False) -> None:
+        """If `profiled`, one more lap runs under the profiler, and the measurement's notes get its table."""
         # CUDA does not survive a fork. The simulated device does, and a new interpreter would lack it.
         context: Any = multiprocessing.get_context("spawn" if torch.backends.cuda.is_built() else "fork")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_compete, args=(side, rehearsal, laps, theirs))
+        self._process = context.Process(target=_compete, args=(side, rehearsal, laps, profiled, theirs))
         self._process.start()
         theirs.close()
 
@@ -65,7 +68,7 @@ class Contestant:
         return answer
 
 
-def _compete(side: Side, rehearsal: Side | None, laps: int, connection: Connection) -> None:
+def _compete(side: Side, rehearsal: Side | None, laps: int, profiled: bool, connection: Connection) -> None:
     os.setpgrp()
     multiprocessing.set_start_method("fork", force=True)  # As in a training script, for the data loaders' workers.
     try:
@@ -76,7 +79,7 @@ def _compete(side: Side, rehearsal: Side | None, laps: int, connection: Connecti
         torch.cuda.empty_cache()
         connection.send("ready")
         connection.recv()
-        connection.send(_run(side, laps))
+        connection.send(_run(side, laps, profiled))
     except EOFError:
         return
     except Exception as error:
@@ -89,12 +92,20 @@ class _Finished(BaseException):
     """Ends a side, which would otherwise go on for ever, and carries its measurement."""
 
 
-def _run(side: Side, laps: int) -> Measurement:
+def _run(side: Side, laps: int, profiled: bool = False) -> Measurement:
     """One lap to warm up, and then `laps` timed ones."""
+    profiler = profile(activities=[ProfilerActivity.CUDA])
 
     def stop_after_laps(measurement: Measurement) -> None:
-        if len(measurement.seconds) >= laps:
+        if len(measurement.seconds) > laps:
+            profiler.stop()
+            measurement.seconds.pop()
+            measurement.notes["profile"] = kernel_table(profiler, measurement.median)
             raise _Finished(measurement)
+        if len(measurement.seconds) == laps:
+            if not profiled:
+                raise _Finished(measurement)
+            profiler.start()
 
     torch.manual_seed(0)
     left_by_rehearsal = torch.cuda.memory_allocated()

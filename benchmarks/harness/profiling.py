@@ -1,7 +1,8 @@
-"""Where one lap of a side spends its time, by operator."""
+"""Where one lap of a side spends its time, by operator or by GPU kernel."""
 
 import contextlib
 import time
+from collections import Counter, defaultdict
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -30,6 +31,23 @@ def profile_lap(side: Side, device: str) -> str:
     ]
     rows = [(name, f"{seconds * 1e3:,.1f} ms", f"{seconds / clock.seconds:.1%}", n) for seconds, name, n in lines]
     return markdown_table(["", "own time", "share", "calls"], rows)
+
+
+def kernel_table(profiler: profile, lap_seconds: float) -> str:
+    """A profiled lap's kernels. Shares are of a lap without the profiler, so the card idles for what they leave."""
+    seconds: dict[str, float] = defaultdict(float)
+    calls: Counter[str] = Counter()
+    for event in profiler.profiler.kineto_results.events():  # `key_averages` would take longer than the benchmark.
+        if event.device_type().name == "CUDA" and not event.is_user_annotation():
+            seconds[event.name()] += event.duration_ns() / 1e9
+            calls[event.name()] += 1
+    names = sorted(seconds, key=seconds.__getitem__, reverse=True)[: 2 * _ROWS]
+    lines = [
+        *((name[:160], seconds[name], calls[name]) for name in names),
+        ("all", sum(seconds.values()), calls.total()),
+    ]
+    rows = [(name, f"{spent * 1e3:,.1f} ms", f"{spent / lap_seconds:.1%}", n) for name, spent, n in lines]
+    return markdown_table(["kernel", "time", "share", "calls"], rows)
 
 
 class _ProfiledError(Exception):
