@@ -17,7 +17,7 @@ from hf_pretrain.distributed.shards import full_shape, has_sharded_layers, is_sh
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.fastpaths.internals import stop_rescaling
 from hf_pretrain.fastpaths.patching import faster_forward, run_inside, swapped
-from hf_pretrain.fastpaths.probe import FallbackNeeded, find_fallback_reason
+from hf_pretrain.fastpaths.probe import FallbackNeeded, Probe, find_fallback_reason
 from hf_pretrain.ops.devices import host_copy, matmul_dtype, true_positions
 from hf_pretrain.trainers.rl.distribution import Distribution
 from hf_pretrain.trainers.rl.precision import CenteredLinear, casting_frozen_weights_once, low_precision_cache
@@ -29,12 +29,12 @@ class Step(NamedTuple):
     """The result of one sampling pass, for the position after each row's last token."""
 
     logits: Tensor  # (batch, vocab)
-    values: Tensor  # (batch,)
+    values: Tensor | None  # (batch,)
     cache: dict[str, Any]  # Keyed by the model's own name for its cache. Empty if the model has none.
 
 
 class Policy:
-    """A causal LM together with its value head and its reference model.
+    """A causal LM together with its value head and its reference model, both of which are optional.
 
     All logits come from the model's own forward pass, so that any capping, scaling or special output layer applies.
     Each pass takes a `wrapper`, which is the model itself or the engine's module around it.
@@ -43,10 +43,20 @@ class Policy:
         model: A causal LM, or a peft model around one. `base` is the causal LM in either case.
         num_layers_unfrozen: Train only this many top layers, or the full model if it is -1.
         make_value_head: Given the hidden size, builds a module from hidden states (rows, hidden) to values (rows,).
+        needs_reference: Whether there is a KL term. Without one, no reference is built.
+        adapter_is_new: Whether the model's adapter is untrained, so that switching it off gives the reference.
     """
 
-    def __init__(self, model: Any, num_layers_unfrozen: int, make_value_head: Callable[[int], nn.Module]) -> None:
-        self.model = model
+    def __init__(
+        self,
+        model: Any,
+        num_layers_unfrozen: int = -1,
+        make_value_head: Callable[[int], nn.Module] | None = None,
+        *,
+        needs_reference: bool = True,
+        adapter_is_new: bool = False,
+    ) -> None:
+        self.model, self.has_reference = model, needs_reference
         has_adapter = hasattr(model, "disable_adapter")
         self.base: PreTrainedModel = model.get_base_model() if has_adapter else model
         self.name = type(self.base).__name__
@@ -54,17 +64,17 @@ class Policy:
         if head is None or not generates or self.base.config.is_encoder_decoder:
             raise InputError(f"{self.name} is not a causal LM. Load it with AutoModelForCausalLM.")
         self.vocab_size, width = full_shape(head.weight)
-        self.value_head = make_value_head(width)
+        self.value_head = make_value_head(width) if make_value_head else None
         stop_rescaling(self.base)
 
         keywords = inspect.signature(self.base.forward).parameters
         self._takes_positions = "position_ids" in keywords
         # Remote code may be old, and then takes no mask as `logits_to_keep`.
-        is_maintained = type(self.base).forward.__module__.startswith(("transformers.", "hf_pretrain."))
-        self._selects_logits = is_maintained and "logits_to_keep" in keywords
+        self.is_maintained = type(self.base).forward.__module__.startswith(("transformers.", "hf_pretrain."))
+        self._selects_logits = self.is_maintained and "logits_to_keep" in keywords
         # With this setting, the model adds scores for copying earlier tokens to the output layer's logits.
         self._copies_tokens = bool(getattr(self.base.config, "head_qk_dim", 0))
-        self._mask_is_optional = is_maintained and self._takes_positions
+        self._mask_is_optional = self.is_maintained and self._takes_positions
 
         self.trunk = None
         if has_adapter and num_layers_unfrozen >= 0:
@@ -74,12 +84,11 @@ class Policy:
         if not any(weight.requires_grad for weight in model.parameters()):
             cure = "Load the adapter with is_trainable=True" if has_adapter else "Leave some layers unfrozen"
             raise InputError(f"None of the policy's weights can train. {cure}.")
-        self.reference = None if has_adapter else frozen_copy(self.base, self.trunk)
         can_run = not is_sharded(head.weight)  # A sharded model cannot run until its engine has started.
-        if self.trunk and can_run and not trunk_can_be_replayed(self.base, self.reference, self.trunk, self.vocab_size):
+        if self.trunk and can_run and not trunk_can_be_replayed(self.base, self.trunk, self.vocab_size):
             notify_once(f"{self.name}'s layers share more than hidden states, so the frozen ones run in every pass.")
-            self.trunk = self.reference = None  # Free the first copy before making the second.
-            self.reference = frozen_copy(self.base, None)
+            self.trunk = None
+        self.reference = frozen_copy(self.base, self.trunk) if needs_reference and not has_adapter else None
         self._takes_padding: bool | None = None  # None until `_try_shortcuts` has run.
         self._uses_cache = True
 
@@ -106,7 +115,7 @@ class Policy:
         """Set the model up for a series of `step` calls. If layers are frozen, each appends to `trunk_outputs`."""
         self.model.eval()
         recording = self.trunk.recording(self.base, trunk_outputs) if self.trunk else contextlib.nullcontext()
-        with recording, self._accurate_head(self.base), casting_frozen_weights_once(self.model):
+        with recording, self.accurate_head(self.base), casting_frozen_weights_once(self.model):
             yield
 
     def step(
@@ -133,24 +142,35 @@ class Policy:
             inputs["input_ids"] = input_ids
         caches: dict[str, Any] = {}
 
-        def work() -> tuple[Tensor, Tensor]:
-            output, hidden = self._forward(self.model, self.base, inputs, None)
+        def work() -> tuple[Tensor, Tensor | None]:
+            output, hidden = self.last_logits(inputs)
             caches.update({name: output[name] for name in ALL_CACHE_NAMES if name in output.keys()})  # noqa: SIM118
-            return output.logits.flatten(0, -2), self.value_head(hidden)
+            return output.logits.flatten(0, -2), None if self.value_head is None else self.value_head(hidden)
 
         with contextlib.nullcontext() if gpu_cache is None else low_precision_cache(gpu_cache):
             logits, values = run_inside(wrapper, self.model, work)
         return Step(logits, values, caches if self._uses_cache else {})
 
+    def last_logits(self, inputs: dict[str, Any]) -> tuple[Any, Tensor]:
+        """Run the policy with logits at each row's last position. Return its output and those hidden states."""
+        return self._forward(self.model, self.base, inputs, None)
+
+    def probe_passes(self, probe: Probe) -> None:
+        """Find out whether a prompt can run once for all of its responses. Call it under `probe.conditions()`."""
+
+    def training(self) -> contextlib.AbstractContextManager[None]:
+        """Set the model up for a block with both passes. The backward one runs checkpointed layers again."""
+        return contextlib.nullcontext()
+
     def logprobs_and_values(
         self, wrapper: nn.Module, batch: RolloutBatch, distribution: Distribution
-    ) -> tuple[Tensor, Tensor]:
-        """Return the policy's log-probability and value for each response token, both (tokens,)."""
+    ) -> tuple[Tensor, Any]:
+        """Return each response token's log-probability and value, both (tokens,). Without a critic, values are None."""
 
-        def work() -> tuple[Tensor, Tensor]:
+        def work() -> tuple[Tensor, Tensor | None]:
             with _checkpointing_in_eval_mode(self.base):
                 logprobs, hidden = self._logprobs(self.model, self.base, batch, distribution)
-            return logprobs, self.value_head(hidden)
+            return logprobs, None if self.value_head is None else self.value_head(hidden)
 
         with self._sparse_tied_embeddings():  # Inside the pass, looking at a sharded weight would gather it.
             return run_inside(wrapper, self.model, work)
@@ -202,7 +222,7 @@ class Policy:
         model.eval()  # Dropout would make the ratio differ from 1 before anything is learned.
         inputs = {"input_ids": batch.input_ids, "attention_mask": torch.ones_like(batch.input_ids), "use_cache": False}
         with contextlib.ExitStack() as context:
-            context.enter_context(self._accurate_head(base))
+            context.enter_context(self.accurate_head(base))
             if self.trunk and batch.trunk is not None:
                 context.enter_context(self.trunk.replaying(base, batch.trunk.clone()))
             output, hidden = self._forward(model, base, inputs, batch.predicts)
@@ -246,7 +266,7 @@ class Policy:
             return swapped(table, "sparse", True)
         return contextlib.nullcontext()
 
-    def _accurate_head(self, base: PreTrainedModel) -> contextlib.AbstractContextManager[None]:
+    def accurate_head(self, base: PreTrainedModel) -> contextlib.AbstractContextManager[None]:
         """Run the output layer as a `CenteredLinear` in low precision, unless its forward is already replaced."""
         head = base.get_output_embeddings()
         if self.is_low_precision and type(head) is nn.Linear and "forward" not in vars(head):

@@ -81,11 +81,14 @@ def thaw(model: nn.Module) -> None:
 
 def frozen_copy(model: PreTrainedModel, trunk: Trunk | None) -> PreTrainedModel:
     """Return the reference model. It copies the trainable weights, shares the rest, and has empty trunk layers."""
+    return _copy(model, trunk, {id(weight): _frozen(weight) for weight in model.parameters() if weight.requires_grad})
+
+
+def _copy(model: PreTrainedModel, trunk: Trunk | None, new_weights: dict[int, nn.Parameter]) -> PreTrainedModel:
+    """Copy the modules, and empty the trunk's layers. A weight is shared unless its id is in `new_weights`."""
     # As deepcopy's memo, this decides what takes the place of each object.
-    replacements: dict[int, Any] = {id(model.config): model.config}
-    for weight in model.parameters():
-        replacements[id(weight)] = _frozen(weight) if weight.requires_grad else weight
-    reference = copy.deepcopy(model, replacements)
+    shared: dict[int, Any] = {id(each): each for each in (model.config, *model.parameters())}
+    reference = copy.deepcopy(model, shared | new_weights)
     if trunk:
         for layer in trunk.layers(reference):
             for name, _ in [*layer.named_children(), *layer.named_parameters(recurse=False)]:
@@ -94,8 +97,8 @@ def frozen_copy(model: PreTrainedModel, trunk: Trunk | None) -> PreTrainedModel:
 
 
 @torch.no_grad()
-def trunk_can_be_replayed(model: PreTrainedModel, reference: PreTrainedModel, trunk: Trunk, vocab_size: int) -> bool:
-    """Check on a few tokens that the reference, given the trunk's output, gives the policy's logits.
+def trunk_can_be_replayed(model: PreTrainedModel, trunk: Trunk, vocab_size: int) -> bool:
+    """Check on a few tokens that a copy with empty trunk layers, given the trunk's output, gives the policy's logits.
 
     It does not if layers pass on more than hidden states, such as shared keys or a router's state.
     """
@@ -106,6 +109,7 @@ def trunk_can_be_replayed(model: PreTrainedModel, reference: PreTrainedModel, tr
         expected = model.eval()(**inputs).logits
     if len(outputs) != 1 or outputs[0].shape[:2] != ids.shape:
         return False
+    reference = _copy(model, trunk, {})
     try:
         with trunk.replaying(reference, outputs[0]):
             return torch.allclose(reference(**inputs).logits, expected, atol=1e-6)

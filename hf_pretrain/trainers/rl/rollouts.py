@@ -24,8 +24,18 @@ class Rollout:
     trunk: Tensor | None  # (length - 1, hidden): the frozen layers' output, if there are any.
     sampled_logprobs: Tensor  # (response,), as are the fields below.
     logprobs: Tensor  # The same, except in low precision, where they are recomputed as training computes them.
-    values: Tensor
+    values: Tensor | None = None  # The critic's, if there is one.
     advantages: Tensor | None = None
+    reference_logprobs: Tensor | None = None  # For a KL term that is part of the loss, and not of the reward.
+
+    @property
+    def length(self) -> int:
+        """The number of tokens in the response."""
+        return len(self.sampled_logprobs)
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.tokens) - self.length
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the fields that are set, by name."""
@@ -42,13 +52,16 @@ class RolloutBatch:
     input_ids: Tensor  # (batch, length), without each rollout's last token.
     predicts: Tensor  # (batch, length): true at the positions that predict a response token.
     trunk: Tensor | None  # (batch, length, hidden)
+    lengths: Tensor  # (batch,): the responses' lengths.
     targets: Tensor  # (tokens,), as are the fields below: all responses' tokens, concatenated.
+    rows: Tensor  # The index of each target's rollout.
     offsets: Tensor  # Each target's index in its response.
     sampled_logprobs: Tensor
     logprobs: Tensor
-    values: Tensor
     advantages: Tensor
-    returns: Tensor
+    reference_logprobs: Tensor | None
+    values: Tensor | None
+    returns: Tensor | None
 
     @classmethod
     def of(cls, rollouts: Sequence[Rollout], device: torch.device) -> "RolloutBatch":
@@ -57,27 +70,38 @@ class RolloutBatch:
         def joined(name: str) -> Tensor:
             return torch.cat([getattr(rollout, name) for rollout in rollouts])
 
+        def joined_if_set(name: str) -> Tensor | None:
+            return None if getattr(rollouts[0], name) is None else joined(name)
+
+        lengths = torch.tensor([rollout.length for rollout in rollouts])
         ends = torch.tensor([len(rollout.tokens) - 1 for rollout in rollouts])[:, None]
-        starts = ends - torch.tensor([len(rollout.values) for rollout in rollouts])[:, None]
+        starts = ends - lengths[:, None]
         tokens = pad_sequence([rollout.tokens for rollout in rollouts], batch_first=True)
         columns = torch.arange(tokens.shape[1] - 1)
         predicts = (starts <= columns) & (columns < ends)
         trunks = [rollout.trunk for rollout in rollouts if rollout.trunk is not None]
-        values = joined("values")
-        advantages = torch.zeros_like(values) if rollouts[0].advantages is None else joined("advantages")
+        logprobs, values = joined("logprobs"), joined_if_set("values")
+        advantages = torch.zeros_like(logprobs) if rollouts[0].advantages is None else joined("advantages")
         batch = cls(
             input_ids=tokens[:, :-1].contiguous(),
             predicts=predicts,
             trunk=pad_sequence(trunks, batch_first=True) if trunks else None,
+            lengths=lengths,
             targets=tokens[:, 1:][predicts],
+            rows=torch.repeat_interleave(lengths),
             offsets=(columns - starts)[predicts],
             sampled_logprobs=joined("sampled_logprobs"),
-            logprobs=joined("logprobs"),
-            values=values,
+            logprobs=logprobs,
             advantages=advantages,
-            returns=advantages + values,
+            reference_logprobs=joined_if_set("reference_logprobs"),
+            values=values,
+            returns=None if values is None else advantages + values,
         )
         return dataclasses.replace(batch, **{k: upload(v, device) for k, v in vars(batch).items() if v is not None})
+
+    def per_rollout(self, values: Tensor) -> Tensor:
+        """Sum `values` (tokens,) over each response, giving (batch,). The order of the sums is fixed on a GPU too."""
+        return values.new_zeros(self.predicts.shape).index_put((self.rows, self.offsets), values).sum(1)
 
 
 @dataclass(frozen=True)
@@ -86,22 +110,28 @@ class ResponseDecoder:
 
     Training uses the sampled tokens, and never tokenizes this text again. Without a tokenizer, lists of token ids take
     the place of the texts.
+
+    Args:
+        keep_stop: Whether a response's text includes the stop sequence that ended it.
     """
 
     tokenizer: PreTrainedTokenizerBase | None
     stop_sequences: Sequence[str] = ()
     end_tokens: Sequence[int] = ()
+    keep_stop: bool = False
 
     def prompt(self, ids: list[int]) -> Any:
         return ids if self.tokenizer is None else self._decode(ids)
 
     def output(self, prompt: list[int], response: list[int]) -> Any:
-        """Return the response's text, without its end token and cut before the first stop sequence."""
+        """Return the response's text, without its end token and cut at the first stop sequence."""
         if response[-1] in self.end_tokens:
             response = response[:-1]
         if self.tokenizer is None:
             return response
         text = self._continuation(prompt, response)
+        if self.keep_stop:
+            return self._through_stop(prompt, response, text)
         stops = [text.index(stop) for stop in self.stop_sequences if stop in text]
         return text[: min(stops)].rstrip() if stops else text
 
@@ -115,6 +145,16 @@ class ResponseDecoder:
         before, tail = prompt[-_CONTEXT:] + response[:-window], response[-window:]
         text = self._continuation(before, tail, skip_special_tokens=not self._stops_at_special_tokens)
         return any(stop in text for stop in self.stop_sequences)
+
+    def _through_stop(self, prompt: list[int], response: list[int], text: str) -> str:
+        """Cut `text` after the first stop sequence. One that has a special token, which `text` lacks, is put back."""
+        if ends := [text.index(stop) + len(stop) for stop in self.stop_sequences if stop in text]:
+            return text[: min(ends)]
+        if self.stop_sequences and self._stops_at_special_tokens:
+            full = self._continuation(prompt, response, skip_special_tokens=False)
+            if ends := [full.index(stop) + len(stop) for stop in self.stop_sequences if stop in full]:
+                return full[: min(ends)]
+        return text
 
     @functools.cached_property
     def _stops_at_special_tokens(self) -> bool:
