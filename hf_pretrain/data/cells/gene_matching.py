@@ -35,8 +35,8 @@ class GeneMatcher:
 
     def __init__(self, known: Collection[str] | None, options: CountOptions) -> None:
         self.known, self._column = known, options.gene_column
-        self._names = _read_names(options.gene_names, "gene_names", known or ())
-        self._aliases = _read_names(options.gene_aliases, "gene_aliases", known or ())
+        self._names = read_names(options.gene_names, "gene_names", known or ())
+        self._aliases = read_names(options.gene_aliases, "gene_aliases", known or ())
         self._last: tuple[Mapping[str, list[str]], list[str]] | None = None
 
     def match(self, file: CountFile) -> list[str]:
@@ -53,7 +53,7 @@ class GeneMatcher:
             pairs = zip(file.gene_labels[name], is_gene, strict=True)
             columns[name] = [label.strip() if wanted else "" for label, wanted in pairs]
         genes: dict[str, list[str]] = {}
-        id_columns = [name for name in columns if _are_ensembl(columns[name])]
+        id_columns = [name for name in columns if are_ensembl(columns[name])]
         for name in id_columns:  # Prefer ids to symbols, even if more of the symbols are known.
             genes[name] = self._resolve(["" if label.lower() in _NO_ID else label for label in columns[name]])
             if self.known is None or self._are_enough(genes[name]):
@@ -90,7 +90,7 @@ class GeneMatcher:
         known, listed = self.known or (), set(labels)
 
         def find(label: str) -> str | None:
-            gene = label if label in known else _unversioned(label)
+            gene = label if label in known else unversioned(label)
             if gene not in known:
                 gene = self._names.get(gene) or self._names.get(spell(gene), gene)
             gene = self._aliases.get(gene) or self._aliases.get(spell(gene), gene)
@@ -112,9 +112,9 @@ class GeneMatcher:
     def _too_few_message(self, path: Path, column: str, labels: list[str], genes: list[str]) -> str:
         """Return the error message for a file in which too few genes match, with the likeliest fix."""
         labels, known = list(filter(None, labels)), list(self.known or ())
-        if _are_mouse_symbols(labels) or _are_ensembl(labels) == _are_ensembl(known):
+        if _are_mouse_symbols(labels) or are_ensembl(labels) == are_ensembl(known):
             advice = "For another species, leave the dictionaries out, and a vocabulary is fitted to the cells."
-        elif _are_ensembl(known) and not self._names:
+        elif are_ensembl(known) and not self._names:
             advice = "For symbols, give a table of their ids with --gene_names, such as gene_name_id_dict.pkl."
         else:
             advice = "Name the column of ids with --gene_column, or give a table for these names with --gene_names."
@@ -139,7 +139,7 @@ def check_overlap(path: Path, genes: set[str], earlier: set[str]) -> None:
         )
 
 
-def _unversioned(label: str) -> str:
+def unversioned(label: str) -> str:
     """Return the bare Ensembl id in `label`, or the label itself if it has none."""
     match = _ENSEMBL.fullmatch(label)
     return match[1].upper() if match else label
@@ -151,7 +151,7 @@ def _sample(labels: Sequence[str]) -> list[str]:
     return named[:: 1 + len(named) // 500]
 
 
-def _are_ensembl(labels: Sequence[str]) -> bool:
+def are_ensembl(labels: Sequence[str]) -> bool:
     sample = _sample(labels)
     return 2 * sum(bool(_ENSEMBL.fullmatch(label)) for label in sample) > len(sample)
 
@@ -166,7 +166,7 @@ def _are_mouse_symbols(labels: Sequence[str]) -> bool:
     return 2 * sum(label[0].isupper() and label[1:].islower() for label in sample) > len(sample)
 
 
-def _read_names(source: DictionarySource | None, argument: str, known: Collection[str]) -> dict[str, str]:
+def read_names(source: DictionarySource | None, argument: str, known: Collection[str]) -> dict[str, str]:
     """Read name -> id from a dictionary or a text table. Of several ids for a name, the first known one is kept."""
     if source is None:
         return {}
@@ -183,7 +183,7 @@ def _read_names(source: DictionarySource | None, argument: str, known: Collectio
     names: dict[str, str] = {}
     for row in rows:
         if len(row) > max(name_field, id_field) and row[name_field] and row[id_field]:
-            name, gene = _unversioned(row[name_field]), _unversioned(row[id_field])
+            name, gene = unversioned(row[name_field]), unversioned(row[id_field])
             if name not in names or (names[name] not in known and gene in known):
                 names[name] = gene
     return {name.upper(): gene for name, gene in names.items()} | names
@@ -196,7 +196,7 @@ def _name_and_id_fields(rows: list[list[str]]) -> tuple[int, int]:
     """
     fields = range(max(map(len, rows)))
     columns = [[row[field] for row in rows if len(row) > field] for field in fields]
-    ids = [field for field in fields if _are_ensembl(columns[field][1:] or columns[field])]
+    ids = [field for field in fields if are_ensembl(columns[field][1:] or columns[field])]
     others = [field for field in fields if field not in ids and not _are_numbers(columns[field][1:] or columns[field])]
     if not ids or not others:
         return 0, 1
