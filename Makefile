@@ -44,7 +44,7 @@ gpu-check:
 	touch $@
 
 .venv/.extras: .venv/.package
-	$(PIP) --editable ".[cells,datatrove,deepspeed,triton,fla,liger,dev]"
+	$(PIP) --editable ".[cells,umap,datatrove,deepspeed,triton,fla,liger,dev]"
 	touch $@
 
 # Every lower bound in setup.cfg, as an exact version.
@@ -52,5 +52,5 @@ $(OLDEST)/.extras: setup.cfg
 	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
 	sed -n 's/^ *\([a-z_-]*\)>=\([0-9.]*\).*/\1==\2/p' setup.cfg > $(OLDEST)/constraints.txt
 	$(OLDEST)/bin/python -m pip install --quiet --no-compile --constraint $(OLDEST)/constraints.txt \
-		--editable ".[cells,datatrove,deepspeed,triton,fla,liger,dev]"
+		--editable ".[cells,umap,datatrove,deepspeed,triton,fla,liger,dev]"
 	touch $@

@@ -40,7 +40,8 @@ def test_the_requirements_are_what_the_package_imports():
     imported = {name.partition(".")[0] for path in sources for name in libraries_imported_by(path)}
     extras = SETUP["options.extras_require"].keys() - {"dev"}
     declared = {each.name.replace("-", "_") for each in requirements(*extras)}
-    assert imported - sys.stdlib_module_names - {"hf_pretrain", "yaml", "fla"} == declared - {"pyyaml", "fla_core"}
+    renamed = {"yaml": "pyyaml", "fla": "fla_core", "sklearn": "scikit_learn", "umap": "umap_learn"}
+    assert {renamed.get(name, name) for name in imported - sys.stdlib_module_names - {"hf_pretrain"}} == declared
 
 
 def test_the_tested_versions_lie_in_the_supported_range():
