@@ -150,12 +150,12 @@ def embed_cells(
     embeddings = np.full((len(source), config.hidden_size), np.nan, np.float32)
     probabilities = np.full((len(source), config.num_labels), np.nan, np.float32) if is_classifier else None
 
-    with contextlib.closing(_batches(source, vocabulary, tokens_per_batch)) as batches, without_cudnn_attention():
+    with contextlib.closing(padded_batches(source, vocabulary, tokens_per_batch)) as batches, without_cudnn_attention():
         for rows, input_ids in batches:
             input_ids = upload(input_ids, model.device)
             inputs = {"input_ids": input_ids, "attention_mask": input_ids != vocabulary.pad_id}
             if probabilities is None:
-                states = _hidden_states(model.base_model, depth, inputs).float()
+                states = hidden_states(model.base_model, depth, inputs).float()
             else:  # A classifier's outputs come from two different layers, which only the stock forward pass returns.
                 outputs = model(**inputs, output_hidden_states=True)
                 states = outputs.hidden_states[depth].float()
@@ -166,7 +166,7 @@ def embed_cells(
     return CellOutputs(embeddings, probabilities)
 
 
-def _hidden_states(bert: PreTrainedModel, depth: int, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+def hidden_states(bert: PreTrainedModel, depth: int, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
     """Run only the first `depth` layers, and return their output as (batch, length, hidden size)."""
     # On a GPU, the unpadded encoder would wait for the device to read each batch's lengths.
     is_unpadded = bert.device.type == "cpu" and model_fallback_reason(bert) is None
@@ -179,7 +179,7 @@ def _hidden_states(bert: PreTrainedModel, depth: int, inputs: dict[str, torch.Te
         bert.encoder.layer = layers
 
 
-def _batches(
+def padded_batches(
     source: DatasetSource | CountsSource, vocabulary: GeneVocabulary, tokens_per_batch: int
 ) -> Generator[tuple[np.ndarray, torch.Tensor], None, None]:
     """Yield row numbers as (batch,) and padded token ids as (batch, length), grouping cells of similar length.

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -101,8 +102,7 @@ def draw_cells(path: Path, points: np.ndarray, shares: np.ndarray, attribute: pd
     style: dict[str, Any] = {"s": float(np.clip(30_000 / len(points), 0.5, 30)), "linewidths": 0}
     x, y = points[order].T
 
-    # Labels are the user's text, so a dollar sign in one must not start a formula.
-    with rc_context({"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}):
+    with plain_text():
         figure = Figure(figsize=(10, 6.5), layout="constrained")
         panel = figure.subplots()
         panel.set(xlabel=f"PC 1 ({shares[0]:.0%} of the variance)", ylabel=f"PC 2 ({shares[1]:.0%})")
@@ -114,21 +114,31 @@ def draw_cells(path: Path, points: np.ndarray, shares: np.ndarray, attribute: pd
             values = attribute.to_numpy(float, na_value=np.nan)[order]
             scale = colormaps["viridis"].with_extremes(bad=_GREY)
             dots = panel.scatter(x, y, c=values, cmap=scale, plotnonfinite=True, **style)
-            figure.colorbar(dots, label=_label_text(attribute.name))
+            figure.colorbar(dots, label=label_text(attribute.name))
         else:
             colours, legend = _colour_categories(attribute)
             panel.scatter(x, y, c=colours[order], **style)
             handles = [Line2D([], [], marker="o", linestyle="", color=colour) for _, colour in legend]
             legend_box = figure.legend(handles, [""] * len(legend), loc="outside right upper", frameon=False)
-            legend_box.set_title(_label_text(attribute.name))
+            legend_box.set_title(label_text(attribute.name))
             for text, (label, _) in zip(legend_box.get_texts(), legend, strict=True):
                 text.set_text(label)  # Given to `legend`, a label with a leading underscore may be hidden.
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            figure.savefig(path, dpi=130)
+        save_figure(figure, path)
+    return figure
+
+
+def plain_text() -> AbstractContextManager[None]:
+    """Return a context to draw and save in. Labels are the user's text, so a dollar sign must not start a formula."""
+    return rc_context({"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False})
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    """Save a figure, with one notice in place of a warning for each character that its font lacks."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        figure.savefig(path, dpi=130)
     if any("Glyph" in str(warning.message) for warning in caught):
         notify_once("The picture's font lacks some characters of the labels. Set font.family in a matplotlibrc file.")
-    return figure
 
 
 def _is_continuous(attribute: pd.Series) -> bool:
@@ -148,7 +158,7 @@ def _colour_categories(attribute: pd.Series) -> tuple[np.ndarray, list[tuple[str
     legend: list[tuple[str, Any]] = []
     for code, colour in zip(coloured, _COLOURS, strict=False):
         palette[code] = colour
-        legend.append((f"{_label_text(names[code])} ({counts[code]:,})", colour))
+        legend.append((f"{label_text(names[code])} ({counts[code]:,})", colour))
     if others := len(names) - len(coloured):
         legend.append((f"{others:,} others ({counts.sum() - counts[coloured].sum():,})", _GREY))
     if missing := int((codes < 0).sum()):
@@ -156,7 +166,7 @@ def _colour_categories(attribute: pd.Series) -> tuple[np.ndarray, list[tuple[str
     return palette[codes], legend
 
 
-def _label_text(value: object) -> str:
+def label_text(value: object) -> str:
     """Format a value as one line of limited length."""
     text = " ".join((f"{value:.0f}" if isinstance(value, float) and value.is_integer() else str(value)).split())
     return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 1]}…"

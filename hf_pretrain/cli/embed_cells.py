@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
     classes = [str(config.id2label[number]) for number in range(config.num_labels)] if is_classifier else []
 
     with staging_for(output.parent) as staged:
-        source = _open_source(args, vocabulary, config.max_position_embeddings, output, scratch=staged.parent)
+        source = open_source(args, vocabulary, config.max_position_embeddings, output, scratch=staged.parent)
         table = cell_table(*source.names_and_attributes())
         choices = [*table, *(_PREDICTIONS if is_classifier else ())]
         if args.color_by and args.color_by not in choices:
@@ -96,7 +96,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"Picture: {picture}")
 
 
-def _open_source(args: argparse.Namespace, vocabulary: Any, max_length: int, output: Path, scratch: Path) -> Any:
+def open_source(args: argparse.Namespace, vocabulary: Any, max_length: int, output: Path, scratch: Path) -> Any:
     """Return a `DatasetSource` or a `CountsSource`, depending on what the inputs are."""
     from hf_pretrain.cells.embeddings import CountsSource, DatasetSource
     from hf_pretrain.data.cells.inputs import find_count_files
