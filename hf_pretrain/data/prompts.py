@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.text.file_formats import Entries, read_entries
@@ -20,6 +21,7 @@ from hf_pretrain.files.limits import MIB, check_file
 from hf_pretrain.files.text import find_fault
 
 Prompt = dict[str, Any]
+Messages = list[dict[str, Any]]
 # Numbered items, a function that decodes one, and what an error calls an item, such as "line".
 _Items = tuple[Iterable[tuple[int, Any]], Callable[[Any], Any], str]
 
@@ -58,6 +60,23 @@ def read_prompts(
         prompts += usable
     names = dict.fromkeys(name for row in prompts for name in row)
     return [names | row for row in prompts]
+
+
+def is_messages(value: Any) -> bool:
+    """Whether `value` is a chat: a list of dictionaries, each with a `role`."""
+    is_list = isinstance(value, list | tuple | np.ndarray) and len(value) > 0
+    return is_list and all(isinstance(turn, dict) and "role" in turn for turn in value)
+
+
+def render_chat(messages: Messages, tokenizer: PreTrainedTokenizerBase | None, **options: Any) -> str:
+    """Write a chat by the tokenizer's template, up to where the assistant goes on. A fault is a `BrokenRecord`."""
+    if tokenizer is None or not (tokenizer.chat_template or options.get("chat_template")):
+        raise BrokenRecord("the prompt is a list of messages, but the tokenizer has no chat template. Give text.")
+    options = {"add_generation_prompt": not options.get("continue_final_message"), **options, "tokenize": False}
+    try:
+        return tokenizer.apply_chat_template(messages, **options)
+    except Exception as error:  # A template may raise anything.
+        raise BrokenRecord(f"the chat template refuses these messages ({error}). Correct them.") from None
 
 
 def _find_shards(source: PathLike) -> list[Shard]:
@@ -141,13 +160,8 @@ def _prompt_of(record: Mapping[str, Any], field: str, tokenizer: PreTrainedToken
         hint = did_you_mean(field, record) or " Add it, or name another in --prompt_field."
         raise BrokenRecord(f"no field `{field}` among {list(record)}.{hint}")
     prompt = "" if record[field] is None else record[field]
-    if isinstance(prompt, list) and prompt and all(isinstance(turn, dict) and "role" in turn for turn in prompt):
-        if tokenizer is None or not tokenizer.chat_template:
-            raise BrokenRecord(f"{field} is a list of messages, but the tokenizer has no chat template. Give text.")
-        try:
-            prompt = tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True)
-        except Exception as error:  # A template may raise anything.
-            raise BrokenRecord(f"the chat template refuses these messages ({error}). Correct them.") from None
+    if is_messages(prompt):
+        prompt = render_chat(prompt, tokenizer)
     if not isinstance(prompt, str):
         raise BrokenRecord(f"{field} is {prompt!r:.40}, but must be a string or a list of messages.")
     try:

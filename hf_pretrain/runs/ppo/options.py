@@ -140,7 +140,7 @@ class PPOOptions(RecipeOptions):
 
     def ppo_config(self) -> PPOConfig:
         """Return the trainer's `ppo_config`."""
-        settings = {name: getattr(self, name) for name in _CONFIG_FIELDS}
+        settings = {name: getattr(self, name) for name in _CONFIG_FIELDS if hasattr(self, name)}
         settings["gen_kwargs"] = {name: getattr(self, name) for name in SAMPLING_OPTIONS}
         if not self.do_sample:  # The flag is for evaluation. Training must sample.
             settings["gen_experience_kwargs"] = {"do_sample": True, **(settings["gen_experience_kwargs"] or {})}

@@ -2,12 +2,16 @@
 
 import contextlib
 import copy
+import dataclasses
+import itertools
+import math
+import os
+import re
 import textwrap
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -18,12 +22,19 @@ from hf_pretrain.distributed.processes import ProcessGroup
 from hf_pretrain.ops.devices import wait_for_device
 from hf_pretrain.trainers.rl.prompts import Prompt
 from hf_pretrain.trainers.rl.sampling import Experience, kl_estimate
-from hf_pretrain.trainers.rl.scoring import Sample, UserFunction
+from hf_pretrain.trainers.rl.scoring import Score
+from hf_pretrain.trainers.rl.user_functions import Sample, UserFunction
 
 PHASES = ("generate", "score", "reference", "update")  # The parts of a round that are timed.
 _ROWS_SHOWN = 5
 _LINES_IN_A_CELL = 4
 _TEXT_WIDTHS = {"prompt": 32, "output": 56}
+# Names that the trainers log or time. A user's metric of such a name gets a prefix, so as not to be mixed with theirs.
+_BUILT_IN = re.compile(
+    r"loss|step|epoch|learning_rate|grad_norm|reward(_std|_scale)?|kl(_coef)?|entropy|ratio|response_length|"
+    r"(finished|unscored|clip)_fraction|frac_reward_zero_std|(policy|value)_loss|generate|score|reference|update|"
+    r"rewards/.*/(mean|std)|clip_ratio/.*|completions/(\w+_length|clipped_ratio)"
+)
 
 Row = dict[str, Any]  # One evaluated sample, by column.
 
@@ -38,11 +49,16 @@ class Meters(TrainerCallback):
         self._device = device
         self.restore({})
 
-    def add(self, count: float, **sums: Any) -> None:
+    def add(self, count: float, /, **sums: Any) -> None:
         """Add to running means: each keyword is a sum over `count` items. Tensors are not read until `report`."""
         for name, value in sums.items():
             self._sums[name] += value
             self._counts[name] += count
+
+    def add_scores(self, scores: Sequence[Score], processes: ProcessGroup) -> None:
+        """Add the figures of each reward function, over all replicas' scores. Every process must call this."""
+        light = [dataclasses.replace(score, per_token=np.zeros(0), extra={}) for score in scores]
+        self.add(1, **score_figures(processes.from_all_replicas(light)))
 
     def add_peak(self, name: str, value: Any) -> None:
         """Add to a running maximum."""
@@ -83,17 +99,18 @@ class Meters(TrainerCallback):
         all_sums, all_peaks = zip(*processes.from_all_replicas([(sums, peaks)]), strict=True)
 
         seconds = {f"{phase}_seconds": 0.0 for phase in PHASES}
-        for name in sums:
-            total, count = map(sum, zip(*(each[name] for each in all_sums), strict=True))
+        for name in dict.fromkeys(name for each in all_sums for name in each):
+            total, count = map(sum, zip(*(each[name] for each in all_sums if name in each), strict=True))
             if name in PHASES:
                 seconds[f"{name}_seconds"] = total / processes.replicas
                 self.latest[f"{name}_samples_per_second"] = count * processes.replicas / max(total, 1e-9)
-            else:
+            elif count:
                 self.latest[name] = total / count
-        self.latest |= {name: max(each[name] for each in all_peaks) for name in peaks}
-        rates = [self.latest.get(f"{phase}_samples_per_second", 0.0) for phase in PHASES]
-        if all(rates):
-            self.latest["samples_per_second"] = 1 / sum(1 / rate for rate in rates)
+        for name in dict.fromkeys(name for each in all_peaks for name in each):
+            self.latest[name] = max(each[name] for each in all_peaks if name in each)
+        rates = {phase: rate for phase in PHASES if (rate := self.latest.get(f"{phase}_samples_per_second"))}
+        if rates.keys() >= set(PHASES) - {"reference"}:  # A run without a KL term has no reference.
+            self.latest["samples_per_second"] = 1 / sum(1 / rate for rate in rates.values())
         return self.latest | seconds
 
     def snapshot(self) -> "Meters":
@@ -127,8 +144,9 @@ class Result:
     """One evaluated sample, with its reward and its KL from the reference, each summed over the response."""
 
     sample: Sample
-    reward: float
-    kl: float
+    reward: float  # NaN if every function gave None.
+    kl: float | None  # None if there is no reference.
+    score: Score | None = None
 
 
 def evaluate_prompts(experience: Experience, prompts: Sequence[Prompt], count: int, batch_size: int) -> list[Result]:
@@ -148,45 +166,97 @@ def evaluate_prompts(experience: Experience, prompts: Sequence[Prompt], count: i
     ]
 
 
+def score_figures(scores: Sequence[Score]) -> dict[str, float]:
+    """Return each function's mean and deviation where it gave a reward, and the means of what the functions logged."""
+    figures = {"unscored_fraction": float(np.mean([math.isnan(score.total) for score in scores]))}
+    for name in scores[0].by_function:
+        if given := _present([score.by_function[name] for score in scores]):
+            figures[f"rewards/{name}/mean"] = float(np.mean(given))
+            figures[f"rewards/{name}/std"] = float(np.std(given, ddof=1)) if len(given) > 1 else 0.0
+    for name in dict.fromkeys(name for score in scores for name in score.metrics):
+        if given := _present([value for score in scores for value in score.metrics.get(name, ())]):
+            figures[f"metric_{name}" if _BUILT_IN.fullmatch(name) else name] = float(np.mean(given))
+    return figures
+
+
 def summarize(results: Sequence[Result], metric_fn: UserFunction | None) -> tuple[dict[str, float], list[Row]]:
     """Return the mean of each metric, and a table row for each sample."""
-    samples = [result.sample for result in results]
-    columns: dict[str, Any] = {"reward": [result.reward for result in results], "kl": [result.kl for result in results]}
+    samples, scores = [each.sample for each in results], [each.score for each in results if each.score]
+    columns: dict[str, Any] = {"reward": [result.reward for result in results]}
+    if results[0].kl is not None:
+        columns["kl"] = [result.kl for result in results]
+    rewards = _present(columns["reward"]) or [math.nan]
     figures = columns | {
-        "reward_std": np.std(columns["reward"]),
+        "reward": rewards,
+        "reward_std": np.std(rewards),
         "response_length": [len(sample.output_ids) for sample in samples],
         "finished_fraction": [sample.finished for sample in samples],
         "empty_outputs": sum(not sample.output for sample in samples),
         "truncated_prompts": sum(sample.source.was_cut for sample in samples),
     }
+    if scores:
+        figures |= score_figures(scores)
+        if len(scores[0].by_function) > 1:
+            columns |= {f"rewards/{name}": [s.by_function[name] for s in scores] for name in scores[0].by_function}
     user_metrics = metric_fn.metrics(samples) if metric_fn else {}
     for name, values in user_metrics.items():
         name = f"metric_{name}" if name in figures or name in _TEXT_WIDTHS else name  # Keep the built-in one too.
         figures[name] = values
         if isinstance(values, list):
             columns[name] = values
-    rows = [
+    return {name: float(np.mean(values)) for name, values in figures.items()}, table_rows(samples, columns)
+
+
+def table_rows(samples: Sequence[Sample], columns: Mapping[str, Sequence[float]]) -> list[Row]:
+    """Return a row for each sample, with its prompt, its output and its value in each of `columns`."""
+    return [
         {"prompt": sample.prompt, "output": sample.output} | {name: values[index] for name, values in columns.items()}
         for index, sample in enumerate(samples)
     ]
-    return {name: float(np.mean(values)) for name, values in figures.items()}, rows
 
 
-def table(rows: Sequence[Row]) -> str:
-    """Format the first few rows as a text table."""
+def table(rows: Sequence[Row], count: int = _ROWS_SHOWN) -> str:
+    """Format `count` rows as a text table. Rows of different prompts come first, and show where these differ."""
+    prompts = [str(row["prompt"]) for row in rows]
+    seen: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    repeats = [next(seen[prompt]) for prompt in prompts]
+    chosen = sorted(sorted(range(len(rows)), key=repeats.__getitem__)[:count])
+    shortened = _distinctive([prompts[index] for index in chosen], _TEXT_WIDTHS["prompt"])
+    outputs = _distinctive([str(rows[index]["output"]) for index in chosen], _TEXT_WIDTHS["output"])
+    shown = [rows[i] | {"prompt": p, "output": o} for i, p, o in zip(chosen, shortened, outputs, strict=True)]
+
     # `cells[row][column]` is a list of lines.
-    cells = [[[str(name)] for name in rows[0]]]
-    cells += [[_lines(name, value) for name, value in row.items()] for row in rows[:_ROWS_SHOWN]]
+    cells = [[[_printable(name)] for name in rows[0]]]
+    cells += [[_lines(name, value) for name, value in row.items()] for row in shown]
     widths = [max(len(line) for cell in column for line in cell) for column in zip(*cells, strict=True)]
     cells.insert(1, [["-" * width] for width in widths])
-    lines = (line for row in cells for line in zip_longest(*row, fillvalue=""))
+    lines = (line for row in cells for line in itertools.zip_longest(*row, fillvalue=""))
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _distinctive(texts: Sequence[str], width: int) -> list[str]:
+    """Shorten each text that overflows its cell, by leaving out the start that it shares with another of them."""
+    room, shortened = width * (_LINES_IN_A_CELL - 1), []  # Wrapping at spaces leaves lines partly empty.
+    for text in texts:
+        shared = max((len(os.path.commonprefix([text, other])) for other in texts if other != text), default=0)  # noqa: RUF071
+        if len(_printable(text)) > room and shared > width:
+            start = min(shared - width // 2, max(len(text) - room // 2, 0))
+            text = "..." + text[max(start, shared - room // 2) :]
+        shortened.append(text)
+    return shortened
 
 
 def _lines(name: str, value: Any) -> list[str]:
     """Format one cell as lines of text."""
     if name not in _TEXT_WIDTHS:
-        return [f"{value:.3f}"]
-    # Escape control characters, which a model may write and a terminal would obey.
-    text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(value))
-    return textwrap.wrap(text, _TEXT_WIDTHS[name], max_lines=_LINES_IN_A_CELL, placeholder=" ...") or [""]
+        return ["-" if math.isnan(value) else f"{value:.3f}"]
+    return textwrap.wrap(_printable(value), _TEXT_WIDTHS[name], max_lines=_LINES_IN_A_CELL, placeholder=" ...") or [""]
+
+
+def _printable(value: Any) -> str:
+    """Escape control characters, which a model may write and a terminal would obey."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(value))
+
+
+def _present(values: Sequence[float]) -> list[float]:
+    return [value for value in values if not math.isnan(value)]

@@ -3,17 +3,23 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import IterableDataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_pretrain.data.prompts import Messages, is_messages
 from hf_pretrain.data.rows import Batch, Rows
+from hf_pretrain.data.text.records import BrokenRecord, without_nested_nulls
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.trainers.base.checks import context_length
+from hf_pretrain.trainers.rl.prompt_encoding import PromptEncoder, end_of_turn_token
 
-KEYWORDS = ("samples", "prompts", "outputs", "tokenizer")  # Passed to a user's function, so no column may use them.
+# What a user's function may be passed besides the columns, so that no column may have one of these names.
+TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+TRLX_KEYWORDS = ("samples", "prompts", "outputs", "tokenizer")
+KEYWORDS = tuple(dict.fromkeys((*TRL_KEYWORDS, *TRLX_KEYWORDS, "output_ids", "finished")))
 _NOT_METADATA = ("prompt", "input_ids", "attention_mask")
 
 
@@ -26,17 +32,31 @@ class Prompt:
     metadata: dict[str, Any]
     was_cut: bool
     position: int  # Counts on across epochs. It seeds the response, whichever chunk or process samples it.
+    given: str | Messages | None = None  # As in the dataset, unless that has only token ids.
+
+
+class _Row(NamedTuple):
+    """What is kept of a row: a `Prompt` without a position, and with its tokens in less memory."""
+
+    number: int
+    ids: np.ndarray
+    metadata: dict[str, Any]
+    was_cut: bool
+    given: str | Messages | None
 
 
 class PromptSet(Rows):
     """Tokenized prompts, addressed by position.
 
     Args:
-        dataset: Strings, or rows with `prompt` or `input_ids`. A row's other columns are metadata.
+        dataset: Strings, lists of messages, or rows with `prompt` or `input_ids`. A row's other columns are metadata.
         name: What messages call the dataset.
         seed: Shuffles each epoch. None keeps the dataset's order.
-        longest: Prompts are cut to this many tokens, on the tokenizer's `truncation_side`.
+        longest: The most tokens in a prompt.
         start_token: Replaces an empty prompt.
+        cut: Cut a longer prompt on the tokenizer's `truncation_side`, unless a chat would lose the opening of the
+            assistant's turn. A prompt that is not cut is skipped.
+        as_released: Tokenize and cut every prompt as release 0.1.0 did, for a run that it began.
     """
 
     def __init__(
@@ -49,58 +69,68 @@ class PromptSet(Rows):
         longest: int | None,
         start_token: int | None,
         vocab_size: int,
+        cut: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        as_released: bool = False,
     ) -> None:
         is_a_sequence = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
         if isinstance(dataset, str | IterableDataset) or hasattr(dataset, "keys") or not is_a_sequence:
             raise InputError(f"{name} is a {type(dataset).__name__}. Give a list or a map-style dataset of prompts.")
-        self._name, self._tokenizer, self._seed, self._longest = name, tokenizer, seed, longest
+        self._name, self._seed, self._longest, self._cuts, self.as_released = name, seed, longest, cut, as_released
+        self._start_token, self._vocab_size = start_token, vocab_size
+        self._encoder = None if tokenizer is None else PromptEncoder(tokenizer, chat_template_kwargs, as_released)
         self._side = "right" if tokenizer is None else tokenizer.truncation_side
-        self._ids: list[np.ndarray] = []
-        self._metadata: list[dict[str, Any]] = []
-        empty = 0
-        for index in range(len(dataset)):
-            row = dataset[index]
-            row = row if isinstance(row, Mapping) else {"prompt": row}
-            ids = self._token_ids(row, index, vocab_size)
-            if not len(ids) and start_token is None:
-                raise InputError(f"{name}[{index}] is empty, and the model has no BOS or EOS token to start from.")
-            empty += not len(ids)
-            self._ids.append(ids if len(ids) else np.array([start_token]))
-            self._metadata.append({key: value for key, value in row.items() if key not in _NOT_METADATA})
+        self._bos = None if tokenizer is None or as_released else tokenizer.bos_token_id
+        self.has_chats = False
+        self._empty = 0
 
-        self.columns = list(dict.fromkeys(key for metadata in self._metadata for key in metadata))
-        if not self._ids:
-            raise InputError(f"{name} holds no prompts.")
-        if clashes := [column for column in self.columns if column in KEYWORDS]:
-            raise InputError(f"{name} has a column {clashes[0]}, which is one of reward_fn's own keywords. Rename it.")
-        all_prompts = f"the {len(self):,} prompts in {name}"
-        if empty:
-            notify_once(f"{empty:,} of {all_prompts} are empty, and start from a lone BOS or EOS.")
-        cut = sum(len(ids) > longest for ids in self._ids) if longest else 0
-        if cut:
-            notify_once(f"{cut:,} of {all_prompts} are cut to {longest:,} tokens, on the {self._side}.")
+        rows = [self._read(dataset[index], index) for index in range(len(dataset))]
+        self._rows = [row for row in rows if row is not None]
+        self._skipped = len(rows) - len(self._rows)
+        self.columns = list(dict.fromkeys(key for row in self._rows for key in row.metadata))
+        self._check_and_report()
 
     def __len__(self) -> int:
-        return len(self._ids)
+        return len(self._rows)
+
+    def dropped(self) -> dict[str, float]:
+        """Count the prompts that were skipped, for the log."""
+        return {"long_prompts": self._skipped} if self._skipped else {}
 
     def at(self, position: int) -> Prompt:
         """Return the prompt at `position`. Positions past the end continue into the next epoch."""
         epoch, index = divmod(position, len(self))
-        if self._seed is not None:
-            index = int(_shuffled(len(self), self._seed, epoch)[index])
-        full = ids = self._ids[index]
-        if self._longest:
-            ids = ids[-self._longest :] if self._side == "left" else ids[: self._longest]
-        metadata = {column: self._metadata[index].get(column) for column in self.columns}
-        return Prompt(index, ids.tolist(), metadata, len(ids) < len(full), position)
+        row = self._rows[index if self._seed is None else _shuffled(len(self), self._seed, epoch)[index]]
+        metadata = {column: row.metadata.get(column) for column in self.columns}
+        return Prompt(row.number, row.ids.tolist(), metadata, row.was_cut, position, row.given)
 
     def batch(self, epoch: int, positions: Sequence[int]) -> Batch:
         """Return an evaluation batch. Its `count` leaves out positions past the end, which only pad the last batch."""
         return Batch(prompts=list(map(self.at, positions)), count=sum(position < len(self) for position in positions))
 
-    def _token_ids(self, row: Mapping[str, Any], index: int, vocab_size: int) -> np.ndarray:
+    def _read(self, row: Any, index: int) -> _Row | None:
+        """Tokenize one row of the dataset and fit it to the limit. Return None if it must be skipped."""
+        place, row = f"{self._name}[{index}]", row if isinstance(row, Mapping) else {"prompt": row}
+        given = row.get("prompt")
+        if is_messages(given):
+            given = without_nested_nulls({"prompt": list(given)})["prompt"]
+        elif not isinstance(given, str):
+            given = None
+        ids = self._token_ids(row, given, place)
+        if not len(ids):
+            if self._start_token is None:
+                raise InputError(f"{place} is empty, and the model has no BOS or EOS token to start from.")
+            ids, self._empty = np.array([self._start_token]), self._empty + 1
+
+        header = 0
+        if self._encoder and given is not None and not self.as_released and self._encoder.is_chat(given):
+            header, self.has_chats = max(self._encoder.header_length, 1), True
+        fitted = self._fitted(ids, header)
+        metadata = {key: value for key, value in row.items() if key not in _NOT_METADATA}
+        return None if fitted is None else _Row(index, fitted, metadata, len(fitted) < len(ids), given)
+
+    def _token_ids(self, row: Mapping[str, Any], given: str | Messages | None, place: str) -> np.ndarray:
         """Tokenize or read one row's prompt, and check that the model knows its tokens."""
-        place = f"{self._name}[{index}]"
         if row.get("input_ids") is not None:
             ids = np.asarray(row["input_ids"])
             if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
@@ -110,22 +140,64 @@ class PromptSet(Rows):
         elif "prompt" not in row:
             hint = did_you_mean("prompt", map(str, row)) or f" It has {', '.join(map(str, row)) or 'no columns'}."
             raise InputError(f"{place} has no column named prompt or input_ids.{hint}")
-        elif not isinstance(row["prompt"], str):
-            raise InputError(f"{place}: the prompt must be a string, not {row['prompt']!r:.60}.")
-        elif self._tokenizer is None:
+        elif given is None:
+            raise InputError(f"{place}: the prompt must be a string or a list of messages, not {row['prompt']!r:.60}.")
+        elif self._encoder is None:
             raise InputError(f"{place} is text, which needs a tokenizer. Pass one as processing_class.")
         else:
-            ids = np.asarray(self._tokenizer.encode(row["prompt"], add_special_tokens=False, verbose=False))
-        outside = ids[(ids < 0) | (ids >= vocab_size)]
-        if outside.size:
-            raise InputError(f"{place} has token {outside[0]}, and the model knows {vocab_size:,}. Use its tokenizer.")
+            try:
+                ids = np.asarray(self._encoder.encode(given))
+            except BrokenRecord as fault:
+                raise InputError(f"{place}: {fault}") from None
+        if (outside := ids[(ids < 0) | (ids >= self._vocab_size)]).size:
+            known = f"{self._vocab_size:,}"
+            raise InputError(f"{place} has token {outside[0]}, and the model knows {known}. Use its tokenizer.")
         return ids.astype(np.int32)
 
+    def _fitted(self, ids: np.ndarray, header: int) -> np.ndarray | None:
+        """Cut the tokens to the limit, keeping a BOS and the last `header` tokens. Return None if that is not done."""
+        longest = self._longest
+        if not longest or len(ids) <= longest:
+            return ids
+        if not self._cuts or (header and (self._side == "right" or longest <= header + 1)):
+            return None
+        if self._side == "right":
+            return ids[:longest]
+        first = int(ids[0] == self._bos and longest > 1)
+        return np.concatenate([ids[:first], ids[first - longest :]])
 
-def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, vocab_size: int) -> tuple[int, ...]:
-    """Return the tokens that end a response: the tokenizer's EOS, and those at which `generate` would stop."""
+    def _check_and_report(self) -> None:
+        """Refuse a set that cannot be used, and give a notice for each way in which prompts were changed."""
+        name, longest = self._name, self._longest
+        cure = "Raise seq_length, or shorten them or the responses."
+        if not self._rows:
+            too_long = f"Every prompt in {name} has more than the {longest} tokens that fit before a response. {cure}"
+            raise InputError(too_long if self._skipped else f"{name} holds no prompts.")
+        if clashes := [each for each in self.columns if each in (TRLX_KEYWORDS if self.as_released else KEYWORDS)]:
+            raise InputError(f"{name} has a column {clashes[0]}, which is a keyword of reward functions. Rename it.")
+        all_prompts = f"the {len(self) + self._skipped:,} prompts in {name}"
+        if self._empty:
+            notify_once(f"{self._empty:,} of {all_prompts} are empty, and start from a lone BOS or EOS.")
+        if cut := sum(row.was_cut for row in self._rows):
+            notify_once(f"{cut:,} of {all_prompts} are cut to {longest:,} tokens, on the {self._side}.")
+        if self._skipped:
+            notify_once(
+                f"{self._skipped:,} of {all_prompts} have more than {longest:,} tokens, and are skipped. {cure}"
+            )
+
+
+def end_tokens(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, vocab_size: int, end_of_turn: bool = False
+) -> tuple[int, ...]:
+    """Return the tokens that end a response: the tokenizer's EOS, and those at which `generate` would stop.
+
+    Args:
+        end_of_turn: Add the token with which the chat template closes the assistant's turn.
+    """
     listed = getattr(getattr(model, "generation_config", model.config), "eos_token_id", None)
     tokens = {getattr(tokenizer, "eos_token_id", None), *(listed if isinstance(listed, list | tuple) else [listed])}
+    if end_of_turn and tokenizer is not None:
+        tokens.add(end_of_turn_token(tokenizer))
     return tuple(sorted(token for token in tokens if token is not None and 0 <= token < vocab_size))
 
 

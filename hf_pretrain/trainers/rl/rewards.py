@@ -3,14 +3,16 @@
 import contextlib
 import copy
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate import PartialState
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_pretrain.data.prompts import render_chat
 from hf_pretrain.distributed.shards import unsharded
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.fastpaths.patching import faster_matmuls
@@ -42,38 +44,103 @@ def classifier_reward(
         dtype: The dtype to load the model in. A model that is already loaded keeps its own.
         park: Keep the model on the CPU between calls, which leaves the device's memory to the policy.
     """
-    classifier = _load_classifier(os.fspath(model), dtype) if isinstance(model, str | os.PathLike) else model
-    config, name = classifier.config, classifier.name_or_path or "The reward model"
-    if tokenizer is None and classifier.name_or_path:
-        tokenizer = tokenizer_beside(name)
-    if tokenizer is None:
-        raise InputError(f"{name}: has no tokenizer. Save the classifier's own in its folder.")
-    index = _label_index(config, label, name)
-    tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.truncation_side = "left"  # Keep the response, which is at the end.
-    longest = _longest_input(classifier, tokenizer)
-    text_config = config.get_text_config()
-    if getattr(text_config, "pad_token_id", None) is None:  # Decoders use it to find a row's last token.
-        text_config.pad_token_id = next(i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if i is not None)
-    pad = text_config.pad_token_id
-    classifier.eval()
+    classifier = _Classifier(model, tokenizer, dtype, device, batch_size, park)
+    index = _label_index(classifier.model.config, label, classifier.name)
 
-    @torch.no_grad()
     def reward(samples: Sequence[str], **_: object) -> list[float]:
-        rows = tokenizer(list(samples), truncation=longest is not None, max_length=longest)["input_ids"]
-        if any(len(row) == longest for row in rows):
-            notify_once(f"{name} reads {longest} tokens, so it scores only the end of a longer sample.")
-        scores = []
-        # Batching rows of similar length saves padding.
-        by_length = torch.tensor([len(row) for row in rows]).argsort(stable=True)
-        with moved_to(classifier, device, park), faster_matmuls(classifier), without_cudnn_attention():
-            for batch in by_length.split(batch_size):
-                inputs = padded([rows[row] or [pad] for row in batch.tolist()], pad, classifier.device)
-                outputs = classifier(**inputs).logits.float()
-                scores.append((outputs if logits else _probabilities(outputs, config))[:, index])
-        return torch.cat(scores).cpu()[by_length.argsort()].tolist()
+        outputs = classifier.logits([classifier.encode(sample) for sample in samples])
+        return (outputs if logits else _probabilities(outputs, classifier.model.config))[:, index].tolist()
+
+    reward.__name__ = Path(classifier.model.name_or_path).name or "reward_model"  # Its rewards are logged under this.
+    return reward
+
+
+def reward_model_function(
+    model: str | os.PathLike[str] | PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase | None,
+    template_kwargs: Mapping[str, Any],
+    device: torch.device | None,
+) -> Callable[..., list[float]]:
+    """Return the function that a classifier among the rewards stands for: its first logit for prompt and completion.
+
+    A chat is written by the classifier's own template.
+    """
+    classifier = _Classifier(model, tokenizer, torch.float32, device)
+    config, options = classifier.model.config, {**template_kwargs, "add_generation_prompt": False}
+    options.pop("continue_final_message", None)
+    if config.num_labels > 1:
+        notify_once(f"{classifier.name} rewards the logit of {config.id2label[0]}. classifier_reward takes a label.")
+
+    def encode(prompt: Any, completion: Any) -> list[int]:
+        if isinstance(prompt, str):
+            return classifier.encode(prompt + completion)
+        if not classifier.tokenizer.chat_template:
+            notify_once(f"{classifier.name} has no chat template, so it reads the messages' texts, one on each line.")
+            return classifier.encode("\n".join(str(turn.get("content", "")) for turn in prompt + completion))
+        text = render_chat(prompt + completion, classifier.tokenizer, **options)
+        return classifier.encode(text, add_special_tokens=False, split_special_tokens=False)
+
+    def reward(prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
+        return classifier.logits(list(map(encode, prompts, completions)))[:, 0].tolist()
 
     return reward
+
+
+class _Classifier:
+    """A sequence classifier with its tokenizer. It gives each text in a batch the logits that it would get alone."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase | None,
+        dtype: torch.dtype,
+        device: str | torch.device | None,
+        batch_size: int = 32,
+        park: bool = False,
+    ) -> None:
+        self.model = _load_classifier(os.fspath(model), dtype) if isinstance(model, str | os.PathLike) else model
+        self.name = self.model.name_or_path or "The reward model"
+        if tokenizer is None and self.model.name_or_path:
+            tokenizer = tokenizer_beside(self.name)
+        if tokenizer is None:
+            raise InputError(f"{self.name}: has no tokenizer. Save the classifier's own in its folder.")
+        self.tokenizer = copy.deepcopy(tokenizer)
+        self.tokenizer.truncation_side = "left"  # Keep the response, which is at the end.
+        self._longest, self._config = _longest_input(self.model, tokenizer), self.model.config.get_text_config()
+        self._device, self._park = device, park
+        self._batch_size = min(batch_size, len(tokenizer) - 1)  # So that some token ends no row of a batch.
+        if getattr(self._config, "summary_type", None) in ("last", "mean"):  # Such a head, as XLNet's, reads padding.
+            self._batch_size = 1
+        self.model.eval()
+
+    def encode(self, text: str, **options: bool) -> list[int]:
+        """Tokenize a text. The model cannot read nothing, so an empty one becomes a special token."""
+        tokenizer, longest = self.tokenizer, self._longest
+        ids = tokenizer(text, truncation=longest is not None, max_length=longest, **options)["input_ids"]
+        if len(ids) == longest:
+            notify_once(f"{self.name} reads {longest} tokens, so it scores only the end of a longer sample.")
+        fillers = getattr(self._config, "pad_token_id", None), tokenizer.pad_token_id, tokenizer.eos_token_id, 0
+        return ids or [next(token for token in fillers if token is not None)]
+
+    @torch.no_grad()
+    def logits(self, rows: Sequence[list[int]]) -> torch.Tensor:
+        """Return the logits of each row of tokens: (rows, labels), in fp32 on the CPU."""
+        # Batching rows of similar length saves padding.
+        by_length = torch.tensor([len(row) for row in rows]).argsort(stable=True)
+        with moved_to(self.model, self._device, self._park), faster_matmuls(self.model), without_cudnn_attention():
+            logits = [self._run([rows[row] for row in batch.tolist()]) for batch in by_length.split(self._batch_size)]
+        return torch.cat(logits).cpu()[by_length.argsort()]
+
+    def _run(self, rows: Sequence[list[int]]) -> torch.Tensor:
+        # A decoder scores the last token that is not its pad token. One that has none borrows a token that ends no row.
+        pad = own = getattr(self._config, "pad_token_id", None)
+        if pad is None or pad < 0:
+            pad = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
+        self._config.pad_token_id = pad
+        try:
+            return self.model(**padded(rows, pad, self.model.device)).logits.float()
+        finally:
+            self._config.pad_token_id = own
 
 
 @contextlib.contextmanager

@@ -1,180 +1,189 @@
-"""Calls the user's `reward_fn` and `metric_fn`, and checks what they return."""
+"""Scores samples with the user's reward functions: checks what each returns, and adds them up under their weights."""
 
-import inspect
-import traceback
+import functools
+import math
+import os
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainerState
 
-from hf_pretrain.errors import InputError, did_you_mean, notify_once
-from hf_pretrain.ops.varlen_attention import without_cudnn_attention
-from hf_pretrain.trainers.rl.prompts import KEYWORDS, Prompt
-
-_IF_NAMED = ("output_ids", "finished")  # Passed only to a function that names them, and not to `**kwargs`.
-
-
-@dataclass(frozen=True)
-class Sample:
-    """A prompt and its response as text, or as lists of token ids if there is no tokenizer."""
-
-    source: Prompt
-    prompt: Any
-    output: Any
-    output_ids: list[int]
-    finished: bool
-
-    def __str__(self) -> str:
-        return f"the sample of prompt {self.source.index} ({_short(self.prompt)} + {_short(self.output)})"
+from hf_pretrain.errors import InputError, check_range, notify_once
+from hf_pretrain.trainers.rl.prompts import KEYWORDS
+from hf_pretrain.trainers.rl.rewards import reward_model_function
+from hf_pretrain.trainers.rl.user_functions import Call, Sample, UserFunction, parameters_of
 
 
-class UserFunction:
-    """Wraps `reward_fn` or `metric_fn`, and passes it only the keywords that it accepts. They are trlX's."""
+@dataclass
+class Score:
+    """What the reward functions gave one sample."""
 
-    def __init__(self, function: Callable[..., Any], name: str, tokenizer: Any) -> None:
-        if not callable(function):
-            raise InputError(f"{name} must be a function such as `lambda samples: [...]`, not {function!r:.60}.")
-        self._function, self._name, self._tokenizer = function, name, tokenizer
-        signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
-        parameters = signature.parameters.values()
-        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        variadic = inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL
-        self._named = {each.name: each for each in parameters if each.kind not in variadic}
+    total: float  # The weighted sum, or NaN if every function gave None.
+    by_function: dict[str, float]  # Without weights, and NaN for None.
+    per_token: np.ndarray  # (response,): the weighted sum by token. A single number is at the last token.
+    extra: dict[str, Any] = field(default_factory=dict)  # From `log_extra`.
+    metrics: dict[str, list[float]] = field(default_factory=dict)  # From `log_metric`, on a call's first sample.
+
+
+class Rewards:
+    """One or several reward functions, with their weights.
+
+    Args:
+        functions: One or a list of: a function, an async function, a sequence classifier, or its folder or Hub name.
+        name: The trainer's argument that they came from, for messages.
+        state: Returns the keyword `trainer_state`.
+        processing_classes: For each function, the tokenizer if it is a classifier. By default, the one saved with it.
+        device: Where classifiers run.
+        trlx: Take a function whose parameters show neither convention for one of trlX's.
+    """
+
+    def __init__(
+        self,
+        functions: Any,
+        name: str,
+        tokenizer: PreTrainedTokenizerBase | None,
+        *,
+        state: Callable[[], TrainerState] = TrainerState,
+        weights: Sequence[float] | None = None,
+        processing_classes: Any = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        device: torch.device | None = None,
+        trlx: bool = False,
+    ) -> None:
+        given = _as_list(functions)
+        if not given:
+            raise InputError(f"{name} is empty. Give at least one reward function.")
+        self.names = _numbered([_name_of(function) for function in given])
+        self.weights = _one_each("reward_weights", weights, 1.0, self.names)
+        for weight in self.weights:
+            check_range("Each of reward_weights", weight, float)
+        tokenizers = _one_each("reward_processing_classes", processing_classes, None, self.names)
+
+        self._tokenizer = tokenizer
+        self._functions: list[UserFunction] = []
+        for function, own_name, own_tokenizer in zip(given, self.names, tokenizers, strict=True):
+            label = name if len(given) == 1 else f"{own_name}, in {name},"
+            if _is_classifier(function):
+                try:
+                    function = reward_model_function(function, own_tokenizer, chat_template_kwargs or {}, device)
+                except InputError as error:
+                    raise InputError(f"{label} must be a function or a classifier that loads. {error}") from None
+            self._functions.append(UserFunction(function, label, tokenizer, state=state, trlx=trlx))
+        # None means "does not apply" in TRL. trlX has no such value, so from a lone function of its kind it is a fault.
+        self._accepts_none = not (trlx and len(given) == 1 and self._functions[0].is_trlx)
 
     def check_keywords(self, columns: Sequence[str]) -> None:
-        """Raise if the function requires an argument that is neither a standard keyword nor one of `columns`."""
-        offered = [*KEYWORDS, *_IF_NAMED, *columns]
-        listed = ", ".join(offered)
-        for name, parameter in self._named.items():
-            can_be_passed = name in offered and parameter.kind is not parameter.POSITIONAL_ONLY
-            if parameter.default is parameter.empty and not can_be_passed:
-                hint = "" if name in offered else did_you_mean(name, offered)
-                raise InputError(f"{self._name} needs {name}, but is called by keyword with {listed}.{hint}")
+        """Raise if a function requires an argument that is neither a standard keyword nor one of `columns`."""
+        for function in self._functions:
+            function.check_keywords(columns)
 
-    def rewards(self, samples: Sequence[Sample]) -> list[np.ndarray]:
-        """Return each sample's rewards, one for each response token. A single number goes to the last token."""
-        entries, tokenizer = self._one_for_each(self._call(samples), samples, "rewards"), self._tokenizer
+    def __call__(self, samples: Sequence[Sample]) -> list[Score]:
+        """Call each function once on all the samples. Async functions run at the same time."""
+        if not samples:
+            return []
+        scores = [Score(math.nan, {}, np.zeros(len(sample.output_ids))) for sample in samples]
+        calls = [function.start(samples) for function in self._functions]
+        for function, call, name, weight in zip(self._functions, calls, self.names, self.weights, strict=True):
+            call = function.finish(call)
+            for score, rewards in zip(scores, self._token_rewards(function, call), strict=True):
+                score.by_function[name] = math.nan if rewards is None else float(rewards.sum())
+                if rewards is not None:
+                    score.per_token += weight * rewards
+                    score.total = float(score.per_token.sum())
+            _keep_logged(function, call, scores)
+        if any(math.isnan(score.total) for score in scores):
+            notify_once("Some samples get None from every reward function, and teach nothing. See unscored_fraction.")
+        return scores
+
+    def _token_rewards(self, function: UserFunction, call: Call) -> list[np.ndarray | None]:
+        """Return each sample's rewards, one for each response token, or None where the function gave none."""
+        entries = function.one_for_each(call.result, call.samples, "rewards", none=self._accepts_none)
         is_scalar = all(entry.size == 1 for entry in entries)
-        rewards = [np.zeros(len(sample.output_ids)) for sample in samples]
-        for sample, entry, reward in zip(samples, entries, rewards, strict=True):
-            if not (np.abs(entry) <= np.finfo(np.float32).max).all():
-                worst = entry.flat[np.abs(entry).argmax()]
-                raise InputError(f"{self._name} gave {worst} for {sample}. Rewards must be finite.")
-            if is_scalar or entry.ndim == 0:
-                reward[-1] = entry.item()
-            elif entry.ndim == 1 and len(entry) <= len(reward):
-                reward[: len(entry)] = entry
-            elif entry.ndim == 1 and tokenizer is not None and len(entry) <= len(tokenizer.encode(sample.output)):
-                # trlX's functions count tokens by tokenizing the output again.
-                notify_once(
-                    f"{self._name} gave more rewards than tokens were sampled, so the last token gets the rest. Text "
-                    "may tokenize another way than it was sampled: the keyword output_ids has the sampled tokens."
-                )
-                reward[:] = entry[: len(reward)]
-                reward[-1] += entry[len(reward) :].sum()
-            else:
-                raise InputError(
-                    f"{self._name} gave {' x '.join(map(str, entry.shape))} rewards for the {len(reward)} tokens in "
-                    f"{sample}. Give one number, or at most one for each token in the keyword output_ids."
-                )
+        return [
+            self._spread(function.name, entry.reshape(()) if is_scalar else entry, sample)
+            for entry, sample in zip(entries, call.samples, strict=True)
+        ]
+
+    def _spread(self, name: str, entry: np.ndarray, sample: Sample) -> np.ndarray | None:
+        """Place a number, or a list with one for each token, on the response's tokens."""
+        if self._accepts_none and entry.ndim == 0 and np.isnan(entry):
+            return None
+        if not (np.abs(entry) <= np.finfo(np.float32).max).all():
+            worst = entry.flat[np.abs(entry).argmax()]
+            raise InputError(f"{name} gave {worst} for {sample}. Rewards must be finite.")
+        rewards, tokenizer = np.zeros(len(sample.output_ids)), self._tokenizer
+        if entry.ndim == 0:
+            rewards[-1] = entry
+        elif entry.ndim == 1 and len(entry) <= len(rewards):
+            rewards[: len(entry)] = entry
+        elif entry.ndim == 1 and tokenizer is not None and len(entry) <= len(tokenizer.encode(sample.output)):
+            # trlX's functions count tokens by tokenizing the output again.
+            notify_once(
+                f"{name} gave more rewards than tokens were sampled, so the last token gets the rest. Text may "
+                "tokenize another way than it was sampled: the keyword output_ids has the sampled tokens."
+            )
+            rewards[:] = entry[: len(rewards)]
+            rewards[-1] += entry[len(rewards) :].sum()
+        else:
+            raise InputError(
+                f"{name} gave {' x '.join(map(str, entry.shape))} rewards for the {len(rewards)} tokens in {sample}. "
+                "Give one number, or at most one for each token in the keyword output_ids."
+            )
         return rewards
 
-    def metrics(self, samples: Sequence[Sample]) -> dict[str, float | list[float]]:
-        """Return the function's metrics by name. Each is one number, or a list with one for each sample."""
-        result = self._call(samples)
-        if not isinstance(result, Mapping):
-            raise InputError(f"{self._name} must return a dictionary of names and numbers, not {result!r:.60}.")
-        metrics: dict[str, float | list[float]] = {}
-        for name, values in result.items():
-            array = _numbers(values)
-            if array is not None and array.ndim == 0:
-                metrics[name] = array.item()
-            else:
-                entries = self._one_for_each(values, samples, f"values of {name}")
-                metrics[name] = [float(entry.mean()) for entry in entries]
-        return metrics
 
-    def _one_for_each(self, result: Any, samples: Sequence[Sample], what: str) -> list[np.ndarray]:
-        """Check that `result` has a numeric entry for each sample, and return the entries as arrays."""
-        if isinstance(result, str | Mapping) or not np.iterable(result):
-            raise InputError(f"{self._name} must give a list of {what}, one for each sample, not {result!r:.60}.")
-        entries = list(result)
-        if len(entries) != len(samples):
-            too_few = len(entries) < len(samples)
-            where = f"None is left for {samples[len(entries)]}" if too_few else f"The last is {samples[-1]}"
-            raise InputError(f"{self._name} gave {len(entries)} {what} for {len(samples)} samples. {where}.")
-        arrays = []
-        for sample, entry in zip(samples, entries, strict=True):
-            if (array := _numbers(entry)) is None:
-                raise InputError(f"{self._name} gave {entry!r:.60} for {sample}. The {what} must be numbers.")
-            arrays.append(array)
-        return arrays
-
-    def _call(self, samples: Sequence[Sample]) -> Any:
-        """Run the function. If it raises, raise an `InputError` that names the line and the sample."""
-        try:
-            with without_cudnn_attention():  # A model behind the function sees new lengths in every call.
-                return self._run(samples)
-        except InputError:
-            raise
-        except Exception as error:  # The user's function may raise anything.
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            raise InputError(
-                f"{self._name} raised {type(error).__name__} ({error}) at {frame.filename}, line {frame.lineno}, on "
-                f"{self._find_failing(samples, type(error))}."
-            ) from error
-
-    def _run(self, samples: Sequence[Sample]) -> Any:
-        """Build the keywords and call the function. A lazy result is evaluated here, so that its errors are caught."""
-        keywords = {
-            "samples": [sample.prompt + sample.output for sample in samples],
-            "prompts": [sample.prompt for sample in samples],
-            "outputs": [sample.output for sample in samples],
-            "tokenizer": self._tokenizer,
-        }
-        if "output_ids" in self._named:
-            keywords["output_ids"] = [list(sample.output_ids) for sample in samples]
-        if "finished" in self._named:
-            keywords["finished"] = [sample.finished for sample in samples]
-        for column in samples[0].source.metadata:
-            keywords[column] = [sample.source.metadata[column] for sample in samples]
-        accepted = {key: value for key, value in keywords.items() if self._takes_any or key in self._named}
-        result = self._function(**accepted)
-        return list(result) if inspect.isgenerator(result) or isinstance(result, map) else result
-
-    def _find_failing(self, samples: Sequence[Sample], kind: type[Exception]) -> str:
-        """Describe the sample that makes the function raise `kind`, found by bisection."""
-        while len(samples) > 1:
-            halves = samples[: len(samples) // 2], samples[len(samples) // 2 :]
-            failing = next((half for half in halves if self._raises(half, kind)), None)
-            if failing is None:
-                return f"{len(samples)} samples, of which the first is {samples[0]}"
-            samples = failing
-        return str(samples[0])
-
-    def _raises(self, samples: Sequence[Sample], kind: type[Exception]) -> bool:
-        try:
-            self._run(samples)
-        except Exception as error:
-            return type(error) is kind
-        return False
+def _keep_logged(function: UserFunction, call: Call, scores: Sequence[Score]) -> None:
+    """Add to the scores what the function gave to `log_metric` and `log_extra`."""
+    for name, values in call.metrics.items():
+        scores[0].metrics.setdefault(name, []).extend(values)
+    for column, values in call.extra.items():
+        if len(values) != len(scores):
+            counts = f"{len(values)} values of {column} for {len(scores)} samples"
+            raise InputError(f"{function.name} gave log_extra {counts}. Give one for each.")
+        for score, value in zip(scores, values, strict=True):
+            score.extra[column] = value
 
 
-def _numbers(value: Any) -> np.ndarray | None:
-    """Convert `value` to a float64 array, or return None if it is ragged or not numeric."""
-    if isinstance(value, torch.Tensor):
-        return value.detach().cpu().double().numpy()
-    if isinstance(value, list | tuple):
-        value = [each.tolist() if isinstance(each, torch.Tensor) else each for each in value]
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        return None
-    return array.astype(np.float64) if array.dtype.kind in "biuf" else None
+def _is_classifier(function: Any) -> bool:
+    """Whether this is a model's name, or a model whose `forward` reads token ids and none of the keywords."""
+    if isinstance(function, torch.nn.Module) and isinstance(getattr(function, "config", None), PreTrainedConfig):
+        return not any(parameter.name in KEYWORDS for parameter in parameters_of(function))
+    return isinstance(function, str | os.PathLike)
 
 
-def _short(text: Any) -> str:
-    shown = repr(text)
-    return shown if len(shown) <= 100 else f"{shown[:60]} ... {shown[-35:]}"
+def _name_of(function: Any) -> str:
+    """Return the name under which a function's rewards are logged."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    if _is_classifier(function):
+        path = function if isinstance(function, str | os.PathLike) else function.config.name_or_path
+        return Path(path).name or type(function).__name__
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _numbered(names: Sequence[str]) -> list[str]:
+    """Make names distinct, by numbering those that repeat an earlier one."""
+    distinct, seen = [], Counter[str]()
+    for name in names:
+        seen[name] += 1
+        while seen[name] > 1 and f"{name}_{seen[name]}" in names:
+            seen[name] += 1
+        distinct.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
+    return distinct
+
+
+def _one_each(option: str, values: Any, default: Any, names: Sequence[str]) -> list[Any]:
+    """Return an option's value for each function."""
+    values = [default] * len(names) if values is None else _as_list(values)
+    if len(values) != len(names):
+        raise InputError(f"{option} has {len(values)} entries. Give one for each of {', '.join(names)}.")
+    return values
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | np.ndarray) else [value]

@@ -1,0 +1,74 @@
+"""Turns a prompt, which is text or a list of messages, into the tokens that the policy reads."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from hf_pretrain.data.prompts import Messages, render_chat
+from hf_pretrain.data.text.records import BrokenRecord
+from hf_pretrain.formats.start_token import added_start
+
+_QUESTION = [{"role": "user", "content": "?"}]
+_MARK = "\ue000"  # A private-use character, which no template writes.
+
+
+class PromptEncoder:
+    """Tokenizes prompts. A special token that is spelt out becomes that token, and a BOS is never doubled.
+
+    Args:
+        template_kwargs: Passed to the chat template.
+        as_released: Add no BOS, and leave special tokens to the tokenizer, as release 0.1.0 did.
+    """
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any] | None, as_released: bool
+    ) -> None:
+        self._tokenizer, self._template_kwargs, self._as_released = tokenizer, template_kwargs or {}, as_released
+        self._added_bos = added_start(tokenizer)
+
+    def encode(self, prompt: str | Messages) -> list[int]:
+        """Return the prompt's tokens, or none if it is empty. Raise `BrokenRecord` if the template refuses it."""
+        text = prompt if isinstance(prompt, str) else render_chat(prompt, self._tokenizer, **self._template_kwargs)
+        if self._as_released:
+            return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        ids, bos = _tokenize(self._tokenizer, text), self._tokenizer.bos_token_id
+        while ids[:2] == [bos, bos]:
+            del ids[0]
+        return [self._added_bos, *ids] if ids and self._added_bos not in (None, ids[0]) else ids
+
+    def is_chat(self, prompt: str | Messages) -> bool:
+        """Whether the prompt is a list of messages, or text that the chat template has written."""
+        return not isinstance(prompt, str) or (bool(self._header.strip()) and prompt.endswith(self._header))
+
+    @functools.cached_property
+    def header_length(self) -> int:
+        """The number of tokens that open the assistant's turn."""
+        return len(_tokenize(self._tokenizer, self._header))
+
+    @functools.cached_property
+    def _header(self) -> str:
+        """What the template writes after the user's last word: the end of that turn and the start of the next."""
+        with contextlib.suppress(BrokenRecord):
+            question = [{"role": "user", "content": _MARK}]
+            return render_chat(question, self._tokenizer, **self._template_kwargs).partition(_MARK)[2]
+        return ""
+
+
+def end_of_turn_token(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """Return the added token with which the chat template closes the assistant's turn, if there is one."""
+    try:
+        chat = render_chat(
+            [*_QUESTION, {"role": "assistant", "content": _MARK}], tokenizer, add_generation_prompt=False
+        )
+    except BrokenRecord:
+        return None
+    closing = _tokenize(tokenizer, chat.partition(_MARK)[2])
+    first = next((token for token in closing if tokenizer.decode([token]).strip()), None)
+    return first if first in tokenizer.added_tokens_decoder and first != tokenizer.unk_token_id else None
+
+
+def _tokenize(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False, verbose=False)
