@@ -2,8 +2,11 @@
 
 import csv
 import io
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import pandas as pd
 
 from hf_pretrain.errors import InputError
 from hf_pretrain.files.finding import data_suffix
@@ -52,15 +55,19 @@ def read_rows(path: Path, kind: str, delimiters: str = _DELIMITERS) -> list[Row]
     return rows
 
 
-def write_csv(table: Any, path: Path) -> None:
-    """Write a data frame atomically, without its index. Text that a spreadsheet would run gets a leading apostrophe."""
-    table = table.rename(columns=_as_text)
-    for position, dtype in enumerate(table.dtypes):
-        if dtype.kind == "O":
-            table.isetitem(position, table.iloc[:, position].astype(object).map(_as_text))
-    with atomic_write(path) as draft:
-        # With this line ending, a cell that holds either of its characters is quoted.
-        table.to_csv(draft, index=False, encoding="utf-8", lineterminator="\r\n", compression=None)
+def write_csv(table: pd.DataFrame | Iterable[pd.DataFrame], path: Path) -> None:
+    """Write a data frame, or several with the same columns, atomically and without the index.
+
+    Text that a spreadsheet would run as a formula gets a leading apostrophe.
+    """
+    with atomic_write(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        for number, part in enumerate([table] if isinstance(table, pd.DataFrame) else table):
+            part = part.rename(columns=_as_text)
+            for position, dtype in enumerate(part.dtypes):
+                if dtype.kind == "O":
+                    part.isetitem(position, part.iloc[:, position].astype(object).map(_as_text))
+            # With this line ending, a cell that holds either of its characters is quoted.
+            part.to_csv(file, index=False, header=number == 0, lineterminator="\r\n")
 
 
 def _as_text(value: Any) -> Any:
