@@ -15,6 +15,7 @@ from hf_pretrain import models
 
 ADAPTER_FOLDER = "adapter"
 CARD_NAME = "README.md"
+COMPLETIONS_NAME = "completions.jsonl"
 CURVES_NAME = "training_curves.png"
 FLAGS_NAME = "run_flags.json"
 RECORD_NAME = "run.json"
@@ -88,7 +89,7 @@ _table = [
     RunFile(r"tokenization_(sentencepiece|world)\.py", "tokenizer", published=False, stale=True),
     RunFile(_REMOTE_CODE, "code", published=False, stale=True),
     RunFile(_any_of(RECORD_NAME, CURVES_NAME), "log"),
-    RunFile(_any_of(SAMPLES_NAME, FLAGS_NAME), "log", published=False),
+    RunFile(_any_of(SAMPLES_NAME, COMPLETIONS_NAME, FLAGS_NAME), "log", published=False),
     RunFile(r"(trainer_state|eval_results)\.json", "report"),
     RunFile(rf"{_any_of(CARD_NAME)}|(LICENSE|NOTICE)(\.md|\.txt)?", "report", output=False),
     RunFile(r"checkpoint-\d+|training_args\.bin", "training_state", published=False),
