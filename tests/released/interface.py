@@ -20,7 +20,7 @@ ROOT = Path(hf_pretrain.__file__).parents[1]
 RECIPES = sorted(path.stem for path in ROOT.glob("recipes/[!_]*.py"))
 # The manual names this one without its module.
 _MENTIONED = ["hf_pretrain.data.rows.RowStream"]
-# What docs/architecture.md teaches a subclass to define or to call.
+# What docs/extending.md teaches a subclass to define or to call.
 HOOKS = {
     "BaseTrainer": [
         *("build_rows", "count_labels", "summarize_evaluation"),
