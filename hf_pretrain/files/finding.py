@@ -51,18 +51,20 @@ def matching_paths(pattern: Path, *, missing_ok: bool = False) -> list[Path]:
     return matches
 
 
-def files_under(path: Path, skip: Callable[[str], bool]) -> list[Path]:
+def files_under(
+    path: Path, skip: Callable[[str], bool], is_one_file: Callable[[Path], bool] | None = None
+) -> list[Path]:
     """Return the files at any depth of a folder, in order of name, without the names that `skip` accepts.
 
-    Anything but a folder gives a list of itself.
+    Anything but a folder gives a list of itself, and so does a folder that `is_one_file` accepts.
     """
-    if not path.is_dir():
+    if not path.is_dir() or (is_one_file and is_one_file(path)):
         return [path]
     try:
         children = sorted(path.iterdir())
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}. Name the files one by one.") from None
-    return [file for child in children if not skip(child.name) for file in files_under(child, skip)]
+    return [file for child in children if not skip(child.name) for file in files_under(child, skip, is_one_file)]
 
 
 def data_suffix(path: Path) -> str:

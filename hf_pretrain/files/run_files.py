@@ -91,6 +91,9 @@ _table = [
     RunFile(_any_of(RECORD_NAME, CURVES_NAME), "log"),
     RunFile(_any_of(SAMPLES_NAME, COMPLETIONS_NAME, FLAGS_NAME), "log", published=False),
     RunFile(r"(trainer_state|eval_results)\.json", "report"),
+    RunFile(r"held_out_(confusion\.(csv|png)|roc\.png)", "report"),
+    # A classifier's tables name the user's cells and genes.
+    RunFile(r"(held_out|all_genes)_predictions\.csv|held_out_(folds|probabilities\.arrow)", "report", published=False),
     RunFile(rf"{_any_of(CARD_NAME)}|(LICENSE|NOTICE)(\.md|\.txt)?", "report", output=False),
     RunFile(r"checkpoint-\d+|training_args\.bin", "training_state", published=False),
     RunFile(r"(checkpoint|trainer_state)\.json|(optimizer|scheduler|scaler)\.pt", "training_state", output=False),
