@@ -3,6 +3,7 @@
 import importlib
 import json
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -16,29 +17,39 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from hf_pretrain import CharTokenizer, Rwkv4Config, Rwkv4ForCausalLM, cli
 from hf_pretrain.formats.sentencepiece_training import train_sentencepiece
-from tests.launch import launch, launched_arguments
+from hf_pretrain.runs.presets import presets
 from tests.trainers.decoders import decoder
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 LINES = [f"Once upon a time, {number} cats said: ROMEO{' and more' * (number % 7)}." for number in range(600)]
 RECIPE = re.compile(r"(?:recipes/|hf_pretrain\.recipes\.)(\w+)(?:\.py)? ?(.*)")
+OWN_SCRIPT = re.compile(r"python (\w+\.py) ?(.*)")
+FILE_NAME = re.compile(r"# (\w[\w-]*\.(?:py|yaml))\n")
+SHELL = ("", "sh", "bash")
 # Their flags are checked, but they need a large model, several processes, or an original's files.
 ONLY_PARSED = re.compile(
     r"--config \S*(\db|enwik8|minipile|\d\dm|sentiment|\.yaml)|SmolLM2-135M "
     r"|--deepspeed|--num_processes|\.pkl|trained-200|--tune_states|--to states|fetched|train_ppo.py *('|$)"
 )
-NOT_FOR_PARSING = re.compile(r"--help|--train_config|deepspeed.json|^srun |ppo_config.yml")
+NOT_FOR_PARSING = re.compile(r"--help|--train_config|deepspeed.json|^srun |ppo_config.yml|convert_hf_to_gguf")
 
 
-def blocks(page, *languages):
-    found = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text(encoding="utf-8"))
-    return [code for language, code in found if language in languages]
+def text_of(page):
+    return (ROOT / page).read_text(encoding="utf-8")
 
 
-def commands(page):
-    lines = (line for code in blocks(page, "", "sh", "bash") for line in code.replace("\\\n", " ").splitlines())
-    return [line.partition(" #")[0].strip() for line in lines if line.startswith("hf-pretrain") or RECIPE.search(line)]
+def blocks(page):
+    return re.findall(r"(?ms)^```(\w*)\n(.*?)^```", text_of(page))
+
+
+def commands(code):
+    lines = (line.partition(" #")[0].strip() for line in code.replace("\\\n", " ").splitlines())
+    return [line for line in lines if line.startswith("hf-pretrain") or RECIPE.search(line) or OWN_SCRIPT.match(line)]
+
+
+def has_examples(page):
+    return any(language == "python" or (language in SHELL and commands(code)) for language, code in blocks(page))
 
 
 def write(name, text):
@@ -65,8 +76,8 @@ def write_text_files():
         write(f"{name}/0.jsonl.zst", "".join(json.dumps({"text": f"{name} {line}"}) + "\n" for line in LINES))
     write("prompts.txt", "Once upon\ncats said")
     write("held_out.txt", "a time")
-    write("rewards.py", next(code for code in blocks(ROOT / "docs/ppo.md", "python") if "# rewards.py" in code))
-    write("my-run.yaml", blocks(ROOT / "docs/recipes.md", "yaml")[0])
+    write("rewards.py", next(code for _, code in blocks("docs/ppo.md") if "# rewards.py" in code))
+    write("my-run.yaml", dict(blocks("docs/recipes.md"))["yaml"])
 
 
 def write_cells():
@@ -130,10 +141,15 @@ def run_command(line, monkeypatch):
     if line.startswith("hf-pretrain"):
         (cli.parse if ONLY_PARSED.search(line) else cli.main)(shlex.split(line)[1:])
         return
+    if script := OWN_SCRIPT.match(line):
+        monkeypatch.setattr("sys.argv", [script[1], *shlex.split(script[2])])
+        runpy.run_path(script[1], run_name="__main__")
+        return
     name, flags = RECIPE.search(line).groups()
     main = importlib.import_module(f"hf_pretrain.recipes.{name}").main
     if not ONLY_PARSED.search(line):
-        main(shlex.split(re.sub(r"--max_tokens \S+", "--max_tokens 10k", flags)))  # It sets its own steps.
+        flags = re.sub(r"--max_tokens \S+", "--max_tokens 7k", flags)  # It sets its own steps.
+        main(shlex.split(re.sub(r"checkpoint-\d+", "checkpoint-2", flags)))
         return
 
     def stop(settings):
@@ -145,31 +161,25 @@ def run_command(line, monkeypatch):
         main(shlex.split(flags))
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if commands(page) or blocks(page, "python")], ids=lambda p: p.stem
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if has_examples(page)], ids=lambda page: page.stem)
 def test_examples_run(page, workspace, monkeypatch):
-    for line in commands(page):
-        run_command(line, monkeypatch)
-    names = {}
-    if any(code.startswith("trainer.") for code in blocks(page, "python")):
-        exec(blocks(PAGES[0], "python")[0], names)
-    for code in blocks(page, "python"):
-        if "deepspeed=" in code:
-            shutil.copytree(ROOT / "ds_configs", "ds_configs")
-            launch(run_under_deepspeed, code)
-        else:
+    """The blocks run in order. One that starts with a file's name, as a comment, is saved under that name."""
+    names = {"__name__": "example"}
+    for language, code in blocks(page):
+        if file_name := FILE_NAME.match(code):
+            write(file_name[1], code)
+        if language == "python":
+            if code.startswith("trainer.") and "trainer" not in names:
+                exec(dict(blocks("README.md"))["python"], names)
             exec(compile(code, page.name, "exec"), names)
-
-
-def run_under_deepspeed(code):
-    launched_arguments("run", deepspeed="zero3")  # What the page says that a CPU needs first.
-    exec(code, {})
+        elif language in SHELL:
+            for line in commands(code):
+                run_command(line, monkeypatch)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text(encoding="utf-8"))
+    prose = re.sub(r"(?ms)^```.*?^```", "", text_of(page))
     for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / name if name else page
         assert target.exists(), name
@@ -178,5 +188,18 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    readme = text_of("README.md")
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_the_page_of_commands_is_complete():
+    recipes = {path.stem for path in ROOT.glob("recipes/[!_]*.py")}
+    assert set(re.findall(r"(?m)^\| \[`([\w-]+)`", text_of("docs/commands.md"))) == recipes | cli.COMMANDS.keys()
+
+
+def test_the_page_of_presets_is_complete():
+    assert presets().keys() - set(re.findall(r"`([^`]+)`", text_of("docs/presets.md"))) == set()
+
+
+def test_no_install_command_looks_for_the_package_on_pypi():
+    assert [page.name for page in PAGES if re.search(r"pip install \W?hf.pretrain(?![^\n`]* @ )", text_of(page))] == []
