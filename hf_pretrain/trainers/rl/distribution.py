@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_pretrain.trainers.rl.drawing import draw_from_all, draw_from_nucleus, draw_from_top_k
+
 # Logits per chunk: few enough to stay in a CPU's cache, and enough to keep a GPU busy.
 _CPU_LOGITS_AT_ONCE = 2**19
 _GPU_LOGITS_AT_ONCE = 2**26
@@ -48,22 +50,24 @@ class Distribution:
                 scores[:, token].masked_fill_(offsets < self.min_new_tokens, -torch.inf)
         return scores
 
-    def draw(self, logprobs: Tensor, uniforms: Tensor) -> Tensor:
-        """Sample a token for each row of `logprobs` (rows, vocab), given `uniforms` (rows,) from [0, 1).
+    @property
+    def is_greedy(self) -> bool:
+        return not (self.do_sample and self.temperature)
 
-        It searches the cumulative sum, which is far faster than `torch.multinomial`.
-        """
-        if not (self.do_sample and self.temperature):
+    @property
+    def draws_wait(self) -> bool:
+        """Whether each `draw` on a GPU waits for it, once. Otherwise none does."""
+        return not self.is_greedy and not self.top_k and self.top_p < 1
+
+    def draw(self, logprobs: Tensor, uniforms: Tensor) -> Tensor:
+        """Sample a token for each row of `logprobs` (rows, vocab), given `uniforms` (rows,) from [0, 1)."""
+        if self.is_greedy:
             return logprobs.argmax(1)
-        weights, tokens = logprobs.exp(), None
-        if self.top_k or self.top_p < 1:
-            weights, tokens = weights.topk(min(self.top_k or weights.shape[1], weights.shape[1]))
+        if self.top_k:
+            return draw_from_top_k(logprobs.exp(), uniforms, self.top_k, self.top_p)
         if self.top_p < 1:
-            outside = weights.cumsum(1) - weights > self.top_p * weights.sum(1, keepdim=True)
-            weights = weights.masked_fill(outside, 0)
-        sums = weights.cumsum(1, dtype=torch.float32 if weights.is_mps else torch.float64)
-        chosen = torch.searchsorted(sums, uniforms[:, None] * sums[:, -1:], right=True).clamp(max=sums.shape[1] - 1)
-        return (chosen if tokens is None else tokens.gather(1, chosen)).squeeze(1)
+            return draw_from_nucleus(logprobs.exp(), uniforms, self.top_p)
+        return draw_from_all(logprobs.exp(), uniforms)
 
     def logprobs(self, logits: Tensor, tokens: Tensor, offsets: Tensor) -> Tensor:
         """Return the log-probabilities (rows,) of `tokens` (rows,) under `logits` (rows, vocab).

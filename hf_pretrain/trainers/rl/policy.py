@@ -1,36 +1,25 @@
-"""The model that is trained, and its three kinds of forward pass: sampling, training and the reference."""
+"""The model that is trained, and its forward passes for training and for the reference."""
 
 import contextlib
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
-from transformers import DynamicCache, GradientCheckpointingLayer, PreTrainedModel
-from transformers.generation.utils import ALL_CACHE_NAMES
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from hf_pretrain.distributed.shards import full_shape, has_sharded_layers, is_sharded
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.fastpaths.internals import stop_rescaling
 from hf_pretrain.fastpaths.patching import faster_forward, run_inside, swapped
-from hf_pretrain.fastpaths.probe import FallbackNeeded, Probe, find_fallback_reason
+from hf_pretrain.fastpaths.probe import Probe
 from hf_pretrain.ops.devices import host_copy, matmul_dtype, true_positions
 from hf_pretrain.trainers.rl.distribution import Distribution
-from hf_pretrain.trainers.rl.precision import CenteredLinear, casting_frozen_weights_once, low_precision_cache
-from hf_pretrain.trainers.rl.reference import freeze_lower_layers, frozen_copy, some_tokens, trunk_can_be_replayed
+from hf_pretrain.trainers.rl.precision import accurate_head
+from hf_pretrain.trainers.rl.reference import freeze_lower_layers, frozen_copy, trunk_can_be_replayed
 from hf_pretrain.trainers.rl.rollouts import RolloutBatch
-
-
-class Step(NamedTuple):
-    """The result of one sampling pass, for the position after each row's last token."""
-
-    logits: Tensor  # (batch, vocab)
-    values: Tensor | None  # (batch,)
-    cache: dict[str, Any]  # Keyed by the model's own name for its cache. Empty if the model has none.
 
 
 class Policy:
@@ -68,13 +57,11 @@ class Policy:
         stop_rescaling(self.base)
 
         keywords = inspect.signature(self.base.forward).parameters
-        self._takes_positions = "position_ids" in keywords
         # Remote code may be old, and then takes no mask as `logits_to_keep`.
         self.is_maintained = type(self.base).forward.__module__.startswith(("transformers.", "hf_pretrain."))
         self._selects_logits = self.is_maintained and "logits_to_keep" in keywords
         # With this setting, the model adds scores for copying earlier tokens to the output layer's logits.
         self._copies_tokens = bool(getattr(self.base.config, "head_qk_dim", 0))
-        self._mask_is_optional = self.is_maintained and self._takes_positions
 
         self.trunk = None
         if has_adapter and num_layers_unfrozen >= 0:
@@ -89,8 +76,6 @@ class Policy:
             notify_once(f"{self.name}'s layers share more than hidden states, so the frozen ones run in every pass.")
             self.trunk = None
         self.reference = frozen_copy(self.base, self.trunk) if needs_reference and not has_adapter else None
-        self._takes_padding: bool | None = None  # None until `_try_shortcuts` has run.
-        self._uses_cache = True
 
     @property
     def dtype(self) -> torch.dtype:
@@ -100,60 +85,6 @@ class Policy:
     @property
     def is_low_precision(self) -> bool:
         return self.dtype.itemsize < 4
-
-    def takes_padding(self, wrapper: nn.Module, device: torch.device) -> bool:
-        """Whether left padding leaves the logits unchanged. Some models ignore the mask or the position ids."""
-        if self._takes_padding is None:
-            with self.sampling([]):
-                self._try_shortcuts(wrapper, some_tokens(self.vocab_size, device))
-            if not self._takes_padding:
-                notify_once(f"Padding affects {self.name}, so only prompts of one length are sampled together.")
-        return bool(self._takes_padding)
-
-    @contextlib.contextmanager
-    def sampling(self, trunk_outputs: list[Tensor]) -> Iterator[None]:
-        """Set the model up for a series of `step` calls. If layers are frozen, each appends to `trunk_outputs`."""
-        self.model.eval()
-        recording = self.trunk.recording(self.base, trunk_outputs) if self.trunk else contextlib.nullcontext()
-        with recording, self.accurate_head(self.base), casting_frozen_weights_once(self.model):
-            yield
-
-    def step(
-        self, wrapper: nn.Module, input_ids: Tensor, attention_mask: Tensor, cache: dict[str, Any], padded: bool = True
-    ) -> Step:
-        """Run one sampling pass.
-
-        Args:
-            input_ids: (batch, length), padded on the left, and `attention_mask` likewise.
-            cache: The previous step's cache, which covers all tokens but the last. Empty at the first step.
-            padded: Whether any row has padding.
-        """
-        inputs = {"attention_mask": attention_mask, "use_cache": self._uses_cache, **cache}
-        if self._takes_positions and self._takes_padding is not False:
-            inputs["position_ids"] = (attention_mask.cumsum(1) - 1).clamp(min=0)
-        gpu_cache = self._gpu_cache(cache) if input_ids.is_cuda else None
-        if gpu_cache is not None and self._mask_is_optional and not padded:
-            inputs["attention_mask"] = None  # transformers would wait for the device to learn that it is all ones.
-        if self._uses_cache:
-            inputs = self.base.prepare_inputs_for_generation(
-                input_ids, next_sequence_length=1 if cache else None, is_first_iteration=not cache, **inputs
-            )
-        else:  # Exactly the pass that training makes. Some models add tokens of their own for generation.
-            inputs["input_ids"] = input_ids
-        caches: dict[str, Any] = {}
-
-        def work() -> tuple[Tensor, Tensor | None]:
-            output, hidden = self.last_logits(inputs)
-            caches.update({name: output[name] for name in ALL_CACHE_NAMES if name in output.keys()})  # noqa: SIM118
-            return output.logits.flatten(0, -2), None if self.value_head is None else self.value_head(hidden)
-
-        with contextlib.nullcontext() if gpu_cache is None else low_precision_cache(gpu_cache):
-            logits, values = run_inside(wrapper, self.model, work)
-        return Step(logits, values, caches if self._uses_cache else {})
-
-    def last_logits(self, inputs: dict[str, Any]) -> tuple[Any, Tensor]:
-        """Run the policy with logits at each row's last position. Return its output and those hidden states."""
-        return self._forward(self.model, self.base, inputs, None)
 
     def probe_passes(self, probe: Probe) -> None:
         """Find out whether a prompt can run once for all of its responses. Call it under `probe.conditions()`."""
@@ -186,35 +117,6 @@ class Policy:
 
         return run_inside(wrapper, self.model, work)
 
-    def _try_shortcuts(self, wrapper: nn.Module, ids: Tensor) -> None:
-        """Turn on the cache and padding where they leave the logits unchanged. The cache has priority."""
-        ids = torch.cat([ids, ids.flip(1)])  # Two rows, since some caches are correct only for one.
-        mask = torch.ones_like(ids)
-        self._uses_cache = self._takes_padding = False
-        plain = self.step(wrapper, ids, mask, {}).logits
-
-        def check(ids: Tensor, mask: Tensor) -> None:
-            cache = self.step(wrapper, ids[:, :-1], mask[:, :-1], {}).cache
-            logits = self.step(wrapper, ids, mask, cache).logits
-            if plain.isfinite().all() and not _logits_agree(logits, plain, self.is_low_precision):
-                raise FallbackNeeded("gives other logits")
-
-        config = self.base.config.get_text_config()
-        # Padding shifts the blocks of block-sparse attention, which shows only at greater lengths.
-        has_blocks = hasattr(config, "index_block_size") and "indexed_attention" in getattr(config, "layer_types", ())
-        # Padded rows come with their positions, without which some caches are wrong. So both are tried together.
-        for uses_cache, takes_padding in itertools.product([True, False], [False] if has_blocks else [True, False]):
-            self._uses_cache, self._takes_padding = uses_cache, takes_padding
-            padding = (6 if takes_padding else 0, 0)
-            if find_fallback_reason(check, F.pad(ids, padding), F.pad(mask, padding)) is None:
-                return
-
-    def _gpu_cache(self, caches: dict[str, Any]) -> DynamicCache | None:
-        """Return the model's cache if it is a plain `DynamicCache` and attention is SDPA, or else None."""
-        if self.base.config._attn_implementation != "sdpa":
-            return None
-        return next((cache for cache in caches.values() if type(cache) is DynamicCache), None)
-
     def _logprobs(
         self, model: nn.Module, base: PreTrainedModel, batch: RolloutBatch, distribution: Distribution
     ) -> tuple[Tensor, Tensor]:
@@ -222,7 +124,7 @@ class Policy:
         model.eval()  # Dropout would make the ratio differ from 1 before anything is learned.
         inputs = {"input_ids": batch.input_ids, "attention_mask": torch.ones_like(batch.input_ids), "use_cache": False}
         with contextlib.ExitStack() as context:
-            context.enter_context(self.accurate_head(base))
+            context.enter_context(accurate_head(base))
             if self.trunk and batch.trunk is not None:
                 context.enter_context(self.trunk.replaying(base, batch.trunk.clone()))
             output, hidden = self._forward(model, base, inputs, batch.predicts)
@@ -265,19 +167,6 @@ class Policy:
         if plain and table.weight is head.weight and table.weight.is_cpu and not self.is_low_precision:
             return swapped(table, "sparse", True)
         return contextlib.nullcontext()
-
-    def accurate_head(self, base: PreTrainedModel) -> contextlib.AbstractContextManager[None]:
-        """Run the output layer as a `CenteredLinear` in low precision, unless its forward is already replaced."""
-        head = base.get_output_embeddings()
-        if self.is_low_precision and type(head) is nn.Linear and "forward" not in vars(head):
-            return swapped(head, "forward", CenteredLinear(head))
-        return contextlib.nullcontext()
-
-
-def _logits_agree(logits: Tensor, expected: Tensor, low_precision: bool) -> bool:
-    """Whether two sets of logits are equal up to rounding, and up to a constant in each row."""
-    logits, expected = (each.float() - each.float().mean(-1, keepdim=True) for each in (logits, expected))
-    return bool((logits - expected).norm() <= (0.1 if low_precision else 0.005) * expected.norm())
 
 
 @contextlib.contextmanager

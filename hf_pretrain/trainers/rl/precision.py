@@ -1,17 +1,17 @@
 """Makes the policy's passes accurate in bf16 and fp16, and saves casts that autocast would repeat for every token."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import filterfalse
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.pytorch_utils import Conv1D
 
-from hf_pretrain.distributed.shards import is_row_sharded
 from hf_pretrain.fastpaths.patching import swapped
 from hf_pretrain.ops.devices import matmul_dtype
 
@@ -38,19 +38,38 @@ class CenteredLinear:
         return F.linear(hidden.to(centered.dtype), centered, bias) + offset
 
 
-@contextmanager
-def casting_frozen_weights_once(model: nn.Module) -> Iterator[None]:
-    """Make autocast cache its casts of frozen weights on a GPU. This changes no result.
+def accurate_head(model: PreTrainedModel) -> AbstractContextManager[None]:
+    """Run the output layer as a `CenteredLinear` in low precision, unless its forward is already replaced."""
+    head = model.get_output_embeddings()
+    is_low_precision = matmul_dtype(model.get_input_embeddings().weight).itemsize < 4
+    if is_low_precision and type(head) is nn.Linear and "forward" not in vars(head):
+        return swapped(head, "forward", CenteredLinear(head))
+    return nullcontext()
 
-    Autocast caches a cast only if the weight requires a gradient. Under `no_grad` it is harmless to set that flag.
+
+@contextmanager
+def weights_cast_once(model: nn.Module) -> Iterator[None]:
+    """Give each linear layer a copy of its weights in autocast's dtype, for passes without gradients.
+
+    Autocast keeps its own copies only of weights that train, and a compiled step would cast them all at every token.
     """
     with ExitStack() as stack:
-        if torch.is_autocast_enabled("cuda") and not torch.is_grad_enabled():
-            for weight in filterfalse(is_row_sharded, model.parameters()):  # FSDP gathers them in 16 bits.
-                if weight.is_cuda and weight.dtype == torch.float32 and not weight.requires_grad:
-                    weight.requires_grad_(True)
-                    stack.callback(weight.requires_grad_, False)
+        for layer in model.modules():
+            if type(layer) not in (nn.Linear, Conv1D) or "forward" in vars(layer):
+                continue
+            weight: Any = layer.weight
+            bias: Any = layer.bias
+            if type(weight.data) is Tensor and weight.dtype == torch.float32 != (dtype := matmul_dtype(weight)):
+                matrix = (weight if type(layer) is nn.Linear else weight.T).to(dtype)
+                stack.enter_context(swapped(layer, "cast_weights", (matrix, None if bias is None else bias.to(dtype))))
+                stack.enter_context(swapped(layer, "forward", MethodType(_cast_linear, layer)))
         yield
+
+
+def _cast_linear(self: Any, input: Tensor) -> Tensor:
+    if torch.is_autocast_enabled(input.device.type):
+        return F.linear(input, *self.cast_weights)
+    return type(self).forward(self, input)  # The model wants this layer in fp32, as some want their routers.
 
 
 @contextmanager

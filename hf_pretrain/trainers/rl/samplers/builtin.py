@@ -1,0 +1,134 @@
+"""The sampler that the trainers use by default, which runs the live model in the training process.
+
+transformers' `generate` cannot return log-probabilities without storing every logit, reads a prompt once for each of
+its samples, and applies whatever is in the model's generation config.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from hf_pretrain.distributed.processes import ProcessGroup
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.ops.devices import upload
+from hf_pretrain.ops.varlen_attention import without_cudnn_attention
+from hf_pretrain.trainers.rl.distribution import Distribution
+from hf_pretrain.trainers.rl.samplers.compiling import BlockCompiler
+from hf_pretrain.trainers.rl.samplers.decoders import Decoder, PlainDecoder, Shortcuts
+from hf_pretrain.trainers.rl.samplers.forward import SamplingModel, Step
+from hf_pretrain.trainers.rl.samplers.interface import Completion, Request
+from hf_pretrain.trainers.rl.samplers.loop import Generation, HasEnded, Response
+from hf_pretrain.trainers.rl.samplers.preallocated import PreallocatedDecoder
+from hf_pretrain.trainers.rl.samplers.probing import find_shortcuts, steps_wait_for_gpu
+
+
+class BuiltinSampler:
+    """Samples from the model that is trained, with one prefill for equal prompts and a preallocated cache.
+
+    Args:
+        compile: Run the decode step through `torch.compile`. A string names the back end.
+        cuda_graphs: Record the decode step as a CUDA graph, and replay it.
+    """
+
+    def __init__(self, *, compile: bool | str = False, cuda_graphs: bool = False) -> None:
+        if isinstance(compile, str) and compile not in torch.compiler.list_backends(exclude_tags=()):
+            raise InputError(f"compile must be True, False or a back end of torch.compile, not {compile!r}.")
+        self.compile, self.cuda_graphs = compile, cuda_graphs
+        self._loaded: nn.Module | None = None
+        self._probed: nn.Module | None = None  # The model that the settings below were chosen for.
+        self._shortcuts = Shortcuts()
+        self._compiler: BlockCompiler | None = None
+        self._records = False
+
+    def load_weights(self, model: nn.Module) -> None:
+        """Sample from this model. Nothing is copied."""
+        self._loaded = model
+
+    @torch.no_grad()
+    def sample(self, requests: Sequence[Request], distribution: Distribution) -> list[Completion]:
+        """Return a completion for each request, from one batch. This puts the model in evaluation mode."""
+        if self._loaded is None:
+            raise InputError("The sampler has no model yet. Call load_weights first.")
+        if not all(request.ids for request in requests):
+            raise InputError("A request has no tokens. Start an empty prompt with the tokenizer's BOS.")
+        device = next(self._loaded.parameters()).device
+        with without_cudnn_attention():
+            responses = self.respond(
+                SamplingModel(self._loaded, device),
+                requests,
+                distribution,
+                lambda _, response: response[-1] in distribution.end_tokens,
+                ProcessGroup(device),
+            )
+        return [Completion(response.ids, response.logprobs.tolist()) for response in responses]
+
+    def respond(
+        self,
+        model: SamplingModel,
+        requests: Sequence[Request],
+        distribution: Distribution,
+        has_ended: HasEnded,
+        processes: ProcessGroup,
+        batch_size: int | None = None,
+    ) -> list[Response]:
+        """Sample for a trainer, on all its processes together, with at most `batch_size` requests in a batch."""
+        responses: dict[int, Response] = {}
+        with model.prepared():
+            if self._probed is not model.model:
+                self._choose_settings(model, processes)
+            batches = self._batches(requests, batch_size or len(requests) or 1)
+            while processes.anyone_needs_a_pass(bool(batches)):
+                # A sharded model needs every process in every pass. One that has finished repeats a request.
+                indices = batches.pop() if batches else [0]
+                batch = [requests[index] for index in indices]
+                generation = Generation(batch, distribution, has_ended, processes)
+                new = generation.run(*self._prefill(model, batch, distribution.max_new_tokens - 1))
+                responses = dict(zip(indices, new, strict=True)) | responses
+        return [responses[index] for index in range(len(requests))]
+
+    def _choose_settings(self, model: SamplingModel, processes: ProcessGroup) -> None:
+        """Find the model's shortcuts, and turn on those of the options that it allows."""
+        self._shortcuts, self._compiler, self._records = find_shortcuts(model), None, False
+        obstacle = None if self._shortcuts.preallocation else f"{model.name} samples without a preallocated cache"
+        if model.is_sharded or processes.in_lockstep:
+            obstacle = "the model is sharded"
+        if self.compile and obstacle:
+            notify_once(f"Sampling runs uncompiled: {obstacle}.")
+        elif self.compile:
+            self._compiler = BlockCompiler(self.compile if isinstance(self.compile, str) else "inductor")
+        if self.cuda_graphs:
+            if model.device.type != "cuda":
+                obstacle = "the model is not on a GPU"
+            elif not obstacle and steps_wait_for_gpu(model, self._shortcuts):
+                obstacle = f"{model.name} reads from the GPU in its forward pass"
+            if obstacle:
+                notify_once(f"Sampling uses no CUDA graphs: {obstacle}.")
+            self._records = not obstacle
+        self._probed = model.model
+
+    def _batches(self, requests: Sequence[Request], size: int) -> list[list[int]]:
+        """Return the indices of each batch's requests."""
+        alike = defaultdict(list)
+        for index, request in enumerate(requests):
+            alike[None if self._shortcuts.padding else len(request.ids)].append(index)
+        return [each[start : start + size] for each in alike.values() for start in range(0, len(each), size)]
+
+    def _prefill(self, model: SamplingModel, requests: Sequence[Request], steps: int) -> tuple[Decoder, Step]:
+        """Read each distinct prompt once. Return a decoder with a row for each request, and its first prediction."""
+        plain, prompts = PlainDecoder(model, self._shortcuts), [tuple(request.ids) for request in requests]
+        if not self._shortcuts.selecting_rows:
+            return plain, plain.prefill(prompts)
+        places: dict[Any, int] = defaultdict(itertools.count().__next__)
+        sources = [places[prompt] for prompt in prompts]
+        step = plain.prefill(list(places))
+        if len(places) < len(prompts):
+            step = step.select(upload(torch.tensor(sources), model.device))
+        if self._shortcuts.preallocation:
+            return PreallocatedDecoder(model, plain, sources, steps, self._compiler, self._records), step
+        if len(places) < len(prompts):
+            plain.select(sources)
+        return plain, step

@@ -1,0 +1,89 @@
+"""A cache of keys and values that is allocated once for a batch, and written in place."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from hf_pretrain.fastpaths.probe import FallbackNeeded
+from hf_pretrain.ops.devices import matmul_dtype
+
+
+@dataclass
+class Cursor:
+    """The part of the cache that is in use, which all layers share.
+
+    A step reads only tensors from it, so that a compiled or recorded step stays valid as the text grows.
+    """
+
+    column: Tensor  # (1,): where the next token's key goes.
+    rows: Tensor  # (rows,): 0, 1, 2 and so on, for the rows still in the batch.
+    columns: Tensor  # (visible,): likewise, for the columns that attention reads. The mask hides the unused ones.
+
+
+class PreallocatedLayer(DynamicLayer):
+    """One layer's keys and values, (rows, heads, capacity, head size). Columns that are not visible hold garbage.
+
+    Args:
+        prefilled: The layer of the model's own cache that holds the prompts, whose last token is in column `start - 1`.
+        sources: (rows,), each row's prompt.
+    """
+
+    is_compileable = True
+
+    def __init__(self, prefilled: Any, sources: Tensor, start: int, capacity: int, cursor: Cursor) -> None:
+        if type(prefilled) not in (DynamicLayer, DynamicSlidingWindowLayer) or not prefilled.is_initialized:
+            raise FallbackNeeded("caches more than keys and values")
+        self.cursor, self.is_initialized, self.is_sliding = cursor, True, prefilled.is_sliding
+        self.keys, self.values = (
+            _spread(states, sources, start, capacity) for states in (prefilled.keys, prefilled.values)
+        )
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Store one token for each row, (rows, heads, 1, head size), and return the visible keys and values."""
+        cursor, rows = self.cursor, len(key_states)
+        self.keys[cursor.rows, :, cursor.column] = key_states[:, :, 0].to(self.keys.dtype)
+        self.values[cursor.rows, :, cursor.column] = value_states[:, :, 0].to(self.values.dtype)
+        return self.keys[:rows, :, : len(cursor.columns)], self.values[:rows, :, : len(cursor.columns)]
+
+    def get_seq_length(self) -> Any:
+        return self.cursor.column[0]
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return len(self.cursor.columns), 0
+
+    def clear(self, first: int, end: int) -> None:
+        """Zero these columns before they become visible. A mask does not hide a NaN."""
+        for states in (self.keys, self.values):
+            states[: len(self.cursor.rows), :, first:end] = 0
+
+    def move(self, sources: Tensor, targets: Tensor) -> None:
+        """Copy some rows over others."""
+        for states in (self.keys, self.values):
+            visible = states[:, :, : len(self.cursor.columns)]
+            visible[targets] = visible[sources]
+
+
+class SingleLayerCache(Cache):
+    """Shows a block only its own layer, so that all blocks look alike to the compiler and share one graph."""
+
+    def __init__(self, layer: PreallocatedLayer) -> None:
+        super().__init__(layers=[layer])
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return self.layers[0].update(key_states, value_states)
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        return self.layers[0].get_seq_length()
+
+
+def _spread(states: Tensor, sources: Tensor, start: int, capacity: int) -> Tensor:
+    """Copy the prompts' keys or values into a new buffer, in the dtype in which attention reads them."""
+    _, heads, kept, size = states.shape  # A sliding window has kept only the last tokens.
+    buffer = torch.empty(len(sources), heads, capacity, size, dtype=matmul_dtype(states), device=states.device)
+    buffer[:, :, : start - kept] = 0
+    buffer[:, :, start - kept : start] = states.to(buffer.dtype)[sources]
+    return buffer

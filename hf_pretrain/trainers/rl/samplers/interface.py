@@ -1,0 +1,57 @@
+"""What a trainer asks of an engine that generates for it, and the correction for that engine's probabilities."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor, nn
+
+from hf_pretrain.ops.devices import host_copy, upload
+from hf_pretrain.trainers.rl.distribution import Distribution
+
+_LARGEST_WEIGHT = 3.0
+
+
+class Request(NamedTuple):
+    """A prompt to complete once."""
+
+    ids: list[int]
+    seed: int | tuple[int, ...]
+    """Entropy for `numpy.random.default_rng`. It is this completion's own, whatever the batch or the process."""
+
+
+class Completion(NamedTuple):
+    """The tokens that follow a prompt, including the end token if one was sampled."""
+
+    ids: list[int]
+    logprobs: list[float]
+    """One for each token: at the sampling temperature, and before `top_k` and `top_p` cut the distribution."""
+
+
+@runtime_checkable
+class Sampler(Protocol):
+    """An engine that completes prompts. Each process has its own, and calls it with autocast on and gradients off."""
+
+    def load_weights(self, model: nn.Module) -> None:
+        """Take the policy's current weights. This is called before each `sample`, on all processes together."""
+
+    def sample(self, requests: Sequence[Request], distribution: Distribution) -> list[Completion]:
+        """Return a completion for each request, in order, of 1 to `distribution.max_new_tokens` tokens."""
+
+
+@torch.no_grad()
+def engine_weights(logprobs: Tensor, engine_logprobs: Tensor, lengths: Tensor) -> Tensor:
+    """Return each completion's importance weight: its probability under the policy over that under the engine.
+
+    A weight above 3 becomes 0, since one such completion could outweigh the rest of its batch.
+
+    Args:
+        logprobs: (tokens,), the policy's when it sampled, of all completions in turn. `engine_logprobs` likewise.
+        lengths: (completions,).
+    """
+    ends = upload(host_copy(lengths).cumsum(0) - 1, logprobs.device)
+    # In fp64, the running sum is as exact at the last completion as at the first.
+    running = (logprobs - engine_logprobs).cumsum(0, dtype=torch.float32 if logprobs.is_mps else torch.float64)[ends]
+    log_weights = running.diff(prepend=running.new_zeros(1)).to(logprobs.dtype)
+    return log_weights.exp().masked_fill(log_weights > math.log(_LARGEST_WEIGHT), 0)
