@@ -9,7 +9,12 @@ from transformers import RwkvConfig, RwkvForCausalLM
 import hf_pretrain.ops
 from benchmarks.__main__ import main
 from benchmarks.comparisons import NAMES, llama, rwkv, rwkv7
+from benchmarks.harness import race
+from benchmarks.harness.matmuls import LIMIT
 from benchmarks.harness.results import Results
+from benchmarks.harness.settings import Settings
+from benchmarks.harness.training import OURS
+from benchmarks.harness.turns import Measurement
 
 
 def test_a_run_rewrites_its_own_table_and_outlives_a_failure(tmp_path, monkeypatch, capsys):
@@ -20,6 +25,8 @@ def test_a_run_rewrites_its_own_table_and_outlives_a_failure(tmp_path, monkeypat
         return right(time_decay + 0.01 * (backend == "cpu"), *others, backend=backend, **flags)
 
     monkeypatch.setattr(hf_pretrain.ops, "wkv", wrong)
+    monkeypatch.setattr(rwkv, "plain_and_compiled", dict)
+    monkeypatch.setattr(race, "onednn_is_used", lambda settings: False)
     monkeypatch.setenv("HF_PRETRAIN_SHARED", str(tmp_path / "absent"))
     assert all(map(Results(tmp_path).has_place_for, NAMES))
     page = tmp_path / "performance.md"
@@ -43,6 +50,32 @@ def test_a_run_rewrites_its_own_table_and_outlives_a_failure(tmp_path, monkeypat
     chart.unlink()
     assert main(["--redraw", "--output", str(tmp_path)]) == 0
     assert chart.read_bytes() == drawn
+
+
+def test_the_peer_is_the_fastest_stock_set_up_and_onednn_has_a_table_of_its_own(tmp_path, monkeypatch):
+    def take_turns(sides, settings, **_):
+        results = {}
+        for name, side in sides.items():
+            results[name] = Measurement(added_bytes=2**20, notes={"operations": 1e9})
+            with torch.backends.mkldnn.flags(enabled=True, allow_tf32=None):
+                side(results[name])
+        return results
+
+    def taking(seconds, with_onednn=None):
+        return lambda laps: laps.seconds.append(
+            with_onednn if with_onednn and torch.backends.mkldnn.enabled else seconds
+        )
+
+    monkeypatch.setattr(race, "take_turns", take_turns)
+    monkeypatch.setattr(race, "onednn_is_used", lambda settings: True)
+    sides = {OURS: taking(4, 2), "plain": taking(9), "compiled": taking(6), "third": taking(7), LIMIT: taking(3.2, 1)}
+
+    _, peer, (table, slower, _, onednn) = race.race(
+        sides, ["plain", "compiled", "third"], Settings(tmp_path), seconds=0
+    )
+
+    assert peer == "compiled" and "plain, 9.00 s" in slower and "plain" not in table
+    assert [re.findall(r"\*\*([\d.]+)", each) for each in (table, onednn)] == [["1.5", "1.25"], ["3.0", "2.00"]]
 
 
 def counted_operations(model, shape):

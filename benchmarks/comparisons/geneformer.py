@@ -7,15 +7,16 @@ import numpy as np
 from datasets import Dataset, load_from_disk
 from transformers import BertConfig, BertForMaskedLM, DataCollatorForLanguageModeling, Trainer, TrainingArguments
 
+from benchmarks.harness import chunked_loss
 from benchmarks.harness.matmuls import LIMIT, Matmul, attention, multiply_alone, trained
-from benchmarks.harness.report import Headline, Report, against_peers
+from benchmarks.harness.race import race
+from benchmarks.harness.report import Headline, Report
 from benchmarks.harness.settings import Settings, real_data
-from benchmarks.harness.training import OURS, STOCK, Training
-from benchmarks.harness.turns import Side, take_turns
+from benchmarks.harness.training import OURS, STOCK, Training, plain_and_compiled
+from benchmarks.harness.turns import Side
 
 VOCAB, BATCH, HEADS, MASKED = 25_426, 4, 4, 0.15
 CELLS = "cells/pbmc_facs_2048.dataset"
-OURS_COLLATED = f"{OURS} with the stock collator"
 
 
 class Sizes(NamedTuple):
@@ -38,8 +39,7 @@ def choose_cells(genes: int) -> list[list[int]]:
     return [(rng.permutation(VOCAB - 2)[: genes - 5 * row] + 2).tolist() for row in range(BATCH)]
 
 
-def build(sizes: Sizes, collator: Any, dictionary: dict[str, int] | None, keywords: dict[str, Any]) -> Trainer:
-    """With a dictionary, ours."""
+def bert(sizes: Sizes) -> BertForMaskedLM:
     config = BertConfig(
         vocab_size=VOCAB,
         hidden_size=sizes.width,
@@ -51,17 +51,28 @@ def build(sizes: Sizes, collator: Any, dictionary: dict[str, int] | None, keywor
         hidden_dropout_prob=0.02,
         attention_probs_dropout_prob=0.02,
     )
-    common = {
-        "model": BertForMaskedLM(config),
-        "args": TrainingArguments(per_device_train_batch_size=BATCH, **keywords),
-        "data_collator": collator,
-        "train_dataset": Dataset.from_dict({"input_ids": choose_cells(sizes.genes)}),
-    }
-    if dictionary is None:
-        return Trainer(**common)
+    return BertForMaskedLM(config)
+
+
+def cells(sizes: Sizes) -> Dataset:
+    return Dataset.from_dict({"input_ids": choose_cells(sizes.genes)})
+
+
+def dictionary() -> dict[str, int]:
+    tokens = ["<pad>", "<mask>", *(f"gene{number}" for number in range(VOCAB - 2))]
+    return {token: token_id for token_id, token in enumerate(tokens)}
+
+
+def ours(sizes: Sizes, keywords: dict[str, Any]) -> Trainer:
     from hf_pretrain import GeneformerTrainer
 
-    return GeneformerTrainer(**common, token_dictionary=dictionary)
+    args = TrainingArguments(per_device_train_batch_size=BATCH, **keywords)
+    return GeneformerTrainer(bert(sizes), args, train_dataset=cells(sizes), token_dictionary=dictionary())
+
+
+def stock(sizes: Sizes, collator: Any, chunked: bool, keywords: dict[str, Any]) -> Trainer:
+    model = chunked_loss.MaskedLM(bert(sizes)) if chunked else bert(sizes)
+    return Trainer(model, TrainingArguments(per_device_train_batch_size=BATCH, **keywords), collator, cells(sizes))
 
 
 def matmuls(sizes: Sizes) -> list[Matmul]:
@@ -77,24 +88,30 @@ def matmuls(sizes: Sizes) -> list[Matmul]:
     return trained([*forward, Matmul(masked, width, VOCAB)])
 
 
-def sides(settings: Settings) -> dict[str, Side]:
+def setups(settings: Settings) -> dict[str, Training]:
     from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 
-    sizes, tokens = Sizes.of(settings), ["<pad>", "<mask>", *(f"gene{number}" for number in range(VOCAB - 2))]
-    dictionary = {token: token_id for token_id, token in enumerate(tokens)}
-    collator = DataCollatorForLanguageModeling(GeneVocabulary.load(dictionary).tokenizer(), mlm_probability=MASKED)
-    return {
-        OURS: Training(partial(build, sizes, None, dictionary), settings),
-        OURS_COLLATED: Training(partial(build, sizes, collator, dictionary), settings),
-        STOCK: Training(partial(build, sizes, collator, None), settings),
-        LIMIT: partial(multiply_alone, matmuls(sizes), settings),
-    }
+    collator = DataCollatorForLanguageModeling(GeneVocabulary.load(dictionary()).tokenizer(), mlm_probability=MASKED)
+    build = partial(stock, Sizes.of(settings), collator)
+    plain = {STOCK: Training(partial(build, False), settings)}
+    if chunked_loss.IS_AVAILABLE:
+        plain[f"{STOCK}, chunked loss"] = Training(partial(build, True), settings)
+    return plain_and_compiled(plain)
+
+
+def sides(settings: Settings) -> dict[str, Side]:
+    sizes = Sizes.of(settings)
+    limit = partial(multiply_alone, matmuls(sizes), settings)
+    return {OURS: Training(partial(ours, sizes), settings), **setups(settings), LIMIT: limit}
 
 
 def compare(settings: Settings) -> Report:
-    results, sizes = take_turns(sides(settings), settings, seconds=70), Sizes.of(settings)
-    model, cells = f"{sizes.layers} layers of width {sizes.width}", f"cells of about {sizes.genes:,} genes"
-    data = f"real blood {cells} (Zheng et al. 2017)" if real_data(CELLS) else f"random {cells} (stand-ins)"
-    headline = Headline("Geneformer", f"{model}, {BATCH} {cells}, {settings.precision}", [OURS, STOCK])
+    (results, peer, tables), sizes = (
+        race(sides(settings), [*setups(settings)], settings, seconds=70),
+        Sizes.of(settings),
+    )
+    model, batch = f"{sizes.layers} layers of width {sizes.width}", f"cells of about {sizes.genes:,} genes"
+    data = f"real blood {batch} (Zheng et al. 2017)" if real_data(CELLS) else f"random {batch} (stand-ins)"
+    headline = Headline("Geneformer", f"{model}, {BATCH} {batch}, {settings.precision}", [OURS, peer])
     about = f"{model} in {settings.precision}, on {BATCH} {data}."
-    return Report([about, against_peers(results)], results, headline, ["numba"])
+    return Report([about, *tables], results, headline, ["numba"])

@@ -19,11 +19,13 @@ from transformers import (
     TrainingArguments,
 )
 
+from benchmarks.harness import chunked_loss
 from benchmarks.harness.matmuls import LIMIT, Matmul, attention, multiply_alone, trained
-from benchmarks.harness.report import Headline, Report, against_peers
+from benchmarks.harness.race import race
+from benchmarks.harness.report import Headline, Report
 from benchmarks.harness.settings import Settings, install_peer, real_data
-from benchmarks.harness.training import OURS, STOCK, Training
-from benchmarks.harness.turns import Side, take_turns
+from benchmarks.harness.training import OURS, STOCK, Training, plain_and_compiled
+from benchmarks.harness.turns import Side
 
 TRL_VERSION = "1.20.0"
 TRL, HEADS = "TRL 1.20", 4
@@ -69,9 +71,9 @@ def ours(sizes: Sizes, keywords: dict[str, Any]) -> Trainer:
     return CausalLMTrainer(model=model, args=args, train_dataset=documents(sizes), max_length=sizes.row)
 
 
-def stock(sizes: Sizes, keywords: dict[str, Any], liger: bool = False) -> Trainer:
+def stock(sizes: Sizes, keywords: dict[str, Any], liger: bool = False, chunked: bool = False) -> Trainer:
     return Trainer(
-        model=llama(sizes),
+        model=chunked_loss.CausalLM(llama(sizes)) if chunked else llama(sizes),
         args=TrainingArguments(per_device_train_batch_size=len(sizes.lengths), use_liger_kernel=liger, **keywords),
         data_collator=DataCollatorWithFlattening(),
         train_dataset=documents(sizes),
@@ -113,28 +115,39 @@ def has_liger(settings: Settings) -> bool:
     return settings.device == "cuda" and importlib.util.find_spec("liger_kernel") is not None
 
 
+def setups(settings: Settings) -> dict[str, Training]:
+    sizes = Sizes.of(settings)
+    plain = {STOCK: Training(partial(stock, sizes), settings)}
+    if chunked_loss.IS_AVAILABLE:
+        plain[f"{STOCK}, chunked loss"] = Training(partial(stock, sizes, chunked=True), settings)
+    others = {TRL: Training(partial(trl, sizes), settings)}
+    if has_liger(settings):
+        others[f"{STOCK}, Liger"] = Training(partial(stock, sizes, liger=True), settings)
+    return plain_and_compiled(plain) | others
+
+
 def sides(settings: Settings) -> dict[str, Side]:
     sizes = Sizes.of(settings)
-    builders: dict[str, Any] = {OURS: ours, STOCK: stock, TRL: trl}
-    if has_liger(settings):
-        builders[f"{STOCK} with Liger's kernels"] = partial(stock, liger=True)
-    trainers = {name: Training(partial(build, sizes), settings) for name, build in builders.items()}
-    return {**trainers, LIMIT: partial(multiply_alone, matmuls(sizes), settings)}
+    limit = partial(multiply_alone, matmuls(sizes), settings)
+    return {OURS: Training(partial(ours, sizes), settings), **setups(settings), LIMIT: limit}
 
 
 def compare(settings: Settings) -> Report:
-    results, sizes = take_turns(sides(settings), settings, seconds=180), Sizes.of(settings)
+    (results, peer, tables), sizes = (
+        race(sides(settings), [*setups(settings)], settings, seconds=90),
+        Sizes.of(settings),
+    )
     model = f"{sizes.layers} layers of width {sizes.width}"
     data = "WikiText-2" if real_data(TEXT) and real_data(TOKENIZER) else "random tokens (stand-ins for text)"
     about = (
         f"{model} in {settings.precision}, with a vocabulary of {sizes.vocab:,}, on a row of {sizes.row:,} tokens in "
         f"{len(sizes.lengths)} documents of {data}."
     )
-    losses = ", ".join(f"{side.notes['loss']:.4f}" for name, side in results.items() if name != LIMIT)
+    losses = "{:.4f} and {:.4f}".format(*(results[name].notes["loss"] for name in (OURS, peer)))
     detail = f"{model}, a row of {sizes.row:,}, {settings.precision}"
     return Report(
-        [about, against_peers(results), f"The last losses logged, in the table's order: {losses}."],
+        [about, *tables, f"The last losses of hf_pretrain and its peer are {losses}."],
         results,
-        Headline("Packed Llama", detail, [OURS, STOCK, TRL]),
+        Headline("Packed Llama", detail, [OURS, peer]),
         ["liger-kernel"] if has_liger(settings) else [],
     )

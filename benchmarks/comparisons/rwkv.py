@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers import RwkvConfig, RwkvForCausalLM, Trainer, TrainingArguments
+from transformers.models.rwkv import modeling_rwkv
 
 from benchmarks.harness.matmuls import LIMIT, Matmul, multiply_alone, trained
-from benchmarks.harness.report import Headline, Report, against_peers
+from benchmarks.harness.race import race
+from benchmarks.harness.report import Headline, Report
 from benchmarks.harness.settings import Settings, real_data
-from benchmarks.harness.training import OURS, STOCK, Training
-from benchmarks.harness.turns import Side, take_turns
+from benchmarks.harness.training import OURS, STOCK, Training, plain_and_compiled
+from benchmarks.harness.turns import Side
 
 VOCAB, BATCH = 205, 2
 TEXT = "text/tinyshakespeare.txt"
@@ -41,6 +43,8 @@ def build(ours: bool, sizes: Sizes, keywords: dict[str, Any]) -> Trainer:
     config: dict[str, Any] = {"hidden_size": sizes.width, "num_hidden_layers": sizes.layers}
     config |= {"vocab_size": VOCAB, "context_length": sizes.length}
     if not ours:
+        # The compiler would unroll the recurrence's loop over a thousand tokens, in every layer.
+        modeling_rwkv.rwkv_linear_attention = torch.compiler.disable(modeling_rwkv.rwkv_linear_attention)
         return Trainer(model=RwkvForCausalLM(RwkvConfig(**config)), args=args, train_dataset=dataset)
     from hf_pretrain import CausalLMTrainer, Rwkv4Config, Rwkv4ForCausalLM
 
@@ -54,11 +58,15 @@ def matmuls(sizes: Sizes) -> list[Matmul]:
     return trained([Matmul(tokens, width, width, 5 * layers), *feed_forward, Matmul(tokens, width, VOCAB)])
 
 
+def setups(settings: Settings) -> dict[str, Training]:
+    return plain_and_compiled({STOCK: Training(partial(build, False, Sizes.of(settings)), settings)})
+
+
 def sides(settings: Settings) -> dict[str, Side]:
     sizes = Sizes.of(settings)
     return {
         OURS: Training(partial(build, True, sizes), settings),
-        STOCK: Training(partial(build, False, sizes), settings),
+        **setups(settings),
         LIMIT: partial(multiply_alone, matmuls(sizes), settings),
     }
 
@@ -70,7 +78,10 @@ def describe(settings: Settings) -> str:
 
 
 def compare(settings: Settings) -> Report:
-    results, sizes = take_turns(sides(settings), settings, seconds=100), Sizes.of(settings)
+    (results, peer, tables), sizes = (
+        race(sides(settings), [*setups(settings)], settings, seconds=90),
+        Sizes.of(settings),
+    )
     about = f"{describe(settings)}, in {BATCH} rows of {sizes.length:,}."
     detail = f"{sizes.layers} layers of width {sizes.width}, {BATCH} rows of {sizes.length:,}, {settings.precision}"
-    return Report([about, against_peers(results)], results, Headline("RWKV-4", detail, [OURS, STOCK]), ["numba"])
+    return Report([about, *tables], results, Headline("RWKV-4", detail, [OURS, peer]), ["numba"])

@@ -7,10 +7,11 @@ from transformers import Trainer, TrainingArguments
 
 from benchmarks.comparisons.rwkv import BATCH, VOCAB, Sizes, describe, rows_of_text
 from benchmarks.harness.matmuls import LIMIT, Matmul, multiply_alone, trained
-from benchmarks.harness.report import Report, against_peers
+from benchmarks.harness.race import race
+from benchmarks.harness.report import Report
 from benchmarks.harness.settings import Settings
-from benchmarks.harness.training import OURS, Training
-from benchmarks.harness.turns import Side, take_turns
+from benchmarks.harness.training import OURS, Training, plain_and_compiled
+from benchmarks.harness.turns import Side
 
 PLAIN = "the original's layers, chunked"
 RANKS = {"decay_low_rank_dim": 64, "a_low_rank_dim": 64, "v_low_rank_dim": 32, "gate_low_rank_dim": 128}
@@ -44,16 +45,20 @@ def matmuls(sizes: Sizes) -> list[Matmul]:
     return trained([Matmul(tokens, width, width, 4 * layers), *inward, *outward, Matmul(tokens, width, VOCAB)])
 
 
+def setups(settings: Settings) -> dict[str, Training]:
+    return plain_and_compiled({PLAIN: Training(partial(build, False, Sizes.of(settings)), settings)})
+
+
 def sides(settings: Settings) -> dict[str, Side]:
     sizes = Sizes.of(settings)
     return {
         OURS: Training(partial(build, True, sizes), settings),
-        PLAIN: Training(partial(build, False, sizes), settings),
+        **setups(settings),
         LIMIT: partial(multiply_alone, matmuls(sizes), settings),
     }
 
 
 def compare(settings: Settings) -> Report:
-    results = take_turns(sides(settings), settings, seconds=100)
+    results, _, tables = race(sides(settings), [*setups(settings)], settings, seconds=70)
     about = f"{describe(settings)}, in {BATCH} rows of {Sizes.of(settings).length:,}."
-    return Report([about, against_peers(results)], results, None, ["numba"])
+    return Report([about, *tables], results, None, ["numba"])

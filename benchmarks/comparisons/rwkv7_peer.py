@@ -11,6 +11,8 @@ from torch.nn import functional as F
 
 from hf_pretrain.models.plain_wkv7 import chunked_wkv7
 
+_recurrence = torch.compiler.disable(chunked_wkv7)  # The compiler would unroll its loop, in every layer.
+
 
 def weight(*shape: int) -> nn.Parameter:
     return nn.Parameter(0.02 * torch.randn(shape))
@@ -47,7 +49,7 @@ class TimeMix(nn.Module):
         vectors = r, log_decay, k * (1 + (a - 1) * self.k_a), v, a, k * self.k_k
         r, log_decay, k, v, a, removal = (each.unflatten(-1, self.r_k.shape) for each in vectors)
         removal = F.normalize(removal, dim=-1)
-        y, _ = chunked_wkv7(r, log_decay, k, v, -removal, removal * a)
+        y, _ = _recurrence(r, log_decay, k, v, -removal, removal * a)
         own = (r * k * self.r_k).sum(-1, keepdim=True) * v
         return self.output((self.ln_x(y.view(-1, x.shape[-1])).view_as(x) + own.view_as(x)) * gate), first
 

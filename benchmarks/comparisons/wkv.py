@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.harness.memory import keep_freed_memory
 from benchmarks.harness.report import Report, mebibytes, spread
 from benchmarks.harness.settings import Settings
 from benchmarks.harness.turns import Clock, Measurement, take_turns
@@ -25,7 +24,6 @@ Shape = tuple[int, ...]
 SHAPES = {"cpu": (4, 1024, 512), "cuda": (12, 1024, 512)}
 AWKWARD_SHAPES = [(1, 1, 1), (3, 203, 77)]
 LOOP, COPY = "a PyTorch loop over `unbind`", "copying the same traffic"
-COLD = "the kernel, on fresh pages"
 SECONDS_PER_LAP = 0.1
 
 
@@ -100,10 +98,8 @@ def check_options(backend: str, device: str) -> None:
             check(backend, function, exact, random_inputs(shape, dtype, device))
 
 
-def calls(function: Implementation | None, shape: Shape, settings: Settings, clock: Clock, warm: bool = True) -> None:
+def calls(function: Implementation | None, shape: Shape, settings: Settings, clock: Clock) -> None:
     """A side whose lap is the mean of many calls. Without a function, it copies."""
-    if warm:
-        keep_freed_memory()
     inputs = random_inputs(shape, settings.dtype, settings.device)
     grad_output = torch.randn_like(inputs[3])
     call: Callable[[], object]
@@ -140,8 +136,6 @@ def compare_on_device(settings: Settings) -> tuple[list[str], dict[str, Measurem
     if settings.device == "cuda" and importlib.util.find_spec("fla"):
         functions["flash-linear-attention"] = fla
     sides = {name: partial(calls, function, shape, settings) for name, function in (functions | {COPY: None}).items()}
-    if settings.device == "cpu":
-        sides[COLD] = partial(calls, kernel, shape, settings, warm=False)
     results = take_turns(sides, settings, seconds=20)
 
     first, rows = next(iter(results.values())), []
@@ -149,8 +143,6 @@ def compare_on_device(settings: Settings) -> tuple[list[str], dict[str, Measurem
         verdict = "" if side is first else f"**{side.median / first.median:.1f}x** the speed"
         if name == COPY:
             verdict = f"**{first.median / side.median:.1f}** times this limit"
-        if name == COLD:
-            verdict = f"{results[LOOP].median / side.median:.1f}x the loop's speed"
         rows.append([name, spread(side), mebibytes(side.peak_bytes), mebibytes(side.added_bytes), verdict])
     about = "Batch {}, length {:,} and width {}".format(*shape) + (
         f" on {settings.device} in {settings.precision}, on random inputs. "

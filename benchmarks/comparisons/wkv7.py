@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from benchmarks.comparisons.wkv import Implementation, Shape, check, forward_and_backward, repeat_in_laps
-from benchmarks.harness.memory import keep_freed_memory
 from benchmarks.harness.report import Report, mebibytes, spread
 from benchmarks.harness.settings import Settings
 from benchmarks.harness.turns import Clock, take_turns
@@ -37,7 +36,6 @@ def random_inputs(shape: Shape, dtype: torch.dtype, device: str) -> list[Tensor]
 
 
 def calls(function: Implementation, shape: Shape, clock: Clock) -> None:
-    keep_freed_memory()
     small, inputs = (random_inputs(each, torch.float32, "cpu") for each in ((1, 2, *shape[2:]), shape))
     forward_and_backward(function, small, small[3])  # Loading a compiler is no part of the added memory.
     repeat_in_laps(partial(forward_and_backward, function, inputs, torch.randn_like(inputs[3])), clock)

@@ -13,11 +13,14 @@ def used_bytes(device: str = "cpu", peak: bool = False) -> int:
     return int(fields["VmHWM" if peak else "VmRSS"].split()[0]) * 1024
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from handing freed blocks of up to 32 MiB back to the system, which must then map them in again."""
-    trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
-    mallopt(trim_threshold, 2**30)
-    mallopt(mmap_threshold, 2**25)
+def reuse_freed_memory() -> None:
+    """Stop glibc from handing freed blocks back to the system, as a GPU's allocator keeps them.
+
+    Mapping them in again is slow on a virtual machine, and would count against whichever side allocates the most.
+    """
+    trim_threshold, mmap_max, mallopt = -1, -4, ctypes.CDLL(None).mallopt
+    mallopt(trim_threshold, -1)
+    mallopt(mmap_max, 0)
 
 
 def forget_peak(device: str = "cpu") -> None:

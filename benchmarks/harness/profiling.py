@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from benchmarks.harness.memory import reuse_freed_memory
 from benchmarks.harness.turns import Clock, Side
 from benchmarks.timing import markdown_table
 
@@ -60,14 +61,14 @@ class _ProfilingClock(Clock):
         self.profiler = profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device == "cuda")])
 
     def start(self, warm: bool = False) -> None:
-        pass
+        reuse_freed_memory()
 
     def lap(self, seconds: float | None = None) -> None:
         self._laps += 1
-        if self._laps == 1:
+        if self._laps == 2:
             self.profiler.start()
             self._started = time.perf_counter()
-        else:
+        elif self._laps == 3:
             self.seconds = self.now() - self._started
             self.profiler.stop()
             raise _ProfiledError

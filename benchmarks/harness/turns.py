@@ -15,10 +15,12 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness.memory import forget_peak, used_bytes
+from benchmarks.harness.memory import forget_peak, reuse_freed_memory, used_bytes
 from benchmarks.harness.settings import Settings
 
 FEWEST_LAPS, MOST_LAPS = 3, 9
+# On a CPU, two laps give a side's memory, since the blocks that it keeps for reuse afterwards would inflate that.
+WARM_UP_LAPS = {"cpu": 3, "cuda": 1}
 # Forking from a process that has imported these saves each side several seconds. CUDA does not survive a fork.
 _PRELOADED = ["torch", "datasets", "transformers.trainer", "deepspeed"]
 
@@ -47,22 +49,30 @@ class Clock:
         self.notes = self._measurement.notes
 
     def start(self, warm: bool = False) -> None:
-        """The first lap warms up and is not timed, unless the side is `warm` already."""
-        self._warm, self._bytes_before = warm, used_bytes(self._device)
+        """The first laps warm up and are not timed, unless the side is `warm` already."""
+        self._warm_ups_left = 0 if warm else WARM_UP_LAPS[self._device]
+        self._bytes_before, self._measures_memory = used_bytes(self._device), True
         forget_peak(self._device)
         if warm:
+            reuse_freed_memory()
             self._hand_over(self._measurement)
         self._started = self.now()
 
     def lap(self, seconds: float | None = None) -> None:
         """End a lap and wait for the next turn. `seconds` replaces the time since the last one."""
         measurement = self._measurement
-        if self._warm:
+        if self._warm_ups_left:
+            self._warm_ups_left -= 1
+        else:
             measurement.seconds.append(self.now() - self._started if seconds is None else seconds)
-        self._warm = True
-        measurement.peak_bytes = max(measurement.peak_bytes, used_bytes(self._device, peak=True))
-        measurement.added_bytes = measurement.peak_bytes - self._bytes_before
-        self._hand_over(self._measurement)
+        if self._measures_memory:
+            measurement.peak_bytes = max(measurement.peak_bytes, used_bytes(self._device, peak=True))
+            measurement.added_bytes = measurement.peak_bytes - self._bytes_before
+        if self._warm_ups_left == 1:
+            self._measures_memory = False
+            reuse_freed_memory()
+        if not self._warm_ups_left:
+            self._hand_over(self._measurement)
         self._started = self.now()
 
     def now(self) -> float:
