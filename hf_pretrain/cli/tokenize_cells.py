@@ -9,7 +9,7 @@ from hf_pretrain.files.count_options import CountOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("inputs", metavar="INPUT", nargs="+", help=".h5ad, .loom, .h5 or .mtx files, folders or globs.")
+    parser.add_argument("inputs", metavar="INPUT", nargs="+", help=".h5ad, .zarr, .loom, .h5 or .mtx; folders; globs.")
     parser.add_argument("--output", metavar="DIR", type=Path, required=True, help="Dataset folder to write.")
     parser.add_argument("--overwrite", action="store_true", help="Replace a dataset that is already in --output.")
     parser.add_argument(

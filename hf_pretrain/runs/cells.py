@@ -13,7 +13,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from hf_pretrain.cells.models import load_cell_model, read_cell_config, read_cell_vocabulary
 from hf_pretrain.data.cells import tokenized
-from hf_pretrain.data.cells.inputs import find_count_files
+from hf_pretrain.data.cells.inputs import find_count_files, stored_files
 from hf_pretrain.data.cells.matrix_market import COMPANION
 from hf_pretrain.data.cells.splits import label_cells, split_cells
 from hf_pretrain.data.cells.tokenized import TokenizedCells, open_tokenized, tokenized_folder
@@ -195,7 +195,7 @@ def _tokenize_into_cache(
     folders = dict.fromkeys(path.parent for path in paths if ".mtx" in path.name.lower())
     lists = sorted(file for folder in folders for file in folder.iterdir() if COMPANION.fullmatch(file.name))
     tables = [Path(name).expanduser() for name in (options.gene_names, options.gene_aliases) if name]
-    stamps = cache.file_stamps([*paths, *lists, *filter(Path.is_file, tables)])
+    stamps = cache.file_stamps([*stored_files(paths), *lists, *filter(Path.is_file, tables)])
     genes = vocabulary and (vocabulary.digest, vocabulary.medians)
     entry, summary = cache.cached(["cells", stamps, settings, genes], tokenize)
     notify_once(summary["report"])

@@ -6,6 +6,7 @@ A matrix that is not stored cell by cell is regrouped on disk, at 16 bytes for e
 import contextlib
 import errno
 import tempfile
+import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -101,7 +102,7 @@ def reading(path: Path) -> Iterator[None]:
     """Turn what the libraries raise on a damaged file into an `InputError` that names `path`."""
     try:
         yield
-    except (OSError, LookupError, ValueError, TypeError, RuntimeError) as error:
+    except (OSError, LookupError, ValueError, TypeError, RuntimeError, EOFError, zlib.error) as error:
         if isinstance(error, InputError) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             raise
         if isinstance(error, BlockingIOError):
@@ -143,7 +144,7 @@ def as_entries(cells: np.ndarray, genes: np.ndarray, counts: np.ndarray, shape: 
 
 @dataclass(frozen=True)
 class CompressedMatrix:
-    """A CSR or CSC matrix, stored as an HDF5 group with the arrays `data`, `indices` and `indptr`."""
+    """A CSR or CSC matrix, stored as an HDF5 or Zarr group with the arrays `data`, `indices` and `indptr`."""
 
     arrays: Any
     shape: tuple[int, int]
@@ -187,7 +188,7 @@ class CompressedMatrix:
 
 @dataclass(frozen=True)
 class DenseMatrix:
-    """A two-dimensional HDF5 dataset. It is read in complete chunks, so that none is decompressed twice."""
+    """A two-dimensional HDF5 or Zarr array. It is read in complete chunks, so that none is decompressed twice."""
 
     values: Any
     cells_first: bool

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from hf_pretrain.data.cells import count_file
 from hf_pretrain.data.cells.count_file import MAIN_LAYER, Column, CompressedMatrix, CountFile, DenseMatrix, Layer
-from hf_pretrain.errors import InputError
+from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.limits import MOST_GENES
 
 _LOOM_CELL_NAMES = ("CellID", "obs_names", "cell_name", "cell_id", "barcode", "Barcode", "index")
@@ -36,18 +36,23 @@ def open_hdf5(path: Path, layer: str | None, fractional_counts: bool) -> Iterato
         raise InputError(f"{path}: reading it needs h5py. Run `pip install 'hf_pretrain[cells]'`.") from None
     with contextlib.ExitStack() as stack:
         with count_file.reading(path):
-            file = stack.enter_context(h5py.File(path, "r"))
-            if "obs" in file and "var" in file:
-                layers, names, attributes = _read_h5ad(file)
-            elif "row_attrs" in file:
-                layers, names, attributes = _read_loom(file)
-            else:
-                layers, names, attributes = _read_10x(file, path, layer)
-            matrix, gene_labels = count_file.choose_layer(path, layers, layer, fractional_counts)
-            if {len(labels) for labels in gene_labels.values()} != {matrix.shape[1]}:
-                raise InputError(f"{path}: does not name each of its {matrix.shape[1]:,} genes. Export it again.")
-            _check_cells(path, matrix.shape[0], names, attributes)
-        yield CountFile(path, matrix, gene_labels, names, attributes)
+            file = count_file_in(stack.enter_context(h5py.File(path, "r")), path, layer, fractional_counts)
+        yield file
+
+
+def count_file_in(root: Any, path: Path, layer: str | None, fractional_counts: bool) -> CountFile:
+    """Find the counts, the genes and the cells under the root group of an open file, and check that they fit."""
+    if "obs" in root and "var" in root:
+        layers, names, attributes = _read_h5ad(root)
+    elif "row_attrs" in root:
+        layers, names, attributes = _read_loom(root)
+    else:
+        layers, names, attributes = _read_10x(root, path, layer)
+    matrix, gene_labels = count_file.choose_layer(path, layers, layer, fractional_counts)
+    if {len(labels) for labels in gene_labels.values()} != {matrix.shape[1]}:
+        raise InputError(f"{path}: does not name each of its {matrix.shape[1]:,} genes. Export it again.")
+    _check_cells(path, matrix.shape[0], names, attributes)
+    return CountFile(path, matrix, gene_labels, names, attributes)
 
 
 def _check_cells(path: Path, cells: int, names: Column, attributes: Mapping[str, Column]) -> None:
@@ -92,7 +97,8 @@ def _data_frame(node: Any) -> dict[str, "_Stored"]:
         stored = node[name]
         if not _is_group(stored):  # In anndata 0.7 an attribute points to the categories.
             categories = stored.attrs.get("categories")
-            columns[name] = _Stored(stored, None if categories is None else node.file[categories])
+            owner = node if isinstance(categories, str | None) else node.file  # Zarr has paths for references.
+            columns[name] = _Stored(stored, None if categories is None else owner[categories])
         elif "codes" in stored:
             columns[name] = _Stored(stored["codes"], stored["categories"])
         elif "mask" in stored:
@@ -126,9 +132,23 @@ def _read_10x(file: Any, path: Path, genome: str | None) -> _Contents:
     group = groups.get(name, next(iter(groups.values())))
     table = group.get("features", group)
     genes = {key: _Stored(table[key]) for key in ("id", "name", "feature_type", "genes", "gene_names") if key in table}
+    labels = _genes_of_probes(table, path) if "gene_id" in table else _labels(genes)
     gene_count, cell_count = map(int, group["shape"][:])
     matrix = CompressedMatrix(group, (cell_count, gene_count), by_cell=True)
-    return {name: Layer(matrix, _labels(genes))}, _Stored(group["barcodes"]), {}
+    return {name: Layer(matrix, labels)}, _Stored(group["barcodes"]), {}
+
+
+def _genes_of_probes(table: Any, path: Path) -> dict[str, list[str]]:
+    """Label each row of a probe matrix with its gene. Like any columns of one gene, they are then added up."""
+    keys = {"id": "gene_id", "name": "gene_name", "feature_type": "feature_type"}
+    labels = _labels({name: _Stored(table[key]) for name, key in keys.items() if key in table})
+    retired = [gene.startswith("DEPRECATED") for gene in labels["id"]]
+    left_out = f", but for {sum(retired):,} that are deprecated" if any(retired) else ""
+    notify_once(f"{path} has a row for each probe. They are added up by gene{left_out}.")
+    return {
+        name: ["" if is_retired else label for label, is_retired in zip(column, retired, strict=True)]
+        for name, column in labels.items()
+    }
 
 
 @dataclass
