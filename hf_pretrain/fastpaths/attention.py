@@ -19,6 +19,7 @@ from hf_pretrain.fastpaths.internals import attention_name, registered_mask_func
 from hf_pretrain.fastpaths.patching import swapped
 from hf_pretrain.fastpaths.probe import PROBE_LENGTHS, FallbackNeeded, Probe, find_fallback_reason
 from hf_pretrain.ops import DocumentLayout, document_attention
+from hf_pretrain.ops.shared_prefix_attention import SharedPrefixLayout, shared_prefix_attention
 
 IMPLEMENTATION = "per_document"
 FLASH_WITH_DROPOUT = "flash_attention_2"
@@ -265,7 +266,8 @@ def _attention(
         raise RuntimeError("Inside a training step the model attends per document, so it needs `document_layout=`.")
     batch, _, time, _ = query.shape
     query, key, value = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
-    output = document_attention(
+    attend: Any = shared_prefix_attention if isinstance(document_layout, SharedPrefixLayout) else document_attention
+    output = attend(
         query, key, value, document_layout, scale=scaling, dropout=dropout, alibi_slopes=alibi_slopes, window=window
     )
     return output.unflatten(0, (batch, time)), None

@@ -65,16 +65,16 @@ def chunked_cross_entropy(
         logits = gradient = matmul_buffer[: len(chunk)]
         if bias is not None:
             logits.copy_(bias)
-        _matmul_into(logits, chunk, weight.T, matmul, accumulate=bias is not None)
+        matmul_into(logits, chunk, weight.T, matmul, accumulate=bias is not None)
         if logits_dtype != narrow:
             logits = logits_buffer[: len(chunk)].copy_(logits)
         if added is not None and added_ids is not None:
             logits.scatter_add_(1, added_ids[span], added[span].to(wide))
         step(logits, targets[span], options, gain, losses[span], gradient if any(wanted) else None)
         if grad_rows is not None:
-            _matmul_into(grad_rows[span], gradient, weight, matmul)
+            matmul_into(grad_rows[span], gradient, weight, matmul)
         if grad_weight is not None:
-            _matmul_into(grad_weight, gradient.T, chunk, matmul, accumulate=start > 0)
+            matmul_into(grad_weight, gradient.T, chunk, matmul, accumulate=start > 0)
         if grad_bias is not None and start == 0:
             torch.sum(gradient, 0, dtype=wide, out=grad_bias)
         elif grad_bias is not None:
@@ -129,7 +129,7 @@ def plain_losses_and_gradient(
         gradient.copy_(grad_logits)
 
 
-def _matmul_into(out: Tensor, left: Tensor, right: Tensor, matmul: Matmul, accumulate: bool = False) -> None:
+def matmul_into(out: Tensor, left: Tensor, right: Tensor, matmul: Matmul, accumulate: bool = False) -> None:
     """Write or add `left @ right` to `out`, which may be fp32 for 16-bit factors, with no temporary of its size."""
     widens = out.dtype != left.dtype
     if matmul is torch.mm and (not widens or _has_fp32_output(left)):

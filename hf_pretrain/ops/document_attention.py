@@ -49,9 +49,9 @@ class DocumentLayout:
         # Compiled code reads only the tensors below. Their shapes are fixed or dynamic, so no batch recompiles.
         lengths = torch.tensor(self.lengths)
         self._padded_lengths = F.pad(lengths, (0, sum(self.lengths) - len(self.lengths)))
-        self._offsets = Offsets(self.lengths, device)
+        self.kernel_offsets = Offsets(self.lengths, device)
         starts = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
-        self._positions = upload(torch.arange(len(starts)) - starts, device)
+        self.positions = upload(torch.arange(len(starts)) - starts, device)
         self._biases: dict[Any, tuple[Tensor | None, Tensor]] = {}
 
     @classmethod
@@ -63,9 +63,9 @@ class DocumentLayout:
     @property
     def offsets(self) -> Tensor:
         """(documents + 1,) int32: where each document starts, and where the last one ends."""
-        return self._offsets.bounds
+        return self.kernel_offsets.bounds
 
-    def _bias(self, slopes: Tensor | None, window: int | None, length: int, like: Tensor) -> Tensor:
+    def bias(self, slopes: Tensor | None, window: int | None, length: int, like: Tensor) -> Tensor:
         """Return the (1, heads or 1, length, length) bias, as a view of one that is cached for the longest document."""
         key = id(slopes), window, like.dtype
         if key not in self._biases:
@@ -136,7 +136,7 @@ def plain_document_attention(
     window: int | None = None,
 ) -> Tensor:
     """The reference, which scores every pair of tokens."""
-    key, value = _repeat_kv_heads(query, key, value)
+    key, value = repeat_kv_heads(query, key, value)
     document = torch.repeat_interleave(layout.offsets.diff())
     position = torch.arange(len(query), device=query.device)
     distance = position[:, None] - position
@@ -164,7 +164,7 @@ def varlen_obstacle(query: Tensor, value: Tensor, dropout: float, alibi_slopes: 
     return varlen_fallback_reason(query[..., :8])  # With a small head, only the device can be the reason.
 
 
-def _repeat_kv_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+def repeat_kv_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     """Repeat grouped key and value heads, so that there is one for each query head."""
     group = query.shape[1] // key.shape[1]
     return (key, value) if group == 1 else (key.repeat_interleave(group, 1), value.repeat_interleave(group, 1))
@@ -176,19 +176,19 @@ def _gpu_attention(
 ) -> Tensor:  # fmt: skip
     """Attend with the variable-length kernel if it applies, or else with SDPA on rows, or else by document length."""
     scale = query.shape[-1] ** -0.5 if scale is None else scale
-    positions = layout._positions.to(query.device)
+    positions = layout.positions.to(query.device)
     if slopes is not None:
         query, key = with_alibi_columns(query, key, positions, slopes / scale)
     reason = varlen_fallback_reason(query, value, dropout)
     is_plainly_causal = layout.whole_rows and slopes is None and window is None
     if reason is None and not is_plainly_causal:
-        offsets = layout._offsets
+        offsets = layout.kernel_offsets
         return varlen_attention(
             query, key, value, offsets, offsets, causal=True, scale=scale, dropout=dropout, window=window
         )
 
     if reason is not None:  # Only FlashAttention and cuDNN take grouped heads without storing every score.
-        key, value = _repeat_kv_heads(query, key, value)
+        key, value = repeat_kv_heads(query, key, value)
     if layout.row_length is None:
         _notify_while_tracing(
             f"Attention takes one call for each document length: the variable-length kernel {reason}."
@@ -270,7 +270,7 @@ def _batched_attention(
             if slopes is None and length <= (window or length):
                 output = F.scaled_dot_product_attention(q, k, v, is_causal=True, **options)
             else:
-                bias = layout._bias(slopes, window, length, q)
+                bias = layout.bias(slopes, window, length, q)
                 output = F.scaled_dot_product_attention(q.flip(2), k, v, bias, **options).flip(2)
             outputs.append(output.transpose(1, 2).flatten(0, 1))
     output = torch.cat(outputs)

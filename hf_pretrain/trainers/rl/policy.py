@@ -12,11 +12,15 @@ from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from hf_pretrain.distributed.shards import full_shape, has_sharded_layers, is_sharded
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.fastpaths.fused_loss import LogitTransform, check_fused_loss
 from hf_pretrain.fastpaths.internals import stop_rescaling
 from hf_pretrain.fastpaths.patching import faster_forward, run_inside, swapped
-from hf_pretrain.fastpaths.probe import Probe
+from hf_pretrain.fastpaths.probe import Probe, attempt
 from hf_pretrain.ops.devices import host_copy, matmul_dtype, true_positions
+from hf_pretrain.trainers.rl import output_layer
+from hf_pretrain.trainers.rl.adapter_reference import AdapterReference
 from hf_pretrain.trainers.rl.distribution import Distribution
+from hf_pretrain.trainers.rl.layouts import Call, PaddedRows, choose_layout
 from hf_pretrain.trainers.rl.precision import accurate_head
 from hf_pretrain.trainers.rl.reference import freeze_lower_layers, frozen_copy, trunk_can_be_replayed
 from hf_pretrain.trainers.rl.rollouts import RolloutBatch
@@ -33,7 +37,7 @@ class Policy:
         num_layers_unfrozen: Train only this many top layers, or the full model if it is -1.
         make_value_head: Given the hidden size, builds a module from hidden states (rows, hidden) to values (rows,).
         needs_reference: Whether there is a KL term. Without one, no reference is built.
-        adapter_is_new: Whether the model's adapter is untrained, so that switching it off gives the reference.
+        adapter_is_new: Whether the model's adapter was made for this run. One that was not is its own reference.
     """
 
     def __init__(
@@ -76,6 +80,10 @@ class Policy:
             notify_once(f"{self.name}'s layers share more than hidden states, so the frozen ones run in every pass.")
             self.trunk = None
         self.reference = frozen_copy(self.base, self.trunk) if needs_reference and not has_adapter else None
+        self.adapter_reference = AdapterReference(model, adapter_is_new) if needs_reference and has_adapter else None
+        self._layout = PaddedRows()  # As the two below, until `probe_passes` has run.
+        self._transform: LogitTransform | None = None
+        self._holds_logits_because: str | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -86,12 +94,20 @@ class Policy:
     def is_low_precision(self) -> bool:
         return self.dtype.itemsize < 4
 
-    def probe_passes(self, probe: Probe) -> None:
-        """Find out whether a prompt can run once for all of its responses. Call it under `probe.conditions()`."""
+    @property
+    def shares_prompts(self) -> bool:
+        """Whether the training and reference passes are sure to run each distinct prompt of a batch once."""
+        return self._layout.always_shares(self.base)
 
-    def training(self) -> contextlib.AbstractContextManager[None]:
-        """Set the model up for a block with both passes. The backward one runs checkpointed layers again."""
-        return contextlib.nullcontext()
+    def probe_passes(self, probe: Probe, prompts_repeat: bool | None = None) -> None:
+        """Turn on the faster passes that are exact for the model. Call it under `probe.conditions()`.
+
+        Args:
+            prompts_repeat: Whether each prompt has several responses. By default, if there is no critic.
+        """
+        self._layout = choose_layout(probe, self.value_head is None if prompts_repeat is None else prompts_repeat)
+        if self.vocab_size >= output_layer.LARGE_VOCABULARY and not self._copies_tokens:
+            self._transform, self._holds_logits_because = attempt(check_fused_loss, probe)
 
     def logprobs_and_values(
         self, wrapper: nn.Module, batch: RolloutBatch, distribution: Distribution
@@ -99,8 +115,7 @@ class Policy:
         """Return each response token's log-probability and value, both (tokens,). Without a critic, values are None."""
 
         def work() -> tuple[Tensor, Tensor | None]:
-            with _checkpointing_in_eval_mode(self.base):
-                logprobs, hidden = self._logprobs(self.model, self.base, batch, distribution)
+            logprobs, hidden = self._logprobs(self.model, self.base, batch, distribution)
             return logprobs, None if self.value_head is None else self.value_head(hidden)
 
         with self._sparse_tied_embeddings():  # Inside the pass, looking at a sharded weight would gather it.
@@ -110,10 +125,11 @@ class Policy:
         """Return the reference's log-probability for each response token, (tokens,)."""
 
         def work() -> Tensor:
-            if self.reference is not None:
-                return self._logprobs(self.reference, self.reference, batch, distribution)[0]
-            with self.model.disable_adapter():
-                return self._logprobs(self.model, self.base, batch, distribution)[0]
+            if self.adapter_reference is not None:
+                with self.adapter_reference.in_place_of(self.model, batch.input_ids.device):
+                    return self._logprobs(self.model, self.base, batch, distribution)[0]
+            assert self.reference is not None
+            return self._logprobs(self.reference, self.reference, batch, distribution)[0]
 
         return run_inside(wrapper, self.model, work)
 
@@ -122,12 +138,26 @@ class Policy:
     ) -> tuple[Tensor, Tensor]:
         """Return the response tokens' log-probabilities (tokens,) and last hidden states (tokens, hidden)."""
         model.eval()  # Dropout would make the ratio differ from 1 before anything is learned.
-        inputs = {"input_ids": batch.input_ids, "attention_mask": torch.ones_like(batch.input_ids), "use_cache": False}
-        with contextlib.ExitStack() as context:
-            context.enter_context(accurate_head(base))
-            if self.trunk and batch.trunk is not None:
-                context.enter_context(self.trunk.replaying(base, batch.trunk.clone()))
-            output, hidden = self._forward(model, base, inputs, batch.predicts)
+
+        def run(call: Call) -> tuple[Any, Tensor]:
+            with contextlib.ExitStack() as context:
+                context.enter_context(accurate_head(base))
+                context.enter_context(call.setting())
+                context.enter_context(_checkpointing_in_eval_mode(base, call.setting))
+                if self.trunk and call.trunk is not None:
+                    context.enter_context(self.trunk.replaying(base, call.trunk))
+                return self._forward(model, base, call.inputs, call.wanted)
+
+        call = self._layout.last_call(base, batch, lambda earlier: run(earlier)[0])
+        if len(batch.targets) * self.vocab_size > output_layer.MOST_LOGITS:
+            if self._transform is not None:
+                head = base.get_output_embeddings()
+                with output_layer.logprobs_for_logits(head, self._transform, batch, distribution) as logprobs:
+                    hidden = run(call)[1]
+                return logprobs[0], hidden
+            if self._holds_logits_because:
+                notify_once(f"All of a batch's logits are held at once: {self.name} {self._holds_logits_because}.")
+        output, hidden = run(call)
         return distribution.logprobs(output.logits.flatten(0, -2), batch.targets, batch.offsets), hidden
 
     def _forward(
@@ -136,7 +166,7 @@ class Policy:
         """Run the model with logits only where needed. Return its output, and the hidden states (rows, hidden) there.
 
         Args:
-            wanted: A mask (batch, length) of the positions that need logits. None means each row's last position.
+            wanted: A mask (batch, length) of the positions that need logits. None if no logits are needed.
         """
         seen: list[Tensor] = []
         # Indexing with a mask makes the host wait for a GPU, forward and backward. So there the hook uses indices.
@@ -144,9 +174,7 @@ class Policy:
 
         def select(head: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             hidden = arguments[0]
-            if not model_selects and wanted is None:
-                hidden = hidden[:, -1:]
-            elif not model_selects and wanted is not None:
+            if not model_selects and wanted is not None:
                 hidden = hidden.flatten(0, 1).index_select(0, true_positions(host_copy(wanted), hidden.device))[None]
             seen.append(hidden.flatten(0, -2))
             return hidden, *arguments[1:]
@@ -170,13 +198,22 @@ class Policy:
 
 
 @contextlib.contextmanager
-def _checkpointing_in_eval_mode(model: nn.Module) -> Iterator[None]:
-    """Apply activation checkpointing in the block. transformers does so only in training mode, which has dropout."""
+def _checkpointing_in_eval_mode(model: nn.Module, setting: Callable[[], Any]) -> Iterator[None]:
+    """Apply activation checkpointing in the block. transformers does so only in training mode, which has dropout.
+
+    Args:
+        setting: Makes the context in which a layer runs, which has ended by the time that it runs again.
+    """
 
     def checkpointed(layer: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
         if args and args[0].is_leaf:  # Otherwise reentrant checkpointing gives the layer's weights no gradient.
             args = args[0].detach().requires_grad_(), *args[1:]
-        return layer._gradient_checkpointing_func(functools.partial(forward, **kwargs), *args)
+
+        def run(*args: Any) -> Any:
+            with setting():
+                return forward(*args, **kwargs)
+
+        return layer._gradient_checkpointing_func(run, *args)
 
     with contextlib.ExitStack() as stack:
         layers = model.modules() if torch.is_grad_enabled() else ()

@@ -87,7 +87,8 @@ def frozen_copy(model: PreTrainedModel, trunk: Trunk | None) -> PreTrainedModel:
 def _copy(model: PreTrainedModel, trunk: Trunk | None, new_weights: dict[int, nn.Parameter]) -> PreTrainedModel:
     """Copy the modules, and empty the trunk's layers. A weight is shared unless its id is in `new_weights`."""
     # As deepcopy's memo, this decides what takes the place of each object.
-    shared: dict[int, Any] = {id(each): each for each in (model.config, *model.parameters())}
+    configs = model.config, model.config.get_text_config()
+    shared: dict[int, Any] = {id(each): each for each in (*configs, *model.parameters())}
     reference = copy.deepcopy(model, shared | new_weights)
     if trunk:
         for layer in trunk.layers(reference):

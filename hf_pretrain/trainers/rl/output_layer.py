@@ -1,0 +1,119 @@
+"""The output layer and the tokens' log-probabilities in one step, for batches whose logits are too many to hold.
+
+Logits exist for one chunk of tokens at a time, and the backward pass computes them again. It cannot be done ahead, as
+in the fused loss, because each token's weight in the loss depends on the log-probabilities.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_pretrain.fastpaths.fused_loss import LogitTransform
+from hf_pretrain.fastpaths.patching import swapped
+from hf_pretrain.ops.chunked_cross_entropy import matmul_into
+from hf_pretrain.ops.cpu_matmul import choose_matmul
+from hf_pretrain.ops.devices import matmul_dtype
+from hf_pretrain.ops.linear_cross_entropy import adjusted_logits, rows_per_chunk
+from hf_pretrain.trainers.rl.distribution import Distribution
+from hf_pretrain.trainers.rl.rollouts import RolloutBatch
+
+LARGE_VOCABULARY = 8192  # Below this size, a token's logits take less memory than its activations.
+MOST_LOGITS = 2**26  # Up to this many are held for the backward pass, which saves one matmul in four.
+
+
+@contextlib.contextmanager
+def logprobs_for_logits(
+    head: Any, transform: LogitTransform, batch: RolloutBatch, distribution: Distribution
+) -> Iterator[list[Tensor]]:
+    """Make the output layer append the batch's log-probabilities to the yielded list, and give the model no logits.
+
+    They leave through the layer itself, so that hooks which gather a sharded weight run in both passes.
+
+    Args:
+        head: An output layer that `check_fused_loss` has accepted, and for which it has returned `transform`.
+    """
+    results: list[Tensor] = []
+
+    def forward(hidden: Tensor) -> Tensor:
+        # As a view, the weight gets its gradient after the bias, as in a plain layer. ZeRO-2 needs one order.
+        weight = head.effective_weight() if hasattr(head, "effective_weight") else head.weight.view_as(head.weight)
+        layer = _ChunkedLayer(transform, batch, distribution, matmul_dtype(weight))
+        return _ChunkedLogprobs.apply(hidden.flatten(0, -2), weight, head.bias, layer)
+
+    def keep(head: nn.Module, inputs: tuple[Tensor, ...], logprobs: Tensor) -> Tensor:
+        results.append(logprobs)
+        return logprobs.new_empty(*inputs[0].shape[:-1], 0)
+
+    with swapped(head, "forward", forward), head.register_forward_hook(keep):
+        yield results
+
+
+class _ChunkedLayer:
+    """The steps that the forward and the backward pass share."""
+
+    def __init__(
+        self, transform: LogitTransform, batch: RolloutBatch, distribution: Distribution, dtype: torch.dtype
+    ) -> None:
+        self._transform, self._batch, self._distribution, self._dtype = transform, batch, distribution, dtype
+        self.wide = torch.promote_types(dtype, torch.float32)
+
+    def factors(self, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Cast for the matmuls. In 16 bits the mean row is left out, as in `CenteredLinear`: a softmax ignores it."""
+        if self._dtype.itemsize < 4 and self._transform.cap is None:
+            weight = weight - weight.mean(0)
+        return hidden.to(self._dtype), weight.to(self._dtype)
+
+    def chunks(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+        """Yield each chunk's rows and its logits, which the next chunk overwrites."""
+        size = rows_per_chunk(len(weight), weight.is_cpu, weight.shape[1])
+        buffer = hidden.new_empty(min(size, len(hidden)), len(weight), dtype=self.wide)
+        for start in range(0, len(hidden), size):
+            span = slice(start, start + size)
+            logits = buffer[: len(hidden[span])]
+            self.multiply(logits, hidden[span], weight.T)
+            yield span, logits if bias is None else logits.add_(bias)
+
+    def multiply(self, out: Tensor, left: Tensor, right: Tensor, accumulate: bool = False) -> None:
+        is_plain = left.is_cpu and left.dtype == torch.float32
+        matmul = choose_matmul(len(left) * right.numel()) if is_plain else torch.mm
+        with torch.autocast(left.device.type, enabled=False):
+            matmul_into(out, left, right, matmul, accumulate)
+
+    def logprobs(self, span: slice, logits: Tensor) -> Tensor:
+        logits = adjusted_logits(logits, None, self._transform.scale, self._transform.cap)
+        return self._distribution.logprobs(logits, self._batch.targets[span], self._batch.offsets[span])
+
+
+class _ChunkedLogprobs(torch.autograd.Function):
+    """Maps hidden states (tokens, width) to log-probabilities (tokens,), and keeps no logits."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, layer: _ChunkedLayer) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias)
+        ctx.layer = layer
+        return torch.cat([layer.logprobs(*chunk) for chunk in layer.chunks(*layer.factors(hidden, weight), bias)])
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        layer, inputs = ctx.layer, ctx.saved_tensors
+        hidden, weight = layer.factors(*inputs[:2])
+        grad_hidden, grad_weight, grad_bias = gradients = [
+            tensor.new_zeros(tensor.shape, dtype=layer.wide) if wanted else None
+            for tensor, wanted in zip(inputs, ctx.needs_input_grad, strict=False)
+        ]
+        for span, logits in layer.chunks(hidden, weight, inputs[2]):
+            with torch.enable_grad():
+                leaf = logits.detach().requires_grad_()
+                (gradient,) = torch.autograd.grad(layer.logprobs(span, leaf), leaf, upstream[span])
+            if grad_bias is not None:
+                grad_bias += gradient.sum(0)
+            gradient = gradient.to(weight.dtype)
+            if grad_hidden is not None:
+                layer.multiply(grad_hidden[span], gradient, weight)
+            if grad_weight is not None:
+                layer.multiply(grad_weight, gradient.T, hidden[span], accumulate=True)
+        return *gradients, None
