@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from hf_pretrain.data.chat_prompts import Messages, is_messages, render_chat
 from hf_pretrain.data.text.file_formats import Entries, read_entries
 from hf_pretrain.data.text.folders import finished_files, is_job_marker
 from hf_pretrain.data.text.records import BrokenRecord
@@ -21,14 +21,13 @@ from hf_pretrain.files.limits import MIB, check_file
 from hf_pretrain.files.text import find_fault
 
 Prompt = dict[str, Any]
-Messages = list[dict[str, Any]]
 # Numbered items, a function that decodes one, and what an error calls an item, such as "line".
 _Items = tuple[Iterable[tuple[int, Any]], Callable[[Any], Any], str]
 
 # The fields that may hold the prompt, in order of preference.
 _USUAL_FIELDS = ("prompt", "query", "question", "instruction", "text")
-# The trainer uses these names itself, in rows or as arguments of a reward function.
-_RESERVED_NAMES = ("prompt", "input_ids", "samples", "prompts", "outputs", "tokenizer")
+# The trainer uses these names itself: in rows, and as arguments of a reward function.
+_ROW_NAMES, _KEYWORDS = ("prompt", "input_ids"), ("samples", "prompts", "outputs", "tokenizer")
 
 
 def read_prompts(
@@ -37,6 +36,8 @@ def read_prompts(
     field: str | None = None,
     encoding: str | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
+    keep_messages: bool = False,
+    keep_keywords: bool = False,
 ) -> list[Prompt]:
     """Return a dict for each prompt, with its `prompt` and every other field. A field that a row lacks is None.
 
@@ -45,14 +46,19 @@ def read_prompts(
             those; a saved `datasets` folder; or a Hub dataset as `owner/name[:configuration]`.
         field: The field with the prompt. By default `prompt`, or else another usual name.
         tokenizer: Its chat template turns a list of messages into a prompt.
+        keep_messages: Only check such a list with the template, and return it as it is.
+        keep_keywords: Return fields that are named like a reward function's keywords too, and do not leave them out.
     """
+    reserved = _ROW_NAMES if keep_keywords else (*_ROW_NAMES, *_KEYWORDS)
+    read_prompt = functools.partial(_prompt_of, tokenizer=tokenizer, keep_messages=keep_messages)
     prompts: list[Prompt] = []
     sources = as_list(sources)
     for source in sources:
         if len(sources) > 1 and is_job_marker(Path(source)):
             continue
-        found = [row for shard in _find_shards(source) for row in _read_shard(shard, field, encoding, tokenizer)]
-        usable = [row for row in found if row["prompt"].strip()]
+        shards = _find_shards(source)
+        found = [row for shard in shards for row in _read_shard(shard, field, encoding, read_prompt, reserved)]
+        usable = [row for row in found if not isinstance(row["prompt"], str) or row["prompt"].strip()]
         if not usable:
             raise InputError(f"{source}: holds no prompts. Write one on each line.")
         if len(usable) < len(found):
@@ -60,23 +66,6 @@ def read_prompts(
         prompts += usable
     names = dict.fromkeys(name for row in prompts for name in row)
     return [names | row for row in prompts]
-
-
-def is_messages(value: Any) -> bool:
-    """Whether `value` is a chat: a list of dictionaries, each with a `role`."""
-    is_list = isinstance(value, list | tuple | np.ndarray) and len(value) > 0
-    return is_list and all(isinstance(turn, dict) and "role" in turn for turn in value)
-
-
-def render_chat(messages: Messages, tokenizer: PreTrainedTokenizerBase | None, **options: Any) -> str:
-    """Write a chat by the tokenizer's template, up to where the assistant goes on. A fault is a `BrokenRecord`."""
-    if tokenizer is None or not (tokenizer.chat_template or options.get("chat_template")):
-        raise BrokenRecord("the prompt is a list of messages, but the tokenizer has no chat template. Give text.")
-    options = {"add_generation_prompt": not options.get("continue_final_message"), **options, "tokenize": False}
-    try:
-        return tokenizer.apply_chat_template(messages, **options)
-    except Exception as error:  # A template may raise anything.
-        raise BrokenRecord(f"the chat template refuses these messages ({error}). Correct them.") from None
 
 
 def _find_shards(source: PathLike) -> list[Shard]:
@@ -87,7 +76,7 @@ def _find_shards(source: PathLike) -> list[Shard]:
 
 
 def _read_shard(
-    shard: Shard, field: str | None, encoding: str | None, tokenizer: PreTrainedTokenizerBase | None
+    shard: Shard, field: str | None, encoding: str | None, read_prompt: Callable[..., Any], reserved: Iterable[str]
 ) -> Iterator[Prompt]:
     """Yield the prompts of one file or dataset. Without `field`, the first record decides which field holds them."""
     items, decode, unit = _entries(shard, field, encoding)
@@ -97,10 +86,10 @@ def _read_shard(
                 raise item
             record = decode(item)
             if isinstance(record, str):
-                yield {"prompt": _prompt_of({"prompt": record}, "prompt", None)}
+                yield {"prompt": read_prompt({"prompt": record}, "prompt")}
             elif record is not None:
                 field = field or _choose_field(record, shard.name)
-                yield {"prompt": _prompt_of(record, field, tokenizer), **_metadata_of(record, field, shard.name)}
+                yield {"prompt": read_prompt(record, field), **_metadata_of(record, field, shard.name, reserved)}
         except BrokenRecord as fault:
             raise InputError(f"{shard.name}, {unit} {number}: {fault}") from None
 
@@ -154,26 +143,31 @@ def _usual_field(names: Iterable[str]) -> str | None:
     return next((spellings[name] for name in _USUAL_FIELDS if name in spellings), None)
 
 
-def _prompt_of(record: Mapping[str, Any], field: str, tokenizer: PreTrainedTokenizerBase | None) -> str:
-    """Return the record's prompt as text. A list of messages goes through the tokenizer's chat template."""
+def _prompt_of(
+    record: Mapping[str, Any], field: str, tokenizer: PreTrainedTokenizerBase | None, keep_messages: bool
+) -> str | Messages:
+    """Return the record's prompt. A list of messages goes through the tokenizer's chat template."""
     if field not in record:
         hint = did_you_mean(field, record) or " Add it, or name another in --prompt_field."
         raise BrokenRecord(f"no field `{field}` among {list(record)}.{hint}")
     prompt = "" if record[field] is None else record[field]
     if is_messages(prompt):
-        prompt = render_chat(prompt, tokenizer)
+        try:
+            prompt = render_chat(prompt, tokenizer)
+        except InputError as fault:
+            raise BrokenRecord(str(fault)) from None
     if not isinstance(prompt, str):
         raise BrokenRecord(f"{field} is {prompt!r:.40}, but must be a string or a list of messages.")
     try:
         prompt.encode()
     except UnicodeEncodeError:
         raise BrokenRecord(f"{field} has half of a surrogate pair, which is not a character.") from None
-    return prompt
+    return record[field] if keep_messages and is_messages(record[field]) and prompt.strip() else prompt
 
 
-def _metadata_of(record: Mapping[str, Any], field: str, place: str) -> Prompt:
+def _metadata_of(record: Mapping[str, Any], field: str, place: str, reserved: Iterable[str]) -> Prompt:
     """Return the record's other fields, which are passed to the reward function."""
-    for name in _RESERVED_NAMES:
+    for name in reserved:
         if name != field and name in record:
             notify_once(f"{place}: the field `{name}` is not passed on, since its name is taken. Rename it to use it.")
-    return {name: value for name, value in record.items() if name != field and name not in _RESERVED_NAMES}
+    return {name: value for name, value in record.items() if name != field and name not in reserved}

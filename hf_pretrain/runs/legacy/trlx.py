@@ -74,7 +74,7 @@ _LINEAR_DECAY = [f"scheduler.kwargs.{name}" for name in ("start_factor", "end_fa
 _WITHOUT_EFFECT = {
     "train.trainer": "there is one trainer, and --deepspeed or --tensor_parallel_size distributes it",
     "train.trainer_kwargs": "the model comes from --model_name_or_path or a preset",
-    "train.rollout_logging_dir": "rollouts are not logged, but a reward function sees each one and can save it",
+    "train.orchestrator": "the trainer samples its own rollouts",
     "model.model_extra_configs": "the model loads with its saved configuration",
     "model.peft_config.lora_dropout": "dropout is off in PPO",
     "tokenizer.padding_side": "the trainer does its own padding",
@@ -84,7 +84,8 @@ _WITHOUT_EFFECT = {
 }
 # Keys that the functions below convert.
 _TRANSLATED = (
-    *("train.batch_size", "train.minibatch_size", "optimizer.kwargs.betas"),
+    *("train.batch_size", "train.minibatch_size", "train.rollout_logging_dir", "optimizer.kwargs.betas"),
+    *("method.gen_kwargs.max_length", "method.gen_kwargs.min_length"),
     *(f"scheduler.kwargs.{name}" for name in ("T_max", "eta_min", "constant_steps", "min_lr")),
     *(f"method.gen_experience_kwargs.{name}" for name in SAMPLING_OPTIONS),
 )
@@ -128,6 +129,7 @@ def trlx_settings(keys: Keys, current: Mapping[str, Any]) -> Keys:
                 notify_once(f"{key} has no effect without --report_to {tracker}.")
 
     found = _batch(keys, current) | _optimizer(keys) | _schedule(values) | _adapter(values) | _saving(values)
+    found |= _lengths(keys)
     if values.get("method.cliprange_reward", 0) is None:
         found["cliprange_reward"] = 0  # None would mean the default.
     training_only = _under("method.gen_experience_kwargs", values)
@@ -160,6 +162,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _leaves(key: str, value: Any, place: str) -> Iterator[tuple[str, Setting]]:
     """Yield the dotted keys and values under `key`, and refuse an unknown key."""
+    value = None if value == "None" else value  # YAML reads Python's None as text.
     is_section = any(known.startswith(f"{key}.") for known in _KNOWN)
     ignored_sections = [known for known in _WITHOUT_EFFECT if key.startswith(f"{known}.")]
     if is_section and isinstance(value, dict):
@@ -199,6 +202,31 @@ def _batch(keys: Keys, current: Mapping[str, Any]) -> dict[str, Any]:
     if batch % minibatch:
         raise InputError(f"train.minibatch_size is {minibatch}, but must divide train.batch_size, which is {batch}.")
     return {"per_device_train_batch_size": minibatch, "gradient_accumulation_steps": batch // minibatch}
+
+
+def _lengths(keys: Keys) -> dict[str, Any]:
+    """Translate the lengths in which trlX counts the prompt, and drop a `seq_length` that leaves no room for one."""
+    found: dict[str, Any] = {}
+    total, longest = _count(keys, "train.seq_length"), _count(keys, "method.gen_kwargs.max_new_tokens")
+    if max_length := _count(keys, "method.gen_kwargs.max_length"):
+        if longest:
+            notify_once("method.gen_kwargs.max_length has no effect beside max_new_tokens.")
+        else:
+            longest = found["max_new_tokens"] = max_length
+            notify_once(f"method.gen_kwargs.max_length allows {longest} new tokens here, however long the prompt is.")
+    if keys.get("method.gen_kwargs.min_length", Setting(0, "")).value:
+        shortest = _count(keys, "method.gen_kwargs.min_length") or 0
+        if "method.gen_kwargs.min_new_tokens" in keys:
+            notify_once("method.gen_kwargs.min_length has no effect beside min_new_tokens.")
+        else:
+            shortest = found["min_new_tokens"] = min(shortest, longest or shortest)
+            notify_once(
+                f"method.gen_kwargs.min_length asks for {shortest} new tokens here, however long the prompt is."
+            )
+    if total and longest and total <= longest:
+        notify_once(f"train.seq_length leaves no room for a prompt before {longest} tokens, so the model's is used.")
+        found["seq_length"] = None
+    return found
 
 
 def _count(keys: Keys, key: str) -> int | None:
@@ -259,13 +287,16 @@ def _adapter(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _saving(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Translate the settings for checkpoints, evaluation and the best model."""
+    """Translate the settings for checkpoints, evaluation, logged samples and the best model."""
     found: dict[str, Any] = {}
     for key, strategy in [("train.checkpoint_interval", "save_strategy"), ("train.eval_interval", "eval_strategy")]:
         if values.get(key):
             found[strategy] = "steps"
     if values.get("train.save_optimizer") is not None:
         found["save_only_model"] = not values["train.save_optimizer"]
+    if values.get("train.rollout_logging_dir"):
+        notify_once("train.rollout_logging_dir turns on log_completions, which writes into the output folder.")
+        found["log_completions"] = True
     if values.get("train.save_best"):
         notify_once("train.save_best keeps the best of the checkpoints that are saved, and names it in their state.")
         found |= {"metric_for_best_model": "reward", "greater_is_better": True, "eval_strategy": "steps"}

@@ -1,22 +1,21 @@
 """Parses the PPO recipe's command line, which also takes trlX's settings and a tensor-parallel size."""
 
-import json
 import re
 import sys
 from collections.abc import Sequence
-from typing import Any, TypeVar, get_args, get_type_hints
+from typing import TypeVar, get_args, get_type_hints
 
 import torch
 from transformers import TrainingArguments
 
-from hf_pretrain.distributed.launching import settle_tensor_parallel_size, tensor_parallel_layer
+from hf_pretrain.distributed.launching import tensor_parallel_layer
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
-from hf_pretrain.files.limits import parse_json
 from hf_pretrain.files.settings import Setting
 from hf_pretrain.runs.arguments import Layer, parse_arguments
 from hf_pretrain.runs.legacy.trlx import read_trlx_keys, trlx_settings
 from hf_pretrain.runs.ppo.options import PPOOptions
 from hf_pretrain.runs.presets import lineage
+from hf_pretrain.runs.rl.options import as_mapping
 from hf_pretrain.trainers.rl.ppo.config import SAMPLING_OPTIONS
 
 Options = TypeVar("Options", bound=PPOOptions)
@@ -35,7 +34,6 @@ _OWN_POLICY_DEFAULTS = {
     "lr_scheduler_type": "constant_with_warmup",
 }
 _JSON_OBJECT = re.compile(r"\s*\{.*[:}]", re.DOTALL)
-_ESCAPES = {r"\n": "\n", r"\t": "\t", r"\\": "\\"}
 
 
 def parse_ppo_arguments(
@@ -62,12 +60,8 @@ def parse_ppo_arguments(
     )
     if options.model_name_or_path and (rate := translated.get("learning_rate")) and rate.place == _TRLX_DEFAULTS:
         options.inherited_rate, options.chosen = "trlX", options.chosen - {"learning_rate"}
-    # Finish parsing the values that argparse leaves as text.
-    options.gen_experience_kwargs = _as_mapping("gen_experience_kwargs", options.gen_experience_kwargs) or None
-    options.stop_sequences = options.stop_sequences and list(map(_unescaped, options.stop_sequences))
-    options.check()
-    requested = options.tensor_parallel_size if "tensor_parallel_size" in options.chosen else None
-    options.tensor_parallel_size = settle_tensor_parallel_size(args, requested)
+    options.gen_experience_kwargs = as_mapping("gen_experience_kwargs", options.gen_experience_kwargs) or None
+    options.finish_parsing(args)
     return options, args
 
 
@@ -95,27 +89,11 @@ def _split_off_overrides(argv: Sequence[str], options_class: type[PPOOptions]) -
 
 def _sampling(chosen: Layer) -> dict[str, Setting]:
     """Expand `gen_kwargs` into single options, so that it adds to a preset's sampling settings."""
-    given = _as_mapping("gen_kwargs", chosen.get("gen_kwargs"))
+    given = as_mapping("gen_kwargs", chosen.get("gen_kwargs"))
     for name in given.keys() - SAMPLING_OPTIONS:
         hint = did_you_mean(str(name), SAMPLING_OPTIONS) or f" It takes {', '.join(SAMPLING_OPTIONS)}."
         raise InputError(f"gen_kwargs has no setting {name}.{hint}")
     return {name: Setting(value, "gen_kwargs") for name, value in given.items()}
-
-
-def _as_mapping(name: str, value: Any) -> dict[str, Any]:
-    """Return an option's value as a dictionary. It may be JSON text, a dictionary already, or None."""
-    try:
-        mapping = parse_json(value, name) if isinstance(value, str) else value or {}
-    except json.JSONDecodeError:
-        mapping = None
-    if not isinstance(mapping, dict):
-        raise InputError(f"""{name} is {value!r}, but must be a JSON object, such as '{{"temperature": 0.7}}'.""")
-    return mapping
-
-
-def _unescaped(text: str) -> str:
-    """Expand the backslash escapes that a shell leaves as typed. As stop sequences they would never match."""
-    return re.sub(r"\\.", lambda found: _ESCAPES.get(found[0], found[0]), text)
 
 
 def _precision(chosen: Layer, flags: Sequence[str]) -> dict[str, Setting]:

@@ -15,9 +15,9 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel, PreTrai
 
 from hf_pretrain.data.prompts import Prompt
 from hf_pretrain.distributed.shards import unsharded
-from hf_pretrain.errors import InputError
 from hf_pretrain.models.tokenization_char import CharTokenizer
-from hf_pretrain.runs.ppo.task import Function, Task
+from hf_pretrain.runs.ppo.task import Task
+from hf_pretrain.runs.rl.task import Function
 from hf_pretrain.trainers.rl.rewards import padded
 
 NODES = string.ascii_lowercase[:21]
@@ -112,9 +112,7 @@ class RandomWalksTask(Task):
         return RandomWalks()
 
     def _check_options(self) -> None:
-        for name in ("prompts", "inline_prompts", "eval_prompts", "tokenizer_path", "reward_model"):
-            if getattr(self.options, name):
-                raise InputError(f"--{name} was given, but no policy. Name one in --model_name_or_path.")
+        self._refuse_inputs_without_a_policy()
         self.options.notify_of_unused("--throughput", *self.options.architecture)
 
     def _new_tokenizer(self) -> PreTrainedTokenizerBase:

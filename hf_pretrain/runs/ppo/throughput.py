@@ -15,7 +15,8 @@ from hf_pretrain.distributed.shards import unsharded
 from hf_pretrain.errors import InputError
 from hf_pretrain.formats import load_pretrained
 from hf_pretrain.models.tokenization_char import SPECIAL_TOKENS, CharTokenizer
-from hf_pretrain.runs.ppo.task import Function, Task
+from hf_pretrain.runs.ppo.task import Task
+from hf_pretrain.runs.rl.task import Function
 from hf_pretrain.runs.starting_point import new_model
 from hf_pretrain.trainers.rl.rewards import moved_to, padded
 

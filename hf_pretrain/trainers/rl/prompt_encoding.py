@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from hf_pretrain.data.prompts import Messages, render_chat
-from hf_pretrain.data.text.records import BrokenRecord
+from hf_pretrain.data.chat_prompts import Messages, render_chat
+from hf_pretrain.errors import InputError
 from hf_pretrain.formats.start_token import added_start
 
 _QUESTION = [{"role": "user", "content": "?"}]
@@ -30,7 +30,7 @@ class PromptEncoder:
         self._added_bos = added_start(tokenizer)
 
     def encode(self, prompt: str | Messages) -> list[int]:
-        """Return the prompt's tokens, or none if it is empty. Raise `BrokenRecord` if the template refuses it."""
+        """Return the prompt's tokens, or none if it is empty. Raise `InputError` if the template refuses it."""
         text = prompt if isinstance(prompt, str) else render_chat(prompt, self._tokenizer, **self._template_kwargs)
         if self._as_released:
             return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -51,7 +51,7 @@ class PromptEncoder:
     @functools.cached_property
     def _header(self) -> str:
         """What the template writes after the user's last word: the end of that turn and the start of the next."""
-        with contextlib.suppress(BrokenRecord):
+        with contextlib.suppress(InputError):
             question = [{"role": "user", "content": _MARK}]
             return render_chat(question, self._tokenizer, **self._template_kwargs).partition(_MARK)[2]
         return ""
@@ -63,7 +63,7 @@ def end_of_turn_token(tokenizer: PreTrainedTokenizerBase) -> int | None:
         chat = render_chat(
             [*_QUESTION, {"role": "assistant", "content": _MARK}], tokenizer, add_generation_prompt=False
         )
-    except BrokenRecord:
+    except InputError:
         return None
     closing = _tokenize(tokenizer, chat.partition(_MARK)[2])
     first = next((token for token in closing if tokenizer.decode([token]).strip()), None)

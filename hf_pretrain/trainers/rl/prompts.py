@@ -9,9 +9,8 @@ import numpy as np
 from torch.utils.data import IterableDataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_pretrain.data.prompts import Messages, is_messages
+from hf_pretrain.data.chat_prompts import Messages, is_messages
 from hf_pretrain.data.rows import Batch, Rows
-from hf_pretrain.data.text.records import BrokenRecord, without_nested_nulls
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.trainers.base.checks import context_length
 from hf_pretrain.trainers.rl.prompt_encoding import PromptEncoder, end_of_turn_token
@@ -112,8 +111,10 @@ class PromptSet(Rows):
         """Tokenize one row of the dataset and fit it to the limit. Return None if it must be skipped."""
         place, row = f"{self._name}[{index}]", row if isinstance(row, Mapping) else {"prompt": row}
         given = row.get("prompt")
-        if is_messages(given):
-            given = without_nested_nulls({"prompt": list(given)})["prompt"]
+        if is_messages(given):  # Arrow gives each message the others' keys, as None, and a template would act on them.
+            given = [
+                {key: value for key, value in turn.items() if value is not None or key == "content"} for turn in given
+            ]
         elif not isinstance(given, str):
             given = None
         ids = self._token_ids(row, given, place)
@@ -147,7 +148,7 @@ class PromptSet(Rows):
         else:
             try:
                 ids = np.asarray(self._encoder.encode(given))
-            except BrokenRecord as fault:
+            except InputError as fault:
                 raise InputError(f"{place}: {fault}") from None
         if (outside := ids[(ids < 0) | (ids >= self._vocab_size)]).size:
             known = f"{self._vocab_size:,}"

@@ -12,7 +12,7 @@ from accelerate import PartialState
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_pretrain.data.prompts import render_chat
+from hf_pretrain.data.chat_prompts import render_chat
 from hf_pretrain.distributed.shards import unsharded
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.fastpaths.patching import faster_matmuls

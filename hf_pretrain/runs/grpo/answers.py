@@ -1,0 +1,68 @@
+"""The reward for a known answer: it finds a completion's final answer, and compares it with the dataset's."""
+
+import re
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?(?:/\d+)?")
+_MARKED = re.compile(
+    r"<answer>((?:(?!<answer>).)*?)</answer>|\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}"
+    r"|(?:####|\banswer(?: is)? *:|\banswer is\b)[ *]*([^\n]+)",
+    re.DOTALL | re.IGNORECASE,
+)
+_DECORATION = " \t\r\n.*$`\"'"
+
+
+def answer_reward(
+    completions: Sequence[Any], answer: Sequence[Any], log_extra: Callable[[str, list[Any]], None] | None = None
+) -> list[float | None]:
+    r"""Give 1 for a completion whose final answer is right, 0 for another, and None if the row has no answer.
+
+    The final answer is the last one in `<answer>` tags, in `\boxed{}`, or after "####", "Answer:" or "answer is".
+    Without such a mark it is the last number, or the last line if the right answer is not a number. Numbers are
+    compared by value, and text without regard to case.
+    """
+    rewards, found = [], []
+    for completion, right in zip(completions, answer, strict=True):
+        text = completion if isinstance(completion, str) else completion[-1]["content"]
+        reward, given = _graded(text.rpartition("</think>")[2], "" if right is None else str(right))
+        rewards.append(reward)
+        found.append(given)
+    if log_extra:
+        log_extra("given_answer", found)
+    return rewards
+
+
+def _graded(text: str, right: str) -> tuple[float | None, str]:
+    """Return the reward, and the answer that the text gives."""
+    right, marked = (_marked(right) or right).strip(), _marked(text)  # A dataset's answer may be a worked solution.
+    if (value := _value(right.lstrip("$").rstrip("%."))) is not None:
+        numbers = _NUMBER.findall((marked or text).replace("\N{MINUS SIGN}", "-"))
+        if marked and len({*map(_value, numbers)}) > 1:  # A sum's result counts, and a list of guesses does not.
+            numbers = _NUMBER.findall(marked.rpartition("=")[2])
+            numbers = numbers if len(numbers) == 1 else []
+        given = numbers[-1] if numbers else ""
+        return float(_value(given) == value), given
+    given = marked or text.strip().rpartition("\n")[2]
+    return float(_plain(given) == _plain(right)) if right else None, given
+
+
+def _marked(text: str) -> str | None:
+    """Return the last answer that the text marks as one, without any marks inside it."""
+    found = _MARKED.findall(text)
+    if not found:
+        return None
+    inner = "".join(found[-1]).strip()
+    return _marked(inner) or inner
+
+
+def _value(text: str) -> Fraction | None:
+    try:
+        return Fraction(text.replace(",", "")) if _NUMBER.fullmatch(text) else None
+    except (ValueError, ZeroDivisionError):
+        return None
+
+
+def _plain(text: str) -> str:
+    return " ".join((text.strip(_DECORATION) or text).casefold().split())
