@@ -1,4 +1,4 @@
-"""Helpers for writing a recipe. The modules `text`, `cells` and `ppo` add those for one kind of recipe."""
+"""Helpers for writing a recipe. The modules `text`, `cells`, `ppo` and `grpo` add those for one kind of recipe."""
 
 from hf_pretrain.data.rows import data_seed
 from hf_pretrain.distributed.fsdp_building import built_in_shards

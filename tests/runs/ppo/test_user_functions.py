@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from hf_pretrain import InputError
-from hf_pretrain.runs.ppo.user_functions import load_function
+from hf_pretrain.runs.rl.user_functions import load_function
 
 SOURCE = """
 from sibling_of_mine import VALUE
