@@ -6,7 +6,8 @@ from typing import Any
 
 from hf_pretrain.errors import InputError, check_range, did_you_mean
 
-ONLY_REPORTING = ("log_completions",)  # These leave training as it is, so they may change when a run resumes.
+# These decide how fast a run goes or what it logs, so they may change freely when it resumes.
+INCIDENTAL = ("compile_sampling", "cuda_graphs", "use_transformers_continuous_batching", "log_completions")
 
 
 def setting(default: Any, help: str, choices: Sequence[str] = (), **bounds: float) -> Any:
@@ -32,6 +33,9 @@ class RLConfig:
     keep_stop_sequences: bool = setting(False, "Leave the stop sequence in the text that reward functions read.")
     reward_weights: Sequence[float] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    compile_sampling: bool = setting(False, "Run sampling's step through torch.compile.")
+    cuda_graphs: bool = setting(False, "Replay sampling's step as a CUDA graph.")
+    use_transformers_continuous_batching: bool = setting(False, "Sample with transformers' continuous batching.")
     log_completions: bool = setting(False, "Write each training sample, with its rewards, to completions.jsonl.")
 
     def __post_init__(self) -> None:

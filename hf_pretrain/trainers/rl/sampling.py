@@ -1,10 +1,9 @@
 """Samples responses, scores them and compares them with the reference."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,7 +17,8 @@ from hf_pretrain.trainers.rl.samplers import BuiltinSampler, Request, Sampler
 from hf_pretrain.trainers.rl.samplers.external import external_responses
 from hf_pretrain.trainers.rl.samplers.forward import SamplingModel
 from hf_pretrain.trainers.rl.samplers.loop import Response
-from hf_pretrain.trainers.rl.scoring import Sample, UserFunction
+from hf_pretrain.trainers.rl.scoring import Rewards, Score
+from hf_pretrain.trainers.rl.user_functions import Sample
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Experience:
     inference: Callable[[], contextlib.AbstractContextManager[nn.Module]]
     distribution: Distribution
     decoder: ResponseDecoder
-    reward_fn: UserFunction
+    rewards: Rewards
     processes: ProcessGroup
     seed: Sequence[int]
     sampler: Sampler = field(default_factory=BuiltinSampler)
@@ -61,32 +61,40 @@ class Experience:
         rollouts = list(map(_as_rollout, prompts, responses))
         return rollouts, list(map(self._as_text, prompts, rollouts))
 
-    def score(self, samples: Sequence[Sample]) -> list[np.ndarray]:
-        """Return each sample's rewards, one for each response token."""
-        return self.processes.once_in_replica(lambda: self.reward_fn.rewards(samples) if samples else [])
+    def score(self, samples: Sequence[Sample]) -> list[Score]:
+        """Return each sample's rewards."""
+        return self.processes.once_in_replica(lambda: self.rewards(samples))
 
-    def log_ratios(self, rollouts: Sequence[Rollout], batches: Iterable[Sequence[int]]) -> list[Tensor]:
-        """Return log p_policy - log p_reference for each rollout's response tokens.
+    @property
+    def rounds_differently(self) -> bool:
+        """Whether sampling's log-probabilities differ from training's by enough to clip the probability ratio."""
+        with self.inference():
+            return self.policy.is_low_precision or self.sampler_is_external
 
-        In low precision, this also recomputes the rollouts' `logprobs` and `values`. A pass over full rows rounds
-        differently from sampling, by enough to clip the probability ratio.
+    def complete(self, batches: Iterable[Sequence[Rollout]], recompute: bool) -> None:
+        """Set the rollouts' `reference_logprobs`, if there is a reference.
 
         Args:
-            batches: The rollouts' indices for each pass. Training should start with the same batches.
+            batches: The rollouts of each pass. Training should start with the same batches, which round alike.
+            recompute: Also replace their `logprobs` and `values` with those of a pass such as training makes.
         """
-        log_ratios: dict[int, Tensor] = {}
+        policy = self.policy
+        if not (recompute or policy.has_reference):
+            return
         with self.inference() as wrapper:
-            for indices in batches:
-                chosen = [rollouts[index] for index in indices]
-                batch = RolloutBatch.of(chosen, self.processes.device)
-                if self.policy.is_low_precision:
-                    recomputed = self.policy.logprobs_and_values(wrapper, batch, self.distribution)
-                    for rollout, logprobs, values in _by_rollout(chosen, *recomputed):
-                        rollout.logprobs, rollout.values = logprobs, values
-                reference = self.policy.reference_logprobs(wrapper, batch, self.distribution)
-                for index, (rollout, logprobs) in zip(indices, _by_rollout(chosen, reference), strict=True):
-                    log_ratios[index] = rollout.logprobs - logprobs
-        return [log_ratios[index] for index in range(len(rollouts))]
+            for rollouts in batches:
+                batch, results = RolloutBatch.of(rollouts, self.processes.device), {}
+                if recompute:
+                    results["logprobs"], results["values"] = policy.logprobs_and_values(
+                        wrapper, batch, self.distribution
+                    )
+                if policy.has_reference:
+                    results["reference_logprobs"] = policy.reference_logprobs(wrapper, batch, self.distribution)
+                for name, joined in results.items():
+                    if joined is not None:
+                        parts = joined.to("cpu", torch.float32).split([rollout.length for rollout in rollouts])
+                        for rollout, part in zip(rollouts, parts, strict=True):
+                            setattr(rollout, name, part)
 
     def _as_text(self, prompt: Prompt, rollout: Rollout) -> Sample:
         decoder, ids, response = self.decoder, prompt.ids, rollout.tokens[len(prompt.ids) :].tolist()
@@ -107,9 +115,3 @@ def _as_rollout(prompt: Prompt, response: Response) -> Rollout:
         )
     tokens = torch.tensor(prompt.ids + response.ids)
     return Rollout(tokens, response.trunk, response.logprobs, response.logprobs, response.values)
-
-
-def _by_rollout(rollouts: Sequence[Rollout], *tensors: Tensor) -> Iterator[tuple]:
-    """Split tensors of shape (tokens,) by response, and yield each rollout with its parts, in fp32 on the CPU."""
-    lengths = [len(rollout.values) for rollout in rollouts]
-    return zip(rollouts, *(tensor.to("cpu", torch.float32).split(lengths) for tensor in tensors), strict=True)

@@ -8,7 +8,7 @@ from transformers import TrainingArguments
 
 from hf_pretrain.errors import InputError, check_range, did_you_mean, notify_once
 from hf_pretrain.files.resumable import OnChange
-from hf_pretrain.trainers.rl.config import ONLY_REPORTING, RLConfig, setting
+from hf_pretrain.trainers.rl.config import INCIDENTAL, RLConfig, setting
 
 _DEFAULTS = {"grpo": {"num_generations": 8, "beta": 0.0}, "rloo": {"num_generations": 2, "beta": 0.05}}
 _ONLY_IN = {
@@ -23,7 +23,6 @@ _ELSEWHERE = {
     "shuffle_dataset": "Set train_sampling_strategy in TrainingArguments.",
     "disable_dropout": "Dropout is always off.",
     "use_vllm": "Pass a sampler to GRPOTrainer.",
-    "use_transformers_continuous_batching": "Pass sampler=ContinuousBatchingSampler() to GRPOTrainer.",
 }
 
 
@@ -127,6 +126,21 @@ class GRPOConfig(RLConfig):
     def needs_reference(self) -> bool:
         return bool(self.beta)
 
+    @property
+    def has_kl_in_loss(self) -> bool:
+        """RLOO subtracts the KL from the reward instead."""
+        return self.needs_reference and self.method == "grpo"
+
+    @property
+    def has_one_ratio(self) -> bool:
+        """Whether a completion has one probability ratio, in place of one for each token."""
+        return self.method == "rloo" or self.importance_sampling_level == "sequence"
+
+    @property
+    def averages_each_completion(self) -> bool:
+        """Whether every completion weighs the same in the loss, however long it is."""
+        return self.method == "rloo" or self.loss_type == "grpo"
+
     def sampling(self, training: bool) -> dict[str, Any]:
         temperature = self.temperature if training or self.eval_temperature is None else self.eval_temperature
         cuts = {"top_k": self.top_k, "top_p": self.top_p}
@@ -163,6 +177,6 @@ class GRPOConfig(RLConfig):
 
 # GRPO's rows of the table in `files/resumable.py`.
 GRPO_ON_CHANGE = {
-    **{each.name: OnChange.APPLY for each in fields(GRPOConfig) if each.name not in ONLY_REPORTING},
+    **{each.name: OnChange.APPLY for each in fields(GRPOConfig) if each.name not in INCIDENTAL},
     "num_layers_unfrozen": OnChange.REFUSE,
 }

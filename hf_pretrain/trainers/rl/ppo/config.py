@@ -1,12 +1,13 @@
 """PPO's settings, with trlX's names and defaults. The recipe's flags take their defaults and help from here."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from hf_pretrain.errors import InputError, check_range, did_you_mean, notify_once
 from hf_pretrain.files.resumable import OnChange
+from hf_pretrain.trainers.rl.config import INCIDENTAL, RLConfig, setting
 
 _SAMPLING = {"max_new_tokens": 40, "min_new_tokens": 0, "do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
 SAMPLING_OPTIONS = tuple(_SAMPLING)
@@ -18,52 +19,38 @@ _WITHOUT_EFFECT = {
 _NO_SCALING = (None, False, "none", "ignored")
 
 
-def _setting(default: Any, help: str, **bounds: float) -> Any:
-    """Declare a field with its help, and with the `bounds` that `check_range` holds a number to."""
-    return field(default=default, metadata={"help": help, "bounds": bounds})
-
-
 @dataclass(kw_only=True)
-class PPOConfig:
+class PPOConfig(RLConfig):
     """The settings of `PPOTrainer`. A round samples `num_rollouts` responses, and trains on them `ppo_epochs` times.
 
-    Most fields are described by their help below. The others:
+    Most fields are described by their help below, or in `RLConfig`. The others:
 
     Args:
         gen_kwargs: Any of `max_new_tokens`, `min_new_tokens`, `do_sample`, `temperature`, `top_k` and `top_p`.
         gen_experience_kwargs: Overrides `gen_kwargs` in training. Evaluation does not use it.
-        stop_sequences: A response ends with the token that completes one of these.
     """
 
     name: str = "PPOConfig"
-    num_rollouts: int = _setting(128, "Responses that each process samples in a round.", at_least=1)
-    chunk_size: int = _setting(128, "Most responses that a process samples and scores at once.", at_least=1)
-    ppo_epochs: int = _setting(4, "Training passes over each round's responses.", at_least=1)
-    init_kl_coef: float = _setting(0.001, "Initial weight of the per-token KL penalty.", at_least=0)
-    target: float | None = _setting(None, "Adapt the KL penalty's weight to reach this KL per response.", at_least=0)
-    horizon: float = _setting(10000, "Samples over which the KL penalty's weight adapts to `target`.", at_least=1)
-    gamma: float = _setting(1.0, "Discount factor per token.", at_least=0, at_most=1)
-    lam: float = _setting(0.95, "Lambda of generalized advantage estimation.", at_least=0, at_most=1)
-    cliprange: float = _setting(0.2, "Clip the policy's probability ratio to within this of 1.", at_least=0)
-    cliprange_value: float = _setting(0.2, "Clip each value to within this of its value at sampling.", at_least=0)
-    vf_coef: float = _setting(1.0, "Weight of the value loss.", at_least=0)
-    scale_reward: str | None = _setting(None, "Divide rewards by a standard deviation: running, ref or none.")
-    ref_mean: float | None = _setting(None, "A reward mean, accepted for trlX's files. As in trlX, it is never used.")
-    ref_std: float | None = _setting(None, "Divisor for scale_reward=ref. By default, the first round's.", at_least=0)
-    cliprange_reward: float | None = _setting(10.0, "Clip rewards to plus or minus this. 0 for none.", at_least=0)
+    num_rollouts: int = setting(128, "Responses that each process samples in a round.", at_least=1)
+    chunk_size: int = setting(128, "Most responses that a process samples and scores at once.", at_least=1)
+    ppo_epochs: int = setting(4, "Training passes over each round's responses.", at_least=1)
+    init_kl_coef: float = setting(0.001, "Initial weight of the per-token KL penalty.", at_least=0)
+    target: float | None = setting(None, "Adapt the KL penalty's weight to reach this KL per response.", at_least=0)
+    horizon: float = setting(10000, "Samples over which the KL penalty's weight adapts to `target`.", at_least=1)
+    gamma: float = setting(1.0, "Discount factor per token.", at_least=0, at_most=1)
+    lam: float = setting(0.95, "Lambda of generalized advantage estimation.", at_least=0, at_most=1)
+    cliprange: float = setting(0.2, "Clip the policy's probability ratio to within this of 1.", at_least=0)
+    cliprange_value: float = setting(0.2, "Clip each value to within this of its value at sampling.", at_least=0)
+    vf_coef: float = setting(1.0, "Weight of the value loss.", at_least=0)
+    scale_reward: str | None = setting(None, "Divide rewards by a standard deviation: running, ref or none.")
+    ref_mean: float | None = setting(None, "A reward mean, accepted for trlX's files. As in trlX, it is never used.")
+    ref_std: float | None = setting(None, "Divisor for scale_reward=ref. By default, the first round's.", at_least=0)
+    cliprange_reward: float | None = setting(10.0, "Clip rewards to plus or minus this. 0 for none.", at_least=0)
     gen_kwargs: dict[str, Any] = field(default_factory=dict)
     gen_experience_kwargs: dict[str, Any] | None = None
-    num_value_layers_unfrozen: int = _setting(0, "Transformer layers of the critic's own. Only 0 is supported.")
-    num_layers_unfrozen: int = _setting(-1, "Train only this many top layers. -1 trains everything.", at_least=-1)
-    seq_length: int | None = _setting(None, "Most tokens in a prompt plus its response. By default, the context.")
-    stop_sequences: Sequence[str] = ()
+    num_value_layers_unfrozen: int = setting(0, "Transformer layers of the critic's own. Only 0 is supported.")
 
-    def __post_init__(self) -> None:
-        for setting in fields(PPOConfig):
-            value, bounds = getattr(self, setting.name), setting.metadata.get("bounds", {})
-            needs_check = value is not None if setting.type == float | None else bool(bounds)
-            if needs_check:
-                check_range(setting.name, value, int if setting.type is int else float, **bounds)
+    def _check_method(self) -> None:
         if self.target == 0:
             raise InputError("target must be above 0. Use None for a fixed KL coefficient.")
         if self.num_value_layers_unfrozen != 0:
@@ -74,11 +61,6 @@ class PPOConfig:
         elif self.scale_reward not in ("ref", "running"):
             raise InputError(f'scale_reward must be "ref", "running" or None, not {self.scale_reward!r}.')
 
-        stops: Any = self.stop_sequences or ()
-        self.stop_sequences = tuple(stops) if isinstance(stops, list | tuple) else (stops,)
-        if not all(isinstance(stop, str) and stop for stop in self.stop_sequences):
-            raise InputError(f"stop_sequences must be strings that are not empty, not {stops!r}.")
-
         self.gen_kwargs = _merged("gen_kwargs", _SAMPLING, self.gen_kwargs)
         training = self.training_gen_kwargs
         if not (training["do_sample"] and training["temperature"] > 0):
@@ -86,10 +68,13 @@ class PPOConfig:
                 "PPO learns from sampled responses. To evaluate greedily, keep do_sample=False in gen_kwargs and set "
                 "do_sample=True, with a temperature above 0, in gen_experience_kwargs."
             )
-        if self.seq_length is not None:
-            longest = max(training["max_new_tokens"], self.gen_kwargs["max_new_tokens"])
-            name = f"seq_length, to hold a prompt and {longest} new tokens,"
-            check_range(name, self.seq_length, int, at_least=longest + 1)
+
+    def sampling(self, training: bool) -> dict[str, Any]:
+        return self.training_gen_kwargs if training else self.gen_kwargs
+
+    @property
+    def needs_reference(self) -> bool:
+        return bool(self.init_kl_coef)
 
     @property
     def training_gen_kwargs(self) -> dict[str, Any]:
@@ -107,7 +92,7 @@ class PPOConfig:
 
 # PPO's rows of the table in `files/resumable.py`. `chunk_size` has none, because it only affects speed.
 PPO_ON_CHANGE = {
-    **{setting.name: OnChange.APPLY for setting in fields(PPOConfig) if setting.name != "chunk_size"},
+    **{each.name: OnChange.APPLY for each in fields(PPOConfig) if each.name not in ("chunk_size", *INCIDENTAL)},
     **dict.fromkeys(SAMPLING_OPTIONS, OnChange.APPLY),
     "num_layers_unfrozen": OnChange.REFUSE,
 }
