@@ -22,8 +22,8 @@ from hf_pretrain.models.tokenization_world import WorldTokenizer
 __version__ = "0.1.0"
 __all__ = [
     "BaichuanConfig", "BaichuanForCausalLM", "BaichuanModel", "CausalLMTrainer", "CellClassifierTrainer",
-    "CharTokenizer", "GeneformerPretrainer", "GeneformerTrainer", "InputError", "LengthGroupedSampler",
-    "MuonConfig",
+    "CharTokenizer", "GRPOConfig", "GRPOTrainer", "GeneformerPretrainer", "GeneformerTrainer", "InputError",
+    "LengthGroupedSampler", "MuonConfig",
     "OpenLlamaConfig", "OpenLlamaForCausalLM", "OpenLlamaModel", "PPOConfig", "PPOTrainer", "PackingCollator",
     "Rwkv4Config", "Rwkv4ForCausalLM", "Rwkv4Model", "Rwkv7Config", "Rwkv7ForCausalLM", "Rwkv7Model",
     "SentencePieceTokenizer", "TrainingDiverged",
@@ -31,6 +31,7 @@ __all__ = [
 ]  # fmt: skip
 
 register_files("hf_pretrain.trainers.rl.ppo:FILES")
+register_files("hf_pretrain.trainers.rl.grpo:FILES")
 
 # In a checkout, recipes/ and ds_configs/ are next to the package. Once installed, they are inside it.
 _checkout = Path(__file__).parents[1]
@@ -45,6 +46,8 @@ _LAZY_EXPORTS = {
     "GeneformerTrainer": "hf_pretrain.trainers.cells.pretraining",
     "LengthGroupedSampler": "hf_pretrain.data.cells.rows",
     "MuonConfig": "hf_pretrain.optim.muon",
+    "GRPOConfig": "hf_pretrain.trainers.rl.grpo.config",
+    "GRPOTrainer": "hf_pretrain.trainers.rl.grpo.trainer",
     "PPOConfig": "hf_pretrain.trainers.rl.ppo.config",
     "PPOTrainer": "hf_pretrain.trainers.rl.ppo.trainer",
     "PackingCollator": "hf_pretrain.data.text.packing",
@@ -60,6 +63,8 @@ if TYPE_CHECKING:
     from hf_pretrain.trainers.causal_lm import CausalLMTrainer
     from hf_pretrain.trainers.cells.classifier import CellClassifierTrainer
     from hf_pretrain.trainers.cells.pretraining import GeneformerPretrainer, GeneformerTrainer
+    from hf_pretrain.trainers.rl.grpo.config import GRPOConfig
+    from hf_pretrain.trainers.rl.grpo.trainer import GRPOTrainer
     from hf_pretrain.trainers.rl.ppo.config import PPOConfig
     from hf_pretrain.trainers.rl.ppo.trainer import PPOTrainer
     from hf_pretrain.trainers.rl.rewards import classifier_reward

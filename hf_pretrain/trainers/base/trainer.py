@@ -124,6 +124,12 @@ class BaseTrainer(Trainer):
         """Return what a checkpoint records of the run. A resumed run finds it in `_resumption.earlier`."""
         return self._resumption.settings_to_record() | self._watchdog.to_record()
 
+    def _prepare_to_resume(self) -> None:
+        """Adapt to what `_resumption` has found, which may be no checkpoint, before anything is loaded."""
+
+    def _save_own_state(self, checkpoint: Path) -> None:
+        """Write whatever else resuming needs into a checkpoint. Every process calls this."""
+
     def _check_held_out(self, batch: Batch) -> None:
         """Raise what `prediction_step` would for a mistake in this batch, so that other processes can be told first."""
 
@@ -287,6 +293,7 @@ class BaseTrainer(Trainer):
             checkpoint = self._resumption.checkpoint
             self._resumption.check_engine(self._engine)
             self._resumption.check_optimizer()
+            self._prepare_to_resume()
             self._watchdog.restore(self._resumption.earlier)
             self._checkpointer.start(checkpoint, self._resumption.step)
             self._drop_an_outdated_optimizer()
@@ -625,8 +632,10 @@ class BaseTrainer(Trainer):
                 if self.args.should_save:
                     with self._with_arguments(hub_token=None):
                         torch.save(self.args, checkpoint / TRAINING_ARGS_NAME)  # Trainer has saved the changed copy.
-                if stream is not None and not self.args.save_only_model:
-                    stream.save(checkpoint)
+                if not self.args.save_only_model:
+                    self._save_own_state(checkpoint)
+                    if stream is not None:
+                        stream.save(checkpoint)
         if not self._checkpointer.is_writing:
             self.publisher.push_checkpoint(checkpoint)
 
