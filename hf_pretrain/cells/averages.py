@@ -42,7 +42,7 @@ def state_embeddings(
         max_cells: The most cells to use for a state, drawn by `seed`.
     """
     encoder = CellEncoder(model, token_dictionary, layer, tokens_per_batch)
-    encoder.open(cells)
+    encoder.check(cells)
     if attribute not in (names := attribute_names(cells)):
         hint = did_you_mean(str(attribute), names)
         raise InputError(f"The cells have no attribute {attribute}. They have: {', '.join(names) or 'none'}.{hint}")
@@ -79,7 +79,7 @@ def embed_genes(
 ) -> pd.DataFrame:
     """Return each gene's mean hidden state over the cells that hold it, with a row for each such gene, by its id."""
     encoder = CellEncoder(model, token_dictionary, layer, tokens_per_batch)
-    encoder.open(cells)
+    encoder.check(cells)
     return average_genes(encoder, cells, np.arange(len(cells)))[0]
 
 

@@ -8,7 +8,7 @@ from datasets import Dataset
 from torch import Tensor, nn
 from transformers import BertModel
 
-from hf_pretrain.cells.embeddings import DatasetSource, check_mode_and_layer
+from hf_pretrain.cells.embeddings import check_mode_and_layer
 from hf_pretrain.data.cells.checks import check_first_cells, check_ids, check_model
 from hf_pretrain.data.cells.tokenized import count_longer, cut_batches, subset
 from hf_pretrain.data.cells.vocabulary import DictionarySource, GeneVocabulary
@@ -75,14 +75,13 @@ class CellEncoder:
     def rows_per_batch(self, length: int) -> int:
         return max(1, self.tokens_per_batch // length)
 
-    def open(self, cells: Dataset) -> DatasetSource:
-        """Check that `cells` were tokenized for this model, and return them as a source of names and attributes."""
+    def check(self, cells: Dataset) -> None:
+        """Require `cells` to be a dataset that was tokenized for this model."""
         if not isinstance(cells, Dataset) or "input_ids" not in cells.column_names:
             raise InputError("Give the cells as one datasets.Dataset with `input_ids`, as load_from_disk returns it.")
         check_first_cells(cells, self.vocabulary, "the dataset")
         if longer := count_longer(cells, self.max_length):
             notify_once(f"Cells cut to the model's {self.max_length:,} tokens: {longer:,}.")
-        return DatasetSource(cells, self.vocabulary, self.max_length)
 
     def read(self, cells: Dataset, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """Yield the row and the token ids of each cell at the rising `rows` that has a gene, without any padding."""

@@ -61,7 +61,7 @@ def perturb_cells(
         tokens_per_batch: Limits the memory used. By default 4,096 on a CPU and 65,536 on a GPU.
     """
     encoder = CellEncoder(model, token_dictionary, layer, tokens_per_batch)
-    encoder.open(cells)
+    encoder.check(cells)
     experiment = Experiment(encoder, cells, perturbation, genes, screen=screen, anchor=anchor, seed=seed)
     scorer = Scorer(encoder, states, gene_cosines)
     plan = experiment.plan(np.arange(len(cells)), max_cells, control)
@@ -183,9 +183,7 @@ class Experiment:
                 tokens[row] = edits.length * (len(edits) + control)
         usable = np.flatnonzero(tokens)
         if len(usable) < len(rows):
-            notify_once(
-                f"Cells left out, as they {self._why_unusable()}: {len(rows) - len(usable):,} of {len(rows):,}."
-            )
+            notify_once(f"Cells left out, as they {self.why_unusable()}: {len(rows) - len(usable):,} of {len(rows):,}.")
         if control:
             self._frequencies = self.encoder.count_cells(self.cells, rows) + _UNSEEN_FREQUENCY * self.encoder.is_gene
         chosen = sample_rows(usable, max_cells, self.seed)
@@ -234,7 +232,7 @@ class Experiment:
             return self.editor.screen(cell, self._candidates, self.anchor)
         return self.editor.joint(cell, self.genes)
 
-    def _why_unusable(self) -> str:
+    def why_unusable(self) -> str:
         if self.is_screen:
             return "have no gene to screen" if self.anchor is None else "lack the anchor, or a gene to pair it with"
         if self.editor.perturbation == "delete":
