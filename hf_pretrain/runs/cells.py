@@ -7,12 +7,14 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from transformers import BertConfig, PreTrainedModel, TrainingArguments
 from transformers.hf_argparser import HfArg
 from transformers.utils.logging import disable_progress_bar
 
 from hf_pretrain.cells.models import load_cell_model, read_cell_config, read_cell_vocabulary
 from hf_pretrain.data.cells import tokenized
+from hf_pretrain.data.cells.class_files import class_names
 from hf_pretrain.data.cells.inputs import find_count_files, stored_files
 from hf_pretrain.data.cells.matrix_market import COMPANION
 from hf_pretrain.data.cells.splits import label_cells, split_cells
@@ -21,6 +23,7 @@ from hf_pretrain.data.cells.tokenizing import check_max_length, tokenize_cells, 
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary, require_medians
 from hf_pretrain.distributed.fsdp_building import built_in_shards
 from hf_pretrain.distributed.processes import first_process_first
+from hf_pretrain.distributed.shards import editing_whole
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.count_options import CountOptions
@@ -67,6 +70,8 @@ class CellOptions(CountOptions, _CellDataOptions):
     inputs: ClassVar[Names] = (*RecipeOptions.inputs, "data", "eval_data", *_DICTIONARIES)
     needs: ClassVar[Mapping[str, Names]] = {"data": tuple(option.name for option in fields(CountOptions))}
     evaluation: ClassVar[Names] = ()
+    holds_out_cells: ClassVar[bool] = True
+    """Whether `held_out` is a share of the cells, which `eval_data` then replaces."""
     help_groups: ClassVar[Mapping[str, Names]] = {
         "Data": ("data", "eval_data", "held_out", "token_dictionary", "gene_medians", "layer", "max_length"),
         "Model": ("hidden_size", "num_hidden_layers", "num_attention_heads", "dropout"),
@@ -114,19 +119,27 @@ def read_cells(
     if is_fitted and options.data and cells.vocabulary != own:
         with contextlib.suppress(InputError):  # These cells cannot be put into it, and `Run` refuses them.
             cells = _load(options.data, options, own, attributes)
-    if options.eval_data and "held_out" in options.flags:
+    if options.eval_data and options.holds_out_cells and "held_out" in options.flags:
         notify_once("held_out has no effect beside --eval_data.")
     if options.cls_and_eos and cells.vocabulary.cls_id is None:
         notify_once("cls_and_eos is ignored: the given vocabulary has no <cls> or <eos>.")
     return cells, _load(options.eval_data, options, cells.vocabulary, attributes) if options.eval_data else None
 
 
-def cell_model(auto_class: Any, options: CellOptions, vocabulary: GeneVocabulary, **settings: Any) -> PreTrainedModel:
+def cell_model(
+    auto_class: Any,
+    options: CellOptions,
+    vocabulary: GeneVocabulary,
+    *,
+    class_names_file: str | None = None,
+    **settings: Any,
+) -> PreTrainedModel:
     """Load the model that `options` name, or build a new one.
 
     Args:
         auto_class: Chooses the head, as `AutoModelForMaskedLM` does.
-        settings: More values for the model's config.
+        class_names_file: Names the classes of a saved classifier, in place of its config.
+        settings: More values for the model's config. A saved head is kept only if `id2label` has its classes.
     """
     dropouts = dict.fromkeys(_DROPOUTS, options.dropout)
     sizes = {name: getattr(options, name) for name in _SIZES}
@@ -144,11 +157,34 @@ def cell_model(auto_class: Any, options: CellOptions, vocabulary: GeneVocabulary
     for name in sorted(options.chosen.intersection(sizes)):
         if sizes[name] != getattr(config, name):
             notify_once(f"{name}={sizes[name]} is ignored: the saved model has {getattr(config, name)}.")
+    classes = [str(name) for _, name in sorted(settings.get("id2label", {}).items())]
+    rows = _rows_of_saved_head(config, auto_class, classes, class_names_file)
     # A sharded load cannot skip a head of another shape, so its saved weights get a name that nothing loads.
-    renamed = None if len(settings.get("id2label", ())) == config.num_labels else {r"^classifier\.": "earlier_head."}
+    renamed = None if rows else {r"^classifier\.": "earlier_head."}
     config.update(settings | (dropouts if "dropout" in options.chosen else {}))
     with built_in_shards():
-        return load_cell_model(options.model_name_or_path, auto_class, config, new_head=True, key_mapping=renamed)
+        model: Any = load_cell_model(options.model_name_or_path, auto_class, config, new_head=True, key_mapping=renamed)
+    if rows != sorted(rows):
+        with torch.no_grad(), editing_whole(model.classifier, model.classifier.parameters()):
+            for weight in model.classifier.parameters():
+                weight.copy_(weight[rows])
+    return model
+
+
+def _rows_of_saved_head(config: BertConfig, auto_class: Any, classes: list[str], names_file: str | None) -> list[int]:
+    """Return the row of the saved head for each class, or nothing if that head is not for these classes. Say which."""
+    saved_kind, place = (config.architectures or [""])[0].partition("For")[2], config.name_or_path
+    if not (classes and saved_kind.endswith("Classification")):
+        if names_file:
+            notify_once(f"class_names is ignored, because {place} is no classifier.")
+        return []
+    saved = class_names(config, names_file)
+    if sorted(saved) == sorted(classes) and auto_class.__name__.endswith(saved_kind):
+        notify_once(f"The head of {place} is for the same classes, and is trained further.")
+        return [saved.index(name) for name in classes]
+    listed = ", ".join(saved[:5]) + ", ..." * (len(saved) > 5)
+    notify_once(f"The head of {place} is for other classes ({listed}), so it is replaced with a new one.")
+    return []
 
 
 def _load(

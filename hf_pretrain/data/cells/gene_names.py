@@ -58,15 +58,22 @@ class GeneNames:
 
     def find(self, label: str) -> str | None:
         """Return the vocabulary's gene for an id with or without a version, a symbol or an alias, in any case."""
-        name = label.strip()
-        if name not in self._known and name not in self._genes:
-            name = self._by_capitals.get(unversioned(name).upper(), "")
+        name = self._spelling(label)
         if name in self._known:
             return name
         first, *others = self._genes.get(name, [None])
         if others:
             notify_once(f"{name} is taken for {first}, and is also the symbol of {others[0]}. Give the id to choose.")
         return first
+
+    def knows(self, label: str) -> bool:
+        return bool(self._spelling(label))
+
+    def _spelling(self, label: str) -> str:
+        """Return the label as the vocabulary or a table has it, or ""."""
+        if (name := label.strip()) in self._known or name in self._genes:
+            return name
+        return self._by_capitals.get(unversioned(name).upper(), "")
 
     def require(self, labels: Iterable[str], place: object) -> list[str]:
         """Return the gene of each label, in order and without repeats. An unknown one is an error at `place`."""
@@ -80,7 +87,7 @@ class GeneNames:
         """Return a sentence on the likeliest reason why these labels are unknown, to append to a message, or ""."""
         if dates := [label for label in unknown if _DATE.fullmatch(label)]:
             return f" {dates[0]} looks like a symbol that a spreadsheet turned into a date. Give that gene's id."
-        if are_ensembl(unknown):
+        if not unknown or are_ensembl(unknown):
             return "" if self._are_ids else f" Its genes are named like {next(iter(self._known))}."
         if self._are_ids and not self._symbols:
             return " For symbols, give a table of their ids with --gene_names, such as gene_name_id_dict.pkl."

@@ -227,6 +227,24 @@ class ClassCollator:
 
 
 @dataclass
+class GeneClassCollator:
+    """Pads cells on the right to (batch, length), and labels each token with its gene's class."""
+
+    pad_id: int
+    classes: np.ndarray
+    """(vocabulary size,): each gene's class number, or the ignored label."""
+
+    def __call__(self, examples: Sequence[Any], seeds: Sequence[Seed] = ()) -> dict[str, torch.Tensor]:
+        cells = [torch.from_numpy(tokens_of(example)) for example in examples]
+        if not all(map(len, cells)):
+            raise InputError("A cell has no tokens. Filter such rows out.")
+        input_ids = pad_sequence(cells, batch_first=True, padding_value=self.pad_id)
+        labels = self.classes.take(input_ids.numpy(), mode="clip")  # The trainer refuses an id that is out of range.
+        mask = (input_ids != self.pad_id).long()
+        return {"input_ids": input_ids, "attention_mask": mask, "labels": torch.from_numpy(labels).long()}
+
+
+@dataclass
 class SeededCollator:
     """Wraps a user's collator, and seeds the global random generators for each of its batches."""
 

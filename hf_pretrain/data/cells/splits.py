@@ -3,12 +3,15 @@
 A split never depends on the run's seed, so runs with different seeds are scored on the same cells.
 """
 
+import warnings
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Dataset
+from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, StratifiedKFold
 
 from hf_pretrain.data.cells.tokenized import TokenizedCells, attribute_names, attribute_of, subset
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
@@ -62,15 +65,10 @@ def label_cells(
         others: The cells to hold out, if the user gave any. Otherwise `share` of each class is held out.
         group: An attribute such as the donor. Complete groups are held out in place of a share of each class.
     """
-    codes, classes = _categories(cells.dataset, label)
-    if not 2 <= len(classes) <= _MAX_CLASSES:
-        raise InputError(f"--label {label}: has {len(classes):,} distinct values. Give one with 2 to 10,000 classes.")
+    codes, classes = _classes(cells.dataset, label)
     dataset, known = _with_labels(cells.dataset, codes), codes >= 0
-    if unlabelled := np.count_nonzero(~known):
-        notify_once(f"{unlabelled:,} of {len(codes):,} cells have no {label}, and are left out.")
-
     if others is None:
-        held = _hold_out_by_class(codes, share) if group is None else _hold_out_groups(cells, group, known, share)
+        held = hold_out_by_class(codes, share) if group is None else _hold_out_groups(cells, group, known, share)
         if not held.any():
             raise InputError(f"--held_out {share} leaves no cell to score on. Raise it, or give --eval_data.")
         held_out, known = subset(dataset, held), known & ~held
@@ -83,6 +81,64 @@ def label_cells(
         notify_once(f"No cell of these classes is left to train on: {', '.join(unseen[:10])}.")
     notify_once(f"{len(classes):,} classes of {label}: {known.sum():,} cells to train on, {len(held_out):,} held out.")
     return LabelledCells(subset(dataset, known), held_out, classes)
+
+
+def fold_cells(
+    cells: TokenizedCells, label: str, group: str | None, count: int
+) -> tuple[Dataset, list[str], np.ndarray]:
+    """Deal the cells into `count` folds of like classes, and keep those of one `group` in one fold.
+
+    Returns:
+        All cells with a `labels` column, the classes, and each cell's fold from 0, or -1 if it has no class.
+    """
+    codes, classes = _classes(cells.dataset, label)
+    known, groups = codes >= 0, None
+    if group is not None:
+        groups = _categories(cells.dataset, group)[0][known]
+        if without := np.count_nonzero(groups < 0):
+            notify_once(f"{without:,} cells have no {group}, and are held out together.")
+        if (found := len(np.unique(groups))) < count:
+            raise InputError(f"--folds {count}: the labelled cells have {found} values of {group}. Give at most that.")
+    if (largest := np.bincount(codes[known]).max()) < count:
+        raise InputError(f"--folds {count}: the largest class has only {largest} cells. Give at most that.")
+    folds = np.full(len(codes), -1)
+    folds[known] = assign_folds(codes[known], count, groups)
+    if lone := [name for code, name in enumerate(classes) if len(np.unique(folds[codes == code])) == 1]:
+        notify_once(f"These classes are in one fold only, whose model never sees them: {', '.join(lone[:10])}.")
+    notify_once(f"{len(classes):,} classes of {label}: {known.sum():,} cells in {count} folds.")
+    return _with_labels(cells.dataset, codes), classes, folds
+
+
+def assign_folds(codes: np.ndarray, count: int, groups: np.ndarray | None = None) -> np.ndarray:
+    """Return each item's fold from 0, such that the folds have like shares of each class, and no group is divided."""
+    folds = np.empty(len(codes), np.int64)
+    splitter = StratifiedKFold(count, shuffle=True, random_state=0) if groups is None else StratifiedGroupKFold(count)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The least populated class")
+        parts = [held for _, held in splitter.split(codes, codes, groups)]
+    if not all(map(len, parts)):  # Balancing the classes of a few groups can leave a fold empty.
+        parts = [held for _, held in GroupKFold(count).split(codes, groups=groups)]
+    for fold, held in enumerate(parts):
+        folds[held] = fold
+    return folds
+
+
+def sorted_classes(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: (len(name) if name.isdecimal() else np.inf, name))  # 2 before 10.
+
+
+def is_missing(value: str) -> bool:
+    return value.lower() in _NO_LABEL
+
+
+def _classes(dataset: Dataset, label: str) -> tuple[np.ndarray, list[str]]:
+    """Return the `_categories` of an attribute that is fit to classify by."""
+    codes, classes = _categories(dataset, label)
+    if not 2 <= len(classes) <= _MAX_CLASSES:
+        raise InputError(f"--label {label}: has {len(classes):,} distinct values. Give one with 2 to 10,000 classes.")
+    if unlabelled := np.count_nonzero(codes < 0):
+        notify_once(f"{unlabelled:,} of {len(codes):,} cells have no {label}, and are left out.")
+    return codes, classes
 
 
 def _categories(dataset: Dataset, name: str) -> tuple[np.ndarray, list[str]]:
@@ -99,8 +155,7 @@ def _categories(dataset: Dataset, name: str) -> tuple[np.ndarray, list[str]]:
         raise InputError(f"The attribute {name} holds measurements, not categories. Choose another.")
     encoded = pc.utf8_trim_whitespace(values.cast(pa.string())).fill_null("").dictionary_encode()
     found = encoded.dictionary.to_pylist()
-    kept = [value for value in found if value.lower() not in _NO_LABEL]
-    categories = sorted(kept, key=lambda value: (len(value) if value.isdecimal() else np.inf, value))  # 2 before 10.
+    categories = sorted_classes(value for value in found if not is_missing(value))
     return _renumbered(encoded.indices.to_numpy(), found, categories), categories
 
 
@@ -124,12 +179,12 @@ def _label_with_classes(dataset: Dataset, label: str, classes: list[str]) -> Dat
     return subset(_with_labels(dataset, codes), codes >= 0)
 
 
-def _hold_out_by_class(codes: np.ndarray, share: float) -> np.ndarray:
-    """Return a boolean (cells,) that holds out `share` of each class, leaving at least one cell to train on."""
+def hold_out_by_class(codes: np.ndarray, share: float, at_least: int = 0) -> np.ndarray:
+    """Return a boolean (items,) that holds out `share` of each class, leaving at least one item to train on."""
     generator, held = np.random.default_rng(0), np.zeros(len(codes), bool)
     for code in range(codes.max() + 1):
         members = np.flatnonzero(codes == code)
-        count = min(round(share * len(members)), len(members) - 1)
+        count = min(max(round(share * len(members)), at_least), len(members) - 1)
         held[generator.choice(members, count, replace=False)] = True
     return held
 

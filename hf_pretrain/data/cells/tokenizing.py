@@ -33,6 +33,7 @@ _FORMAT_VERSION = 1
 _V1_LENGTH, _V2_LENGTH = 2048, 4096
 
 # The simulated cells.
+_SIMULATED_GENE = "SIM{:04}"
 CELLS, GENES, TYPES = 2000, 600, 6
 _MARKERS, _MARKER_GAIN = 40, 8  # Marker genes of each type, and the factor by which it raises their expression.
 _MEDIAN_DEPTH, _DISPERSION = 250, 0.3  # Total count of a typical cell, and the negative binomial's dispersion.
@@ -90,9 +91,11 @@ def write_simulated_cells(folder: Path, cls_and_eos: bool = False) -> None:
 
     The cells and their vocabulary are always the same. `cls_and_eos` puts V2's `<cls>` and `<eos>` around each cell.
     """
-    counts, types = _simulate_counts(np.random.default_rng(0))
+    counts, types, _ = _simulate_counts(np.random.default_rng(0))
     per_10k = np.where(counts > 0, counts / counts.sum(1, keepdims=True) * TARGET_SUM, np.nan)
-    medians = {f"SIM{gene:04}": median for gene, median in enumerate(np.nanmedian(per_10k, axis=0).tolist())}
+    medians = {
+        _SIMULATED_GENE.format(gene): median for gene, median in enumerate(np.nanmedian(per_10k, axis=0).tolist())
+    }
     vocabulary = GeneVocabulary.load(number_tokens(medians, cls_and_eos), medians)
 
     cells, genes = counts.nonzero()
@@ -106,6 +109,13 @@ def write_simulated_cells(folder: Path, cls_and_eos: bool = False) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_dataset([pa.record_batch(columns)], folder)
     vocabulary.save(folder)
+
+
+def simulated_gene_classes() -> dict[str, list[str]]:
+    """Return two classes of the simulated genes: those that mark only the first cell type, and only the second."""
+    is_marker = _simulate_counts(np.random.default_rng(0))[2]
+    own = [np.flatnonzero(is_marker[number] & (is_marker.sum(0) == 1)) for number in range(2)]
+    return {f"marker of type {number}": [*map(_SIMULATED_GENE.format, genes)] for number, genes in enumerate(own, 1)}
 
 
 def check_max_length(max_length: int, cls_and_eos: bool) -> None:
@@ -180,17 +190,19 @@ def _fit_vocabulary(cells: CellCorpus, given: GeneVocabulary | None, cls_and_eos
     return GeneVocabulary.load(token_ids, medians)
 
 
-def _simulate_counts(generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def _simulate_counts(generator: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Draw negative binomial counts, with a different sequencing depth for each cell.
 
     Returns:
-        The counts as (cells, genes), and each cell's type as (cells,).
+        The counts as (cells, genes), each cell's type as (cells,), and the marker genes as a boolean (types, genes).
     """
     rates = np.tile(generator.lognormal(size=GENES), (TYPES, 1))
-    for type_rates in rates:
-        type_rates[generator.choice(GENES, _MARKERS, replace=False)] *= _MARKER_GAIN
+    is_marker = np.zeros(rates.shape, bool)
+    for markers in is_marker:
+        markers[generator.choice(GENES, _MARKERS, replace=False)] = True
+    rates[is_marker] *= _MARKER_GAIN
     types = generator.choice(TYPES, CELLS, p=generator.dirichlet([5] * TYPES))
     depths = _MEDIAN_DEPTH * generator.lognormal(sigma=0.2, size=(CELLS, 1))
     means = depths * (rates / rates.sum(1, keepdims=True))[types]
     # A Poisson distribution with a gamma-distributed rate is a negative binomial.
-    return generator.poisson(generator.gamma(1 / _DISPERSION, means * _DISPERSION)), types
+    return generator.poisson(generator.gamma(1 / _DISPERSION, means * _DISPERSION)), types, is_marker

@@ -1,4 +1,4 @@
-"""Fine-tunes a BERT to predict one class for each cell."""
+"""Fine-tunes a BERT to predict one class for each cell. Its base is also that of the gene classifier."""
 
 import math
 import tempfile
@@ -9,6 +9,7 @@ import evaluate
 import numpy as np
 import torch
 import torch.nn.functional as F
+from sklearn.metrics import accuracy_score, f1_score
 from torch import nn
 from transformers import EvalPrediction
 from transformers.trainer_utils import PredictionOutput
@@ -22,12 +23,8 @@ from hf_pretrain.ops.devices import host_copy
 from hf_pretrain.trainers.cells.base import CellTrainer
 
 
-class CellClassifierTrainer(CellTrainer):
-    """Trains a `BertForSequenceClassification` on cells with `input_ids` and a class number in `labels`.
-
-    It takes Trainer's arguments, and `GeneformerTrainer`'s keywords, of which it ignores those for masking. Without a
-    `compute_metrics`, evaluation reports accuracy and macro F1.
-    """
+class ClassifierTrainer(CellTrainer):
+    """The base of trainers with a cross-entropy over classes. A subclass says which tokens the head reads."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         for name in "mlm", "mlm_probability":  # Accepted so that a pretraining script's keywords can be reused.
@@ -35,7 +32,7 @@ class CellClassifierTrainer(CellTrainer):
                 notify_once(f"{name} is ignored, because a classifier masks nothing.")
         super().__init__(*args, **kwargs)
         if self.compute_loss_func is not None:
-            raise InputError("CellClassifierTrainer takes no compute_loss_func. Override compute_loss.")
+            raise InputError(f"{type(self).__name__} takes no compute_loss_func. Override compute_loss.")
         if self.compute_metrics is None:
             if self.args.batch_eval_metrics:
                 raise InputError("Macro F1 needs all predictions at once. Turn batch_eval_metrics off.")
@@ -44,46 +41,72 @@ class CellClassifierTrainer(CellTrainer):
     def card_data(self) -> dict[str, Any]:
         return {"Classes": list(self._bare_model.config.id2label.values())}
 
-    def _build_collator(self, given: Any) -> ClassCollator:
+    def _own_collator(self) -> Any:
+        """Return the collator that pads the cells and adds their labels."""
+        raise NotImplementedError
+
+    def _tokens_read(self, inputs: dict[str, Any]) -> torch.Tensor:
+        """Return a boolean (batch, length) on the host: the tokens whose states are needed."""
+        raise NotImplementedError
+
+    def _build_collator(self, given: Any) -> Any:
         if given is not None:
-            raise InputError("CellClassifierTrainer pads the cells itself. Pass no data_collator.")
-        return ClassCollator(self.vocabulary.pad_id, self._bare_model.config.num_labels)
+            raise InputError(f"{type(self).__name__} pads the cells itself. Pass no data_collator.")
+        return self._own_collator()
 
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: float | None = None
     ) -> Any:
-        """Return the mean cross-entropy, weighted by this batch's share of the step's cells."""
+        """Return the mean cross-entropy, weighted by this batch's share of the step's labels."""
         outputs = self._classify(model, inputs)
         labels, smoothing = inputs["labels"], self.args.label_smoothing_factor
-        total = F.cross_entropy(outputs.logits.float(), labels, reduction="sum", label_smoothing=smoothing)
+        total = _summed_loss(outputs.logits.float(), labels, smoothing)
         num_labels = int((host_copy(labels) != IGNORED_LABEL).sum())
         loss = total / max(num_labels, 1) * self.share_of_step(num_labels, num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
 
     def _classify(self, model: nn.Module, inputs: dict[str, Any]) -> Any:
-        """Run the model without padding, and its last layer only for the first token, which is all the head reads."""
+        """Run the model without padding, and its last layer only for the tokens that the head reads."""
         encoder = self._bare_model.base_model
         if reason := model_fallback_reason(encoder):
             notify_once(f"{type(self._bare_model).__name__} runs on padded batches, which is slower: {reason}.")
             path = self._compiler.compiling_blocks(self._bare_model)
         else:
-            first = torch.zeros(inputs["input_ids"].shape, dtype=torch.bool)
-            first[:, 0] = True
-            path = calling_unpadded(model, encoder, self._compiler, wanted=first)
+            path = calling_unpadded(model, encoder, self._compiler, wanted=self._tokens_read(inputs))
         with path:
             return model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"])
+
+    def _score(self, model: nn.Module, batch: dict[str, Any], keep_logits: bool) -> tuple[dict[str, Any], Any]:
+        logits = self._classify(model, batch).logits.float()
+        return {"nats": _summed_loss(logits, batch["labels"])}, logits
+
+    def summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
+        return {"loss": float(sums["nats"]) / (sums["labels"] or math.nan)}
+
+
+class CellClassifierTrainer(ClassifierTrainer):
+    """Trains a `BertForSequenceClassification` on cells with `input_ids` and a class number in `labels`.
+
+    It takes Trainer's arguments, and `GeneformerTrainer`'s keywords, of which it ignores those for masking. Without a
+    `compute_metrics`, evaluation reports accuracy and macro F1.
+    """
+
+    def _own_collator(self) -> ClassCollator:
+        return ClassCollator(self.vocabulary.pad_id, self._bare_model.config.num_labels)
+
+    def _tokens_read(self, inputs: dict[str, Any]) -> torch.Tensor:
+        first = torch.zeros(inputs["input_ids"].shape, dtype=torch.bool)
+        first[:, 0] = True
+        return first
 
     def predict(self, *args: Any, **kwargs: Any) -> PredictionOutput:
         """Return each cell's logits, in order. A cell without `labels` gets the label -100, and is not scored."""
         with swapped(self.data_collator, "needs_labels", False):
             return super().predict(*args, **kwargs)
 
-    def _score(self, model: nn.Module, batch: dict[str, Any], keep_logits: bool) -> tuple[dict[str, Any], Any]:
-        logits = self._classify(model, batch).logits.float()
-        return {"nats": F.cross_entropy(logits, batch["labels"], reduction="sum")}, logits
 
-    def summarize_evaluation(self, sums: dict[str, float]) -> dict[str, float]:
-        return {"loss": float(sums["nats"]) / (sums["labels"] or math.nan)}
+def _summed_loss(logits: torch.Tensor, labels: torch.Tensor, smoothing: float = 0.0) -> torch.Tensor:
+    return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum", label_smoothing=smoothing)
 
 
 class _ClassMetric(evaluate.Metric):
@@ -98,20 +121,18 @@ class Accuracy(_ClassMetric):
     """The share of predictions that are right."""
 
     def _compute(self, predictions: np.ndarray, references: np.ndarray) -> dict[str, float]:
-        return {"accuracy": float(np.mean(predictions == references))}
+        return {"accuracy": float(accuracy_score(references, predictions))}
 
 
 class MacroF1(_ClassMetric):
     """The mean F1 of the classes that occur among the predictions or the references."""
 
     def _compute(self, predictions: np.ndarray, references: np.ndarray) -> dict[str, float]:
-        mentions = np.bincount(np.concatenate([predictions, references]))
-        hits = np.bincount(references[predictions == references], minlength=len(mentions))
-        return {"macro_f1": float(np.mean(2 * hits[mentions > 0] / mentions[mentions > 0]))}
+        return {"macro_f1": float(f1_score(references, predictions, average="macro"))}
 
 
 def accuracy_and_macro_f1(evaluation: EvalPrediction) -> dict[str, float]:
-    """Score logits of shape (cells, classes) against the cells that have a label. For `compute_metrics`."""
+    """Score logits of shape (..., classes) wherever there is a label. For `compute_metrics`."""
     labelled = evaluation.label_ids != IGNORED_LABEL
     if not labelled.any():
         return {}

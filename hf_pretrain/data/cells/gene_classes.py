@@ -1,0 +1,203 @@
+"""Reads which genes belong to which class, from the kinds of file in which such lists are kept.
+
+A table's layout is told from its contents: which columns hold genes that the vocabulary knows.
+"""
+
+import itertools
+import numbers
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hf_pretrain.data.cells.gene_names import GeneNames, is_gene_heading, read_gene_list
+from hf_pretrain.data.cells.splits import is_missing
+from hf_pretrain.data.cells.vocabulary import is_pickle, read_dictionary
+from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.files.finding import PathLike, data_suffix
+from hf_pretrain.files.tables import Row, read_rows
+
+_KIND = "a table of genes and their classes"
+_CLASS_HEADING = re.compile(r"(gene[ _.]?)?(class|label|category|group|set)", re.IGNORECASE)
+_MOST_COLUMNS = 1000
+_LONGEST_NAME = 200
+
+_Pairs = list[tuple[str, str]]
+"""A gene as the file names it, and its class."""
+
+
+def read_gene_classes(files: Sequence[PathLike], names: GeneNames, column: str | None = None) -> dict[str, list[str]]:
+    """Return the vocabulary's genes in each class. Those that are unknown or in two classes are left out, and counted.
+
+    Args:
+        files: Pickles or JSON of class -> genes or gene -> class, GMT files, tables with a column of genes and one of
+            classes or with a column for each class, or plain lists, each of which is a class named after its file.
+        column: The heading of a table's column of classes, where it has several.
+    """
+    paths, place = [Path(file).expanduser() for file in files], ", ".join(map(str, files))
+    pairs = [(label, name) for path in paths for label, name in _read(path, names, column) if not is_missing(label)]
+    if unclassed := sum(is_missing(name) for _, name in pairs):
+        notify_once(f"{place}: {unclassed:,} genes have no class, and are left out.")
+    pairs = [(label, " ".join(name.split())) for label, name in pairs if not is_missing(name)]
+    classes: dict[str, list[str]] = {name: [] for _, name in pairs}
+    if len(classes) < 2:
+        found = f"the one class {next(iter(classes))}" if classes else "no class"
+        raise InputError(f"{place}: has {found}. Give {_KIND}, or a list for each of two or more classes.")
+    _check_spelling(list(classes), place)
+
+    classes_of, unknown = defaultdict(set), {}
+    for label, name in pairs:
+        if gene := names.find(label):
+            classes_of[gene].add(name)
+        else:
+            unknown[label] = None
+    if not classes_of:
+        raise InputError(f"{place}: the vocabulary has none of its genes: {_some(unknown)}.{names.advice([*unknown])}")
+    if unknown:
+        notify_once(
+            f"{place}: {len(unknown):,} genes are not in the vocabulary, and are left out: {_some(unknown)}."
+            + names.advice([*unknown])
+        )
+    if shared := [names.symbol(gene) or gene for gene, found in classes_of.items() if len(found) > 1]:
+        notify_once(f"{place}: {len(shared):,} genes are in several classes, and are left out: {_some(shared)}.")
+    for gene, found in classes_of.items():
+        if len(found) == 1:
+            classes[found.pop()].append(gene)
+    return classes
+
+
+def _read(path: Path, names: GeneNames, column: str | None) -> _Pairs:
+    is_dictionary = is_pickle(path) or data_suffix(path) == ".json"
+    if column is not None and (is_dictionary or data_suffix(path) == ".gmt"):
+        notify_once(f"label is ignored for {path}, which has no columns.")
+    if is_dictionary:
+        return list(_from_dictionary(*read_dictionary(path, "gene_classes")))
+    if data_suffix(path) == ".gmt":  # A line is a set's name, its description and its genes.
+        return [(gene, row.cells[0]) for row in read_rows(path, "gene sets", "\t") for gene in row.cells[2:]]
+    return _from_table(
+        path, [row for row in read_rows(path, _KIND) if not row.cells[0].startswith("# ")], names, column
+    )
+
+
+def _from_dictionary(dictionary: Mapping[Any, Any], place: str) -> Iterator[tuple[str, str]]:
+    """Yield the pairs of Geneformer's class -> genes, or of gene -> class."""
+    for key, value in dictionary.items():
+        pairs = [(gene, key) for gene in value] if isinstance(value, list | tuple | set | frozenset) else [(key, value)]
+        for pair in pairs:
+            if not all(isinstance(part, str | numbers.Real | None) for part in pair):
+                raise InputError(f"{place}: {key!r:.40} has neither a class nor a list of genes. Give {_KIND}.")
+            gene, name = ("" if part is None else str(part).strip() for part in pair)
+            yield gene, name
+
+
+def _from_table(path: Path, rows: list[Row], names: GeneNames, column: str | None) -> _Pairs:
+    """Read a plain list, a column of genes beside one of classes, or a column of genes for each class."""
+    table = [row.cells for row in itertools.dropwhile(lambda row: sum(map(bool, row.cells)) < 2, rows)]  # A title.
+    if len(table) < 2:
+        return _from_list(path)
+    width = max(map(len, table))
+    if width > _MOST_COLUMNS:
+        raise InputError(f"{path}: has over {_MOST_COLUMNS:,} columns. Give {_KIND}, with a row for each gene.")
+    if len(table[0]) == len(table[1]) - 1 and table[1][0].isdecimal():  # R gives its row numbers no heading.
+        table[0] = ["", *table[0]]
+    table = [table[0], *(cells for cells in table[1:] if cells != table[0])]  # Joining files repeats their header.
+    columns = [list(cells) for cells in itertools.zip_longest(*table, fillvalue="")]
+    columns = [cells for cells in columns if any(cells[1:]) and not _numbers_rows(cells)]
+
+    chosen = None if column is None else _column_headed(column, columns, path)
+    of_genes = _columns_of_genes([cells for cells in columns if cells is not chosen], names, path)
+    others = [cells for cells in columns if all(cells is not each for each in of_genes)]
+    agree = all(_name_the_same_genes(of_genes[0], cells, names) for cells in of_genes[1:])
+    if not agree and chosen is None:
+        if any(names.find(cells[0]) is None for cells in of_genes) and not any(map(_are_categories, others)):
+            return [(gene, cells[0] or _refuse_headings(path)) for cells in columns for gene in cells[1:]]
+        _refuse_headings(path)
+    if not agree:
+        notify_once(f"{path}: has several columns of genes, of which {of_genes[0][0]} is read.")
+    if chosen is None and not any(map(_are_categories, others)):
+        return [(gene, _name_of_file(path)) for gene in _one_column(of_genes if agree else of_genes[:1], names)]
+
+    classes = chosen or _column_of_classes([*filter(_are_categories, others)], path)
+    has_header = classes is chosen or (classes[0] not in classes[1:] and not names.find(of_genes[0][0]))
+    genes = _one_column(of_genes if agree else of_genes[:1], names, has_header)
+    return list(zip(genes, classes[has_header:], strict=True))
+
+
+def _from_list(path: Path) -> _Pairs:
+    return [(gene, _name_of_file(path)) for gene in read_gene_list(path)]
+
+
+def _name_of_file(path: Path) -> str:
+    return Path(path.name.removesuffix(".gz")).stem
+
+
+def _refuse_headings(path: Path) -> str:
+    raise InputError(
+        f"{path}: has several columns of different genes. Head each with the name of its class, or name the column of "
+        "classes with --label."
+    )
+
+
+def _column_headed(heading: str, columns: list[list[str]], path: Path) -> list[str]:
+    headings = [cells[0] for cells in columns]
+    if headings.count(heading) != 1:
+        raise InputError(
+            f"{path}: needs one column headed {heading}, and has {_some(headings)}.{did_you_mean(heading, headings)}"
+        )
+    return columns[headings.index(heading)]
+
+
+def _columns_of_genes(columns: list[list[str]], names: GeneNames, path: Path) -> list[list[str]]:
+    """Return the columns that hold genes. One that repeats a few holds classes, such as TF or the targets' GATA4."""
+    known = [sum(map(names.knows, set(cells))) for cells in columns]
+    if not any(known):
+        labels = max(([*filter(None, cells[1:])] for cells in columns), key=lambda cells: len({*cells}), default=[])
+        raise InputError(f"{path}: the vocabulary has none of its genes: {_some(labels)}.{names.advice(labels)}")
+    pairs = zip(columns, known, strict=True)
+    return [cells for cells, count in pairs if count == max(known) or (count > 1 and not _are_categories(cells))]
+
+
+def _column_of_classes(candidates: list[list[str]], path: Path) -> list[str]:
+    headed = [cells for cells in candidates if _CLASS_HEADING.fullmatch(cells[0])]
+    if len(headed or candidates) > 1:
+        listed = _some([cells[0] for cells in headed or candidates])
+        raise InputError(f"{path}: the classes could be in any of {listed}. Name their column with --label.")
+    return (headed or candidates)[0]
+
+
+def _one_column(columns: list[list[str]], names: GeneNames, has_header: bool | None = None) -> list[str]:
+    """Join columns that name the same genes, such as ids and symbols, taking a known id first."""
+    if has_header is None:
+        has_header = is_gene_heading(columns[0][0])
+    rows = list(zip(*columns, strict=True))[has_header:]
+    return [max(row, key=lambda label: (names.knows(label), label.startswith("ENS"), bool(label))) for row in rows]
+
+
+def _name_the_same_genes(first: list[str], second: list[str], names: GeneNames) -> bool:
+    pairs = [(a, b) for a, b in zip(first, second, strict=True) if names.knows(a) and names.knows(b)]
+    return 2 * sum(names.find(a) == names.find(b) for a, b in pairs) > len(pairs)
+
+
+def _are_categories(cells: list[str]) -> bool:
+    """Whether a column has two or more values under its first row, and repeats them as classes must."""
+    values = [cell for cell in cells[1:] if not is_missing(cell)]
+    return 2 <= len(set(values)) <= (len(values) + 1) / 2
+
+
+def _numbers_rows(cells: list[str]) -> bool:
+    return all(map(str.isdecimal, cells[1:])) and len(set(cells[1:])) == len(cells) - 1
+
+
+def _check_spelling(classes: list[str], place: str) -> None:
+    """Refuse classes that differ only in case, which would be learnt as two."""
+    seen: dict[str, str] = {}
+    for name in classes:
+        if len(name) > _LONGEST_NAME:
+            raise InputError(f"{place}: a class is called {name[:40]}... Give it at most {_LONGEST_NAME} characters.")
+        if seen.setdefault(name.casefold(), name) != name:
+            raise InputError(f"{place}: has the classes {seen[name.casefold()]} and {name}. Spell them alike.")
+
+
+def _some(labels: Any) -> str:
+    return ", ".join(f"{label:.40}" for label in itertools.islice(labels, 5)) + ", ..." * (len(labels) > 5)
