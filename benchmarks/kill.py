@@ -30,6 +30,7 @@ RECIPES = {
     "pretrain_baichuan": f"{_TEXT} --intermediate_size 48 --streaming",
     "pretrain_geneformer": "--hidden_size 32 --max_length 32 --dropout 0.1 --gradient_accumulation_steps 2",
     "classify_cells": "--hidden_size 32 --max_length 32 --dropout 0.1",
+    "classify_genes": "--hidden_size 32 --max_length 32 --dropout 0.1 --max_cells 200",
     "train_ppo": "--config ppo-throughput-tiny --save_strategy steps --ppo_epochs 3 --target 0.1 --scale_reward running"
     " --reward_fn benchmarks.kill:variety",
 }

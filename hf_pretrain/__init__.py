@@ -22,12 +22,11 @@ from hf_pretrain.models.tokenization_world import WorldTokenizer
 __version__ = "0.1.0"
 __all__ = [
     "BaichuanConfig", "BaichuanForCausalLM", "BaichuanModel", "CausalLMTrainer", "CellClassifierTrainer",
-    "CharTokenizer", "GRPOConfig", "GRPOTrainer", "GeneformerPretrainer", "GeneformerTrainer", "InputError",
-    "LengthGroupedSampler", "MuonConfig",
-    "OpenLlamaConfig", "OpenLlamaForCausalLM", "OpenLlamaModel", "PPOConfig", "PPOTrainer", "PackingCollator",
-    "Rwkv4Config", "Rwkv4ForCausalLM", "Rwkv4Model", "Rwkv7Config", "Rwkv7ForCausalLM", "Rwkv7Model",
-    "SentencePieceTokenizer", "TrainingDiverged",
-    "TrainingInterrupted", "WorldTokenizer", "classifier_reward", "training_arguments",
+    "CharTokenizer", "GRPOConfig", "GRPOTrainer", "GeneClassifierTrainer", "GeneformerPretrainer", "GeneformerTrainer",
+    "InputError", "LengthGroupedSampler", "MuonConfig", "OpenLlamaConfig", "OpenLlamaForCausalLM", "OpenLlamaModel",
+    "PPOConfig", "PPOTrainer", "PackingCollator", "Rwkv4Config", "Rwkv4ForCausalLM", "Rwkv4Model", "Rwkv7Config",
+    "Rwkv7ForCausalLM", "Rwkv7Model", "SentencePieceTokenizer", "TrainingDiverged", "TrainingInterrupted",
+    "WorldTokenizer", "classifier_reward", "training_arguments",
 ]  # fmt: skip
 
 register_files("hf_pretrain.trainers.rl.ppo:FILES")
@@ -42,6 +41,7 @@ if (_checkout / "setup.cfg").is_file():
 _LAZY_EXPORTS = {
     "CausalLMTrainer": "hf_pretrain.trainers.causal_lm",
     "CellClassifierTrainer": "hf_pretrain.trainers.cells.classifier",
+    "GeneClassifierTrainer": "hf_pretrain.trainers.cells.gene_classifier",
     "GeneformerPretrainer": "hf_pretrain.trainers.cells.pretraining",
     "GeneformerTrainer": "hf_pretrain.trainers.cells.pretraining",
     "LengthGroupedSampler": "hf_pretrain.data.cells.rows",
@@ -62,6 +62,7 @@ if TYPE_CHECKING:
     from hf_pretrain.runs.legacy.training_arguments import training_arguments
     from hf_pretrain.trainers.causal_lm import CausalLMTrainer
     from hf_pretrain.trainers.cells.classifier import CellClassifierTrainer
+    from hf_pretrain.trainers.cells.gene_classifier import GeneClassifierTrainer
     from hf_pretrain.trainers.cells.pretraining import GeneformerPretrainer, GeneformerTrainer
     from hf_pretrain.trainers.rl.grpo.config import GRPOConfig
     from hf_pretrain.trainers.rl.grpo.trainer import GRPOTrainer

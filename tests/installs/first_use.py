@@ -19,6 +19,7 @@ RECIPES = {
     "pretrain_open_llama": f"--config 'mes données/réglages.yaml' {DECODER}",
     "pretrain_geneformer": "",
     "classify_cells": "--model_name_or_path 'mes résultats/pretrain_geneformer' --held_out 0.01",
+    "classify_genes": "--model_name_or_path 'mes résultats/pretrain_geneformer' --max_cells 20",
     "train_ppo": "--model_name_or_path 'mes résultats/pretrain_baichuan' --prompts 'mes données/café.txt' "
     "--reward_fn 'mes données/récompense.py:reward' --num_rollouts 4 --max_new_tokens 2",
 }

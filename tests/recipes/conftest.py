@@ -8,6 +8,8 @@ from safetensors.torch import load_file
 def in_a_new_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("hf_pretrain.trainers.callbacks.curves.plot_log", lambda history, path, figures: path.touch())
+    for name in "draw_confusion", "draw_roc_curves":
+        monkeypatch.setattr(f"hf_pretrain.cells.class_plots.{name}", lambda path, *_: path.touch())
     monkeypatch.setattr("hf_pretrain.runs.run._SAMPLE_TOKENS", 5)
 
 

@@ -107,7 +107,7 @@ class ConfiguredJob(Job):
 class MaskedJob(Job):
     """Masked-LM training on cells."""
 
-    recipes = ("pretrain_geneformer", "classify_cells")
+    recipes = ("pretrain_geneformer", "classify_cells", "classify_genes")
     model_types = ("bert",)
     auto_class = AutoModelForMaskedLM
     is_causal = False
