@@ -23,10 +23,11 @@ from transformers import (
 )
 
 from benchmarks.harness.matmuls import LIMIT, Matmul, attention, multiply_alone, trained
-from benchmarks.harness.report import Headline, Report, against_peers
+from benchmarks.harness.race import race
+from benchmarks.harness.report import Headline, Report
 from benchmarks.harness.settings import Settings, install_peer, real_data
 from benchmarks.harness.training import OURS, Training
-from benchmarks.harness.turns import Side, take_turns
+from benchmarks.harness.turns import Side
 
 TRL_VERSION = "1.12.0"
 TRL, POLICY, PROMPTS = "TRL 1.12", "distilbert/distilgpt2", "prompts/prompts_train.txt"
@@ -158,20 +159,22 @@ def sides(settings: Settings, task: Task | None = None, unfrozen: int | None = N
 
 def compare(settings: Settings) -> Report:
     task = Task.of(settings)
-    frozen = {name: f"{name}, {UNFROZEN} layers" for name in (OURS, TRL, LIMIT)}
-    both = sides(settings, task) | {frozen[name]: side for name, side in sides(settings, task, UNFROZEN).items()}
-    results = take_turns(both, settings, seconds=240)
+    full, frozen = (
+        race(sides(settings, task, unfrozen), [TRL], settings, seconds=120, lap="iteration")
+        for unfrozen in (None, UNFROZEN)
+    )
+    results = full.results | {f"{name}, {UNFROZEN} layers": side for name, side in frozen.results.items()}
 
     policy = "a tiny random GPT-2" if settings.quick else "distilgpt2"
     work = f"{len(task.prompts)} responses of {task.new_tokens} tokens, {EPOCHS} epochs, {settings.precision}"
     data = "the first words of film reviews (Pang and Lee 2004)" if real_data(PROMPTS) else "made-up stand-ins"
-    against_default = results[TRL].median / results[frozen[OURS]].median
+    against_default = full.results[TRL].median / frozen.results[OURS].median
     paragraphs = [
         f"The policy is {policy}: {work}. The prompts are {data}. With all layers training:",
-        against_peers({name: results[name] for name in frozen}, "iteration"),
+        *full.paragraphs,
         f"With the top {UNFROZEN} training, hf_pretrain has **{against_default:.1f}x** the speed of TRL above, which "
         "has no such option. With the same layers frozen by hand in TRL's policy and critic:",
-        against_peers({name: results[frozen[name]] for name in frozen}, "iteration"),
+        *frozen.paragraphs,
     ]
     headline = Headline("PPO", f"{policy}, {work}", [OURS, TRL], "TRL also trains a separate critic.")
     return Report(paragraphs, results, headline)
