@@ -11,6 +11,8 @@ _MARKED = re.compile(
     r"|(?:####|\banswer(?: is)? *:|\banswer is\b)[ *]*([^\n]+)",
     re.DOTALL | re.IGNORECASE,
 )
+_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_FORMULA = re.compile(r"\\(sqrt|pi|[dt]?frac)|\^[{\d]")
 _DECORATION = " \t\r\n.*$`\"'"
 
 
@@ -36,12 +38,13 @@ def answer_reward(
 
 def _graded(text: str, right: str) -> tuple[float | None, str]:
     """Return the reward, and the answer that the text gives."""
+    text, right = (_FRACTION.sub(r"\1/\2", each).replace("\N{MINUS SIGN}", "-") for each in (text, right))
     right, marked = (_marked(right) or right).strip(), _marked(text)  # A dataset's answer may be a worked solution.
     if (value := _value(right.lstrip("$").rstrip("%."))) is not None:
-        numbers = _NUMBER.findall((marked or text).replace("\N{MINUS SIGN}", "-"))
-        if marked and len({*map(_value, numbers)}) > 1:  # A sum's result counts, and a list of guesses does not.
-            numbers = _NUMBER.findall(marked.rpartition("=")[2])
-            numbers = numbers if len(numbers) == 1 else []
+        result = marked and marked.rpartition("=")[2]
+        numbers = _NUMBER.findall(result or text)
+        if result and (len({*map(_value, numbers)}) > 1 or _FORMULA.search(result)):
+            return 0.0, result  # A list of guesses, or a formula, does not count for the number that it ends in.
         given = numbers[-1] if numbers else ""
         return float(_value(given) == value), given
     given = marked or text.strip().rpartition("\n")[2]

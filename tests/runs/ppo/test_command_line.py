@@ -84,6 +84,9 @@ def test_overrides_lie_between_the_preset_and_the_flags(argv):
         ({"scheduler.name": "CosineAnnealing"}, {"lr_scheduler_type": "cosine"}),
         ({"scheduler.kwargs": {"T_max": 100, "eta_min": 1e-6}}, {"lr_scheduler_kwargs": {"min_lr": 1e-6}}),
         ({"optimizer": {"name": "SGD", "kwargs": {"betas": [0.8, 0.9]}}}, {"optim": "sgd", "adam_beta1": 0.8}),
+        ({"method.gen_kwargs": {"max_length": 48, "min_length": 60}}, {"max_new_tokens": 48, "min_new_tokens": 48}),
+        ({"train.seq_length": 256, "method.gen_kwargs.max_new_tokens": 256}, {"seq_length": None}),
+        ({"method.target": "None", "train.rollout_logging_dir": "x"}, {"target": None, "log_completions": True}),
         ({"method.cliprange_reward": None}, {"cliprange_reward": 0}),
         ({"method.gen_experience_kwargs": {"top_k": 5}}, {"gen_experience_kwargs": {"top_k": 5}}),
         ({"model.peft_config": {"peft_type": "LORA", "lora_alpha": 32}}, {"lora_rank": 8, "lora_alpha": 32}),
@@ -92,6 +95,13 @@ def test_overrides_lie_between_the_preset_and_the_flags(argv):
 def test_translations(overrides, expected):
     options, args = parse(overrides)
     assert {name: (vars(args) | vars(options))[name] for name in expected} == expected
+
+
+def test_false_turns_reward_scaling_off(tmp_path):
+    (tmp_path / "ppo.yml").write_text("method:\n  scale_reward: False")
+    (tmp_path / "own.yaml").write_text("scale_reward: no")
+    for argv in [tmp_path / "ppo.yml"], ["--config", tmp_path / "own.yaml"], ["--scale_reward", "false"]:
+        assert parse(*argv)[0].ppo_config().scale_reward is None
 
 
 def test_what_has_no_effect_says_so(caplog, monkeypatch):

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from transformers import (
@@ -6,9 +8,13 @@ from transformers import (
     BertConfig,
     GPT2Config,
     RobertaConfig,
+    XLNetConfig,
 )
 
 from hf_pretrain import CharTokenizer, InputError, classifier_reward
+from hf_pretrain.trainers.rl.prompts import Prompt
+from hf_pretrain.trainers.rl.scoring import Rewards
+from hf_pretrain.trainers.rl.user_functions import Sample
 
 TOKENIZER = CharTokenizer.from_text("abcdef ")
 SAMPLES = ["fed a bad cab", "a", "face", "bead bed", "cafe"]
@@ -89,3 +95,29 @@ def test_mistakes(tmp_path):
     AutoModelForCausalLM.from_config(configured(GPT2Config)).save_pretrained(tmp_path / "policy")
     with pytest.raises(InputError, match=r"score\.weight, so its scores would be random"):
         classifier_reward(tmp_path / "policy")
+
+
+@pytest.mark.parametrize("family", [GPT2Config, XLNetConfig])
+def test_a_sample_is_scored_at_the_token_at_which_it_would_be_alone(family):
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "n_layer": 1, "n_head": 2, "d_inner": 16, "initializer_range": 0.5, "num_labels": 1}
+    config = configured(family, num_labels=1) if family is GPT2Config else family(vocab_size=32, **sizes)
+    model, tokenizer = AutoModelForSequenceClassification.from_config(config), copy.deepcopy(TOKENIZER)
+    tokenizer.split_special_tokens, pad = False, config.pad_token_id
+    samples = ["a" * index + token for index, token in enumerate(tokenizer.get_vocab())]  # Every token ends one.
+    alone = [model.eval()(tokenizer.encode(sample, return_tensors="pt")).logits.item() for sample in samples]
+    assert classifier_reward(model, tokenizer=tokenizer)(samples) == pytest.approx(alone, abs=1e-4)
+    assert config.pad_token_id == pad
+
+
+def test_a_classifier_among_the_rewards_reads_a_chat_by_its_own_template(tmp_path):
+    model, tokenizer = classifier(GPT2Config, num_labels=1), copy.deepcopy(TOKENIZER)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }} {% endfor %}{{ 'f' if add_generation_prompt }}"
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "judge")
+    prompts = [Prompt(0, [0], {}, False, 0, given) for given in ("bad", [{"role": "user", "content": "bad"}])]
+    samples = [Sample(prompt, "", "cab", TOKENIZER.encode("cab"), True) for prompt in prompts]
+    rewards = Rewards([str(tmp_path / "judge"), model], "", TOKENIZER, processing_classes=[None, tokenizer])
+    assert rewards.names == ["judge", "GPT2ForSequenceClassification"]
+    expected = 2 * logits_alone(model, ["badcab", "bad cab "])[:, 0]
+    assert [score.total for score in rewards(samples)] == pytest.approx(expected.tolist(), abs=1e-5)
