@@ -16,7 +16,7 @@ from hf_pretrain.files.limits import parse_json
 from hf_pretrain.runs.arguments import Names, RecipeOptions
 from hf_pretrain.runs.lora import lora_config
 from hf_pretrain.runs.presets import OptionPairs
-from hf_pretrain.trainers.rl.config import RLConfig
+from hf_pretrain.trainers.rl.config import INCIDENTAL, RLConfig
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -65,6 +65,11 @@ class RLOptions(RecipeOptions):
     )
     keep_stop_sequences: bool = flag_from(RLConfig, "keep_stop_sequences", kw_only=True)
     log_completions: bool = flag_from(RLConfig, "log_completions", kw_only=True)
+    compile_sampling: bool = flag_from(RLConfig, "compile_sampling", kw_only=True)
+    cuda_graphs: bool = flag_from(RLConfig, "cuda_graphs", kw_only=True)
+    use_transformers_continuous_batching: bool = flag_from(
+        RLConfig, "use_transformers_continuous_batching", kw_only=True
+    )
 
     if TYPE_CHECKING:  # Each subclass declares these flags, since PPO's have fixed positions among its own.
         stop_sequences: list[str] | None = None
@@ -80,13 +85,7 @@ class RLOptions(RecipeOptions):
     }
     mutually_exclusive: ClassVar[OptionPairs] = tuple(itertools.combinations(_REWARDS, 2))
     inputs = ("config", "tokenizer_path", "prompts", "eval_prompts", "metric_fn", *_REWARDS)
-    incidental: ClassVar[Names] = (
-        "inline_prompts",
-        "encoding",
-        "park_reward_model",
-        "reward_batch_size",
-        "log_completions",
-    )
+    incidental: ClassVar[Names] = ("inline_prompts", "encoding", "park_reward_model", "reward_batch_size", *INCIDENTAL)
 
     @property
     def names_a_reward(self) -> bool:

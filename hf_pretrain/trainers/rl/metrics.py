@@ -20,8 +20,6 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from hf_pretrain.distributed.processes import ProcessGroup
 from hf_pretrain.ops.devices import wait_for_device
-from hf_pretrain.trainers.rl.prompts import Prompt
-from hf_pretrain.trainers.rl.sampling import Experience, kl_estimate
 from hf_pretrain.trainers.rl.scoring import Score
 from hf_pretrain.trainers.rl.user_functions import Sample, UserFunction
 
@@ -147,23 +145,6 @@ class Result:
     reward: float  # NaN if every function gave None.
     kl: float | None  # None if there is no reference.
     score: Score | None = None
-
-
-def evaluate_prompts(experience: Experience, prompts: Sequence[Prompt], count: int, batch_size: int) -> list[Result]:
-    """Sample a response to each prompt, and return the results of the first `count`. The rest are padding.
-
-    Args:
-        batch_size: Rows in a pass of the reference. The training batch size is known to fit in memory.
-    """
-    rollouts, samples = experience.generate(prompts)
-    scores = experience.score(samples[:count])
-    indices = range(len(prompts))
-    batches = [indices[start : start + batch_size] for start in indices[::batch_size]]
-    log_ratios = experience.log_ratios(rollouts, batches)
-    return [
-        Result(sample, float(score.sum()), kl_estimate(log_ratio).sum().item())
-        for sample, score, log_ratio in zip(samples, scores, log_ratios, strict=False)
-    ]
 
 
 def score_figures(scores: Sequence[Score]) -> dict[str, float]:

@@ -9,7 +9,6 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.chat_prompts import Messages, render_chat
 from hf_pretrain.errors import InputError
-from hf_pretrain.formats.start_token import added_start
 
 _QUESTION = [{"role": "user", "content": "?"}]
 _MARK = "\ue000"  # A private-use character, which no template writes.
@@ -27,7 +26,6 @@ class PromptEncoder:
         self, tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any] | None, as_released: bool
     ) -> None:
         self._tokenizer, self._template_kwargs, self._as_released = tokenizer, template_kwargs or {}, as_released
-        self._added_bos = added_start(tokenizer)
 
     def encode(self, prompt: str | Messages) -> list[int]:
         """Return the prompt's tokens, or none if it is empty. Raise `InputError` if the template refuses it."""
@@ -35,9 +33,13 @@ class PromptEncoder:
         if self._as_released:
             return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         ids, bos = _tokenize(self._tokenizer, text), self._tokenizer.bos_token_id
+        # Of the tokens that the tokenizer adds, a prompt takes the first, and not an EOS at its end.
+        first = _tokenize(self._tokenizer, text, add_special_tokens=True)[:1]
+        if ids and first != ids[:1]:
+            ids = first + ids
         while ids[:2] == [bos, bos]:
             del ids[0]
-        return [self._added_bos, *ids] if ids and self._added_bos not in (None, ids[0]) else ids
+        return ids
 
     def is_chat(self, prompt: str | Messages) -> bool:
         """Whether the prompt is a list of messages, or text that the chat template has written."""
@@ -70,5 +72,5 @@ def end_of_turn_token(tokenizer: PreTrainedTokenizerBase) -> int | None:
     return first if first in tokenizer.added_tokens_decoder and first != tokenizer.unk_token_id else None
 
 
-def _tokenize(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
-    return tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False, verbose=False)
+def _tokenize(tokenizer: PreTrainedTokenizerBase, text: str, add_special_tokens: bool = False) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=add_special_tokens, split_special_tokens=False, verbose=False)

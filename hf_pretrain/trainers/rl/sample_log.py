@@ -12,10 +12,10 @@ import torch
 
 from hf_pretrain.distributed.processes import ProcessGroup
 from hf_pretrain.errors import reporting
+from hf_pretrain.files.run_files import COMPLETIONS_NAME
 from hf_pretrain.trainers.rl.scoring import Score
 from hf_pretrain.trainers.rl.user_functions import Sample
 
-COMPLETIONS_NAME = "completions.jsonl"
 FORMAT_VERSION = 1
 _STEP = re.compile(rb'\{"step": (\d+),.*\n')
 

@@ -133,12 +133,6 @@ class UserFunction:
             f"{self._find_failing(call.samples, type(error))}."
         ) from error
 
-    def rewards(self, samples: Sequence[Sample]) -> list[np.ndarray]:
-        """Return each sample's rewards, one for each response token."""
-        from hf_pretrain.trainers.rl.scoring import Rewards
-
-        return [score.per_token for score in Rewards(self._function, self.name, self._tokenizer, trlx=True)(samples)]
-
     def metrics(self, samples: Sequence[Sample]) -> dict[str, float | list[float]]:
         """Return the function's metrics by name. Each is one number, or a list with one for each sample."""
         result = self.finish(self.start(samples)).result
