@@ -40,12 +40,21 @@ class MaskedLM:
         bare: The transformers model.
         batch: Columns of (rows, length), including `labels`.
         compiler: The trainer's compiler.
+        averaged: A boolean (rows, length) on the host, true at the real tokens that go into `mean_states`.
     """
 
+    mean_states: Tensor
+    """After a pass, given `averaged`: each row's mean state in the layer before the last, as fp32 (rows, width)."""
+
     def __init__(
-        self, model: nn.Module, bare: PreTrainedModel, batch: Mapping[str, Any], compiler: Compiler | None = None
+        self,
+        model: nn.Module,
+        bare: PreTrainedModel,
+        batch: Mapping[str, Any],
+        compiler: Compiler | None = None,
+        averaged: Tensor | None = None,
     ) -> None:
-        self.model, self.bare, self.compiler = model, bare, compiler
+        self.model, self.bare, self.compiler, self.averaged = model, bare, compiler, averaged
         self.inputs = {name: value for name, value in batch.items() if name != "labels"}
         self.labels = batch["labels"]
         host_labels = host_copy(self.labels)
@@ -59,7 +68,7 @@ class MaskedLM:
     def outputs(self) -> Any:
         """Return the model's outputs, with logits of (rows, length, vocabulary)."""
         with self._unpadded() if self.is_fast else self._padded():
-            return self.model(**self.inputs)
+            return self._call()
 
     def loss(self, label_smoothing: float = 0.0, keep_outputs: bool = False) -> tuple[Tensor, Any]:
         """Return the loss summed over the labels, and the outputs, which may be None without `keep_outputs`."""
@@ -109,6 +118,22 @@ class MaskedLM:
 
         return self._at_labels(in_chunks, lambda logits: _score(logits, self.targets)), None
 
+    def _call(self, **labels: Tensor) -> Any:
+        """Call the model once, and set `mean_states` if they are wanted."""
+        if self.averaged is None:
+            return self.model(**self.inputs, **labels)
+        if self.is_fast:
+            given: list[Tensor] = []
+            with self.bare.bert.encoder.layer[-1].register_forward_pre_hook(lambda _, args: given.append(args[0])):
+                outputs = self.model(**self.inputs, **labels)
+            states, is_real = given[0], host_copy(self.inputs["attention_mask"]) != 0
+        else:
+            outputs = self.model(**self.inputs, **labels, output_hidden_states=True, return_dict=True)
+            states, is_real = outputs["hidden_states"][-2], torch.ones_like(self.averaged)
+        chosen = states.flatten(0, 1).index_select(0, true_positions(self.averaged[is_real], states.device))
+        self.mean_states = _row_means(chosen.float(), self.averaged)
+        return outputs
+
     def _labelled_rows(self, logits: Tensor) -> Tensor:
         """Select (labels, vocabulary) from logits of (rows, length, vocabulary)."""
         return logits.flatten(0, 1)[true_positions(self.labelled, logits.device)]
@@ -118,7 +143,7 @@ class MaskedLM:
         # A mean over no labels is NaN, so a batch without any gets dummy labels, weighted by 0.
         labels = self.labels if len(self.targets) else self.inputs["input_ids"]
         with self._padded():
-            outputs = self.model(**self.inputs, labels=labels)
+            outputs = self._call(labels=labels)
         return (outputs["loss"] if isinstance(outputs, Mapping) else outputs[0]) * len(self.targets), outputs
 
     def _at_labels(
@@ -134,9 +159,9 @@ class MaskedLM:
             reason = unpadded_bert.changed_part(head, {"": nn.Linear}) or unpadded_bert.foreign_hook(head)
             if reason or not is_plain_when_called(head.weight):
                 notify_once("The output layer has a hook or is not a plain linear one. It gets the masked positions.")
-                return from_logits(_logits_of(self.model(**self.inputs))[0])
+                return from_logits(_logits_of(self._call())[0])
             with swapped(head, "forward", lambda hidden: from_hidden(head, hidden.squeeze(0))):
-                return _logits_of(self.model(**self.inputs))
+                return _logits_of(self._call())
 
     def _unpadded(self, **options: Any) -> AbstractContextManager[None]:
         return unpadded_bert.calling_unpadded(self.model, self.bare.bert, self.compiler, **options)
@@ -151,6 +176,14 @@ def masked_lm_fallback_reason(bare: PreTrainedModel) -> str | None:
         return "it does not have BertForMaskedLM's forward pass"
     reason = unpadded_bert.model_fallback_reason(bare.bert) or unpadded_bert.changed_part(bare.cls, _PARTS_OF_HEAD)
     return reason or unpadded_bert.foreign_hook(bare.cls, apart_from=bare.get_output_embeddings())
+
+
+def _row_means(states: Tensor, places: Tensor) -> Tensor:
+    """Average (tokens, width) by row, where the host's boolean `places` of (rows, length) is true at each token."""
+    # Padding again is cheap, and `index_add` would sum in another order each time on a GPU.
+    padded = states.new_zeros(places.numel(), states.shape[1])
+    padded = padded.index_copy(0, true_positions(places, states.device), states).unflatten(0, places.shape)
+    return padded.sum(1) / upload(places.sum(1, keepdim=True).clamp(min=1), states.device)
 
 
 def _logits_of(outputs: Any) -> Tensor:
