@@ -33,6 +33,8 @@ RECIPES = {
     "classify_genes": "--hidden_size 32 --max_length 32 --dropout 0.1 --max_cells 200",
     "train_ppo": "--config ppo-throughput-tiny --save_strategy steps --ppo_epochs 3 --target 0.1 --scale_reward running"
     " --reward_fn benchmarks.kill:variety",
+    "train_grpo": "--per_device_train_batch_size 8 --num_generations 4 --num_iterations 3 --beta 0.1 --log_completions"
+    " --eval_on_start false --reward_funcs benchmarks.kill:variety",
 }
 _SHARED = "--max_steps 12 --save_steps 2 --save_total_limit 1 --eval_strategy no --disable_tqdm true"
 _FSDP = "--fsdp"

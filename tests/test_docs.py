@@ -29,8 +29,8 @@ FILE_NAME = re.compile(r"# (\w[\w-]*\.(?:py|yaml))\n")
 SHELL = ("", "sh", "bash")
 # Their flags are checked, but they need a large model, several processes, or an original's files.
 ONLY_PARSED = re.compile(
-    r"--config \S*(\db|enwik8|minipile|\d\dm|sentiment|\.yaml)|SmolLM2-135M "
-    r"|--deepspeed|--num_processes|\.pkl|trained-200|--tune_states|--to states|fetched|train_ppo.py *('|$)"
+    r"--config \S*(\db|enwik8|minipile|\d\dm|sentiment|\.yaml)|SmolLM2-135M |grpo-instruct"
+    r"|--deepspeed|--num_processes|\.pkl|trained-200|--tune_states|--to states|fetched|train_(ppo|grpo).py *('|$)"
 )
 NOT_FOR_PARSING = re.compile(r"--help|--train_config|deepspeed.json|^srun |ppo_config.yml|convert_hf_to_gguf")
 

@@ -12,7 +12,9 @@ _FORMATS = (".png", ".svg", ".pdf", ".jpg")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder, finished or not, or a checkpoint")
     parser.add_argument("--x", choices=["steps", "tokens"], default="steps", help="horizontal axis (default: steps)")
-    parser.add_argument("--y", nargs="+", metavar="NAME", help="logged figures for the top row (default: loss)")
+    parser.add_argument(
+        "--y", nargs="+", metavar="NAME", help="logged figures for the top row (default: reward, or else loss)"
+    )
     parser.add_argument(
         "--output", type=Path, default="curves.png", metavar="FILE", help="picture to write (default: curves.png)"
     )
@@ -34,12 +36,12 @@ def run(args: argparse.Namespace) -> None:
             raise InputError(f"{run}: has logged no {args.x}.")
 
     figures = DEFAULT_FIGURES
-    if args.y:
-        logged = {name for history in histories.values() for entry in history for name in entry}
-        for name in args.y:
+    logged = {name for history in histories.values() for entry in history for name in entry}
+    if shown := args.y or (["reward"] if "reward" in logged else None):  # The loss of an RL run says nothing.
+        for name in shown:
             if not logged & {name, f"eval_{name}"}:
                 raise InputError(f"No run has logged {name}.{did_you_mean(name, logged)}")
-        figures = dataclasses.replace(figures, large_plots={name: name for name in args.y})
+        figures = dataclasses.replace(figures, large_plots={name: name for name in shown})
 
     picture = draw_runs(dict(zip(short_names(list(histories)), histories.values(), strict=True)), figures, args.x)
     try:

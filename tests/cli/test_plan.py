@@ -2,13 +2,14 @@ import re
 from pathlib import Path
 
 import pytest
-from transformers import GPT2Config, MixtralConfig
+from transformers import GPT2Config, LlamaConfig, MixtralConfig
 
 from benchmarks.plan import planned_and_measured
 from hf_pretrain import BaichuanConfig
 from hf_pretrain.cli import main
 from hf_pretrain.recipes.pretrain_baichuan import Options
 from hf_pretrain.runs import parse_arguments
+from hf_pretrain.runs.planning.reading import read_job
 
 
 @pytest.fixture
@@ -156,3 +157,14 @@ def test_mistakes(arguments, message, plan, capsys):
 def test_the_estimate_is_near_a_measured_run():
     planned, measured = planned_and_measured("baichuan", "ddp", 1, 2, {})
     assert planned == pytest.approx(measured, rel=0.2)
+
+
+def test_grpo_keeps_a_reference_only_for_a_kl_term(tmp_path):
+    config = LlamaConfig(
+        vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
+    )
+    config.save_pretrained(tmp_path)
+    plain, rloo = (
+        read_job("grpo-instruct", 1, {"model_name_or_path": str(tmp_path), "method": name}) for name in ("grpo", "rloo")
+    )
+    assert (plain.has_reference, rloo.has_reference, plain.cached_rows(), plain.max_length) == (False, True, 64, 1024)

@@ -22,6 +22,7 @@ RECIPES = {
     "classify_genes": "--model_name_or_path 'mes résultats/pretrain_geneformer' --max_cells 20",
     "train_ppo": "--model_name_or_path 'mes résultats/pretrain_baichuan' --prompts 'mes données/café.txt' "
     "--reward_fn 'mes données/récompense.py:reward' --num_rollouts 4 --max_new_tokens 2",
+    "train_grpo": "--reward_funcs 'mes données/récompense.py:reward' --num_generations 2",
 }
 FILES = {
     "café.txt": "Le café est ouvert.\nLe thé est froid.\n",

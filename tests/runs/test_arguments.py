@@ -7,7 +7,7 @@ import torch
 from hf_pretrain import InputError
 from hf_pretrain.recipes.pretrain_rwkv import Options
 from hf_pretrain.runs import RecipeOptions, arguments, parse_arguments, parser
-from hf_pretrain.runs.presets import default_preset, lineage, merge, presets, presets_of, recipe_of
+from hf_pretrain.runs.presets import default_preset, lineage, merge, presets, recipe_of
 from hf_pretrain.runs.record import RunRecord
 
 
@@ -119,7 +119,7 @@ def test_gpu_settings_apply_only_on_a_gpu(on_gpu, caplog):
     assert "runs without its settings for one: bf16, tf32, torch_compile" in caplog.text
 
 
-@pytest.mark.parametrize("preset", [name for name in presets() if name not in presets_of("train_ppo")])
+@pytest.mark.parametrize("preset", [name for name in presets() if not name.startswith(("ppo-", "grpo-"))])
 def test_every_pretraining_preset_turns_on_bf16_and_the_compiler(preset):
     section = merge([{name: given.value for name, given in file.on_gpu.items()} for file in lineage(preset)])
     assert section.items() >= {"bf16": True, "torch_compile": True}.items()

@@ -13,6 +13,7 @@ from hf_pretrain.formats.config_fields import with_overrides
 from hf_pretrain.formats.families import FAMILIES
 from hf_pretrain.runs.lm import LMOptions, NewDecoder
 from hf_pretrain.runs.ppo.options import PPOOptions
+from hf_pretrain.trainers.rl.grpo.config import GRPOConfig
 from hf_pretrain.trainers.rl.ppo.config import PPOConfig
 
 Settings = Mapping[str, Any]
@@ -34,8 +35,6 @@ class Job:
     is_causal: ClassVar = True
     scored_share: ClassVar = 1.0
     """The share of tokens that go through the output layer."""
-    has_reference: ClassVar = False
-    """Whether a frozen copy of the trained layers is kept."""
     notes: ClassVar[tuple[str, ...]] = ()
     """Caveats to print with the plan."""
 
@@ -60,6 +59,11 @@ class Job:
     @property
     def rows_per_step(self) -> int:
         return self.batch_size * self.accumulation * self.replicas
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether a frozen copy of the trained layers is kept."""
+        return False
 
     @classmethod
     def new_config(cls, recipe: str, settings: Settings) -> PreTrainedConfig:
@@ -120,15 +124,27 @@ class MaskedJob(Job):
         return _sized_config("bert", settings, genes, max_position_embeddings=settings["max_length"])
 
 
-class PPOJob(Job):
-    """PPO, with a reference model and sampling. A new model is sized as in the throughput benchmark."""
+class RLJob(Job):
+    """Training on sampled responses."""
 
-    recipes = ("train_ppo",)
-    has_reference = True
     notes = (
         "Every row counts as full length, and FLOPs are those of the updates only.",
-        "Memory includes the reference and sampling, but no reward model.",
+        "Memory includes sampling and any reference, but no reward model.",
     )
+
+    def trained_blocks(self, blocks: list[nn.Module]) -> list[nn.Module] | None:
+        unfrozen = self.settings.get("num_layers_unfrozen", -1)
+        return None if unfrozen < 0 else blocks[max(len(blocks) - unfrozen, 0) :]
+
+
+class PPOJob(RLJob):
+    """PPO. A new model is sized as in the throughput benchmark."""
+
+    recipes = ("train_ppo",)
+
+    @property
+    def has_reference(self) -> bool:
+        return True
 
     @classmethod
     def new_config(cls, recipe: str, settings: Settings) -> PreTrainedConfig:
@@ -142,17 +158,31 @@ class PPOJob(Job):
         config = PPOConfig(**{name: settings[name] for name in ("num_rollouts", "ppo_epochs") if name in settings})
         return settings.get("num_rounds", 0) * config.steps_per_round(self.batch_size * self.accumulation)
 
-    def trained_blocks(self, blocks: list[nn.Module]) -> list[nn.Module] | None:
-        unfrozen = self.settings.get("num_layers_unfrozen", -1)
-        return None if unfrozen < 0 else blocks[max(len(blocks) - unfrozen, 0) :]
-
     def cached_rows(self) -> int:
         return self.settings.get("chunk_size", 0)
 
 
+class GRPOJob(RLJob):
+    """GRPO or RLOO, which keep a reference only for a KL term."""
+
+    recipes = ("train_grpo",)
+
+    @property
+    def _config(self) -> GRPOConfig:
+        names = ("method", "beta", "num_generations", "steps_per_generation", "generation_batch_size")
+        return GRPOConfig(**{name: self.settings[name] for name in names if name in self.settings})
+
+    @property
+    def has_reference(self) -> bool:
+        return self._config.needs_reference
+
+    def cached_rows(self) -> int:
+        return self._config.round_size(self.batch_size, self.accumulation, self.replicas)
+
+
 def job_class(recipe: str | None, model_type: str | None = None) -> type[Job]:
     """Return the kind of job that claims this recipe or model type, and otherwise `Job`."""
-    for kind in Job.__subclasses__():
+    for kind in *Job.__subclasses__(), *RLJob.__subclasses__():
         if recipe in kind.recipes or model_type in kind.model_types:
             return kind
     return Job
