@@ -13,6 +13,7 @@ from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.files.settings import Setting
 from hf_pretrain.runs import presets
 from hf_pretrain.runs.help_page import short_help
+from hf_pretrain.runs.legacy import NEWER_PRESET_OPTIONS
 from hf_pretrain.runs.optimizer_options import MUON
 from hf_pretrain.runs.presets import ConfigFile, Layer, merge
 
@@ -76,7 +77,8 @@ class RecipeParser(HfArgumentParser):
         """Yield each file's own settings and then, on a GPU, its `on_gpu` section."""
         for file in files:
             stem, is_shipped = file.path.stem, file.path in presets.presets().values()
-            own = {name: self.convert(name, setting) for name, setting in file.own.items()}
+            lacking = NEWER_PRESET_OPTIONS - self.names if is_shipped else ()
+            own = {name: self.convert(name, setting) for name, setting in file.own.items() if name not in lacking}
             yield PresetLayer(stem, own) if is_shipped else own
             gpu_only = {name: self.convert(name, setting) for name, setting in file.on_gpu.items()}
             if on_gpu:

@@ -9,3 +9,6 @@ UNDECLARED_EXCLUSIVE_OPTIONS = (
     ("save_every_epochs", "save_steps"),
     ("save_every_epochs", "save_strategy"),
 )
+
+# Presets of release 0.1.0 have gained these. A recipe written for that release lacks them, and trains as it did.
+NEWER_PRESET_OPTIONS = frozenset({"svd_start", "contrastive_weight"})
