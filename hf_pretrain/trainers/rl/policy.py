@@ -99,13 +99,13 @@ class Policy:
         """Whether the training and reference passes are sure to run each distinct prompt of a batch once."""
         return self._layout.always_shares(self.base)
 
-    def probe_passes(self, probe: Probe, prompts_repeat: bool | None = None) -> None:
+    def probe_passes(self, probe: Probe, prompts_repeat: bool) -> None:
         """Turn on the faster passes that are exact for the model. Call it under `probe.conditions()`.
 
         Args:
-            prompts_repeat: Whether each prompt has several responses. By default, if there is no critic.
+            prompts_repeat: Whether each prompt has several responses.
         """
-        self._layout = choose_layout(probe, self.value_head is None if prompts_repeat is None else prompts_repeat)
+        self._layout = choose_layout(probe, prompts_repeat)
         if self.vocab_size >= output_layer.LARGE_VOCABULARY and not self._copies_tokens:
             self._transform, self._holds_logits_because = attempt(check_fused_loss, probe)
 
