@@ -4,5 +4,8 @@ Those of trainers also have `sides(settings)`, ours first. A module with a peer 
 functions, so that nothing it does to a process can help or hinder the peer.
 """
 
-TRAINERS = ["rwkv", "llama", "geneformer", "ppo"]
-NAMES = [*TRAINERS, "rwkv7", "wkv", "wkv7", "rwkv_length", "cell_order", "streaming", "tokenize_cells"]
+TRAINERS = ["rwkv", "llama", "geneformer", "ppo", "grpo"]
+NAMES = [
+    *TRAINERS, "rwkv7", "tokens_to_loss", "wkv", "wkv7", "rwkv_length",
+    "cell_order", "streaming", "token_files", "tokenize_cells",
+]  # fmt: skip

@@ -34,6 +34,7 @@ BARS = {
     "rwkv_mfu": Bar(f"{RWKV}: MFU", 0.35, format="{:.1%}"),
     "wkv_speed": Bar("WKV: speed against fla's kernel", 1.0),
     "loss_speed": Bar("Fused loss: speed against full logits, at its worst size", 1.0),
+    "grpo_speed": Bar("GRPO, 0.5B: speed against TRL 1.20", 2.5),
 }
 
 

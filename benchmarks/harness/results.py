@@ -42,7 +42,7 @@ class Results:
         self._write(FIGURES, _compact_json({"format_version": _FORMAT_VERSION, "comparisons": comparisons}))
 
         laps = " or ".join(map(str, sorted({len(measured.seconds) for measured in report.measurements.values()})))
-        paragraphs = [*report.paragraphs, f"<sub>Timed turns: {laps}. {machine}.</sub>"]
+        paragraphs = [*report.paragraphs, f"<sub>{f'Timed turns: {laps}. ' if laps else ''}{machine}.</sub>"]
         text = "\n\n".join(map(_wrapped, paragraphs))
         place = re.compile(_TABLES.format(name), re.DOTALL)
         self._write(PAGE, place.sub(lambda found: f"{found[1]}{text}\n\n{found[2]}", self._read(PAGE)))

@@ -1,15 +1,17 @@
 """Tokens and time to a given loss: the stock Trainer with AdamW, against CausalLMTrainer with Muon.
 
-A Llama of 418,272 parameters trains on 32 rows of 128 tokens a step, on one thread. Every run has its own full
+A Llama of 418,272 parameters trains on 32 rows of 128 tokens a step. Every run has its own full
 schedule, and all sides see the same rows in the same order for a seed. The loss is over 512 held-out rows.
 """
 
 import argparse
 import math
+import multiprocessing
 import statistics
 import tempfile
 import time
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +20,9 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
+from benchmarks.harness.memory import reuse_freed_memory
+from benchmarks.harness.report import Report
+from benchmarks.harness.settings import Settings, real_data
 from benchmarks.timing import describe_machine, markdown_table
 from hf_pretrain import CausalLMTrainer, MuonConfig
 from hf_pretrain.data.text import Corpus
@@ -25,6 +30,8 @@ from hf_pretrain.optim import zero_output_projections
 
 VOCAB_SIZE, LENGTH, BATCH_SIZE, HELD_OUT_ROWS = 1024, 128, 32, 512
 SIZES = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 3}
+STEPS, SHARES, SEEDS = 256, (1 / 3, 1 / 2), (0, 1, 2)
+DATA = "text/part-pile-1.jsonl.zst"
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,10 @@ class Side:
 
 STOCK, TUNED, MUON = Side("stock", 3e-3), Side("tuned AdamW", 3e-3, tuned=True), Side("Muon", 3e-2, True, True)
 MUON_CONFIG = MuonConfig(initial_momentum=0.8, embedding_rate_scale=2, output_rate_scale=0.4, norm_rate_scale=0.1)
+
+
+Run = tuple[Side, float, int]
+"""A side, its rate and its steps."""
 
 
 class Result(NamedTuple):
@@ -115,25 +126,19 @@ def run(side: Side, rate: float, steps: int, seed: int, rows: np.ndarray, held_o
     return Result(total / len(held_out), seconds, clock.optimizer / clock.steps)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.tokens_to_loss", description=__doc__)
-    parser.add_argument("data", nargs="+", help="files of documents, as a recipe's --data")
-    parser.add_argument("--steps", type=int, default=256, help="of the two AdamW baselines")
-    parser.add_argument("--shares", type=float, nargs="+", default=[1 / 3, 1 / 2, 2 / 3], help="of them, for Muon")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--sweep", action="store_true", help="run the baselines at half and twice their rates instead")
-    options = parser.parse_args(argv)
-    torch.set_num_threads(1)
-    rows, held_out = read_rows(options.data)
-    print(f"{describe_machine(['torch', 'transformers'])}\n{rows.size:,} training tokens\n")
+def schedule(steps: int, shares: Sequence[float]) -> list[Run]:
+    """The two baselines for all the steps, and Muon for each share of them."""
+    baselines = [(side, side.rate, steps) for side in (STOCK, TUNED)]
+    return baselines + [(MUON, MUON.rate, int(share * steps)) for share in shares]
 
-    if options.sweep:
-        runs = [(side, side.rate * factor, options.steps) for side in (STOCK, TUNED) for factor in (0.5, 2)]
-    else:
-        runs = [(side, side.rate, options.steps) for side in (STOCK, TUNED)]
-        runs += [(MUON, MUON.rate, int(share * options.steps)) for share in options.shares]
+
+def measure(paths: Sequence[str], runs: Sequence[Run], seeds: Sequence[int]) -> str:
+    """Train every run with every seed, on one thread, and return the table."""
+    torch.set_num_threads(1)
+    reuse_freed_memory()
+    rows, held_out = read_rows(paths)
     results: list[list[Result]] = [[] for _ in runs]
-    for seed in options.seeds:  # The sides take turns, so that a slow spell of the machine hits all alike.
+    for seed in seeds:  # The sides take turns, so that a slow spell of the machine hits all alike.
         for (side, rate, steps), found in zip(runs, results, strict=True):
             found.append(run(side, rate, steps, seed, rows, held_out))
 
@@ -143,7 +148,32 @@ def main(argv: Sequence[str] | None = None) -> None:
         losses = ", ".join(f"{result.loss:.3f}" for result in found)
         tokens = f"{steps * BATCH_SIZE * LENGTH:,}"
         table.append([side.name, rate, tokens, losses, f"{loss:.3f}", f"{seconds:.1f}", f"{share:.1%}"])
-    print(markdown_table(["side", "rate", "tokens", "loss by seed", "mean", "seconds", "optimizer / step"], table))
+    return markdown_table(["side", "rate", "tokens", "loss by seed", "mean", "seconds", "optimizer / step"], table)
+
+
+def compare(settings: Settings) -> Report:
+    if not (path := real_data(DATA)):
+        raise FileNotFoundError(f"{DATA} is absent, and no stand-in for text would give a meaningful loss.")
+    steps, seeds = (6, SEEDS[:1]) if settings.quick else (STEPS, SEEDS)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # It changes its process's settings.
+        table = pool.submit(measure, [str(path)], schedule(steps, SHARES), seeds).result()
+    return Report(["On Python's documentation, in fp32 on one thread of the CPU.", table], {})
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Run on another corpus, or sweep the baselines' rates."""
+    parser = argparse.ArgumentParser("python -m benchmarks.comparisons.tokens_to_loss", description=__doc__)
+    parser.add_argument("data", nargs="+", help="files of documents, as a recipe's --data")
+    parser.add_argument("--steps", type=int, default=STEPS, help="of the two AdamW baselines")
+    parser.add_argument("--shares", type=float, nargs="+", default=SHARES, help="of them, for Muon")
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
+    parser.add_argument("--sweep", action="store_true", help="run the baselines at half and twice their rates instead")
+    options = parser.parse_args(argv)
+    runs = schedule(options.steps, options.shares)
+    if options.sweep:
+        runs = [(side, side.rate * factor, options.steps) for side in (STOCK, TUNED) for factor in (0.5, 2)]
+    table = measure(options.data, runs, options.seeds)
+    print(f"{describe_machine(['torch', 'transformers'])}\n\n{table}")
 
 
 if __name__ == "__main__":

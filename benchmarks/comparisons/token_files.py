@@ -4,7 +4,6 @@ A start is everything between a path and the first batch: `Corpus`, holding out,
 new fork. Memory is Linux's RssAnon, which leaves out mapped files.
 """
 
-import argparse
 import functools
 import json
 import multiprocessing
@@ -15,16 +14,19 @@ import struct
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
-from benchmarks.timing import describe_machine, markdown_table
+from benchmarks.harness.report import Report, duration
+from benchmarks.harness.settings import Settings
+from benchmarks.timing import markdown_table
 from hf_pretrain.data.text import Corpus
 from hf_pretrain.data.text.document_rows import rows_for
 from hf_pretrain.data.text.packing import PackingCollator
@@ -125,7 +127,7 @@ def measure_starts(layout: str, documents: int, repeats: int) -> list[object]:
         later = [statistics.median(in_a_fork(start, folder, at) for _ in range(repeats)) for at in (0, 0.7)]
         os.environ["HF_PRETRAIN_CACHE"] = f"{caches}/watched"
         memory = [in_a_fork(megabytes_added, folder) for _ in range(2)]
-    return [layout, f"{documents:,}", *(f"{each:.3f}" for each in (first, *later)), *(f"{each:.0f}" for each in memory)]
+    return [layout, f"{documents:,}", *map(duration, (first, *later)), ", ".join(f"{each:.0f} MB" for each in memory)]
 
 
 def measure_loading(documents: int, repeats: int) -> list[list[object]]:
@@ -148,20 +150,16 @@ def measure_loading(documents: int, repeats: int) -> list[list[object]]:
     return [[name, f"{statistics.median(speeds[name]) / 1e6:.1f}", f"{fills[name]:.2%}"] for name in sides]
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.token_files", description=__doc__)
-    parser.add_argument("--documents", type=int, nargs="+", default=[1_000_000, 10_000_000], help="sizes to start on")
-    parser.add_argument("--loaded", type=int, default=20_000, help="documents in the comparison of loading")
-    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=[*LAYOUTS], help="layouts to start on")
-    parser.add_argument("--repeats", type=int, default=5, help="runs of which the median is taken")
-    options = parser.parse_args(argv)
+def compare(settings: Settings) -> Report:
+    sizes, loaded, repeats = ([1000], 100, 1) if settings.quick else ([1_000_000, 10_000_000], 20_000, 5)
     tokenizer()
-    print(describe_machine(["torch", "numpy"]), end="\n\n")
-    header = ["layout", "documents", "first start, s", "second start, s", "resuming, s", "first, MB", "second, MB"]
-    starts = [measure_starts(name, size, options.repeats) for name in options.layouts for size in options.documents]
-    print(markdown_table(header, starts), end="\n\n")
-    print(markdown_table(["from", "million tokens/s", "fill"], measure_loading(options.loaded, options.repeats)))
-
-
-if __name__ == "__main__":
-    main()
+    with mock.patch.dict(os.environ):
+        starts = [measure_starts(name, size, repeats) for name in LAYOUTS for size in sizes]
+        loading = measure_loading(loaded, repeats)
+    header = ["layout", "documents", "first start", "second start", "resuming", "memory at the first, and later"]
+    paragraphs = [
+        markdown_table(header, starts),
+        f"Loading {loaded:,} documents, of {LONG} tokens on average, into rows of {ROW:,}:",
+        markdown_table(["from", "million tokens a second", "fill"], loading),
+    ]
+    return Report(paragraphs, {}, packages=["numpy"])
