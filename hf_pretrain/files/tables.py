@@ -24,12 +24,13 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-def read_rows(path: Path, kind: str, delimiters: str = _DELIMITERS) -> list[Row]:
+def read_rows(path: Path, kind: str, delimiters: str = _DELIMITERS, otherwise: str = "\0") -> list[Row]:
     """Return a text table's rows with trimmed cells, but for those that are blank.
 
     Args:
         kind: What the file is taken for, such as "a list of genes".
-        delimiters: The one that is in the most lines separates the cells. With none, a line is one cell.
+        delimiters: The one that is in the most lines separates the cells, if it is in half of them.
+        otherwise: The delimiter if none is. By default a line is then one cell.
     """
     if data_suffix(path) in _WORKBOOKS:
         raise InputError(f"{path}: a workbook. Save its sheet as CSV in UTF-8.")
@@ -40,8 +41,9 @@ def read_rows(path: Path, kind: str, delimiters: str = _DELIMITERS) -> list[Row]
         line = text.count("\n", 0, fault[0]) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.")
 
-    lines = text.split("\n")
-    delimiter = max(delimiters, key=lambda mark: sum(mark in line for line in lines), default="\0")
+    lines = [line for line in text.split("\n") if line.strip()]
+    votes = {mark: sum(mark in line for line in lines) for mark in delimiters} | {otherwise: len(lines) / 2}
+    delimiter = max(votes, key=votes.__getitem__)
     reader, rows, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True), [], 1
     try:
         for cells in reader:

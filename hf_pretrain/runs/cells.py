@@ -158,28 +158,33 @@ def cell_model(
         if sizes[name] != getattr(config, name):
             notify_once(f"{name}={sizes[name]} is ignored: the saved model has {getattr(config, name)}.")
     classes = [str(name) for _, name in sorted(settings.get("id2label", {}).items())]
-    rows = _rows_of_saved_head(config, auto_class, classes, class_names_file)
+    is_classifier = any(name.endswith("Classification") for name in config.architectures or ())
+    if class_names_file and not is_classifier:
+        notify_once(f"class_names is ignored, because {options.model_name_or_path} is no classifier.")
+    rows = _rows_of_saved_head(config, auto_class, classes, class_names_file) if classes and is_classifier else []
     # A sharded load cannot skip a head of another shape, so its saved weights get a name that nothing loads.
     renamed = None if rows else {r"^classifier\.": "earlier_head."}
     config.update(settings | (dropouts if "dropout" in options.chosen else {}))
     with built_in_shards():
         model: Any = load_cell_model(options.model_name_or_path, auto_class, config, new_head=True, key_mapping=renamed)
-    if rows != sorted(rows):
-        with torch.no_grad(), editing_whole(model.classifier, model.classifier.parameters()):
-            for weight in model.classifier.parameters():
-                weight.copy_(weight[rows])
+    if classes and is_classifier:
+        _fit_head(model.classifier, rows, config.initializer_range)
     return model
+
+
+@torch.no_grad()
+def _fit_head(head: Any, rows: list[int], deviation: float) -> None:
+    """Put a loaded head's `rows` in order, or draw it anew if there are none. One of the same shape always loads."""
+    with editing_whole(head, head.parameters()):
+        head.weight.copy_(head.weight[rows] if rows else torch.normal(0, deviation, head.weight.shape))
+        head.bias.copy_(head.bias[rows] if rows else torch.zeros(head.bias.shape))
 
 
 def _rows_of_saved_head(config: BertConfig, auto_class: Any, classes: list[str], names_file: str | None) -> list[int]:
     """Return the row of the saved head for each class, or nothing if that head is not for these classes. Say which."""
-    saved_kind, place = (config.architectures or [""])[0].partition("For")[2], config.name_or_path
-    if not (classes and saved_kind.endswith("Classification")):
-        if names_file:
-            notify_once(f"class_names is ignored, because {place} is no classifier.")
-        return []
-    saved = class_names(config, names_file)
-    if sorted(saved) == sorted(classes) and auto_class.__name__.endswith(saved_kind):
+    saved, place = class_names(config, names_file), config.name_or_path
+    is_same_kind = any(name.endswith(auto_class.__name__.partition("For")[2]) for name in config.architectures or ())
+    if is_same_kind and sorted(saved) == sorted(classes):
         notify_once(f"The head of {place} is for the same classes, and is trained further.")
         return [saved.index(name) for name in classes]
     listed = ", ".join(saved[:5]) + ", ..." * (len(saved) > 5)

@@ -45,7 +45,9 @@ def train_and_score(task: Task, options: RecipeOptions, args: TrainingArguments,
 
     def train(args: TrainingArguments, split: Split, fold: int = 0) -> Predictions | None:
         fingerprints = {**task.fingerprints, "model_config": {"classes": task.classes}}
-        run = Run(args, options, fingerprints | {"fold": split.digest} if fold else fingerprints)
+        if fold:
+            fingerprints["fold"] = {"train": len(split.train), "held_out": split.digest}
+        run = Run(args, options, fingerprints)
         if run.finished:
             return None
         trainer = build_trainer(args, split)

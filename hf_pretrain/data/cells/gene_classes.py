@@ -20,6 +20,7 @@ from hf_pretrain.files.tables import Row, read_rows
 
 _KIND = "a table of genes and their classes"
 _CLASS_HEADING = re.compile(r"(gene[ _.]?)?(class|label|category|group|set)", re.IGNORECASE)
+_COMMENT = re.compile(r"#+(\s|$)|sep=")  # A header may begin with #, and Excel may name its delimiter.
 _MOST_COLUMNS = 1000
 _LONGEST_NAME = 200
 
@@ -75,9 +76,8 @@ def _read(path: Path, names: GeneNames, column: str | None) -> _Pairs:
         return list(_from_dictionary(*read_dictionary(path, "gene_classes")))
     if data_suffix(path) == ".gmt":  # A line is a set's name, its description and its genes.
         return [(gene, row.cells[0]) for row in read_rows(path, "gene sets", "\t") for gene in row.cells[2:]]
-    return _from_table(
-        path, [row for row in read_rows(path, _KIND) if not row.cells[0].startswith("# ")], names, column
-    )
+    rows = read_rows(path, _KIND, otherwise=" ")
+    return _from_table(path, [row for row in rows if not _COMMENT.match(row.cells[0])], names, column)
 
 
 def _from_dictionary(dictionary: Mapping[Any, Any], place: str) -> Iterator[tuple[str, str]]:

@@ -94,7 +94,7 @@ def fold_cells(
     codes, classes = _classes(cells.dataset, label)
     known, groups = codes >= 0, None
     if group is not None:
-        groups = _categories(cells.dataset, group)[0][known]
+        groups = categories(cells.dataset, group)[0][known]
         if without := np.count_nonzero(groups < 0):
             notify_once(f"{without:,} cells have no {group}, and are held out together.")
         if (found := len(np.unique(groups))) < count:
@@ -132,8 +132,8 @@ def is_missing(value: str) -> bool:
 
 
 def _classes(dataset: Dataset, label: str) -> tuple[np.ndarray, list[str]]:
-    """Return the `_categories` of an attribute that is fit to classify by."""
-    codes, classes = _categories(dataset, label)
+    """Return the `categories` of an attribute that is fit to classify by."""
+    codes, classes = categories(dataset, label)
     if not 2 <= len(classes) <= _MAX_CLASSES:
         raise InputError(f"--label {label}: has {len(classes):,} distinct values. Give one with 2 to 10,000 classes.")
     if unlabelled := np.count_nonzero(codes < 0):
@@ -141,7 +141,7 @@ def _classes(dataset: Dataset, label: str) -> tuple[np.ndarray, list[str]]:
     return codes, classes
 
 
-def _categories(dataset: Dataset, name: str) -> tuple[np.ndarray, list[str]]:
+def categories(dataset: Dataset, name: str) -> tuple[np.ndarray, list[str]]:
     """Return each cell's index among an attribute's sorted values, or -1 if it has none, and those values."""
     names = attribute_names(dataset)
     if name not in names:
@@ -155,8 +155,8 @@ def _categories(dataset: Dataset, name: str) -> tuple[np.ndarray, list[str]]:
         raise InputError(f"The attribute {name} holds measurements, not categories. Choose another.")
     encoded = pc.utf8_trim_whitespace(values.cast(pa.string())).fill_null("").dictionary_encode()
     found = encoded.dictionary.to_pylist()
-    categories = sorted_classes(value for value in found if not is_missing(value))
-    return _renumbered(encoded.indices.to_numpy(), found, categories), categories
+    kept = sorted_classes(value for value in found if not is_missing(value))
+    return _renumbered(encoded.indices.to_numpy(), found, kept), kept
 
 
 def _renumbered(codes: np.ndarray, old: list[str], new: list[str]) -> np.ndarray:
@@ -171,7 +171,7 @@ def _with_labels(dataset: Dataset, codes: np.ndarray) -> Dataset:
 
 def _label_with_classes(dataset: Dataset, label: str, classes: list[str]) -> Dataset:
     """Label evaluation cells with the training data's `classes`, and drop those of any other class."""
-    codes = _renumbered(*_categories(dataset, label), classes)
+    codes = _renumbered(*categories(dataset, label), classes)
     if (codes < 0).all():
         raise InputError(f"--eval_data: no cell's {label} is a class of --data, such as {classes[0]}.")
     if left_out := np.count_nonzero(codes < 0):
@@ -194,7 +194,7 @@ def _hold_out_groups(cells: TokenizedCells, name: str, labelled: np.ndarray, sha
 
     Cells that belong to no group are trained on.
     """
-    codes, groups = _categories(cells.dataset, name)
+    codes, groups = categories(cells.dataset, name)
     sizes = np.bincount(codes[labelled & (codes >= 0)], minlength=len(groups))
     order = np.random.default_rng(0).permutation(np.flatnonzero(sizes))
     if len(order) < 2:

@@ -20,7 +20,7 @@ from hf_pretrain.cells.label_scores import (
     why_unscorable,
 )
 from hf_pretrain.data.cells.checks import tokens_of
-from hf_pretrain.data.cells.splits import _categories as categories
+from hf_pretrain.data.cells.splits import categories
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from hf_pretrain.distributed.processes import ProcessGroup
 from hf_pretrain.errors import InputError, notify_once
