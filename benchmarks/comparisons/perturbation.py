@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -42,33 +42,38 @@ class Shape(NamedTuple):
 
 
 class Screen(NamedTuple):
-    """A cell, and the positions of the genes to delete from it in turn."""
+    """Cells, and how many genes to delete in turn from each: a run of ranks from its middle, or by default all."""
 
-    cell: list[int]
-    positions: range
+    cells: list[list[int]]
+    genes: int | None = None
+
+    def positions(self, cell: list[int], shape: Shape) -> range:
+        if self.genes is None:
+            return range(shape.has_cls, len(cell) - shape.has_cls)
+        return range(len(cell) // 2, len(cell) // 2 + self.genes)
 
 
-Run = Callable[[Screen], np.ndarray]
+Run = Callable[[], list[np.ndarray]]
+"""Returns the cosines."""
 
 
-def ours(model: BertForMaskedLM, shape: Shape) -> Run:
+def ours(model: BertForMaskedLM, shape: Shape, screen: Screen) -> Run:
     from hf_pretrain.cells import perturb_cells
     from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 
     names = [*shape.special_tokens, *(f"gene{token}" for token in range(len(shape.special_tokens), shape.vocab))]
     vocabulary = GeneVocabulary.load({name: token for token, name in enumerate(names)})
 
-    def run(screen: Screen) -> np.ndarray:
-        cells, genes = (
-            Dataset.from_dict({"input_ids": [screen.cell]}),
-            [names[screen.cell[at]] for at in screen.positions],
-        )
-        return perturb_cells(model, cells, vocabulary, genes=genes, screen=True)["cosine"].to_numpy()
+    def run(cells: list[list[int]], genes: Any) -> np.ndarray:
+        scores = perturb_cells(model, Dataset.from_dict({"input_ids": cells}), vocabulary, genes=genes, screen=True)
+        return scores["cosine"].to_numpy()
 
-    return run
+    if screen.genes is None:
+        return lambda: [run(screen.cells, "all")]
+    return lambda: [run([cell], [names[cell[at]] for at in screen.positions(cell, shape)]) for cell in screen.cells]
 
 
-def plain(model: BertForMaskedLM, shape: Shape) -> Run:
+def plain(model: BertForMaskedLM, shape: Shape, screen: Screen) -> Run:
     """Only the model's calls and the cosines. Geneformer's own perturber also builds a dataset for each cell."""
 
     def states(input_ids: torch.Tensor) -> torch.Tensor:
@@ -76,23 +81,21 @@ def plain(model: BertForMaskedLM, shape: Shape) -> Run:
         return outputs.hidden_states[-2]
 
     @torch.no_grad()
-    def run(screen: Screen) -> np.ndarray:
-        cell = torch.tensor(screen.cell, device=model.device)
+    def run(tokens: list[int]) -> np.ndarray:
+        cell = torch.tensor(tokens, device=model.device)
         original, cosines = states(cell[None])[0], []
         columns = torch.arange(len(cell) - 1, device=model.device)
         compared = slice(1 if shape.has_cls else None)
-        for deleted in torch.tensor(screen.positions, device=model.device).split(PLAIN_BATCH):
+        for deleted in torch.tensor(screen.positions(tokens, shape), device=model.device).split(PLAIN_BATCH):
             kept = columns + (columns >= deleted[:, None])
             by_token = F.cosine_similarity(states(cell[kept])[:, compared], original[kept[:, compared]], dim=-1)
             cosines.append(by_token.mean(1))
         return torch.cat(cosines).cpu().numpy()
 
-    return run
+    return lambda: [run(cell) for cell in screen.cells]
 
 
-def time_screens(
-    side: Callable[[BertForMaskedLM, Shape], Run], shape: Shape, screens: list[Screen], device: str, clock: Clock
-) -> None:
+def time_screen(side: Callable[..., Run], shape: Shape, screen: Screen, device: str, clock: Clock) -> None:
     config = BertConfig(
         vocab_size=shape.vocab,
         hidden_size=shape.width,
@@ -103,16 +106,16 @@ def time_screens(
         hidden_act="relu",
     )
     torch.manual_seed(0)
-    run = side(BertForMaskedLM(config).to(device).eval(), shape)
+    run = side(BertForMaskedLM(config).to(device).eval(), shape, screen)
     clock.start()
     while True:
-        clock.notes["mean_cosine"] = float(np.concatenate([run(screen) for screen in screens]).mean())
+        clock.notes["mean_cosine"] = float(np.concatenate(run()).mean())
         clock.lap()
 
 
-def sides(shape: Shape, screens: list[Screen], device: str) -> dict[str, Side]:
+def sides(shape: Shape, screen: Screen, device: str) -> dict[str, Side]:
     return {
-        name: partial(time_screens, side, shape, screens, device) for name, side in {OURS: ours, PLAIN: plain}.items()
+        name: partial(time_screen, side, shape, screen, device) for name, side in {OURS: ours, PLAIN: plain}.items()
     }
 
 
@@ -126,8 +129,7 @@ def compare(settings: Settings) -> Report:
         cells = [dataset[int(np.abs(lengths - length).argmin())]["input_ids"] for length in QUARTILES]
     else:
         cells = [shape.random_cell(length // 20 if settings.quick else length) for length in QUARTILES]
-    screens = [Screen(cell, range(len(cell) // 2, len(cell) // 2 + genes)) for cell in cells]
-    results = take_turns(sides(shape, screens, settings.device), settings, seconds=80)
+    results = take_turns(sides(shape, Screen(cells, genes), settings.device), settings, seconds=80)
     np.testing.assert_allclose(*(side.notes["mean_cosine"] for side in results.values()), atol=1e-5, rtol=0)
 
     model = f"{shape.layers} layers of width {shape.width}"

@@ -12,13 +12,13 @@ MODELS = {
 
 
 def comparison(name: str, shape: Shape, lengths: list[int]) -> Comparison:
-    screens = [Screen(shape.random_cell(length), range(shape.has_cls, shape.has_cls + length)) for length in lengths]
+    screen = Screen([shape.random_cell(length) for length in lengths])
     about = (
         f"{shape.layers} layers of width {shape.width}, in fp32. A lap deletes each gene in turn from cells of "
         f"{', '.join(f'{length:,}' for length in lengths)} random genes. The plain model's batch is {PLAIN_BATCH}."
     )
-    tokens = sum(len(screen.positions) * (len(screen.cell) - 1) for screen in screens)
-    return Comparison(f"Perturbation with {name}", about, sides(shape, screens, "cuda"), tokens, None, lambda _: {})
+    tokens = sum(length * (len(cell) - 1) for length, cell in zip(lengths, screen.cells, strict=True))
+    return Comparison(f"Perturbation with {name}", about, sides(shape, screen, "cuda"), tokens, None, lambda _: {})
 
 
 def comparisons(settings: Settings) -> list[Comparison]:
