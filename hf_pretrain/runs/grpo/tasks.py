@@ -60,14 +60,17 @@ class Task(RLTask):
         return answer_reward
 
 
-def correct(completions: Sequence[str], answer: Sequence[str]) -> list[float]:
-    """Give 1 if the completion starts with the answer."""
-    return [float(completion[:1] == digit) for completion, digit in zip(completions, answer, strict=True)]
+# These two read tokens, since the text would hide any special tokens that the policy writes.
 
 
-def brief(completions: Sequence[str]) -> list[float]:
-    """Give 1 if the completion is one character."""
-    return [float(len(completion) == 1) for completion in completions]
+def correct(completion_ids: Sequence[list[int]], answer: Sequence[str]) -> list[float]:
+    """Give 1 if the first token is the answer. A digit is its own token id."""
+    return [float(ids[0] == int(digit)) for ids, digit in zip(completion_ids, answer, strict=True)]
+
+
+def brief(completion_ids: Sequence[list[int]], finished: Sequence[bool]) -> list[float]:
+    """Give 1 for a single token and then the EOS."""
+    return [float(len(ids) == 2 and ended) for ids, ended in zip(completion_ids, finished, strict=True)]
 
 
 class DigitsTask(RLTask):

@@ -41,12 +41,13 @@ def describe_reward(history: History) -> list[str]:
 
 def describe_speed(history: History) -> list[str]:
     """Return a line with each phase's median speed. The first log is left out, since it includes warming up."""
-    rates = {}
+    rates, has_reference = {}, any("kl" in entry for entry in history)
     for phase in PHASES:
         logged = [entry[f"{phase}_samples_per_second"] for entry in history if entry.get(f"{phase}_seconds")]
-        if logged:
-            rates[phase] = statistics.median(logged[1:] or logged)
-        elif phase != "reference":  # A run without a KL term has none.
+        if not logged:
             return []
+        rates[phase] = statistics.median(logged[1:] or logged)
     rates["in all"] = 1 / sum(1 / rate for rate in rates.values())
+    if not has_reference:
+        del rates["reference"]
     return [f"Samples per second: {', '.join(f'{phase} {rate:,.2f}' for phase, rate in rates.items())}"]
