@@ -9,6 +9,21 @@ from hf_pretrain import GRPOConfig, GRPOTrainer
 from tests.trainers.decoders import stepped
 from tests.trainers.rl.plain import EOS, PROMPTS, TOKENIZER
 
+OFF_POLICY = {"num_iterations": 2, "epsilon": 0.02}
+VARIANTS = {
+    "dapo": OFF_POLICY | {"epsilon_high": 0.05, "mask_truncated_completions": True},
+    "grpo": OFF_POLICY | {"loss_type": "grpo", "beta": 0.3, "temperature": 0.8, "delta": 1.03},
+    "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none", "mask_truncated_completions": True},
+    "gspo": OFF_POLICY | {"importance_sampling_level": "sequence", "scale_rewards": "batch", "beta": 0.2},
+    "decoupled": {"multi_objective_aggregation": "normalize_then_sum", "beta": 0.3, "use_bias_correction_kl": False},
+    "rloo": OFF_POLICY | {"method": "rloo", "beta": 0.3, "mask_truncated_completions": True},
+    "normalized_rloo": {"method": "rloo", "beta": 0.0, "normalize_advantages": True, "reward_clip_range": (-1, 0.8)},
+}
+
+
+def batches_of(size, accumulation=1):
+    return {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
+
 
 def letters(completions, **_):
     return [text.count("a") - 0.3 * len(text) for text in completions]

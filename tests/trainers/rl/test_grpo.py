@@ -13,24 +13,10 @@ from hf_pretrain import GRPOConfig, InputError
 from hf_pretrain.trainers.rl.grpo import algorithm
 from hf_pretrain.trainers.rl.policy import Policy
 from tests.trainers.decoders import assert_same_weights, logged
-from tests.trainers.rl.plain import EOS, PROMPTS, policy, ppo_trainer
-from tests.trainers.rl.plain_grpo import PlainGRPO, Rounds, grpo_trainer, letters, patchy
+from tests.trainers.rl.plain import EOS, PROMPTS, TOKENIZER, policy, ppo_trainer
+from tests.trainers.rl.plain_grpo import VARIANTS, PlainGRPO, Rounds, batches_of, grpo_trainer, letters, patchy
 
 NAN = float("nan")
-OFF_POLICY = {"num_iterations": 2, "epsilon": 0.02}
-VARIANTS = {
-    "dapo": OFF_POLICY | {"epsilon_high": 0.05, "mask_truncated_completions": True},
-    "grpo": OFF_POLICY | {"loss_type": "grpo", "beta": 0.3, "temperature": 0.8, "delta": 1.03},
-    "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none", "mask_truncated_completions": True},
-    "gspo": OFF_POLICY | {"importance_sampling_level": "sequence", "scale_rewards": "batch", "beta": 0.2},
-    "decoupled": {"multi_objective_aggregation": "normalize_then_sum", "beta": 0.3, "use_bias_correction_kl": False},
-    "rloo": OFF_POLICY | {"method": "rloo", "beta": 0.3, "mask_truncated_completions": True},
-    "normalized_rloo": {"method": "rloo", "beta": 0.0, "normalize_advantages": True, "reward_clip_range": (-1, 0.8)},
-}
-
-
-def batches_of(size, accumulation=1):
-    return {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
 
 
 def assert_trains_plainly(model, args, functions, steps=1, trainer=None, **settings):
@@ -195,7 +181,13 @@ def make(arguments):
         saving = {"max_steps": 6, "save_strategy": "steps", "save_steps": 1, "optim": "adamw_torch"}
         args = arguments(**saving | batches_of(2, 2) | {"learning_rate": 0.01} | changes)
         settings = {"num_iterations": 2, "steps_per_generation": 4} | settings
-        return grpo_trainer(model or policy(), args, noisy, trainer={"peft_config": adapter}, **settings)
+        return grpo_trainer(
+            model or policy(pad_token_id=TOKENIZER.pad_token_id),
+            args,
+            noisy,
+            trainer={"peft_config": adapter},
+            **settings,
+        )
 
     return make
 
