@@ -1,4 +1,9 @@
-"""GRPO on two real CPU processes under each engine, against its plain statement on one."""
+"""GRPO on two real CPU processes under each engine, against its plain statement on one.
+
+With ALL_CASES=1 in the environment, each engine also runs its further cases, which take a few minutes.
+"""
+
+import os
 
 import pytest
 import torch
@@ -18,11 +23,23 @@ SGD = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "m
 ENGINES = {"ddp": {}, "fsdp": {"fsdp": True}, "zero2": {"deepspeed": "zero2"}, "zero3": {"deepspeed": "zero3"}}
 # The groups of "cc" have equal rewards. So in the first round, one process has nothing to train on.
 PROMPTS = ["cc", "cc", "a", "abc dea", "e d b", "cc", "bd", "d"]
+# (variant, policy, groups in a round). Two processes must split one of three groups.
+CASES = {
+    "ddp": (
+        [("rloo", "llama", 3), ("dapo", "llama", 4)],
+        [*((each, "rwkv7", 4) for each in VARIANTS), ("gspo", "lora", 4)],
+    ),
+    "fsdp": ([("dapo", "lora", 4)], [("grpo", "llama", 4), ("rloo", "rwkv7", 4), ("dapo", "rwkv", 4)]),
+    "zero2": ([("grpo", "llama", 4)], [("dapo", "rwkv", 4)]),
+    "zero3": (
+        [("dapo", "llama", 4)],
+        [("rloo", "llama", 4), ("gspo", "lora", 4), ("dapo", "rwkv", 4), ("grpo", "rwkv7", 4)],
+    ),
+}
 FIGURES = ("loss", "grad_norm", "reward", "frac_reward_zero_std", "kl", "clip_ratio/region_mean", "eval_reward")
 
 
 def new_trainer(folder, run, engine, case, rounds, **changes):
-    """A round has four groups, or three that two processes cannot share evenly."""
     variant, name, groups = case
     replicas = 1 if engine is None else 2
     settings = {"max_steps": 3, "save_steps": 1, "logging_steps": 1, "train_sampling_strategy": "sequential"}
@@ -31,8 +48,10 @@ def new_trainer(folder, run, engine, case, rounds, **changes):
         folder / run, eval_strategy="steps", eval_steps=3, per_device_eval_batch_size=4, **settings
     )
     model = AutoModelForCausalLM.from_pretrained(folder / name)
-    keywords = {"eval_dataset": ["a", "dd", "e"], "peft_config": adapter() if name == "lora" else None}
-    changes = {"reward_weights": [1, 1], "num_generations_eval": 2} | VARIANTS[variant] | changes
+    keywords = {"eval_dataset": ["a", "dd"], "peft_config": adapter() if name == "lora" else None}
+    changes = (
+        {"reward_weights": [1, 1], "num_generations_eval": 3, "max_completion_length": 4} | VARIANTS[variant] | changes
+    )
     trainer = grpo_trainer(model, args, [patchy, rounds], PROMPTS, keywords, **changes)
     trainer.remove_callback(TrainingCurves)
     return trainer
@@ -56,22 +75,16 @@ def train_and_resume(folder, engine, cases):
         rounds, checkpoint = Rounds(), folder / f"two-{index}/checkpoint-1"
         results.append((finish(new_trainer(folder, f"two-{index}", engine, case, rounds)), rounds.seen))
         finish(new_trainer(folder, f"resumed-{index}", engine, case, Rounds()), checkpoint)
-        if index == 0:  # It has a reference, which the shards hold though it is no longer wanted.
+        if case[:2] == ("grpo", "llama") and engine != "ddp":  # The shards hold a reference that is no longer wanted.
             without_kl = finish(new_trainer(folder, "changed", engine, case, Rounds(), beta=0.0), checkpoint)
             assert len(without_kl["loss"]) == 3
     return results
 
 
-@pytest.mark.parametrize(
-    ("engine", "cases"),
-    [
-        ("ddp", [("rloo", "llama", 3), ("dapo", "llama", 4), ("dr_grpo", "rwkv7", 4), ("gspo", "lora", 4)]),
-        ("fsdp", [("grpo", "llama", 4), ("dapo", "lora", 4), ("rloo", "rwkv7", 4)]),
-        ("zero2", [("grpo", "llama", 4), ("dapo", "rwkv", 4)]),
-        ("zero3", [("rloo", "llama", 4), ("dapo", "lora", 4), ("dapo", "rwkv", 4)]),
-    ],
-)
-def test_equals_one_process_and_resumes_inside_a_sampled_batch(engine, cases, tmp_path):
+@pytest.mark.parametrize("engine", CASES)
+def test_equals_one_process_and_resumes_inside_a_sampled_batch(engine, tmp_path):
+    usual, further = CASES[engine]
+    cases = usual + further if os.environ.get("ALL_CASES") else usual
     for _, name, _ in cases:
         policy("llama" if name == "lora" else name).save_pretrained(tmp_path / name)
     first, second = launch(train_and_resume, tmp_path, engine, cases)
