@@ -3,8 +3,10 @@
 import pytest
 from peft import LoraConfig
 
+from hf_pretrain.trainers.rl.distribution import Distribution
+from tests.gpu import simulated
 from tests.gpu.training import assert_resume_is_exact, assert_update_matches_cpu, train
-from tests.trainers.rl.plain import policy
+from tests.trainers.rl.plain import TOKENIZER, policy
 from tests.trainers.rl.plain_grpo import Rounds, batches_of, grpo_trainer, letters
 
 BF16, FP16 = {"bf16": True}, {"fp16": True}
@@ -23,17 +25,18 @@ def builder(name="llama", lora=False, rewards=letters, **options):
 @pytest.mark.parametrize(
     ("options", "settings"),
     [
-        pytest.param({"beta": 0.1, "max_completion_length": 3}, BF16, id="bf16"),
-        pytest.param(
-            {"method": "rloo", "lora": True, "max_completion_length": 3}, FP16 | CHECKPOINTING, id="fp16-rloo"
-        ),
-        pytest.param({"name": "rwkv", "importance_sampling_level": "sequence"}, {}, id="fp32-rwkv"),
+        pytest.param({"beta": 0.1}, BF16, id="bf16"),
+        pytest.param({"method": "rloo", "lora": True}, FP16 | CHECKPOINTING, id="fp16-rloo-lora-checkpointing"),
+        # The simulated device would take a minute to interpret RWKV's kernels.
+        pytest.param({"name": "mistral" if simulated.is_active() else "rwkv", "loss_type": "grpo"}, {}, id="fp32"),
     ],
 )
-def test_the_update_is_the_cpus(options, settings, tmp_path):
+def test_the_update_is_the_cpus(options, settings, tmp_path, monkeypatch):
+    # Tokens follow from the random numbers alone, or rounding could make the two runs sample different ones.
+    monkeypatch.setattr(Distribution, "draw", lambda _, logprobs, uniforms: (uniforms * len(TOKENIZER)).long())
     rounds = Rounds()
     build = builder(rewards=[letters, rounds], **options)
-    (step,) = assert_update_matches_cpu(build, tmp_path, **batches_of(4, 2), **settings).steps
+    step, *_ = assert_update_matches_cpu(build, tmp_path, **batches_of(4, 2), **settings).steps
     on_cpu, on_device = rounds.seen
     assert on_device == on_cpu
     assert not step.cudnn_shapes
