@@ -43,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             eval_dataset=split.held_out,
             train_genes=split.train_genes,
             eval_genes=split.held_out_genes,
+            svd_start=options.model_name_or_path is None,
             token_dictionary=task.vocabulary,
             muon=options.muon,
         )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from sklearn.metrics import auc
 
 from hf_pretrain.cells.class_scores import Predictions
@@ -20,16 +21,19 @@ def draw_confusion(path: Path, panels: Mapping[str, Predictions], classes: Seque
     shown = _commonest(next(iter(panels.values())), _MOST_IN_MATRIX)
     names = [label_text(classes[number]) for number in shown]
     side = max(3.2, 0.45 * len(shown)) + 0.075 * max(map(len, names))
+    size = 12 if len(shown) < 5 else 8
     with plain_text():
-        figure = Figure(figsize=(len(panels) * (side + 0.6) + 1, side + 0.6), layout="compressed")
-        for panel, (title, predictions) in zip(_panels(figure, len(panels)), panels.items(), strict=True):
+        figure = _figure(len(panels) * (side + 0.8) + 1.2, side + 0.7)
+        for panel, (title, predictions) in zip(
+            figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
+        ):
             counts = predictions.confusion()
             shares = (counts / counts.sum(1, keepdims=True).clip(1))[np.ix_(shown, shown)]
             image = panel.imshow(shares, cmap="Blues", vmin=0, vmax=1)
             for (row, column), count in np.ndenumerate(counts[np.ix_(shown, shown)]):
                 if count:
                     colour = "white" if shares[row, column] > 0.55 else "black"
-                    text = panel.text(column, row, f"{count:,}", ha="center", va="center", color=colour, fontsize=8)
+                    text = panel.text(column, row, f"{count:,}", ha="center", va="center", color=colour, fontsize=size)
                     text.set_in_layout(False)
             panel.set_xticks(range(len(shown)), names, rotation=45, ha="right", rotation_mode="anchor")
             panel.set_yticks(range(len(shown)), names)
@@ -47,8 +51,10 @@ def draw_roc_curves(path: Path, panels: Mapping[str, Predictions], classes: Sequ
     shown = [1] if len(classes) == 2 else _commonest(next(iter(panels.values())), _MOST_CURVES)
     legend_width = 0 if len(shown) < 5 else 1.4 + 0.07 * max(len(label_text(classes[number])) for number in shown)
     with plain_text():
-        figure = Figure(figsize=(len(panels) * (5.4 + legend_width), 5.4), layout="compressed")
-        for panel, (title, predictions) in zip(_panels(figure, len(panels)), panels.items(), strict=True):
+        figure = _figure(len(panels) * (5.6 + legend_width), 5.6)
+        for panel, (title, predictions) in zip(
+            figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
+        ):
             panel.plot([0, 1], [0, 1], color="0.7", linestyle=":", linewidth=1)
             lines = _draw_folds(panel, predictions) if len(classes) == 2 else []
             curves = predictions.roc_curves()
@@ -78,8 +84,8 @@ def _draw_folds(panel: Any, predictions: Predictions) -> list[tuple[Any, str]]:
     return [(lines[0], f"{len(curves)} folds (AUC {np.mean(areas):.3f} ± {np.std(areas, ddof=1):.3f})")]
 
 
-def _panels(figure: Figure, count: int) -> Any:
-    return figure.subplots(1, count, squeeze=False)[0]
+def _figure(width: float, height: float) -> Figure:
+    return Figure(figsize=(width, height), layout=ConstrainedLayoutEngine(w_pad=0.15, h_pad=0.15, compress=True))
 
 
 def _commonest(predictions: Predictions, most: int) -> list[int]:

@@ -85,7 +85,8 @@ def read_gene_task(
 def classifier_model(auto_class: Any, options: ClassifierOptions, task: Task) -> PreTrainedModel:
     """Load or build the model with a head for the task's classes, and freeze the layers that `options` ask for."""
     if options.model_name_or_path is None:
-        notify_once("No --model_name_or_path was given, so the classifier starts from random weights.")
+        start = "starts from random weights" if task.unit == "cell" else "is not pretrained"
+        notify_once(f"No --model_name_or_path was given, so the classifier {start}.")
     model: Any = cell_model(
         auto_class,
         options,

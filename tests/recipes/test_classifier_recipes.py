@@ -94,6 +94,11 @@ def test_held_out_genes_are_scored_by_occurrence_and_by_their_mean(weights):
     assert scores["eval_gene_roc_auc"] == metrics.roc_auc_score(table["label"], table["probability_b"])
 
 
+def test_without_arguments_a_gene_classifier_learns_the_markers_of_simulated_cells():
+    classify_genes.main(f"{SHORT} --max_steps 30 --max_cells 300 --max_length 32 --output_dir run".split())
+    assert report()[1]["eval_gene_roc_auc"] > 0.9  # From random embeddings it is about 0.5.
+
+
 def test_cross_validation_goes_on_after_a_kill_and_is_replaced_whole(monkeypatch, caplog, refusal, weights):
     study()
     flags, save = "--folds 3 --dropout 0.1 --save_strategy steps --save_steps 1", Run._commit
@@ -170,12 +175,7 @@ def test_two_processes_cross_validate_as_one_does(tmp_path, monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2])  # The launched processes import this file from here.
     for folder in tmp_path / "one", tmp_path / "two":
         study(folder)
-    launch(
-        in_folds,
-        tmp_path / "two",
-        "--per_device_train_batch_size 2 --per_device_eval_batch_size 3 "
-        + __import__("os").environ.get("ENG", "--fsdp"),
-    )
+    launch(in_folds, tmp_path / "two", "--per_device_train_batch_size 2 --per_device_eval_batch_size 3 --fsdp")
     in_folds(tmp_path / "one", "")
     for name in "held_out_predictions.csv", "all_genes_predictions.csv":
         one, two = (pd.read_csv(tmp_path / each / "run" / name) for each in ("one", "two"))

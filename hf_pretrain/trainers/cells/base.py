@@ -22,6 +22,7 @@ from hf_pretrain.errors import notify_once
 from hf_pretrain.ops.varlen_attention import without_cudnn_attention
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.base.checks import check_keywords
+from hf_pretrain.trainers.cells.svd_start import start_from_svd
 
 # Ignored columns are recognized only by name, since cells often have numeric metadata such as counts or coordinates.
 _LOSS_COLUMNS = (*LOSS_MASKS, *BOUNDARY_COLUMNS, "weight", "weights", "sample_weight", "loss_weight", "loss_weights")
@@ -49,6 +50,7 @@ class CellTrainer(BaseTrainer):
     _attention_is_causal = False
     _compiles_itself = True
     _groups_by_length = True
+    svd_start = False  # A subclass that offers it calls `_start` at the end of its constructor.
 
     def __init__(
         self,
@@ -83,6 +85,17 @@ class CellTrainer(BaseTrainer):
             with first_process_first():
                 if self.is_world_process_zero():  # In one process only: the list for 27 million cells takes a gigabyte.
                     checks.check_lengths_file(example_lengths_file, self._survey(self.train_dataset).lengths)
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        model = super().call_model_init(trial)
+        if getattr(self, "is_in_train", False):  # The constructor does this for its own model.
+            self._start(model)
+        return model
+
+    def _start(self, model: Any) -> None:
+        """Apply `svd_start`. A resumed run does too, before its checkpoint is loaded, which may lack frozen weights."""
+        if self.svd_start and self.train_dataset is not None:
+            self.svd_start = start_from_svd(model, self.train_dataset, self.vocabulary, self._engine.processes)
 
     def _build_collator(self, given: Any) -> Any:
         """Return the trainer's `data_collator`, given the user's or None. The vocabulary is known by then."""

@@ -29,6 +29,8 @@ class GeneClassifierTrainer(ClassifierTrainer):
     Args:
         train_genes: The class number of each gene to train on, by its name in the token dictionary.
         eval_genes: The same for the genes to evaluate on, which must be others. They need not be in other cells.
+        svd_start: Start a new model from an SVD of the training cells. From random embeddings it would learn the
+            training genes by heart, and nothing about the others.
     """
 
     _in_place = False  # Whether predictions are for every token, and stay at its position.
@@ -39,6 +41,7 @@ class GeneClassifierTrainer(ClassifierTrainer):
         *args: Any,
         train_genes: Mapping[str, int] | None = None,
         eval_genes: Mapping[str, int] | None = None,
+        svd_start: bool = False,
         **kwargs: Any,
     ) -> None:
         self.train_genes, self.eval_genes = dict(train_genes or {}), dict(eval_genes or {})
@@ -49,6 +52,8 @@ class GeneClassifierTrainer(ClassifierTrainer):
         for name, dataset, genes in ("train", self.train_dataset, train_genes), ("eval", self.eval_dataset, eval_genes):
             if dataset is not None and not genes:
                 raise InputError(f"A {name}_dataset needs {name}_genes: a mapping from gene ids to class numbers.")
+        self.svd_start = svd_start
+        self._start(self._bare_model)
 
     def card_data(self) -> dict[str, Any]:
         return super().card_data() | {"Genes trained on": len(self.train_genes), "Genes held out": len(self.eval_genes)}
