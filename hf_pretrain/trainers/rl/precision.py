@@ -1,16 +1,13 @@
-"""Makes the policy's passes accurate in bf16 and fp16, and saves casts that autocast would repeat for every token."""
+"""Makes the policy's passes accurate in bf16 and fp16, and keeps their cache in that precision."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from types import MethodType
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
-from transformers.pytorch_utils import Conv1D
 
 from hf_pretrain.fastpaths.patching import swapped
 from hf_pretrain.ops.devices import matmul_dtype
@@ -45,31 +42,6 @@ def accurate_head(model: PreTrainedModel) -> AbstractContextManager[None]:
     if is_low_precision and type(head) is nn.Linear and "forward" not in vars(head):
         return swapped(head, "forward", CenteredLinear(head))
     return nullcontext()
-
-
-@contextmanager
-def weights_cast_once(model: nn.Module) -> Iterator[None]:
-    """Give each linear layer a copy of its weights in autocast's dtype, for passes without gradients.
-
-    Autocast keeps its own copies only of weights that train, and a compiled step would cast them all at every token.
-    """
-    with ExitStack() as stack:
-        for layer in model.modules():
-            if type(layer) not in (nn.Linear, Conv1D) or "forward" in vars(layer):
-                continue
-            weight: Any = layer.weight
-            bias: Any = layer.bias
-            if type(weight.data) is Tensor and weight.dtype == torch.float32 != (dtype := matmul_dtype(weight)):
-                matrix = (weight if type(layer) is nn.Linear else weight.T).to(dtype)
-                stack.enter_context(swapped(layer, "cast_weights", (matrix, None if bias is None else bias.to(dtype))))
-                stack.enter_context(swapped(layer, "forward", MethodType(_cast_linear, layer)))
-        yield
-
-
-def _cast_linear(self: Any, input: Tensor) -> Tensor:
-    if torch.is_autocast_enabled(input.device.type):
-        return F.linear(input, *self.cast_weights)
-    return type(self).forward(self, input)  # The model wants this layer in fp32, as some want their routers.
 
 
 @contextmanager

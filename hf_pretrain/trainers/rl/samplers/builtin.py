@@ -25,6 +25,8 @@ from hf_pretrain.trainers.rl.samplers.loop import Generation, HasEnded, Response
 from hf_pretrain.trainers.rl.samplers.preallocated import PreallocatedDecoder
 from hf_pretrain.trainers.rl.samplers.probing import find_shortcuts, steps_wait_for_gpu
 
+_WORTH_SHARING = 1024  # Fewer repeated prompt tokens than this cost less to read again than to arrange for sharing.
+
 
 class BuiltinSampler:
     """Samples from the model that is trained, with one prefill for equal prompts and a preallocated cache.
@@ -77,7 +79,7 @@ class BuiltinSampler:
     ) -> list[Response]:
         """Sample for a trainer, on all its processes together, with at most `batch_size` requests in a batch."""
         responses: dict[int, Response] = {}
-        with model.prepared():
+        with model.prepared(distribution.max_new_tokens):
             if self._probed is not model.model:
                 self._choose_settings(model, processes)
             batches = self._batches(requests, batch_size or len(requests) or 1)
@@ -85,8 +87,9 @@ class BuiltinSampler:
                 # A sharded model needs every process in every pass. One that has finished repeats a request.
                 indices = batches.pop() if batches else [0]
                 batch = [requests[index] for index in indices]
-                generation = Generation(batch, distribution, has_ended, processes)
-                new = generation.run(*self._prefill(model, batch, distribution.max_new_tokens - 1))
+                new = Generation(batch, distribution, has_ended, processes).run(
+                    *self._prefill(model, batch, distribution.max_new_tokens - 1)
+                )
                 responses = dict(zip(indices, new, strict=True)) | responses
         return [responses[index] for index in range(len(requests))]
 
@@ -128,7 +131,9 @@ class BuiltinSampler:
         if len(places) < len(prompts):
             step = step.select(upload(torch.tensor(sources), model.device))
         if self._shortcuts.preallocation:
-            return PreallocatedDecoder(model, plain, sources, steps, self._compiler, self._records), step
+            repeated_keys = (len(prompts) - len(places)) * plain.mask.shape[1]
+            shares = self._shortcuts.sharing_prompts and not self._compiler and repeated_keys >= _WORTH_SHARING
+            return PreallocatedDecoder(model, plain, sources, steps, self._compiler, self._records, shares), step
         if len(places) < len(prompts):
             plain.select(sources)
         return plain, step

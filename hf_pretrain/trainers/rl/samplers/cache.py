@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from transformers import Cache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer
 
-from hf_pretrain.fastpaths.probe import FallbackNeeded
 from hf_pretrain.ops.devices import matmul_dtype
+from hf_pretrain.trainers.rl.samplers.attention import Seating, SplitStates
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Cursor:
     column: Tensor  # (1,): where the next token's key goes.
     rows: Tensor  # (rows,): 0, 1, 2 and so on, for the rows still in the batch.
     columns: Tensor  # (visible,): likewise, for the columns that attention reads. The mask hides the unused ones.
+    seating: Seating | None = None  # If prompts are shared.
 
 
 class PreallocatedLayer(DynamicLayer):
@@ -33,10 +35,9 @@ class PreallocatedLayer(DynamicLayer):
     """
 
     is_compileable = True
+    _start = 0  # The column at which `keys` and `values` begin.
 
     def __init__(self, prefilled: Any, sources: Tensor, start: int, capacity: int, cursor: Cursor) -> None:
-        if type(prefilled) not in (DynamicLayer, DynamicSlidingWindowLayer) or not prefilled.is_initialized:
-            raise FallbackNeeded("caches more than keys and values")
         self.cursor, self.is_initialized, self.is_sliding = cursor, True, prefilled.is_sliding
         self.keys, self.values = (
             _spread(states, sources, start, capacity) for states in (prefilled.keys, prefilled.values)
@@ -58,13 +59,37 @@ class PreallocatedLayer(DynamicLayer):
     def clear(self, first: int, end: int) -> None:
         """Zero these columns before they become visible. A mask does not hide a NaN."""
         for states in (self.keys, self.values):
-            states[: len(self.cursor.rows), :, first:end] = 0
+            states[: len(self.cursor.rows), :, first - self._start : end - self._start] = 0
 
     def move(self, sources: Tensor, targets: Tensor) -> None:
         """Copy some rows over others."""
         for states in (self.keys, self.values):
-            visible = states[:, :, : len(self.cursor.columns)]
+            visible = states[:, :, : len(self.cursor.columns) - self._start]
             visible[targets] = visible[sources]
+
+
+class SharedPromptLayer(PreallocatedLayer):
+    """A layer that keeps each prompt's keys and values once, for all of its rows. Only our attention can read it.
+
+    Its own `keys` and `values` start at the column after the prompts.
+    """
+
+    def __init__(self, prefilled: Any, sources: Tensor, start: int, capacity: int, cursor: Cursor) -> None:
+        self.cursor, self.is_initialized, self.is_sliding, self._start = cursor, True, prefilled.is_sliding, start
+        states = prefilled.keys, prefilled.values
+        self._prompts = [F.pad(each.to(matmul_dtype(each)), (0, 0, start - each.shape[2], 0)) for each in states]
+        self.keys, self.values = (
+            each.new_empty(len(sources), each.shape[1], capacity - start, each.shape[3]) for each in self._prompts
+        )
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        column, visible = int(self.cursor.column) - self._start, len(self.cursor.columns) - self._start
+        results = []
+        for prompts, own, new in zip(self._prompts, (self.keys, self.values), (key_states, value_states), strict=True):
+            own = own[: len(new), :, :visible]
+            own.narrow(2, column, 1).copy_(new)
+            results.append(SplitStates(prompts, own, self.cursor.seating))
+        return tuple(results)
 
 
 class SingleLayerCache(Cache):

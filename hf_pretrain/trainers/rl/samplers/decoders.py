@@ -26,10 +26,14 @@ class Shortcuts:
     padding: bool = False  # On the left, so that prompts of any lengths can be in one batch.
     selecting_rows: bool = False  # The cache's rows can be repeated and dropped.
     preallocation: bool = False
+    sharing_prompts: bool = False  # The preallocated cache can hold a prompt's keys once for all of its rows.
 
 
 class Decoder(Protocol):
     """Holds what the model remembers of each row of a batch."""
+
+    def decoding(self) -> AbstractContextManager[None]:
+        """Set the model up for calls of `advance`."""
 
     def advance(self, tokens: Tensor) -> Step:
         """Append `tokens` (rows,), and predict the next. The result is valid until the next call."""
@@ -58,6 +62,9 @@ class PlainDecoder:
             for each in (rows, [torch.ones_like(row) for row in rows])
         )
         return self._pass()
+
+    def decoding(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def advance(self, tokens: Tensor) -> Step:
         self._ids = torch.cat([self._ids, tokens[:, None]], 1)

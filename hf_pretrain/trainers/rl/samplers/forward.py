@@ -13,10 +13,13 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 from hf_pretrain.distributed.shards import full_shape, has_sharded_layers, is_sharded
 from hf_pretrain.fastpaths.patching import faster_forward, run_inside
 from hf_pretrain.ops.devices import matmul_dtype
-from hf_pretrain.trainers.rl.precision import accurate_head, weights_cast_once
+from hf_pretrain.trainers.rl.precision import accurate_head
 from hf_pretrain.trainers.rl.reference import Trunk
+from hf_pretrain.trainers.rl.samplers.weights import weights_cast_once, weights_packed_once
 
 T = TypeVar("T")
+
+_WORTH_PACKING = 16  # Packing the weights takes about as long as it saves in this many passes.
 
 
 class Step(NamedTuple):
@@ -67,8 +70,8 @@ class SamplingModel:
         return matmul_dtype(self.base.get_input_embeddings().weight).itemsize < 4
 
     @contextmanager
-    def prepared(self) -> Iterator[None]:
-        """Set the model up for a series of passes, during which its weights must not change."""
+    def prepared(self, steps: int) -> Iterator[None]:
+        """Set the model up for batches of up to `steps` passes, during which its weights must not change."""
         self.model.eval()
         with ExitStack() as stack:
             head = self.base.get_output_embeddings()
@@ -79,6 +82,8 @@ class SamplingModel:
             stack.enter_context(accurate_head(self.base))
             if not self.is_sharded:
                 stack.enter_context(weights_cast_once(self.model))
+                if steps >= _WORTH_PACKING:
+                    stack.enter_context(weights_packed_once(self.model))
             stack.enter_context(faster_forward(self.base))
             yield
 

@@ -38,30 +38,35 @@ class Replayed(Generic[T]):
 
 
 class Recorder:
-    """Records graphs on one device. Each takes over the memory of the one before, which must not be replayed again."""
+    """Records graphs on one device. Only one is in use at a time, so all share one pool of memory."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)  # The default stream cannot be recorded.
-        self._latest: torch.cuda.CUDAGraph | None = None  # A pool of memory lasts as long as a graph that uses it.
+        self._first: torch.cuda.CUDAGraph | None = None  # It is kept, because the pool lasts only as long as a graph.
+        self._latest: torch.cuda.CUDAGraph | None = None
 
     def warm_up(self, function: Callable[[], T]) -> T:
-        """Call `function` where it will be recorded, so that compiling and cuBLAS's set-up for the stream are done."""
+        """End the latest graph, and call `function` on the stream, so that compiling and cuBLAS's set-up are done."""
+        # Ending a graph may free the stream's cuBLAS workspace, so it cannot wait until the next one has recorded that.
+        if self._latest is not None and self._latest is not self._first:
+            self._latest.reset()
+        self._latest = None
         with self._on_own_stream():
             return function()
 
     def record(self, function: Callable[[], T]) -> tuple[Callable[[], None], T]:
         """Record `function` without running its kernels. Return what replays it, and the result that this fills in."""
-        graph = torch.cuda.CUDAGraph()
+        graph, pool = torch.cuda.CUDAGraph(), None if self._first is None else self._first.pool()
         # `torch.cuda.graph` would also wait for the device and empty the allocator's cache, each time.
         with self._on_own_stream():
             # Other threads may use the device meanwhile, such as NCCL's watchdog or a checkpoint's writer.
-            graph.capture_begin(None if self._latest is None else self._latest.pool(), "thread_local")
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 result = function()
             finally:
                 graph.capture_end()
-        self._latest = graph
+        self._first, self._latest = self._first or graph, graph
         return graph.replay, result
 
     @contextmanager

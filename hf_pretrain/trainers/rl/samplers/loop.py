@@ -53,6 +53,11 @@ class Generation:
 
     def run(self, decoder: Decoder, step: Step) -> list[Response]:
         """Sample until every response has ended or reached `max_new_tokens`. `step` predicts the first tokens."""
+        with decoder.decoding():
+            self._sample(decoder, step)
+        return self._collect(has_values=step.values is not None)
+
+    def _sample(self, decoder: Decoder, step: Step) -> None:
         steps, stride = self._distribution.max_new_tokens, _TOKENS_PER_GPU_READ if self._tokens.is_cuda else 1
         for offset in range(steps - 1):
             is_due = (offset + 1) % stride == 0
@@ -63,13 +68,11 @@ class Generation:
             if is_due:
                 self._read(self._unread(offset + 1) if earlier is None else earlier)
                 if not self._processes.anyone_needs_a_pass(not all(self._finished)):
-                    break
+                    return
                 self._drop_finished_rows(decoder)
             step = decoder.advance(self._tokens[offset][self._row_indices])
-        else:
-            self._draw(step, steps - 1)
-            self._read(self._unread(steps))
-        return self._collect(has_values=step.values is not None)
+        self._draw(step, steps - 1)
+        self._read(self._unread(steps))
 
     def _draw(self, step: Step, offset: int) -> None:
         """Sample each row's token at `offset`, and record it with its log-probability, value and trunk output."""

@@ -1,20 +1,21 @@
 """Decodes with a preallocated cache, in steps of few shapes that can be compiled and replayed as CUDA graphs."""
 
 import functools
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import Cache, DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from hf_pretrain.fastpaths.internals import attention_name, using_attention
+from hf_pretrain.fastpaths.internals import attention_name, call_compiled, using_attention
 from hf_pretrain.fastpaths.probe import FallbackNeeded
 from hf_pretrain.ops.devices import upload
-from hf_pretrain.trainers.rl.samplers.attention import IMPLEMENTATION
-from hf_pretrain.trainers.rl.samplers.cache import Cursor, PreallocatedLayer
+from hf_pretrain.trainers.rl.samplers.attention import IMPLEMENTATION, Seating
+from hf_pretrain.trainers.rl.samplers.cache import Cursor, PreallocatedLayer, SharedPromptLayer
 from hf_pretrain.trainers.rl.samplers.compiling import BlockCompiler
 from hf_pretrain.trainers.rl.samplers.decoders import PlainDecoder
 from hf_pretrain.trainers.rl.samplers.forward import SamplingModel, Step
@@ -23,17 +24,20 @@ from hf_pretrain.trainers.rl.samplers.graphs import Replayed
 # How many columns become visible at once, and how many leading binary digits the number of rows has. A CPU pays for
 # every unused row and column. A GPU hardly does, but each new shape costs a recording.
 _CPU_SHAPES, _GPU_SHAPES, _RECORDED_SHAPES = (16, 3), (64, 2), (256, 1)
+_KEY_VALUE_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 
 
 class PreallocatedDecoder:
     """Takes over from a `PlainDecoder` that has read the prompts.
 
-    A step reads its tokens and its place from tensors that are changed in place, and never waits for the device.
+    It advances inside `decoding`. A step reads its tokens and its place from tensors that are changed in place,
+    and never waits for the device.
 
     Args:
         prefilled: It cannot be used afterwards.
         sources: Each row's prompt, as a row of `prefilled`.
         steps: The most calls of `advance`.
+        share_prompts: Keep a prompt's keys once, and not in each of its rows. This is for a CPU, uncompiled.
     """
 
     def __init__(
@@ -44,10 +48,13 @@ class PreallocatedDecoder:
         steps: int,
         compiler: BlockCompiler | None = None,
         cuda_graphs: bool = False,
+        share_prompts: bool = False,
     ) -> None:
         if [type(cache) for cache in prefilled.caches.values()] != [DynamicCache]:
             raise FallbackNeeded("has a cache of its own kind")
         ((self._cache_name, own_cache),) = prefilled.caches.items()
+        if not all(type(layer) in _KEY_VALUE_LAYERS and layer.is_initialized for layer in own_cache.layers):
+            raise FallbackNeeded("caches something other than keys and values")
         self._model, self._compiler, self._cuda_graphs = model, compiler, cuda_graphs
         device_shapes = _CPU_SHAPES if model.device.type == "cpu" else _GPU_SHAPES
         self._block, self._row_digits = _RECORDED_SHAPES if cuda_graphs else device_shapes
@@ -60,11 +67,24 @@ class PreallocatedDecoder:
         self._positions = prefilled.mask.sum(1, keepdim=True)[indices]
         self._tokens = torch.zeros_like(self._positions)
         self._cursor = Cursor(indices.new_full((1,), start), self._range(len(sources)), self._range(start))
+        self._cursor.seating = Seating.of(sources) if share_prompts else None
+        layer_class = SharedPromptLayer if share_prompts else PreallocatedLayer
         self._layers: list[PreallocatedLayer] = []
         while own_cache.layers:  # Each is freed as soon as it is copied.
-            self._layers.append(PreallocatedLayer(own_cache.layers.pop(0), indices, start, capacity, self._cursor))
+            self._layers.append(layer_class(own_cache.layers.pop(0), indices, start, capacity, self._cursor))
         self._cache = Cache(layers=list(self._layers))
         self._replayed: Replayed[Step] | None = None
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Set the model up for steps with this cache."""
+        base = self._model.base
+        with ExitStack() as stack:
+            if attention_name(base.config) != "eager":  # A model's own eager attention may have sinks or a cap.
+                stack.enter_context(using_attention(base.config.get_text_config(), IMPLEMENTATION))
+            if self._compiler:
+                stack.enter_context(self._compiler.compiling(base, self._cache))
+            yield
 
     def advance(self, tokens: Tensor) -> Step:
         if self._length == len(self._cursor.columns):
@@ -94,6 +114,8 @@ class PreallocatedDecoder:
         indices = upload(torch.tensor(rows), device)
         self._is_real, self._positions = self._is_real[indices], self._positions[indices]
         self._tokens, self._cursor.rows = self._tokens[indices], self._range(len(rows))
+        if self._cursor.seating is not None:
+            self._cursor.seating = Seating.of(self._cursor.seating.prompts[indices].tolist())
         self._replayed = None
 
     def _reveal_columns(self) -> None:
@@ -113,12 +135,8 @@ class PreallocatedDecoder:
             "use_cache": True,
             self._cache_name: self._cache,
         }
-        base = self._model.base
-        with ExitStack() as stack:
-            if attention_name(base.config) != "eager":  # A model's own eager attention may have sinks or a cap.
-                stack.enter_context(using_attention(base.config.get_text_config(), IMPLEMENTATION))
-            forward = functools.partial(self._model.forward, inputs)
-            return (forward() if self._compiler is None else self._compiler.run(forward, base, self._cache))[0]
+        step, _ = call_compiled(self._model.forward, inputs) if self._compiler else self._model.forward(inputs)
+        return step
 
     def _mask(self, window: int | None) -> Tensor:
         """Return the additive mask (rows, 1, 1, visible columns), which transformers hands on as it is."""

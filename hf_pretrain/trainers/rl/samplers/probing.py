@@ -40,7 +40,10 @@ def find_shortcuts(model: SamplingModel) -> Shortcuts:
     if not is_recurrent:  # A recurrent state does not grow, so there is nothing to preallocate.
         preallocated = dataclasses.replace(found, preallocation=True)
         if (reason := find_fallback_reason(trial.check, preallocated)) is None:
-            return preallocated
+            # On a GPU, or in low precision, SDPA's one fused kernel is the better choice.
+            suits = model.device.type == "cpu" and not model.is_low_precision and not model.is_sharded
+            shared = dataclasses.replace(preallocated, sharing_prompts=True)
+            return shared if suits and find_fallback_reason(trial.check, shared) is None else preallocated
         notify_once(f"Sampling uses no preallocated cache, which is slower: {model.name} {reason}.")
     if find_fallback_reason(trial.check, found) is None:
         return found
@@ -53,8 +56,9 @@ def steps_wait_for_gpu(model: SamplingModel, shortcuts: Shortcuts) -> bool:
     prefilled = PlainDecoder(model, shortcuts)
     tokens = prefilled.prefill(_in_vocabulary(model, _TEXTS)).logits.argmax(1)
     decoder = PreallocatedDecoder(model, prefilled, range(len(tokens)), steps=2)
-    decoder.advance(tokens)  # The first may set something up.
-    return waits_for_gpu(lambda: decoder.advance(tokens))
+    with decoder.decoding():
+        decoder.advance(tokens)  # The first may set something up.
+        return waits_for_gpu(lambda: decoder.advance(tokens))
 
 
 class _Trial:
@@ -75,11 +79,12 @@ class _Trial:
         self.caches = list(plain.caches.values())
         decoder: Decoder = plain
         if shortcuts.preallocation:
-            decoder = PreallocatedDecoder(model, plain, rows, steps=2)
+            decoder = PreallocatedDecoder(model, plain, rows, steps=2, share_prompts=shortcuts.sharing_prompts)
         elif shortcuts.selecting_rows:
             plain.select(rows)
-        for tokens in upload(torch.tensor([texts[row][-2:] for row in rows]).T, model.device):
-            logits = decoder.advance(tokens).logits
+        with decoder.decoding():
+            for tokens in upload(torch.tensor([texts[row][-2:] for row in rows]).T, model.device):
+                logits = decoder.advance(tokens).logits
         expected = torch.stack([self._expected[row] for row in rows[:2]])
         if expected.isfinite().all() and not _logits_agree(logits[:2], expected, model.is_low_precision):
             raise FallbackNeeded("gives other logits with one")

@@ -1,0 +1,246 @@
+"""The samplers against one full forward pass for each token, and drawing against a sort of the whole vocabulary."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from hf_pretrain import InputError
+from hf_pretrain.trainers.rl.samplers import (
+    BuiltinSampler,
+    Completion,
+    ContinuousBatchingSampler,
+    Distribution,
+    Request,
+    builtin,
+    engine_weights,
+    weights,
+)
+from tests.ops.onednn import HAS_ONEDNN
+from tests.trainers.decoders import decoder, logged
+from tests.trainers.rl.plain import EOS, Recorded, policy, ppo_trainer
+
+PROMPTS = [[7, 8, 9, 10, 11, 12, 13, 14, 15], [20, 21], [30]]
+REQUESTS = [Request(PROMPTS[index // 4], (1, index)) for index in range(10)]
+DISTRIBUTION = Distribution(20, temperature=0.9, end_tokens=(1, 2, 3, 4, 5))
+
+
+def sample(model, requests=REQUESTS, distribution=DISTRIBUTION, sampler=None):
+    sampler = sampler or BuiltinSampler()
+    sampler.load_weights(model)
+    return sampler.sample(requests, distribution)
+
+
+@torch.no_grad()
+def plain_logprobs(model, prompt, ids, distribution):
+    """(tokens, vocab), from one pass over the text alone."""
+    logits = model(input_ids=torch.tensor([prompt + ids[:-1]], device=model.device), use_cache=False).logits
+    return (logits[0, -len(ids) :, : distribution.vocab_size].float() / distribution.temperature).log_softmax(1).cpu()
+
+
+def drawn_by_sorting(logprobs, uniforms, top_k=0, top_p=1.0):
+    """The released way to draw, with ties in the order of their ids."""
+    weights, tokens = logprobs.exp(), torch.arange(logprobs.shape[1]).expand_as(logprobs)
+    if top_k or top_p < 1:
+        weights, tokens = (each[:, : top_k or None] for each in weights.sort(descending=True, stable=True))
+        weights = weights.masked_fill(weights.cumsum(1) - weights > top_p * weights.sum(1, keepdim=True), 0)
+    sums = weights.cumsum(1, dtype=torch.float64)
+    return tokens.gather(1, torch.searchsorted(sums, uniforms[:, None] * sums[:, -1:], right=True))[:, 0]
+
+
+def assert_sampled_plainly(model, completions, requests=REQUESTS, distribution=DISTRIBUTION):
+    for request, (ids, logprobs) in zip(requests, completions, strict=True):
+        expected = plain_logprobs(model, request.ids, ids, distribution)
+        uniforms = torch.from_numpy(np.random.default_rng(request.seed).random(len(ids), np.float32))
+        assert ids == drawn_by_sorting(expected, uniforms, distribution.top_k, distribution.top_p).tolist()
+        assert logprobs == pytest.approx(expected[range(len(ids)), ids].tolist(), abs=1e-4)
+        assert not set(ids[:-1]) & set(distribution.end_tokens)
+        assert ids[-1] in distribution.end_tokens or len(ids) == distribution.max_new_tokens
+
+
+def input_shapes(model):
+    shapes = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
+    return shapes
+
+
+PREALLOCATED = ["llama", "gpt2", "mistral", "gemma2", "gpt-oss", "baichuan2-13b"]
+RECURRENT, GROWING = ["rwkv-options", "rwkv7", "mamba"], ["bloom", "hybrid", "llama4"]
+
+
+@pytest.mark.parametrize("name", PREALLOCATED + RECURRENT + GROWING)
+def test_a_group_is_prefilled_once_and_finished_rows_are_dropped(name, caplog):
+    windows = {"sliding_window": 5} if name in ("gemma2", "gpt-oss") else {}
+    model, sampler = decoder(name, **windows), BuiltinSampler()
+    sample(model, REQUESTS[:1], Distribution(1), sampler)  # This tries the shortcuts.
+    shapes = input_shapes(model)
+    completions = sample(model, sampler=sampler)
+
+    lengths = [len(completion.ids) for completion in completions]
+    assert shapes[0] == (len(PROMPTS), len(PROMPTS[0]))
+    assert len(shapes) == max(lengths) > 8
+    for offset, (rows, tokens) in enumerate(shapes[1:], 1):
+        assert tokens == 1
+        assert rows < 1.34 * sum(length > offset for length in lengths)
+    assert len({tuple(completion.ids) for completion in completions[:4]}) == 4
+    assert_sampled_plainly(model, completions)
+    assert ("no preallocated cache" in caplog.text) == (name in GROWING)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "baichuan2-13b", "gpt2"])
+def test_shared_prompt_keys_and_packed_weights_change_nothing(name, monkeypatch):
+    monkeypatch.setattr(builtin, "_WORTH_SHARING", 1)
+    monkeypatch.setattr(weights, "_MIN_PACKED_WEIGHT", 1)
+    model = decoder(name)
+    if name == "llama":
+        model = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
+    sampler, calls = BuiltinSampler(), []
+    sample(model, REQUESTS[:1], Distribution(1), sampler)
+    packed_linear = weights._packed_linear
+    monkeypatch.setattr(weights, "_packed_linear", lambda *args: calls.append(1) or packed_linear(*args))
+    with monkeypatch.context() as unshared:
+        unshared.delattr("hf_pretrain.trainers.rl.samplers.preallocated.PreallocatedLayer")
+        completions = sample(model, sampler=sampler)
+    assert bool(calls) == HAS_ONEDNN
+    assert_sampled_plainly(model, completions)
+    assert not any("forward" in vars(module) or "converted" in vars(module) for module in model.modules())
+
+
+def test_memory_that_was_never_written_is_never_read(monkeypatch):
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)  # With NaN.
+    model = decoder("mistral")
+    torch.use_deterministic_algorithms(True)
+    try:
+        unshared = sample(model)
+        monkeypatch.setattr(builtin, "_WORTH_SHARING", 1)
+        assert_sampled_plainly(model, unshared + sample(model), REQUESTS * 2)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_options_that_cannot_apply_give_a_notice(caplog):
+    model = decoder("rwkv7")
+    assert_sampled_plainly(model, sample(model, sampler=BuiltinSampler(compile=True, cuda_graphs=True)))
+    assert "Sampling runs uncompiled: Rwkv7ForCausalLM samples without a preallocated cache" in caplog.text
+    assert "no CUDA graphs: the model is not on a GPU" in caplog.text
+    with pytest.raises(InputError, match="a back end"):
+        BuiltinSampler(compile="indoctor")
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_p": 0.9}, {"top_p": 0.3}, {"top_k": 40, "top_p": 0.8}])
+def test_tokens_are_those_that_sorting_would_draw(settings, monkeypatch):
+    generator, vocab = torch.Generator().manual_seed(0), 5000
+    spreads = torch.tensor([0.01, 1, 3, 8]).repeat(25)[:, None]  # From a flat distribution to a sharp one.
+    logits = torch.randn(100, vocab, generator=generator) * spreads
+    logits[:, -300:] = -torch.inf
+    logprobs, uniforms = logits.log_softmax(1), torch.rand(100, generator=generator)
+    uniforms[:8] = torch.tensor([0, 1 - 2**-24]).repeat_interleave(4)
+    expected, sizes, topk = drawn_by_sorting(logprobs, uniforms, **settings), [], torch.Tensor.topk
+    monkeypatch.setattr(torch.Tensor, "sort", None)
+    monkeypatch.setattr(torch.Tensor, "topk", lambda tensor, k: sizes.append(k) or topk(tensor, k))
+    assert Distribution(1, **settings).draw(logprobs, uniforms).tolist() == expected.tolist()
+    assert max(sizes, default=0) < vocab / 50
+
+
+def test_a_wide_nucleus_is_cut_within_equal_weights():
+    logprobs = torch.tensor([1.0] * 50 + [2.0] * 25 + [0.0] * 5).div(100).log().expand(610, -1)
+    drawn = Distribution(1, top_p=0.605).draw(logprobs, (torch.arange(610) + 0.5) / 610)
+    assert drawn.bincount(minlength=80).tolist() == [10] * 11 + [0] * 39 + [20] * 25 + [0] * 5
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_p": 0.9}, {"top_k": 3}])
+def test_scores_that_are_not_finite_draw_some_token(settings):
+    drawn = Distribution(1, **settings).draw(torch.full((2, 5000), torch.nan), torch.tensor([0.0, 0.5]))
+    assert all(0 <= token < 5000 for token in drawn.tolist())
+
+
+def test_an_engines_completions_are_weighted_by_their_probability_ratio():
+    ratios = torch.tensor([0.5, 1.5, 2.0, 2.0, 2.9, 1.0])
+    engine = -torch.arange(1.0, 7.0)
+    found = engine_weights(engine + ratios.log(), engine, torch.tensor([2, 2, 1, 1]))
+    assert found.tolist() == pytest.approx([0.75, 0, 2.9, 1])
+
+
+@pytest.fixture
+def no_collecting(monkeypatch):
+    """Continuous batching collects garbage after each call, which takes a second in a process full of tests."""
+    monkeypatch.setattr("gc.collect", lambda: 0)
+
+
+def test_continuous_batching_gives_the_models_log_probabilities(no_collecting):
+    model, sampler, state = decoder("llama"), ContinuousBatchingSampler(page_size=8), None
+    for top_k in (0, 3):
+        distribution = Distribution(8, temperature=0.9, top_k=top_k, end_tokens=(1, 2, 3, 4, 5), vocab_size=30)
+        state = torch.get_rng_state()
+        completions = sample(model, distribution=distribution, sampler=sampler)
+        assert torch.equal(torch.get_rng_state(), state)
+        assert len({tuple(completion.ids) for completion in completions[:4]}) > 1
+        for request, (ids, logprobs) in zip(REQUESTS, completions, strict=True):
+            expected = plain_logprobs(model, request.ids, ids, distribution)
+            assert logprobs == pytest.approx(expected[range(len(ids)), ids].tolist(), abs=1e-4)
+            assert (expected > torch.tensor(logprobs)[:, None] + 1e-4).sum(1).max() < (top_k or 30)
+        model.lm_head.weight.data *= -1  # The next round must see this.
+    assert model.config._attn_implementation == "sdpa"
+
+
+def test_continuous_batching_refuses_what_it_cannot_do():
+    with pytest.raises(InputError, match="attention interface"):
+        sample(decoder("rwkv7"), sampler=ContinuousBatchingSampler())
+    with pytest.raises(InputError, match="no min_new_tokens"):
+        sample(decoder("llama"), distribution=Distribution(4, 2), sampler=ContinuousBatchingSampler())
+    with pytest.raises(InputError, match="num_block'"):
+        ContinuousBatchingSampler(num_block=4)
+
+
+class Engine:
+    """An engine with a copy of the weights, as one in another process would have."""
+
+    def __init__(self, change=lambda completions: completions):
+        self.inner, self.change, self.loads = BuiltinSampler(), change, 0
+
+    def load_weights(self, model):
+        self.loads += 1
+        self.inner.load_weights(copy.deepcopy(model))
+
+    def sample(self, requests, distribution):
+        return self.change(self.inner.sample(requests, distribution))
+
+
+def test_ppo_trains_through_another_engine_as_through_its_own(arguments):
+    trainers, engine = [], Engine()
+    for sampler in (None, engine):
+        args, rewards = arguments(max_steps=4, per_device_train_batch_size=4), Recorded()
+        trainer = ppo_trainer(policy(), args, rewards, trainer={"sampler": sampler}, stop_sequences=["d"], chunk_size=2)
+        trainer.train()
+        trainers.append((trainer.model.state_dict(), rewards.calls))
+    (own_weights, own_samples), (weights, samples) = trainers
+    assert samples == own_samples
+    torch.testing.assert_close(weights, own_weights, atol=1e-5, rtol=0)
+    assert engine.loads == 2  # Once a round.
+
+
+def test_ppo_trains_with_continuous_batching(arguments, no_collecting):
+    options = {"sampler": ContinuousBatchingSampler(), "peft_config": LoraConfig(r=2, target_modules=["q_proj"])}
+    trainer = ppo_trainer(policy(), arguments(max_steps=4, per_device_train_batch_size=4), trainer=options)
+    trainer.train()
+    assert max(logged(trainer, "logprob_gap_max")) < 1e-4
+    assert logged(trainer, "kl")[-1] > 0
+
+
+@pytest.mark.parametrize(
+    ("completions", "message"),
+    [
+        ([Completion([4], [-1.0])] * 3, "3 completions for 4 requests"),
+        ([Completion([4, 5], [-1.0])] * 4, "1 log-probabilities for 2 tokens"),
+        ([Completion([], [])] * 4, "0 tokens"),
+        ([Completion([4] * 7, [-1.0] * 7)] * 4, "7 tokens"),
+        ([Completion([99], [-1.0])] * 4, "the token 99"),
+        ([Completion([EOS], [-1.0])] * 4, "min_new_tokens"),
+    ],
+)
+def test_what_an_engine_returns_is_checked(completions, message, arguments):
+    options = {"trainer": {"sampler": Engine(lambda _: completions)}, "gen_kwargs": {"min_new_tokens": 1}}
+    with pytest.raises(InputError, match=f"Engine returned.*{message}"):
+        ppo_trainer(policy(), arguments(max_steps=1, per_device_train_batch_size=4), **options).train()
