@@ -1,11 +1,13 @@
 """The samplers against one full forward pass for each token, and drawing against a sort of the whole vocabulary."""
 
 import copy
+from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_pretrain import InputError
 from hf_pretrain.trainers.rl.samplers import (
@@ -36,8 +38,8 @@ def sample(model, requests=REQUESTS, distribution=DISTRIBUTION, sampler=None):
 @torch.no_grad()
 def plain_logprobs(model, prompt, ids, distribution):
     """(tokens, vocab), from one pass over the text alone."""
-    logits = model(input_ids=torch.tensor([prompt + ids[:-1]], device=model.device), use_cache=False).logits
-    return (logits[0, -len(ids) :, : distribution.vocab_size].float() / distribution.temperature).log_softmax(1).cpu()
+    logits = model(input_ids=torch.tensor([prompt + ids[:-1]]), use_cache=False).logits
+    return (logits[0, -len(ids) :, : distribution.vocab_size] / distribution.temperature).log_softmax(1)
 
 
 def drawn_by_sorting(logprobs, uniforms, top_k=0, top_p=1.0):
@@ -66,6 +68,20 @@ def input_shapes(model):
     return shapes
 
 
+class Operators(TorchDispatchMode):
+    """Counts the calls of each operator, and notes the shapes that are cast."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.casts = Counter(), Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.calls[operator.overloadpacket.__name__] += 1
+        if operator is torch.ops.aten._to_copy.default:
+            self.casts[tuple(args[0].shape)] += 1
+        return operator(*args, **(kwargs or {}))
+
+
 PREALLOCATED = ["llama", "gpt2", "mistral", "gemma2", "gpt-oss", "baichuan2-13b"]
 RECURRENT, GROWING = ["rwkv-options", "rwkv7", "mamba"], ["bloom", "hybrid", "llama4"]
 
@@ -89,23 +105,25 @@ def test_a_group_is_prefilled_once_and_finished_rows_are_dropped(name, caplog):
     assert ("no preallocated cache" in caplog.text) == (name in GROWING)
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "baichuan2-13b", "gpt2"])
-def test_shared_prompt_keys_and_packed_weights_change_nothing(name, monkeypatch):
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])
+def test_shared_prompt_keys_packed_weights_and_shorter_blocks_change_nothing(name, monkeypatch):
     monkeypatch.setattr(builtin, "_WORTH_SHARING", 1)
     monkeypatch.setattr(weights, "_MIN_PACKED_WEIGHT", 1)
-    model = decoder(name)
+    monkeypatch.setattr(weights, "_MAX_PACKED_ROWS", len(REQUESTS))
+    model, sampler = decoder(name), BuiltinSampler()
     if name == "llama":
         model = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
-    sampler, calls = BuiltinSampler(), []
     sample(model, REQUESTS[:1], Distribution(1), sampler)
-    packed_linear = weights._packed_linear
-    monkeypatch.setattr(weights, "_packed_linear", lambda *args: calls.append(1) or packed_linear(*args))
-    with monkeypatch.context() as unshared:
-        unshared.delattr("hf_pretrain.trainers.rl.samplers.preallocated.PreallocatedLayer")
+    for weight in model.parameters():
+        weight.data += 0.05 * torch.randn_like(weight)  # No copy may outlast its round.
+    with Operators() as seen:
         completions = sample(model, sampler=sampler)
-    assert bool(calls) == HAS_ONEDNN
+    steps = max(len(completion.ids) for completion in completions) - 1
+    assert seen.calls["_scaled_dot_product_flash_attention_for_cpu"] == 2 + 2 * 2 * steps
+    assert seen.calls["roll"] == (0 if name == "gpt2" else 2 * steps)
+    assert (seen.calls["_linear_pointwise"] >= (2 * 4 + 1) * steps) == HAS_ONEDNN
     assert_sampled_plainly(model, completions)
-    assert not any("forward" in vars(module) or "converted" in vars(module) for module in model.modules())
+    assert not any("forward" in vars(module) for module in model.modules())
 
 
 def test_memory_that_was_never_written_is_never_read(monkeypatch):
@@ -170,7 +188,7 @@ def no_collecting(monkeypatch):
 
 
 def test_continuous_batching_gives_the_models_log_probabilities(no_collecting):
-    model, sampler, state = decoder("llama"), ContinuousBatchingSampler(page_size=8), None
+    model, sampler = decoder("llama"), ContinuousBatchingSampler(page_size=8)
     for top_k in (0, 3):
         distribution = Distribution(8, temperature=0.9, top_k=top_k, end_tokens=(1, 2, 3, 4, 5), vocab_size=30)
         state = torch.get_rng_state()

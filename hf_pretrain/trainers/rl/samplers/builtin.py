@@ -25,6 +25,7 @@ from hf_pretrain.trainers.rl.samplers.loop import Generation, HasEnded, Response
 from hf_pretrain.trainers.rl.samplers.preallocated import PreallocatedDecoder
 from hf_pretrain.trainers.rl.samplers.probing import find_shortcuts, steps_wait_for_gpu
 
+_WORTH_PACKING = 16  # Packing the weights takes about as long as it saves on this many tokens.
 _WORTH_SHARING = 1024  # Fewer repeated prompt tokens than this cost less to read again than to arrange for sharing.
 
 
@@ -79,7 +80,7 @@ class BuiltinSampler:
     ) -> list[Response]:
         """Sample for a trainer, on all its processes together, with at most `batch_size` requests in a batch."""
         responses: dict[int, Response] = {}
-        with model.prepared(distribution.max_new_tokens):
+        with model.prepared(packs=distribution.max_new_tokens >= _WORTH_PACKING and not self.compile):
             if self._probed is not model.model:
                 self._choose_settings(model, processes)
             batches = self._batches(requests, batch_size or len(requests) or 1)

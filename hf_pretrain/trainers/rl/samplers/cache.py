@@ -45,10 +45,10 @@ class PreallocatedLayer(DynamicLayer):
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """Store one token for each row, (rows, heads, 1, head size), and return the visible keys and values."""
-        cursor, rows = self.cursor, len(key_states)
+        cursor, rows, visible = self.cursor, key_states.shape[0], self.cursor.columns.shape[0]
         self.keys[cursor.rows, :, cursor.column] = key_states[:, :, 0].to(self.keys.dtype)
         self.values[cursor.rows, :, cursor.column] = value_states[:, :, 0].to(self.values.dtype)
-        return self.keys[:rows, :, : len(cursor.columns)], self.values[:rows, :, : len(cursor.columns)]
+        return self.keys[:rows, :, :visible], self.values[:rows, :, :visible]
 
     def get_seq_length(self) -> Any:
         return self.cursor.column[0]
@@ -83,10 +83,10 @@ class SharedPromptLayer(PreallocatedLayer):
         )
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        column, visible = int(self.cursor.column) - self._start, len(self.cursor.columns) - self._start
+        column, visible = int(self.cursor.column) - self._start, self.cursor.columns.shape[0] - self._start
         results = []
         for prompts, own, new in zip(self._prompts, (self.keys, self.values), (key_states, value_states), strict=True):
-            own = own[: len(new), :, :visible]
+            own = own[: new.shape[0], :, :visible]
             own.narrow(2, column, 1).copy_(new)
             results.append(SplitStates(prompts, own, self.cursor.seating))
         return tuple(results)

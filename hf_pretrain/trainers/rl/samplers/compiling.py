@@ -34,7 +34,9 @@ class BlockCompiler:
                 self._turn_off(f"{type(model).__name__} does not have one layer of its cache for each block")
             yield
 
-    def _run_block(self, forward: Callable[..., Any], cache: Cache, own_cache: Any, *args: Any, **kwargs: Any) -> Any:
+    def _run_block(
+        self, forward: Callable[..., Any], cache: Cache, own_cache: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         args = tuple(own_cache if each is cache else each for each in args)
         kwargs = {name: own_cache if each is cache else each for name, each in kwargs.items()}
         if self._is_on:

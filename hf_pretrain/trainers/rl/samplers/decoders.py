@@ -26,6 +26,8 @@ class Shortcuts:
     padding: bool = False  # On the left, so that prompts of any lengths can be in one batch.
     selecting_rows: bool = False  # The cache's rows can be repeated and dropped.
     preallocation: bool = False
+    own_attention: bool = False  # With that cache, our attention for one token can replace the model's.
+    llama_blocks: bool = False  # So can our shorter form of Llama's block.
     sharing_prompts: bool = False  # The preallocated cache can hold a prompt's keys once for all of its rows.
 
 
@@ -49,7 +51,7 @@ class PlainDecoder:
     """Decodes with the model's own cache, be it keys and values or a recurrent state, or else rereads the text."""
 
     def __init__(self, model: SamplingModel, shortcuts: Shortcuts) -> None:
-        self._model, self._shortcuts = model, shortcuts
+        self._model, self.shortcuts = model, shortcuts
         self.caches: dict[str, Any] = {}
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> Step:
@@ -73,7 +75,7 @@ class PlainDecoder:
 
     def rows_for(self, unfinished: int) -> int:
         rows = len(self._lengths)
-        return unfinished if self._shortcuts.selecting_rows and unfinished <= _WORTH_SHRINKING * rows else rows
+        return unfinished if self.shortcuts.selecting_rows and unfinished <= _WORTH_SHRINKING * rows else rows
 
     def select(self, rows: Sequence[int]) -> None:
         indices = upload(torch.tensor(rows), self._model.device)
@@ -84,15 +86,15 @@ class PlainDecoder:
 
     def _pass(self) -> Step:
         model, is_first = self._model, not self.caches
-        inputs = {"attention_mask": self.mask, "use_cache": self._shortcuts.cache, **self.caches}
-        if model.takes_positions and self._shortcuts.padding:
+        inputs = {"attention_mask": self.mask, "use_cache": self.shortcuts.cache, **self.caches}
+        if model.takes_positions and self.shortcuts.padding:
             inputs["position_ids"] = (self.mask.cumsum(1) - 1).clamp(min=0)
         setting: AbstractContextManager[None] = nullcontext()
         if (cache := self._gpu_cache()) is not None:
             setting = low_precision_cache(cache)
             if model.is_maintained and model.takes_positions and min(self._lengths) == self._width:
                 inputs["attention_mask"] = None  # transformers would wait for the device to learn that it is all ones.
-        if self._shortcuts.cache:
+        if self.shortcuts.cache:
             inputs = model.base.prepare_inputs_for_generation(
                 self._ids, next_sequence_length=None if is_first else 1, is_first_iteration=is_first, **inputs
             )
@@ -101,7 +103,7 @@ class PlainDecoder:
 
         def work() -> Step:
             step, caches = model.forward(inputs)
-            self.caches = caches if self._shortcuts.cache else {}
+            self.caches = caches if self.shortcuts.cache else {}
             return step
 
         with setting:

@@ -1,5 +1,6 @@
 """The forward pass of sampling, which computes logits for each row's last position only."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,11 +16,10 @@ from hf_pretrain.fastpaths.patching import faster_forward, run_inside
 from hf_pretrain.ops.devices import matmul_dtype
 from hf_pretrain.trainers.rl.precision import accurate_head
 from hf_pretrain.trainers.rl.reference import Trunk
+from hf_pretrain.trainers.rl.samplers.llama_blocks import LlamaBlocks
 from hf_pretrain.trainers.rl.samplers.weights import weights_cast_once, weights_packed_once
 
 T = TypeVar("T")
-
-_WORTH_PACKING = 16  # Packing the weights takes about as long as it saves in this many passes.
 
 
 class Step(NamedTuple):
@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 
 class SamplingModel:
-    """A causal LM as sampling calls it. Its passes run inside `prepared`.
+    """A causal LM as sampling calls it. It serves one round, whose passes run inside `prepared`.
 
     Args:
         model: A causal LM, or a peft model around one. `base` is the causal LM in either case.
@@ -69,10 +69,19 @@ class SamplingModel:
     def is_low_precision(self) -> bool:
         return matmul_dtype(self.base.get_input_embeddings().weight).itemsize < 4
 
+    @functools.cached_property
+    def llama_blocks(self) -> LlamaBlocks:
+        return LlamaBlocks(self.base, self._packs)
+
     @contextmanager
-    def prepared(self, steps: int) -> Iterator[None]:
-        """Set the model up for batches of up to `steps` passes, during which its weights must not change."""
+    def prepared(self, packs: bool) -> Iterator[None]:
+        """Set the model up for a series of passes, during which its weights must not change.
+
+        Args:
+            packs: Pack the weights on a CPU, which repays only many uncompiled passes.
+        """
         self.model.eval()
+        self._packs = packs
         with ExitStack() as stack:
             head = self.base.get_output_embeddings()
             stack.enter_context(head.register_forward_pre_hook(self._select_last, prepend=True))
@@ -82,7 +91,7 @@ class SamplingModel:
             stack.enter_context(accurate_head(self.base))
             if not self.is_sharded:
                 stack.enter_context(weights_cast_once(self.model))
-                if steps >= _WORTH_PACKING:
+                if self._packs:
                     stack.enter_context(weights_packed_once(self.model))
             stack.enter_context(faster_forward(self.base))
             yield

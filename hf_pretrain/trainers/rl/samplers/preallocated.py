@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from hf_pretrain.fastpaths.internals import attention_name, call_compiled, using_attention
+from hf_pretrain.fastpaths.internals import call_compiled, using_attention
 from hf_pretrain.fastpaths.probe import FallbackNeeded
 from hf_pretrain.ops.devices import upload
 from hf_pretrain.trainers.rl.samplers.attention import IMPLEMENTATION, Seating
@@ -56,6 +56,7 @@ class PreallocatedDecoder:
         if not all(type(layer) in _KEY_VALUE_LAYERS and layer.is_initialized for layer in own_cache.layers):
             raise FallbackNeeded("caches something other than keys and values")
         self._model, self._compiler, self._cuda_graphs = model, compiler, cuda_graphs
+        self._shortcuts = prefilled.shortcuts
         device_shapes = _CPU_SHAPES if model.device.type == "cpu" else _GPU_SHAPES
         self._block, self._row_digits = _RECORDED_SHAPES if cuda_graphs else device_shapes
         self._windows = _windows(model.base.config.get_text_config(), own_cache)
@@ -67,7 +68,7 @@ class PreallocatedDecoder:
         self._positions = prefilled.mask.sum(1, keepdim=True)[indices]
         self._tokens = torch.zeros_like(self._positions)
         self._cursor = Cursor(indices.new_full((1,), start), self._range(len(sources)), self._range(start))
-        self._cursor.seating = Seating.of(sources) if share_prompts else None
+        self._cursor.seating = Seating.of(sources, len(prefilled.mask)) if share_prompts else None
         layer_class = SharedPromptLayer if share_prompts else PreallocatedLayer
         self._layers: list[PreallocatedLayer] = []
         while own_cache.layers:  # Each is freed as soon as it is copied.
@@ -80,10 +81,12 @@ class PreallocatedDecoder:
         """Set the model up for steps with this cache."""
         base = self._model.base
         with ExitStack() as stack:
-            if attention_name(base.config) != "eager":  # A model's own eager attention may have sinks or a cap.
+            if self._shortcuts.own_attention:
                 stack.enter_context(using_attention(base.config.get_text_config(), IMPLEMENTATION))
             if self._compiler:
                 stack.enter_context(self._compiler.compiling(base, self._cache))
+            elif self._shortcuts.llama_blocks:
+                stack.enter_context(self._model.llama_blocks.installed())
             yield
 
     def advance(self, tokens: Tensor) -> Step:
@@ -115,7 +118,7 @@ class PreallocatedDecoder:
         self._is_real, self._positions = self._is_real[indices], self._positions[indices]
         self._tokens, self._cursor.rows = self._tokens[indices], self._range(len(rows))
         if self._cursor.seating is not None:
-            self._cursor.seating = Seating.of(self._cursor.seating.prompts[indices].tolist())
+            self._cursor.seating = self._cursor.seating.keeping(indices)
         self._replayed = None
 
     def _reveal_columns(self) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from transformers import Cache
 
 from hf_pretrain.errors import notify_once
+from hf_pretrain.fastpaths.internals import attention_name
 from hf_pretrain.fastpaths.probe import FallbackNeeded, find_fallback_reason
 from hf_pretrain.ops.devices import upload
 from hf_pretrain.trainers.rl.samplers.decoders import Decoder, PlainDecoder, Shortcuts
@@ -38,17 +40,27 @@ def find_shortcuts(model: SamplingModel) -> Shortcuts:
     is_recurrent = all(isinstance(cache, Cache) and all(cache.is_linear) for cache in trial.caches)
     found = dataclasses.replace(found, selecting_rows=True)
     if not is_recurrent:  # A recurrent state does not grow, so there is nothing to preallocate.
-        preallocated = dataclasses.replace(found, preallocation=True)
-        if (reason := find_fallback_reason(trial.check, preallocated)) is None:
-            # On a GPU, or in low precision, SDPA's one fused kernel is the better choice.
-            suits = model.device.type == "cpu" and not model.is_low_precision and not model.is_sharded
-            shared = dataclasses.replace(preallocated, sharing_prompts=True)
-            return shared if suits and find_fallback_reason(trial.check, shared) is None else preallocated
+        for preallocated in _preallocated_choices(model, found):
+            if (reason := find_fallback_reason(trial.check, preallocated)) is None:
+                return preallocated
         notify_once(f"Sampling uses no preallocated cache, which is slower: {model.name} {reason}.")
     if find_fallback_reason(trial.check, found) is None:
         return found
     notify_once(f"The rows of {model.name}'s cache cannot be copied, so sampling reads a prompt once for each sample.")
     return dataclasses.replace(found, selecting_rows=False)
+
+
+def _preallocated_choices(model: SamplingModel, found: Shortcuts) -> Iterator[Shortcuts]:
+    """Yield the ways to use a preallocated cache, best first."""
+    preallocated, attention = dataclasses.replace(found, preallocation=True), attention_name(model.base.config)
+    if attention != "eager":  # A model's own eager attention may have sinks or a cap.
+        # On a GPU, or in low precision, one call of SDPA is better than two that share the prompts.
+        sharing = [True, False] if model.device.type == "cpu" and not model.is_low_precision else [False]
+        has_blocks = not model.is_sharded and len(model.llama_blocks) > 0
+        for blocks, shares in itertools.product([True, False] if has_blocks else [False], sharing):
+            yield dataclasses.replace(preallocated, own_attention=True, llama_blocks=blocks, sharing_prompts=shares)
+    if attention in ("eager", "sdpa"):  # These take the step's mask.
+        yield preallocated
 
 
 def steps_wait_for_gpu(model: SamplingModel, shortcuts: Shortcuts) -> bool:

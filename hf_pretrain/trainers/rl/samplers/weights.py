@@ -3,8 +3,8 @@
 The copies last for a `with` block, in which no gradient is computed and the weights must not change.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import MethodType
 from typing import Any
 
@@ -14,10 +14,11 @@ from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
 from hf_pretrain.fastpaths.patching import swapped
+from hf_pretrain.ops.cpu_matmul import linear, onednn_is_faster
 from hf_pretrain.ops.devices import matmul_dtype
 
 _MIN_PACKED_WEIGHT = 2**16  # For a smaller one, oneDNN's overhead outweighs its gain.
-_MIN_PACKED_ROWS = 2  # A single row is bound by reading the weight, in any layout.
+_MAX_PACKED_ROWS = 256  # With more, the layout gains nothing.
 _TYPICAL_ROWS = 32  # A hint for the layout, which then serves any number.
 
 
@@ -31,24 +32,63 @@ def weights_cast_once(model: nn.Module) -> Iterator[None]:
         for layer, weight in _fp32_linear_layers(model):
             if (dtype := matmul_dtype(weight)) != weight.dtype:
                 bias = None if layer.bias is None else layer.bias.to(dtype)
-                stack.enter_context(_replaced(layer, _cast_linear, weight.to(dtype), bias))
+                # As an attribute, and not in a closure, the copy is an input of the compiled blocks' shared graph.
+                stack.enter_context(swapped(layer, "cast_weights", (weight.to(dtype), bias)))
+                stack.enter_context(swapped(layer, "forward", MethodType(_cast_linear, layer)))
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear) and hasattr(layer, "effective_weight"):  # Such as Baichuan2's NormHead.
+                stack.enter_context(_effective_weight_fixed(layer))
         yield
 
 
 @contextmanager
 def weights_packed_once(model: nn.Module) -> Iterator[None]:
-    """Give each linear layer a copy of its weight in oneDNN's own layout, on an x86 CPU. A matmul with few rows gains most.
+    """Run the linear layers that suit it as `_PackedLinear`."""
+    with ExitStack() as stack:
+        for layer, weight in _fp32_linear_layers(model):
+            if _suits_packing(weight):
+                stack.enter_context(swapped(layer, "forward", _PackedLinear([weight], [layer.bias])))
+        yield
 
-    These are the operators that torch.compile emits for frozen weights. The public API would copy at each call.
+
+def joined_linear(layers: Sequence[Any], packs: bool) -> Callable[[Tensor], Tensor]:
+    """Return a function that applies the layers to one input, and concatenates their outputs.
+
+    It is one packed matmul where that is allowed and possible. Otherwise it calls the layers, which may have adapters.
     """
+    if packs and all(type(layer) is nn.Linear and _suits_packing(layer.weight.data) for layer in layers):
+        return _PackedLinear([layer.weight.data for layer in layers], [layer.bias for layer in layers])
+    if len(layers) == 1:
+        return layers[0].forward
+    return lambda input: torch.cat([layer.forward(input) for layer in layers], -1)
+
+
+class _PackedLinear:
+    """Linear layers on one input, as one matmul with the weights in oneDNN's own layout, which is faster for few rows.
+
+    The operators are those that torch.compile emits for frozen weights. The public API would copy at each call.
+    """
+
+    def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> None:
+        self._weights, self._biases = weights, biases
+        self._packed: tuple[Tensor, Tensor | None] | None = None  # Made at the first call that gains from it.
+
+    def __call__(self, input: Tensor) -> Tensor:
+        if self._packed is None:
+            if len(self._weights) == 1 and input.numel() > _MAX_PACKED_ROWS * input.shape[-1]:  # A prefill.
+                return (linear if onednn_is_faster() else F.linear)(input, self._weights[0], self._biases[0])
+            weight = torch.cat(list(self._weights)) if len(self._weights) > 1 else self._weights[0].contiguous()
+            biases = [bias for bias in self._biases if bias is not None]
+            packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+            self._packed = packed, torch.cat(biases) if biases else None
+        return torch.ops.mkldnn._linear_pointwise.default(input, *self._packed, "none", [], "")
+
+
+def _suits_packing(weight: Tensor) -> bool:
     onednn = torch.backends.mkldnn
     has_onednn = onednn.is_available() and onednn.enabled and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    with ExitStack() as stack:
-        for layer, weight in _fp32_linear_layers(model) if has_onednn else ():
-            if weight.is_cpu and weight.numel() >= _MIN_PACKED_WEIGHT and matmul_dtype(weight) == weight.dtype:
-                packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
-                stack.enter_context(_replaced(layer, _packed_linear, packed, layer.bias))
-        yield
+    is_fp32 = type(weight) is Tensor and weight.is_cpu and matmul_dtype(weight) == torch.float32
+    return bool(has_onednn) and is_fp32 and weight.numel() >= _MIN_PACKED_WEIGHT
 
 
 def _fp32_linear_layers(model: nn.Module) -> Iterator[tuple[Any, Tensor]]:
@@ -60,20 +100,12 @@ def _fp32_linear_layers(model: nn.Module) -> Iterator[tuple[Any, Tensor]]:
                 yield layer, weight.data if type(layer) is nn.Linear else weight.data.T
 
 
-@contextmanager
-def _replaced(layer: nn.Module, forward: Callable[..., Tensor], weight: Tensor, bias: Tensor | None) -> Iterator[None]:
-    # As an attribute of the layer, and not in a closure, the copy is an input of a compiled block's shared graph.
-    with swapped(layer, "converted", (weight, bias)), swapped(layer, "forward", MethodType(forward, layer)):
-        yield
+def _effective_weight_fixed(layer: Any) -> AbstractContextManager[None]:
+    weight = layer.effective_weight().to(matmul_dtype(layer.weight))
+    return swapped(layer, "effective_weight", lambda: weight)
 
 
 def _cast_linear(self: Any, input: Tensor) -> Tensor:
     if torch.is_autocast_enabled(input.device.type):
-        return F.linear(input, *self.converted)
+        return F.linear(input, *self.cast_weights)
     return type(self).forward(self, input)  # The model wants this layer in fp32, as some want their routers.
-
-
-def _packed_linear(self: Any, input: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() or input.numel() < _MIN_PACKED_ROWS * input.shape[-1]:
-        return type(self).forward(self, input)
-    return torch.ops.mkldnn._linear_pointwise.default(input, *self.converted, "none", [], "")
