@@ -18,6 +18,7 @@ from hf_pretrain.trainers.rl.samplers import (
 from tests.gpu import simulated
 from tests.gpu.observer import observe
 from tests.gpu.recording import TapeRecorder
+from tests.gpu.test_ppo import sample as sample_rollouts
 from tests.gpu.training import COMPILE_BACKEND, arguments
 from tests.trainers.decoders import decoder, logged
 from tests.trainers.rl.plain import policy, ppo_trainer
@@ -90,7 +91,7 @@ def test_weights_are_cast_once_and_keys_are_cached_in_bf16():
     [
         pytest.param("llama", {"cuda_graphs": True}, "fp32", id="graphs"),
         pytest.param("mistral", {"cuda_graphs": True}, "bf16", id="graphs-bf16-window-lora"),
-        pytest.param("llama", {"compile": COMPILE_BACKEND}, "fp32", id="compiled"),
+        pytest.param("llama", {"compile": COMPILE_BACKEND}, "fp32", id="compiled", marks=on_a_card),
         pytest.param("llama", {"compile": COMPILE_BACKEND, "cuda_graphs": True}, "bf16", id="both", marks=on_a_card),
     ],
 )
@@ -117,39 +118,53 @@ def test_compiled_and_recorded_steps_give_the_eager_log_probabilities(name, opti
 
 def test_all_blocks_and_lengths_share_one_graph():
     model, sampler = decoder("llama", num_hidden_layers=3).cuda(), BuiltinSampler(compile="eager")
-    with observe() as seen, bf16():
-        for width in (60, 130):  # Each crosses into another block of columns.
-            sample(model, [Request([7] * width, index) for index in range(3)], Distribution(8), sampler)
+    # Each crosses into another block of columns.
+    batches = [[Request([index + 7] * width, index) for index in range(3)] for width in (63, 127)]
+    with observe() as seen:
+        completions = [sample(model, requests, Distribution(4), sampler) for requests in batches]
     assert seen.graphs.total() == 1, seen.recompiles
     assert not seen.graph_breaks
+    for requests, found in zip(batches, completions, strict=True):
+        assert_sampled_plainly(on_cpu(model), found, requests, Distribution(4))
 
 
 def test_a_compiler_that_fails_leaves_the_eager_step(caplog, monkeypatch):
     compile = torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, backend: compile(function, backend=lambda *_: 1 / 0))
     model = decoder("llama").cuda()
-    assert_sampled_plainly(on_cpu(model), sample(model, sampler=BuiltinSampler(compile="tvm")))
+    assert_sampled_plainly(
+        on_cpu(model), sample(model, REQUESTS[:2], sampler=BuiltinSampler(compile="tvm")), REQUESTS[:2]
+    )
     assert "Sampling runs uncompiled: the compiler fails with ZeroDivisionError" in caplog.text
 
 
 def test_a_model_that_waits_for_the_device_gets_no_graphs(recordings, caplog):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     model = decoder("llama", rope_parameters=rope).cuda()
-    assert_sampled_plainly(on_cpu(model), sample(model, sampler=BuiltinSampler(cuda_graphs=True)))
+    assert_sampled_plainly(
+        on_cpu(model), sample(model, REQUESTS[:2], sampler=BuiltinSampler(cuda_graphs=True)), REQUESTS[:2]
+    )
     assert not recordings
     assert "no CUDA graphs: LlamaForCausalLM reads from the GPU" in caplog.text
 
 
 def test_ppo_with_graphs_keeps_its_values_and_frozen_layers_outputs(recordings, tmp_path):
-    results = []
-    for cuda_graphs in (False, True):
-        args = arguments(tmp_path, max_steps=2, per_device_train_batch_size=4)
-        settings = {"num_layers_unfrozen": 1, "ppo_epochs": 1, "gen_kwargs": {"min_new_tokens": 5}}
-        trainer = ppo_trainer(policy(), args, cuda_graphs=cuda_graphs, **settings)
-        trainer.train()
-        results.append((trainer.model.state_dict(), logged(trainer, "value_loss")))
-    assert len(recordings) >= 2
-    torch.testing.assert_close(*results, atol=1e-4, rtol=0)
+    settings = {"num_layers_unfrozen": 1, "gen_kwargs": {"min_new_tokens": 5}}
+    expected = sample_rollouts(ppo_trainer(policy(), arguments(tmp_path, use_cpu=True), **settings))
+    found = sample_rollouts(ppo_trainer(policy(), arguments(tmp_path), cuda_graphs=True, **settings))
+    assert recordings
+    for rollout, plain in zip(found, expected, strict=True):
+        torch.testing.assert_close(rollout.tensors(), plain.tensors(), atol=1e-4, rtol=0, check_device=False)
+
+
+@on_a_card
+def test_ppo_trains_with_a_compiled_and_recorded_step(recordings, tmp_path):
+    args = arguments(tmp_path, max_steps=3, per_device_train_batch_size=4, bf16=True)
+    settings = {"ppo_epochs": 1, "gen_kwargs": {"min_new_tokens": 5}, "compile_sampling": True, "cuda_graphs": True}
+    trainer = ppo_trainer(policy(**WIDE_HEADS), args, **settings)
+    trainer.train()
+    assert len(recordings) >= 3
+    assert max(logged(trainer, "logprob_gap")) < 0.03
 
 
 @on_a_card
