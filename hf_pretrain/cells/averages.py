@@ -1,11 +1,12 @@
 """Embeddings that summarize many cells: those of cell states, which perturbation aims at, and those of genes."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
 from datasets import Dataset
 from torch import nn
@@ -46,9 +47,15 @@ def state_embeddings(
     if attribute not in (names := attribute_names(cells)):
         hint = did_you_mean(str(attribute), names)
         raise InputError(f"The cells have no attribute {attribute}. They have: {', '.join(names) or 'none'}.{hint}")
-    values = attribute_of(cells, attribute).to_pandas(integer_object_nulls=True).where(cell_lengths(cells) > 0)
-    codes, states = pd.factorize(values)
-    rows = {name: sample_rows(np.flatnonzero(codes == at), max_cells, seed) for at, name in enumerate(states.tolist())}
+    values = attribute_of(cells, attribute)
+    if pa.types.is_nested(values.type):
+        raise InputError(f"The attribute {attribute} has several values for each cell, so it cannot name a state.")
+    usable = np.flatnonzero((cell_lengths(cells) > 0) & ~values.is_null(nan_is_null=True).to_numpy(False))
+    states = values.take(usable).dictionary_encode()
+    rows = {
+        name: sample_rows(usable[states.indices.to_numpy() == code], max_cells, seed)
+        for code, name in enumerate(states.dictionary.to_pylist())
+    }
     return summarize_states(encoder, cells, rows, summary)
 
 
@@ -97,7 +104,7 @@ def average_genes(encoder: CellEncoder, cells: Dataset, rows: np.ndarray) -> tup
 
 def _equal_lengths(encoder: CellEncoder, cells: Dataset, rows: np.ndarray, activity: str) -> Iterator[np.ndarray]:
     """Yield the cells' token ids in batches of (rows, length) that need no padding, in no particular order."""
-    waiting: Iterable[np.ndarray] = (tokens for _, tokens in encoder.read(cells, rows))
+    waiting = (tokens for _, tokens in encoder.read(cells, rows))
     with progress_bar(activity, len(rows), "cells") as progress:
         while block := sorted(itertools.islice(waiting, _CELLS_SORTED_AT_ONCE), key=len):
             for length, alike in itertools.groupby(block, len):

@@ -47,6 +47,11 @@ class Edits:
         """The cell as it is compared: (1, length)."""
         return self.tokens[None, : self.length]
 
+    @property
+    def spares_a_gene(self) -> bool:
+        """Whether each copy has a gene that is not perturbed."""
+        return bool(self.is_gene[: self.length].sum() > (self.moved[:1] < self.length).sum())
+
     def copies(self, rows: slice) -> Copies:
         moved = self.moved[rows]
         stays = np.tile(np.arange(len(self.tokens)) < self.length, (len(moved), 1))
@@ -72,6 +77,7 @@ class Editor:
     perturbation: Perturbation
     is_gene: np.ndarray
     max_length: int
+    has_cls: bool = False
 
     def screen(self, cell: np.ndarray, candidates: np.ndarray, anchor: int | None) -> Edits | None:
         """Plan a copy for each gene of the cell at which the boolean `candidates` is true, with any `anchor` token."""
@@ -127,6 +133,6 @@ class Editor:
         return Edits(self.perturbation, tokens, edits.length, self.is_gene[tokens], np.stack([listed, control]))
 
     def _unless_empty(self, edits: Edits) -> Edits | None:
-        """Return None for a plan without copies, or one that deletes every gene."""
-        empties = self.perturbation == "delete" and edits.moved.shape[1] == edits.is_gene.sum()
+        """Return None for a plan without copies, or one that leaves nothing of the cell to embed."""
+        empties = self.perturbation == "delete" and not edits.spares_a_gene and not self.has_cls
         return None if empties or not len(edits) else edits

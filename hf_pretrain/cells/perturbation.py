@@ -3,7 +3,7 @@
 It costs one pass through the encoder for each perturbed copy of a cell, and one for the original.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -122,10 +122,11 @@ class Scorer:
                 affected.append(copies.input_ids[copies.compared].reshape(by_gene.shape))
                 cosines.append(by_gene)
             advance(len(states) * edits.length)
-        if not start.isfinite().all():
+        scores = torch.cat(values).cpu().numpy()
+        if edits.spares_a_gene and not np.isfinite(scores).all():
             raise InputError("The model's hidden states are not finite. Check its weights, and run it in float32.")
         by_genes = (np.concatenate(affected), torch.cat(cosines).cpu().numpy()) if self.keeps_genes else (None, None)
-        return Scores(torch.cat(values).cpu().numpy(), *by_genes)
+        return Scores(scores, *by_genes)
 
     def _gene_cosines(self, copies: Copies, states: Tensor, directions: Tensor) -> Tensor:
         """Return (copies, compared genes), given the unit vectors of the original's states."""
@@ -162,26 +163,30 @@ class Experiment:
         if perturbation not in ("delete", "overexpress"):
             raise InputError(f"The perturbation is {perturbation!r}, but must be delete or overexpress.")
         is_all = isinstance(genes, str) and genes == "all"
-        if not is_all and (isinstance(genes, str) or not isinstance(genes, Iterable) or not len(genes)):
+        if not is_all and (isinstance(genes, str) or not isinstance(genes, Collection) or not len(genes)):
             raise InputError(f'The genes are {genes!r}, but must be a list of gene ids, or "all".')
         self.encoder, self.cells, self.seed, self.is_screen = encoder, cells, seed, screen or is_all
-        self.editor = Editor(perturbation, encoder.is_gene, encoder.max_length)
+        self.editor = Editor(perturbation, encoder.is_gene, encoder.max_length, encoder.has_cls)
         self.genes = np.flatnonzero(encoder.is_gene) if is_all else encoder.tokens_of(list(genes))
         if anchor is not None and not self.is_screen:
             raise InputError("An anchor is paired with each gene of a screen. To perturb a list, add it to the list.")
         self.anchor = None if anchor is None else int(encoder.tokens_of([anchor])[0])
         self._candidates = np.isin(np.arange(len(encoder.names)), self.genes)
+        self._is_chosen = not is_all
         self._frequencies: np.ndarray | None = None
 
     def plan(self, rows: np.ndarray, max_cells: int | None, control: bool) -> Plan:
         """Choose among `rows` the cells that the perturbation applies to, and prepare to draw any controls."""
         if control and self.is_screen:
             raise InputError("A control is for a list of genes. In a screen, the other genes are each gene's control.")
-        tokens = np.zeros(len(self.cells), np.int64)
+        tokens, is_untried = np.zeros(len(self.cells), np.int64), self._candidates.copy()
         for row, cell in self.encoder.read(self.cells, rows):
             if edits := self._edit(cell):
                 tokens[row] = edits.length * (len(edits) + control)
+                is_untried[edits.tokens[edits.moved]] = False
         usable = np.flatnonzero(tokens)
+        if self._is_chosen and len(usable) and len(untried := self.encoder.names[is_untried]):
+            notify_once(f"Genes left out, as no cell has them to perturb: {len(untried):,}, such as {untried[0]}.")
         if len(usable) < len(rows):
             notify_once(f"Cells left out, as they {self.why_unusable()}: {len(rows) - len(usable):,} of {len(rows):,}.")
         if control:
@@ -233,10 +238,11 @@ class Experiment:
         return self.editor.joint(cell, self.genes)
 
     def why_unusable(self) -> str:
+        """Complete a sentence about the cells that `plan` leaves out."""
         if self.is_screen:
             return "have no gene to screen" if self.anchor is None else "lack the anchor, or a gene to pair it with"
         if self.editor.perturbation == "delete":
-            return "lack a listed gene, or have no other"
+            return "lack a listed gene" if self.encoder.has_cls else "lack a listed gene, or have no other"
         return "have no gene that the list leaves room for"
 
 

@@ -168,7 +168,9 @@ def _list_figure(values: pd.Series, controls: pd.Series | None, axis: str) -> Fi
     """Draw a histogram of the cells' scores, beside each cell's against its control's."""
     figure = Figure(figsize=(6.5 if controls is None else 11, 5), layout="constrained")
     spread, *others = figure.subplots(1, 1 if controls is None else 2, squeeze=False)[0]
-    bins = np.histogram_bin_edges(pd.concat([values, controls]).dropna().round(12), 30)
+    # Scores that differ only in their last bits cannot be cut into bins.
+    values, controls = values.round(12), None if controls is None else controls.round(12)
+    bins = np.histogram_bin_edges(pd.concat([values, controls]).dropna(), 30)
     spread.hist(values, bins, color=_MARKED, alpha=0.8, label="the list")
     spread.set(xlabel=axis, ylabel="Cells")
     spread.yaxis.set_major_locator(MaxNLocator(integer=True))

@@ -95,7 +95,8 @@ def _perturb(
     )
     plan = experiment.plan(rows, args.max_cells, control)
     if not len(plan.rows):
-        raise InputError(f"No cell can be perturbed: all {len(rows):,} {experiment.why_unusable()}.")
+        cure = "Choose other genes or cells" if args.screen else "Give fewer genes, or --screen them one at a time"
+        raise InputError(f"No cell can be perturbed: all {len(rows):,} {experiment.why_unusable()}. {cure}.")
     parts = cut_into_parts(plan)
     settings = {name: vars(args)[name] for name in _SETTINGS}
     settings |= {"genes": genes, "screen": args.screen, "anchor": anchor, "control": control}

@@ -68,11 +68,12 @@ def test_a_list_is_deleted_from_the_cells_that_hold_all_of_it(study, caplog):
 
 
 @pytest.mark.parametrize("perturbation", ["delete", "overexpress"])
-def test_chosen_genes_and_an_anchor(study, perturbation):
-    chosen, anchor, first = GENES[:4], study.genes[0][2], int(perturbation == "overexpress")
+def test_chosen_genes_and_an_anchor(study, perturbation, caplog):
+    chosen, anchor, first = [*GENES[:4], GENES[25]], study.genes[0][2], int(perturbation == "overexpress")
     frame = perturb(study, perturbation=perturbation, genes=chosen, screen=True)
     expected = [(at, [gene]) for at, cell in enumerate(study.genes) for gene in cell[first:] if gene in chosen]
     assert_plain(study, frame, expected, perturbation)
+    assert f"to perturb: 1, such as {GENES[25]}" in caplog.text
     frame = perturb(study, perturbation=perturbation, genes=chosen, screen=True, anchor=anchor)
     holders = [(at, cell) for at, cell in enumerate(study.genes) if anchor in cell]
     expected = [(at, [anchor, gene]) for at, cell in holders for gene in cell if gene in chosen and gene != anchor]
@@ -110,8 +111,26 @@ def test_a_control_is_scored_as_its_own_list_would_be(study, perturbation):
 
 def test_cells_too_small_to_perturb_or_to_control(study):
     cells = study.dataset([[], GENES[:1], GENES[:3], GENES[:4]])
-    assert perturb(study, cells)["cell"].unique().tolist() == [2, 3]
+    assert perturb(study, cells)["cell"].unique().tolist() == [1] * study.is_v2 + [2, 3]
     assert perturb(study, cells, genes=GENES[:2], control=True)["control_cosine"].isna().tolist() == [True, False]
+    alone = perturb(study, cells, perturbation="overexpress", genes=GENES[:2], gene_cosines=True).iloc[0]
+    assert (alone["cell"], np.isnan(alone["cosine"]), alone["gene_cosines"]) == (1, not study.is_v2, {})
+
+
+def test_states_keep_their_values_and_skip_cells_without_one(study):
+    cells = study.dataset([GENES[:3], GENES[:4], GENES[:5]], day=[7, None, 0], tags=[[1]] * 3)
+    states = state_embeddings(study.model, cells, study.dictionary, "day")
+    assert list(perturb(study, cells, states=states))[2:] == ["shift_to_7", "shift_to_0"]
+    for attribute, message in ("days", "Did you mean day"), ("tags", "several values"):
+        with pytest.raises(InputError, match=message):
+            state_embeddings(study.model, cells, study.dictionary, attribute)
+
+
+def test_a_broken_model_gives_no_scores():
+    study = Study("v1")
+    study.model.bert.embeddings.word_embeddings.weight.data[study.dictionary[GENES[20]]] = torch.inf
+    with pytest.raises(InputError, match="not finite"):
+        perturb(study, perturbation="overexpress", genes=GENES[20:21])
 
 
 def test_long_and_padded_cells_give_the_results_of_clean_ones(study):

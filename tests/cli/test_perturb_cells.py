@@ -108,6 +108,7 @@ def test_a_list_by_symbol_in_a_dataset_whose_text_stays_text(model, figures, cap
     means = pd.DataFrame(list(expected["gene_cosines"])).mean().sort_values()
     assert tables["affected_genes"]["Affected_Ensembl_ID"].tolist() == means.index.tolist()
     np.testing.assert_allclose(tables["affected_genes"]["Cosine_sim_mean"], means)
+    assert sum(bar.get_height() for bar in figures[0].axes[0].patches) == expected[columns[1:]].count().sum()
     figures[0].draw_without_rendering()  # As a formula, the symbol would raise.
 
 
@@ -203,7 +204,7 @@ def test_results_are_replaced_only_on_request(capsys, monkeypatch):
     ("flags", "message"),
     [
         (["--genes", "LYZ", "MS4A2"], "has no gene MS4A2. Did you mean MS4A1?"),
-        (["--genes", VOCABULARY.tokenizer().convert_ids_to_tokens(12)], "No cell can be perturbed: all 23 lack"),
+        (["--genes", "ENSG00000000099"], "No cell can be perturbed: all 23 lack"),
         (["--goal", "T cell"], "also needs --state_attribute and --start"),
         ([*STATES, "--goal", "T cells"], "--goal: no cell has the kind T cells. They have: =NK, B cell, T cell. Did"),
         ([*STATES, "--goal", "B cell"], "must all be different"),
