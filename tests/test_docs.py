@@ -81,10 +81,11 @@ def write_text_files():
 
 
 def write_cells():
+    symbols = ["CD79A", "MS4A1", "CD74", *(f"GENE{number}" for number in range(37))]
     cells = anndata.AnnData(
         np.random.default_rng(0).poisson(1.0, (100, 40)).astype(np.float32),
-        obs=pd.DataFrame({"cell_type": ["B", "T"] * 50}, index=[f"cell-{number}" for number in range(100)]),
-        var=pd.DataFrame(index=[f"ENSG{number:011}" for number in range(40)]),
+        obs=pd.DataFrame({"cell_type": ["B cell", "T cell"] * 50}, index=[f"cell-{number}" for number in range(100)]),
+        var=pd.DataFrame({"symbol": symbols}, index=[f"ENSG{number:011}" for number in range(40)]),
     )
     for name in ("pbmc.h5ad", "new_sample.h5ad", "atlas/one.h5ad", "new/one.h5"):
         Path(name).parent.mkdir(exist_ok=True)
