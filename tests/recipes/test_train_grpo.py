@@ -79,6 +79,8 @@ def test_a_saved_policy_gets_nothing_that_was_tuned_for_the_digits():
     options, args = parse_grpo_arguments(GRPOOptions, recipe="train_grpo", argv=["--model_name_or_path", "mine"])
     assert options.grpo_config() == GRPOConfig(eval_temperature=0) and options.inherited_rate
     assert (args.max_steps, args.num_train_epochs, args.per_device_train_batch_size) == (-1, 1, 8)
+    options, args = parse_grpo_arguments(GRPOOptions, recipe="train_grpo", argv=["--config", "grpo-instruct"])
+    assert options.inherited_rate and (args.max_steps, args.num_train_epochs) == (-1, 1)
 
 
 def test_the_instruct_preset_rewards_the_answer_column(refusal, caplog):

@@ -18,6 +18,7 @@ from hf_pretrain.trainers.rl.grpo.config import GRPO_ON_CHANGE, GRPOConfig
 
 _from_config = functools.partial(flag_from, GRPOConfig)
 
+_DEFAULT_CONFIG = "grpo-tiny"
 # The default preset is tuned for the digits, so a saved policy gets these instead. None removes the preset's value.
 _OWN_POLICY_DEFAULTS = {
     "max_completion_length": None,
@@ -117,7 +118,9 @@ def parse_grpo_arguments(
         return unset | tensor_parallel_layer(chosen)
 
     options, args = parse_arguments(
-        options_class, recipe=recipe, default_config="grpo-tiny", argv=argv, translate=translate
+        options_class, recipe=recipe, default_config=_DEFAULT_CONFIG, argv=argv, translate=translate
     )
+    if options.model_name_or_path and "learning_rate" not in options.chosen:
+        options.inherited_rate = _DEFAULT_CONFIG  # `Run` then replaces the rate, even if a preset has named the policy.
     options.finish_parsing(args)
     return options, args
