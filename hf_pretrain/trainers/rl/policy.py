@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer, PreTrainedModel
+from transformers.activations import NewGELUActivation
 
 from hf_pretrain.distributed.shards import full_shape, has_sharded_layers, is_sharded
 from hf_pretrain.errors import InputError, notify_once
@@ -143,6 +144,7 @@ class Policy:
             with contextlib.ExitStack() as context:
                 context.enter_context(accurate_head(base))
                 context.enter_context(call.setting())
+                context.enter_context(_fused_gelu(base))
                 context.enter_context(_checkpointing_in_eval_mode(base, call.setting))
                 if self.trunk and call.trunk is not None:
                     context.enter_context(self.trunk.replaying(base, call.trunk))
@@ -198,6 +200,18 @@ class Policy:
 
 
 @contextlib.contextmanager
+def _fused_gelu(model: nn.Module) -> Iterator[None]:
+    """Compute GPT-2's activation, which transformers writes out in eight operators, with torch's one."""
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            if type(module) is NewGELUActivation:
+                stack.enter_context(
+                    swapped(module, "forward", functools.partial(nn.functional.gelu, approximate="tanh"))
+                )
+        yield
+
+
+@contextlib.contextmanager
 def _checkpointing_in_eval_mode(model: nn.Module, setting: Callable[[], Any]) -> Iterator[None]:
     """Apply activation checkpointing in the block. transformers does so only in training mode, which has dropout.
 
@@ -210,7 +224,7 @@ def _checkpointing_in_eval_mode(model: nn.Module, setting: Callable[[], Any]) ->
             args = args[0].detach().requires_grad_(), *args[1:]
 
         def run(*args: Any) -> Any:
-            with setting():
+            with setting(), _fused_gelu(layer):
                 return forward(*args, **kwargs)
 
         return layer._gradient_checkpointing_func(run, *args)
