@@ -10,6 +10,10 @@ max_length: 256
 dropout: 0.0
 initializer_range: 0.1 # From BERT's 0.02, a model this narrow learns only how common each gene is.
 
+# On one dataset, the masked loss alone gives embeddings that mostly follow sequencing depth.
+svd_start: true
+contrastive_weight: 1.0
+
 per_device_train_batch_size: 16
 per_device_eval_batch_size: 16
 train_sampling_strategy: group_by_length

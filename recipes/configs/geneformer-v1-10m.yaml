@@ -9,6 +9,8 @@ num_attention_heads: 4
 max_length: 2048
 dropout: 0.02
 initializer_range: 0.02
+svd_start: false
+contrastive_weight: 0.0
 
 per_device_train_batch_size: 12
 per_device_eval_batch_size: 12
