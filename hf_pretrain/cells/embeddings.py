@@ -13,9 +13,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 from datasets import Dataset
+from scipy import sparse
 from torch.nn.utils.rnn import pad_sequence
 from transformers import BertForSequenceClassification, PreTrainedConfig, PreTrainedModel
 
+from hf_pretrain.cells.components import log_count_matrix, token_matrix
 from hf_pretrain.data.cells.checks import check_first_cells, check_ids, check_model
 from hf_pretrain.data.cells.corpus import CellAttributes, CellCorpus, common_type
 from hf_pretrain.data.cells.count_file import reading
@@ -46,6 +48,8 @@ class CellOutputs(NamedTuple):
 class DatasetSource:
     """The cells of a tokenized dataset, cut to `max_length` tokens."""
 
+    baseline = "token_pca"
+
     def __init__(self, dataset: Dataset, vocabulary: GeneVocabulary, max_length: int) -> None:
         self.dataset, self.vocabulary, self.max_length = dataset, vocabulary, max_length
 
@@ -56,6 +60,11 @@ class DatasetSource:
         """Return each cell's name, or its row number if it has none, and the other columns."""
         attributes = {name: attribute_of(self.dataset, name) for name in attribute_names(self.dataset)}
         return attributes.pop("cell_name", pa.array(np.arange(len(self)))).cast(pa.string()), attributes
+
+    def baseline_matrix(self, rows: np.ndarray) -> sparse.csr_array:
+        """Return the `token_matrix` of the cells in `rows`, uncut."""
+        cells = self.dataset.select_columns("input_ids").with_format(None)[rows.tolist()]["input_ids"]
+        return token_matrix(cells, len(self.vocabulary), self.vocabulary.special_ids)
 
     def blocks(self) -> Blocks:
         """Yield the cells that have any tokens, in order."""
@@ -71,14 +80,17 @@ class DatasetSource:
 class CountsSource:
     """The cells in files of counts, tokenized as they are read. `corpus.report` is complete after `blocks`."""
 
+    baseline = "pca"
+
     def __init__(
         self, paths: list[Path], vocabulary: GeneVocabulary, max_length: int, options: CountOptions, scratch: Path
     ) -> None:
         require_medians(vocabulary)
-        self.ranker = Ranker(vocabulary, max_length)
+        self.vocabulary, self.ranker = vocabulary, Ranker(vocabulary, max_length)
         self.corpus = CellCorpus(paths, options, self.ranker.token_ids, scratch)
         self.corpus.check(CellAttributes((), paths))
 
+        self._is_kept = np.zeros(len(self), bool)
         self._names: dict[Path, pa.Array] = {}
         self._attributes: list[dict[str, pa.Array]] = []
         for path in paths:
@@ -96,12 +108,18 @@ class CountsSource:
         """Return each cell's name, and every attribute that any of the files has."""
         return pa.concat_arrays(self._names.values()), _joined(self._attributes, list(map(len, self._names.values())))
 
+    def baseline_matrix(self, rows: np.ndarray) -> sparse.csr_array:
+        """Read the `log_count_matrix` of ascending `rows`, which `blocks` has yielded."""
+        return log_count_matrix(self.corpus, self.vocabulary, np.flatnonzero(self._is_kept).searchsorted(rows))
+
     def blocks(self) -> Blocks:
         """Yield the cells that pass the filter and have a known gene, in order."""
         starts = dict(zip(self._names, np.cumsum([0, *map(len, self._names.values())]), strict=False))
         with contextlib.closing(self.corpus.rank(None, self.ranker)) as blocks:
             for file, ranked in blocks:
-                yield starts[file.path] + ranked.cells, np.split(ranked.tokens, ranked.offsets[1:-1])
+                rows = starts[file.path] + ranked.cells
+                self._is_kept[rows] = True
+                yield rows, np.split(ranked.tokens, ranked.offsets[1:-1])
 
 
 def check_mode_and_layer(config: PreTrainedConfig, vocabulary: GeneVocabulary, mode: Mode, layer: int) -> None:

@@ -89,12 +89,12 @@ def _renamed(table: pd.DataFrame, names: Mapping[str, str]) -> pd.DataFrame:
     return table
 
 
-def draw_cells(path: Path, points: np.ndarray, shares: np.ndarray, attribute: pd.Series | None = None) -> Figure:
-    """Save a scatter plot of the cells on their first two principal components, and return its figure.
+def draw_cells(path: Path, points: np.ndarray, shares: np.ndarray | None, attribute: pd.Series | None = None) -> Figure:
+    """Save a scatter plot of the cells, and return its figure.
 
     Args:
         points: (cells, 2).
-        shares: (2,): each component's share of the variance.
+        shares: (2,): each principal component's share of the variance, or None if the points are a UMAP.
         attribute: The values that colour the cells.
     """
     # Draw in random order. In file order, the last sample would hide the others.
@@ -105,7 +105,10 @@ def draw_cells(path: Path, points: np.ndarray, shares: np.ndarray, attribute: pd
     with plain_text():
         figure = Figure(figsize=(10, 6.5), layout="constrained")
         panel = figure.subplots()
-        panel.set(xlabel=f"PC 1 ({shares[0]:.0%} of the variance)", ylabel=f"PC 2 ({shares[1]:.0%})")
+        if shares is None:  # Its coordinates have no scale.
+            panel.set(xlabel="UMAP 1", ylabel="UMAP 2", xticks=[], yticks=[])
+        else:
+            panel.set(xlabel=f"PC 1 ({shares[0]:.0%} of the variance)", ylabel=f"PC 2 ({shares[1]:.0%})")
         panel.set_title(f"Embeddings of {len(points):,} cells")
         panel.spines[["top", "right"]].set_visible(False)
         if attribute is None:

@@ -18,7 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", metavar="INPUT", nargs="+", help="Files of counts, or one tokenized dataset.")
     parser.add_argument("--output", metavar="FILE", type=Path, required=True, help="The .h5ad. A .png goes beside it.")
     parser.add_argument("--overwrite", action="store_true", help="Replace an existing .h5ad and .png.")
-    parser.add_argument("--color_by", metavar="NAME", help="Cell attribute that colours the picture.")
+    parser.add_argument("--color_by", metavar="NAME", help="Cell attribute that colours the picture. Default: --label.")
+    parser.add_argument(
+        "--label", metavar="NAME", help="Report how well the embeddings, and PCA, predict this. Default: --color_by."
+    )
+    parser.add_argument(
+        "--layout", choices=["auto", "pca", "umap"], default="auto", help="By default UMAP where PCA shows too little."
+    )
+    parser.add_argument("--class_names", metavar="FILE", help="Names of a classifier's classes: pickle, JSON or text.")
     parser.add_argument(
         "--emb_mode", choices=["cell", "cls"], default="cell", help="Average over the genes (default), or take <cls>."
     )
@@ -35,8 +42,11 @@ def run(args: argparse.Namespace) -> None:
     from transformers import BertForSequenceClassification, BertModel
 
     from hf_pretrain.cells.embeddings import CountsSource, check_mode_and_layer, embed_cells, principal_components
+    from hf_pretrain.cells.label_scores import describe_scores, labels_to_score, score_cells
+    from hf_pretrain.cells.layouts import prefers_umap, require_umap, umap_points
     from hf_pretrain.cells.models import load_cell_model, read_cell_config, read_cell_vocabulary
     from hf_pretrain.cells.outputs import add_results, cell_table, draw_cells, require_anndata, write_embeddings
+    from hf_pretrain.data.cells.class_files import class_names
     from hf_pretrain.files.writing import check_destination, move_into_place, staging_for
 
     output = args.output.expanduser()
@@ -47,22 +57,25 @@ def run(args: argparse.Namespace) -> None:
     for path in (output, picture):
         check_destination(path, is_file=True, overwrite=args.overwrite)
     require_anndata()
+    if args.layout == "umap":
+        require_umap()
     device, config = find_device(args.device), read_cell_config(args.model)
     vocabulary = read_cell_vocabulary(args.model, args.token_dictionary, args.gene_medians)
     assert vocabulary is not None
     check_mode_and_layer(config, vocabulary, args.emb_mode, args.emb_layer)
     is_classifier = BertForSequenceClassification.__name__ in (config.architectures or ())
-    classes = [str(config.id2label[number]) for number in range(config.num_labels)] if is_classifier else []
+    if args.class_names and not is_classifier:
+        raise InputError(f"--class_names: {args.model} is not a classifier of cells. Leave it out.")
+    classes = class_names(config, args.class_names) if is_classifier else []
 
     with staging_for(output.parent) as staged:
         source = open_source(args, vocabulary, config.max_position_embeddings, output, scratch=staged.parent)
         table = cell_table(*source.names_and_attributes())
-        choices = [*table, *(_PREDICTIONS if is_classifier else ())]
-        if args.color_by and args.color_by not in choices:
-            raise InputError(
-                f"--color_by {args.color_by}: the cells have no such attribute. They have: "
-                f"{', '.join(choices[:30]) or 'none'}.{did_you_mean(args.color_by, choices)}"
-            )
+        _require_attribute("--color_by", args.color_by, [*table, *(_PREDICTIONS if is_classifier else ())])
+        _require_attribute("--label", args.label, [*table])
+        # Integers may be counts, so only --label takes them for classes.
+        scored = args.label or (args.color_by if args.color_by in table.select_dtypes(["category", "bool"]) else None)
+        labels = labels_to_score(table[scored], required=bool(args.label)) if scored else None
         if is_classifier:
             model = load_cell_model(args.model, BertForSequenceClassification, config)
         else:
@@ -81,10 +94,18 @@ def run(args: argparse.Namespace) -> None:
         matrices = {"X_pca": points}
         if probabilities is not None:
             matrices["probabilities"], settings["classes"] = probabilities, classes
+        if labels is not None:
+            with reporting("Scoring the embeddings"):
+                settings["scores"] = score_cells(source, embeddings, labels.where(embedded))
+        if args.layout == "umap" or (args.layout == "auto" and prefers_umap(embedded.sum(), shares)):
+            with reporting("UMAP"):
+                matrices["X_umap"] = umap_points(embeddings)
+                points, shares = matrices["X_umap"], None
         write_embeddings(staged / output.name, embeddings, table, matrices, **settings)
-        color_by = args.color_by or ("predicted_label" if is_classifier else None)
+        color_by = args.color_by or args.label or ("predicted_label" if is_classifier else None)
+        drawn = np.isfinite(points).all(1)
         with reporting("Drawing the cells"):
-            draw_cells(staged / picture.name, points[embedded], shares, table[color_by][embedded] if color_by else None)
+            draw_cells(staged / picture.name, points[drawn], shares, table[color_by][drawn] if color_by else None)
         move_into_place(staged, output.parent, stale=[glob.escape(picture.name)])
 
     if isinstance(source, CountsSource):
@@ -94,6 +115,20 @@ def run(args: argparse.Namespace) -> None:
     print(f"Wrote {output}: {len(embeddings):,} cells by {embeddings.shape[1]:,} dimensions.")
     if picture.exists():
         print(f"Picture: {picture}")
+    if "scores" in settings:
+        print(describe_scores(settings["scores"], source.baseline))
+        if is_classifier:
+            notify_once(
+                "A classifier has seen labels and PCA has not, so its scores are too high on its training cells."
+            )
+
+
+def _require_attribute(flag: str, name: str | None, choices: list[str]) -> None:
+    if name and name not in choices:
+        raise InputError(
+            f"{flag} {name}: the cells have no such attribute. They have: "
+            f"{', '.join(choices[:30]) or 'none'}.{did_you_mean(name, choices)}"
+        )
 
 
 def open_source(args: argparse.Namespace, vocabulary: Any, max_length: int, output: Path, scratch: Path) -> Any:

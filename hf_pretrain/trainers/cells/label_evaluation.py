@@ -15,7 +15,7 @@ from hf_pretrain.cells.components import sample_rows, token_matrix
 from hf_pretrain.cells.label_scores import (
     BASELINES,
     MAX_SCORED_CELLS,
-    baseline_features,
+    baseline_accuracies,
     label_accuracies,
     why_unscorable,
 )
@@ -99,5 +99,4 @@ class LabelEvaluation:
             matrix = token_matrix(self._cells, len(self._vocabulary), self._vocabulary.special_ids)
         else:
             matrix = sparse.vstack([self._log_counts(*part) for part in self._parts], format="csr")
-        scores = label_accuracies(baseline_features(matrix), self._labels, self._held_out)
-        return {f"{self._baseline}_{name}": value for name, value in scores.items()}
+        return baseline_accuracies(self._baseline, matrix, self._labels, self._held_out)
