@@ -1,9 +1,9 @@
-"""Pretrains a small Geneformer on 3,774 blood cells, and asks how well its embeddings tell their ten populations apart.
+"""Runs the default Geneformer recipe on 3,774 blood cells, and asks how useful its model is.
 
-python -m benchmarks.geneformer_pbmc FOLDER [recipe flags]
+python -m benchmarks.geneformer_pbmc FOLDER [--output_dir RUN] [recipe flags]
 
-FOLDER holds pbmc_facs.h5ad, and Geneformer's V1 token_dictionary.pkl and gene_median_dictionary.pkl. Every set of
-features gets the same logistic regression and the same five folds. Pretraining and PCA see no labels.
+FOLDER holds pbmc_facs.h5ad and Geneformer's gene_name_id_dict.pkl. Every set of features gets the same classifiers and
+the same five folds. Pretraining and PCA see no labels. A finished run in RUN is scored without training again.
 """
 
 import argparse
@@ -13,89 +13,114 @@ from pathlib import Path
 
 import anndata
 import numpy as np
-import torch
-import torch.nn.functional as F
-from datasets import load_from_disk
-from transformers import BertForMaskedLM, set_seed
+import pandas as pd
+from datasets import Dataset, load_from_disk
+from scipy import sparse
+from sklearn.preprocessing import normalize
+from transformers import BertForMaskedLM, TrainingArguments, set_seed
 
 from benchmarks.timing import describe_machine, markdown_table
-from hf_pretrain.cells.embeddings import embed_cells
+from hf_pretrain import GeneformerTrainer
+from hf_pretrain.cells import embed_cells, perturb_cells, state_embeddings
+from hf_pretrain.cells.components import token_matrix
+from hf_pretrain.cells.label_scores import baseline_features, label_accuracies
+from hf_pretrain.data.cells.ranking import TARGET_SUM
+from hf_pretrain.data.cells.splits import split_cells
+from hf_pretrain.data.cells.tokenized import TokenizedCells
 from hf_pretrain.data.cells.tokenizing import tokenize_cells
-from hf_pretrain.data.cells.vocabulary import GeneVocabulary
+from hf_pretrain.data.cells.vocabulary import GeneVocabulary, read_pickle
 from hf_pretrain.recipes import pretrain_geneformer
 
-LABEL, FOLDS, COMPONENTS = "facs_population", 5, 50
-# Over geneformer-tiny. Cells keep all of their 2,048 tokens, as the unigram loss assumes.
-SETTINGS = "--max_length 2048 --per_device_train_batch_size 8 --max_steps 900 --eval_steps 0.25 --save_strategy no"
+FINE, COARSE = "facs_population", "cell_type"
+B_MARKERS = "CD79A", "CD79B", "MS4A1", "CD74", "HLA-DRA", "CD37"
+STATE_CELLS, PERTURBED_CELLS = 100, 40
 
 
-def fold_accuracies(features: np.ndarray, labels: np.ndarray) -> list[float]:
-    """Logistic regression on standardized features, with a unit L2 penalty. The folds keep the classes' shares."""
-    order = np.random.default_rng(0).permutation(len(labels))
-    folds = np.empty(len(labels), int)
-    folds[order[labels[order].argsort(kind="stable")]] = np.arange(len(labels)) % FOLDS
-    x, y, accuracies = torch.tensor(features, dtype=torch.float64), torch.tensor(labels, dtype=torch.long), []
-    for fold in range(FOLDS):
-        tested = torch.from_numpy(folds == fold)
-        scaled = (x - x[~tested].mean(0)) / x[~tested].std(0).clamp(min=1e-12)
-        predictions = fit(scaled[~tested], y[~tested])(scaled[tested]).argmax(1)
-        accuracies.append((predictions == y[tested]).double().mean().item())
-    return accuracies
+def accuracies(features: np.ndarray, labels: pd.DataFrame) -> list[float]:
+    """Return the probe's and the neighbours' on the ten populations, and the neighbours' on the five types."""
+    fine, coarse = (label_accuracies(features, labels[name].to_numpy(str)) for name in (FINE, COARSE))
+    return [fine["probe_accuracy"], fine["neighbour_accuracy"], coarse["neighbour_accuracy"]]
 
 
-def fit(x: torch.Tensor, y: torch.Tensor) -> torch.nn.Linear:
-    linear = torch.nn.Linear(x.shape[1], int(y.max()) + 1, dtype=x.dtype)
-    for parameter in linear.parameters():
-        torch.nn.init.zeros_(parameter)
-    optimizer = torch.optim.LBFGS(linear.parameters(), max_iter=1000, history_size=20, line_search_fn="strong_wolfe")
+def controls(model: BertForMaskedLM, cells: Dataset, vocabulary: GeneVocabulary, markers: list[str]) -> list[float]:
+    """Return the shares of cells in which B cells' markers shift them further towards the goal than random genes do.
 
-    def loss() -> torch.Tensor:
-        optimizer.zero_grad()
-        value = F.cross_entropy(linear(x), y) + linear.weight.square().sum() / (2 * len(x))
-        value.backward()
-        return value
+    First the markers that a B cell has are deleted, with T cells as the goal. Then all are overexpressed in T cells,
+    with B cells as the goal. The states come from other cells than those that are perturbed.
+    """
+    types = np.array(cells[COARSE])
+    b_cells, t_cells = np.flatnonzero(types == "B cell"), np.flatnonzero(types == "T cell")
+    first = cells.select([*b_cells[:STATE_CELLS], *t_cells[:STATE_CELLS]])
+    states = state_embeddings(model, first, vocabulary, COARSE)
+    later = slice(STATE_CELLS, STATE_CELLS + PERTURBED_CELLS)
 
-    optimizer.step(loss)
-    return linear
+    def wins(rows: list[int], goal: str, perturbation: str, genes: list[str]) -> list[bool]:
+        if not genes:
+            return [False]
+        settings = {"perturbation": perturbation, "genes": genes, "states": states, "control": True, "seed": rows[0]}
+        shifts = perturb_cells(model, cells.select(rows), vocabulary, **settings)  # type: ignore[arg-type]
+        return list(shifts[f"shift_to_{goal}"] > shifts[f"control_shift_to_{goal}"])
+
+    deleted = []
+    for row in b_cells[later].tolist():
+        present = [gene for gene in markers if vocabulary.token_ids[gene] in cells[row]["input_ids"]]
+        deleted += wins([row], "T cell", "delete", present)
+    return [float(np.mean(each)) for each in (deleted, wins(t_cells[later].tolist(), "B cell", "overexpress", markers))]
 
 
-def expression_components(cells: anndata.AnnData) -> np.ndarray:
-    """The principal components of log(1 + counts per 10,000), over all genes."""
-    counts = torch.tensor(cells.X.toarray(), dtype=torch.float32)
-    logs = (counts / counts.sum(1, keepdim=True) * 10_000).log1p()
-    left, singular, _ = torch.pca_lowrank(logs, q=2 * COMPONENTS, niter=10)
-    return (left * singular)[:, :COMPONENTS].numpy()
+def new_model(like: BertForMaskedLM) -> BertForMaskedLM:
+    set_seed(0)
+    return BertForMaskedLM(type(like.config).from_dict(like.config.to_dict() | {"_name_or_path": ""}))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--output_dir", type=Path)
     options, flags = parser.parse_known_args()
-    counts = options.folder / "pbmc_facs.h5ad"
-    vocabulary = GeneVocabulary.load(*(options.folder / f"{name}_dictionary.pkl" for name in ("token", "gene_median")))
-    cells = anndata.read_h5ad(counts)
+    path = options.folder / "pbmc_facs.h5ad"
+    counts = anndata.read_h5ad(path)
+    ids = read_pickle(options.folder / "gene_name_id_dict.pkl", "a pickled dictionary", "", dict)
+    markers = [ids[name] for name in B_MARKERS]
 
-    with tempfile.TemporaryDirectory() as folder:
-        tokens, run = Path(folder, "tokens"), Path(folder, "run")
-        tokenize_cells(counts, tokens, vocabulary=vocabulary)
-        pretrain_geneformer.main([*SETTINGS.split(), "--data", str(tokens), "--output_dir", str(run), *flags])
+    with tempfile.TemporaryDirectory() as scratch:
+        run, tokens = options.output_dir or Path(scratch, "run"), Path(scratch, "tokens")
+        pretrain_geneformer.main(["--data", str(path), "--output_dir", str(run), *flags])
         state = json.loads((run / "trainer_state.json").read_text(encoding="utf-8"))
-        pretrained, dataset = BertForMaskedLM.from_pretrained(run), load_from_disk(str(tokens))
-        set_seed(0)
-        features = {
-            "pretrained model": embed_cells(pretrained, dataset, vocabulary).embeddings,
-            "untrained model": embed_cells(BertForMaskedLM(pretrained.config), dataset, vocabulary).embeddings,
-            f"{COMPONENTS} principal components": expression_components(cells),
-        }
+        trained, vocabulary = BertForMaskedLM.from_pretrained(run), GeneVocabulary.from_folder(run)
+        assert vocabulary is not None
+        tokenize_cells(path, tokens, vocabulary=run, attributes=[COARSE])
+        cells = load_from_disk(str(tokens), keep_in_memory=True)
+        train = split_cells(TokenizedCells(cells, vocabulary, ""), None, pretrain_geneformer.Options.held_out)[0]
+        started = GeneformerTrainer(
+            new_model(trained),
+            TrainingArguments(scratch),
+            train_dataset=train,
+            token_dictionary=vocabulary,
+            svd_start=True,
+        ).model
 
-    labels = np.unique(cells.obs[LABEL], return_inverse=True)[1]
-    accuracies = {name: fold_accuracies(values, labels) for name, values in features.items()}
-    last = [entry for entry in state["log_history"] if "eval_loss" in entry][-1]
+    rows = {}
+    for name, model in (
+        ("the recipe's model", trained),
+        ("its SVD start", started),
+        ("random weights", new_model(trained)),
+    ):
+        embeddings = embed_cells(model, cells, vocabulary).embeddings
+        rows[name] = accuracies(embeddings, counts.obs) + controls(model, cells, vocabulary, markers)
+    matrices = {
+        "PCA of the tokens": token_matrix(cells["input_ids"], len(vocabulary), vocabulary.special_ids),
+        "PCA of the log counts": (normalize(sparse.csr_array(counts.X, dtype=float), "l1") * TARGET_SUM).log1p(),
+    }
+    rows |= {name: accuracies(baseline_features(matrix), counts.obs) for name, matrix in matrices.items()}
+
     print(f"\n{describe_machine()}")
-    print(f"{pretrained.num_parameters():,} parameters, {state['global_step']:,} steps, {state['epoch']:.1f} epochs")
-    print(f"Held-out loss {last['eval_loss']:.3f}; unigram loss on the same genes {last['eval_unigram_loss']:.3f}\n")
-    rows = [(name, f"{np.mean(each):.1%}", f"{min(each):.1%} to {max(each):.1%}") for name, each in accuracies.items()]
-    print(markdown_table(["features", f"{labels.max() + 1}-class accuracy", "over the folds"], rows))
+    print(f"{trained.num_parameters():,} parameters, {state['global_step']:,} steps, {state['epoch']:.1f} epochs")
+    for last in [entry for entry in state["log_history"] if "eval_loss" in entry][-1:]:
+        print(f"Held-out loss {last['eval_loss']:.3f}; unigram loss on the same genes {last['eval_unigram_loss']:.3f}")
+    header = ["features", "10-class probe", "10-class neighbours", "5-type neighbours", "deletion", "overexpression"]
+    table = [[name, *(f"{each:.1%}" for each in scores), "", ""][: len(header)] for name, scores in rows.items()]
+    print(f"\n{markdown_table(header, table)}")
 
 
 if __name__ == "__main__":
