@@ -150,9 +150,10 @@ class GeneformerTrainer(CellTrainer):
     def _embed(self, inputs: dict[str, torch.Tensor], averaged: torch.Tensor) -> torch.Tensor:
         """Return each row's mean state at the `averaged` tokens, without dropout. Every process must call this."""
         model = self.model if self._engine.wrapper is None else self._engine.wrapper
+        model.eval()
         batch = self.on_device(Batch(inputs, labels=torch.full_like(inputs["input_ids"], IGNORED_LABEL)))
         with torch.no_grad(), self.compute_loss_context_manager(), without_cudnn_attention():
-            run = MaskedLM(model.eval(), self._bare_model, batch, self._compiler, averaged)
+            run = MaskedLM(model, self._bare_model, batch, self._compiler, averaged)
             run.score(keep_logits=False, has_own_loss=False)
         return run.mean_states
 
