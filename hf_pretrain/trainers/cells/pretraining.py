@@ -25,7 +25,6 @@ from hf_pretrain.trainers.callbacks.figures import Figures, perplexity
 from hf_pretrain.trainers.cells.base import CellTrainer, Survey
 from hf_pretrain.trainers.cells.contrast import HALVES, Contrast, Halves
 from hf_pretrain.trainers.cells.label_evaluation import LabelEvaluation, LogCounts
-from hf_pretrain.trainers.cells.svd_start import start_from_svd
 
 _DEFAULT_PROBABILITY = 0.15
 _PRIOR_COUNT = 0.5  # Added to each gene's count, so that a gene unseen in training has a finite unigram loss.
@@ -83,17 +82,6 @@ class GeneformerTrainer(CellTrainer):
             if survey.dataset is not self.train_dataset:
                 self._label_evaluation(survey.dataset)  # A mistake shows before training.
         self._start(self._bare_model)
-
-    def call_model_init(self, trial: Any = None) -> nn.Module:
-        model = super().call_model_init(trial)
-        if getattr(self, "is_in_train", False):  # The constructor does this for its own model.
-            self._start(model)
-        return model
-
-    def _start(self, model: Any) -> None:
-        """Apply `svd_start`. A resumed run does too, before its checkpoint is loaded, which may lack frozen weights."""
-        if self.svd_start and self.train_dataset is not None:
-            self.svd_start = start_from_svd(model, self.train_dataset, self.vocabulary, self._engine.processes)
 
     def card_settings(self) -> dict[str, Any]:
         settings = {"mlm_probability": self.data_collator.masking.probability} if self._masks_cells else {}
