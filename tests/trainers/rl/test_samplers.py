@@ -8,6 +8,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import GPTNeoConfig, GPTNeoForCausalLM
 
 from hf_pretrain import InputError
 from hf_pretrain.trainers.rl.samplers import (
@@ -124,6 +125,13 @@ def test_shared_prompt_keys_packed_weights_and_shorter_blocks_change_nothing(nam
     assert (seen.calls["_linear_pointwise"] >= (2 * 4 + 1) * steps) == HAS_ONEDNN
     assert_sampled_plainly(model, completions)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_window_that_is_longer_than_the_trial_is_kept():
+    config = GPTNeoConfig(vocab_size=50, hidden_size=16, num_layers=1, num_heads=2, attention_types=[[["local"], 1]])
+    config.window_size, config.initializer_range = 20, 0.3
+    model = GPTNeoForCausalLM(config).eval()
+    assert_sampled_plainly(model, sample(model, REQUESTS[:1], Distribution(20)), REQUESTS[:1], Distribution(20))
 
 
 def test_memory_that_was_never_written_is_never_read(monkeypatch):
