@@ -6,6 +6,7 @@ A table's layout is told from its contents: which columns hold genes that the vo
 import itertools
 import numbers
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -40,7 +41,9 @@ def read_gene_classes(files: Sequence[PathLike], names: GeneNames, column: str |
     pairs = [(label, name) for path in paths for label, name in _read(path, names, column) if not is_missing(label)]
     if unclassed := sum(is_missing(name) for _, name in pairs):
         notify_once(f"{place}: {unclassed:,} genes have no class, and are left out.")
-    pairs = [(label, " ".join(name.split())) for label, name in pairs if not is_missing(name)]
+    pairs = [
+        (label, " ".join(unicodedata.normalize("NFC", name).split())) for label, name in pairs if not is_missing(name)
+    ]
     classes: dict[str, list[str]] = {name: [] for _, name in pairs}
     if len(classes) < 2:
         found = f"the one class {next(iter(classes))}" if classes else "no class"
@@ -120,6 +123,8 @@ def _from_table(path: Path, rows: list[Row], names: GeneNames, column: str | Non
 
     classes = chosen or _column_of_classes([*filter(_are_categories, others)], path)
     has_header = classes is chosen or (classes[0] not in classes[1:] and not names.find(of_genes[0][0]))
+    if has_header and classes is not chosen and not _CLASS_HEADING.fullmatch(classes[0]):
+        notify_once(f"{path}: the classes are read from the column {classes[0]}. --label names another.")
     genes = _one_column(of_genes if agree else of_genes[:1], names, has_header)
     return list(zip(genes, classes[has_header:], strict=True))
 

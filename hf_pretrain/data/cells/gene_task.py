@@ -66,7 +66,8 @@ def gene_task(
             f"{len(absent):,} listed genes are in no cell{' of --data or of --eval_data' if others else ''}, within "
             f"--max_length, and are left out: {', '.join(absent[:5])}{', ...' * (len(absent) > 5)}."
         )
-    _check_sizes(classes, np.bincount(labels[tokens], minlength=len(classes)), num_folds)
+    sizes = np.bincount(labels[tokens], minlength=len(classes))
+    _check_sizes(classes, sizes, num_folds)
 
     def split_off(held: np.ndarray) -> Split:
         trained_on, held_out = ({genes[each]: int(labels[each]) for each in tokens[part]} for part in (~held, held))
@@ -85,7 +86,10 @@ def gene_task(
             raise InputError("--held_out 0 leaves no gene to score on. Raise it, or give --folds to use every gene.")
         split, folds = split_off(hold_out_by_class(labels[tokens], share, at_least=1)), []
     held_out = f"in {num_folds} folds" if num_folds else f"of which {len(split.held_out_genes):,} are held out"
-    notify_once(f"{len(classes):,} classes of {len(tokens):,} genes, {held_out}.")
+    listed = ", ".join(f"{name} ({size:,})" for name, size in zip(classes[:10], sizes, strict=False))
+    notify_once(
+        f"{len(tokens):,} genes, {held_out}, of {len(classes):,} classes: {listed}{'...' if classes[10:] else '.'}"
+    )
 
     def describe(token_ids: np.ndarray) -> pd.DataFrame:
         return pd.DataFrame({"gene": genes[token_ids], "symbol": [*map(names.symbol, genes[token_ids])]})
