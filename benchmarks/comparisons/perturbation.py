@@ -130,7 +130,8 @@ def compare(settings: Settings) -> Report:
     else:
         cells = [shape.random_cell(length // 20 if settings.quick else length) for length in QUARTILES]
     results = take_turns(sides(shape, Screen(cells, genes), settings.device), settings, seconds=80)
-    np.testing.assert_allclose(*(side.notes["mean_cosine"] for side in results.values()), atol=1e-5, rtol=0)
+    found, expected = (side.notes["mean_cosine"] for side in results.values())
+    np.testing.assert_allclose(found, expected, atol=1e-5, rtol=0)
 
     model = f"{shape.layers} layers of width {shape.width}"
     data = "real blood cells (Zheng et al. 2017)" if folder else "random cells (stand-ins)"

@@ -147,5 +147,5 @@ def cells_digest(groups: Iterable[Iterable[tuple[int, np.ndarray]]]) -> str:
     digest = xxhash.xxh3_64()
     for number, cells in enumerate(groups):
         for row, tokens in cells:
-            digest.update(np.concatenate([[number, row, len(tokens)], tokens]))
+            digest.update(np.concatenate([[number, row, len(tokens)], tokens]).tobytes())
     return digest.hexdigest()

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from hf_pretrain.files.checksums import Group
 
 # The flags that the saved scores depend on, besides those that choose the model, the cells and the genes.
-_SETTINGS = ("perturbation", "emb_layer", "dtype", "start", "goal", "alternatives", "state_summary", "state_cells")
-_SETTINGS += ("max_cells", "seed", "gene_cosines")
+_SETTINGS = ["perturbation", "emb_layer", "dtype", "start", "goal", "alternatives", "state_summary", "state_cells"]
+_SETTINGS += ["max_cells", "seed", "gene_cosines"]
 _SAME_IN_NULL = ("model", "perturbation", "emb_layer", "screen", "anchor", "goal")
 
 
@@ -150,7 +150,8 @@ def _genes(args: argparse.Namespace, gene_names: "GeneNames") -> Any:
     if args.is_all:
         return "all"
     place = args.genes_file or "--genes"
-    labels = read_gene_list(place.expanduser()) if args.genes_file else " ".join(args.genes).replace(",", " ").split()
+    typed = " ".join(args.genes).replace(",", " ").split()
+    labels = read_gene_list(args.genes_file.expanduser()) if args.genes_file else typed
     if not labels:
         raise InputError(f"{place}: lists no gene.")
     unknown = [label for label in labels if gene_names.find(label) is None]
