@@ -87,6 +87,8 @@ def write_cells():
         obs=pd.DataFrame({"cell_type": ["B cell", "T cell"] * 50}, index=[f"cell-{number}" for number in range(100)]),
         var=pd.DataFrame({"symbol": symbols}, index=[f"ENSG{number:011}" for number in range(40)]),
     )
+    cells.obs["donor"] = np.arange(100) // 20
+    write("dosage.csv", "".join(f"{symbol},{'in' * (row % 2)}sensitive\n" for row, symbol in enumerate(symbols)))
     for name in ("pbmc.h5ad", "new_sample.h5ad", "atlas/one.h5ad", "new/one.h5"):
         Path(name).parent.mkdir(exist_ok=True)
         cells.write_h5ad(name)
