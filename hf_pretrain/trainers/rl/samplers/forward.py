@@ -52,6 +52,7 @@ class SamplingModel:
         self.model, self.device = model, device
         self._wrapper, self._value_head, self._trunk = model if wrapper is None else wrapper, value_head, trunk
         self.base: PreTrainedModel = model.get_base_model() if hasattr(model, "disable_adapter") else model
+        self.body = self.base.base_model  # Without the output layer, and the reference, which may hang on `base`.
         self.name = type(self.base).__name__
         self.vocab_size = full_shape(self.base.get_output_embeddings().weight)[0]
         self.is_sharded = has_sharded_layers(self.base) or has_sharded_layers(model)
@@ -71,7 +72,7 @@ class SamplingModel:
 
     @functools.cached_property
     def llama_blocks(self) -> LlamaBlocks:
-        return LlamaBlocks(self.base, self._packs)
+        return LlamaBlocks(self.body, self._packs)
 
     @contextmanager
     def prepared(self, packs: bool) -> Iterator[None]:
@@ -89,10 +90,10 @@ class SamplingModel:
                 stack.enter_context(self._trunk.recording(self.base, self._trunk_outputs))
             # Each of these leaves alone the layers that an earlier one has taken over.
             stack.enter_context(accurate_head(self.base))
-            if not self.is_sharded:
-                stack.enter_context(weights_cast_once(self.model))
-                if self._packs:
-                    stack.enter_context(weights_packed_once(self.model))
+            for part in () if self.is_sharded else (self.body, head):
+                stack.enter_context(weights_cast_once(part))
+                if packs:
+                    stack.enter_context(weights_packed_once(part))
             stack.enter_context(faster_forward(self.base))
             yield
 

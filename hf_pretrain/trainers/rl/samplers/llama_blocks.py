@@ -91,4 +91,4 @@ def _is_stock_block(module: nn.Module) -> bool:
     if source not in _SOURCES or not type(module).__name__.endswith("DecoderLayer"):
         return False
     is_watched = any(forward_hooks(inner) for child in module.children() for inner in child.modules())
-    return not is_watched and all(type(child).__module__ == source for child in module.children())
+    return not is_watched and [type(child).__module__ for child in module.children()] == [source] * 4

@@ -87,7 +87,7 @@ class PreallocatedDecoder:
             if self._shortcuts.own_attention:
                 stack.enter_context(using_attention(base.config.get_text_config(), IMPLEMENTATION))
             if self._compiler:
-                stack.enter_context(self._compiler.compiling(base, self._cache))
+                stack.enter_context(self._compiler.compiling(self._model.body, self._cache))
             elif self._shortcuts.llama_blocks:
                 stack.enter_context(self._model.llama_blocks.installed())
             yield
