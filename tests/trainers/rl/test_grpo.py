@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from hf_pretrain import GRPOConfig, InputError
 from hf_pretrain.trainers.rl.grpo import algorithm
 from hf_pretrain.trainers.rl.policy import Policy
+from hf_pretrain.trainers.rl.samplers import BuiltinSampler
 from tests.trainers.decoders import assert_same_weights, logged
 from tests.trainers.rl.plain import EOS, PROMPTS, TOKENIZER, policy, ppo_trainer
 from tests.trainers.rl.plain_grpo import VARIANTS, PlainGRPO, Rounds, batches_of, grpo_trainer, letters, patchy
@@ -218,6 +219,39 @@ def test_changed_settings_apply_but_a_reference_that_was_never_saved_is_refused(
     assert resumed._buffer.progress.prompts_used == 2 * (2 + 4)
     with pytest.raises(InputError, match="holds no reference"):
         make({"beta": 0.1}).train(True)
+    make({"num_generations": 2}, max_steps=3, **batches_of(4)).train(True)  # The same step, in a larger round.
+    assert "sampled batch was 8, now 16" in caplog.text
+
+
+def test_in_ppo_an_unscored_response_has_no_advantage(arguments):
+    def reward(completions):
+        return [None, *letters(completions[1:])]
+
+    ppo, seen = ppo_trainer(policy(), arguments(max_steps=1, **batches_of(4)), reward), []
+    compute_loss = ppo.compute_loss
+    ppo.compute_loss = lambda model, inputs, **more: (
+        seen.append(inputs["rollouts"]) or compute_loss(model, inputs, **more)
+    )
+    ppo.train()
+    (batch,) = seen
+    is_scored = batch.per_rollout(batch.advantages.abs())[batch.rows] > 0
+    assert len(batch.rows[~is_scored].unique()) == 1
+    assert torch.equal(batch.returns[~is_scored], batch.values[~is_scored])
+    assert batch.advantages[is_scored].square().mean().item() == pytest.approx(1, abs=1e-4)
+    assert np.isfinite(logged(ppo, "loss") + logged(ppo, "reward")).all()
+
+
+@pytest.mark.parametrize(
+    ("sampler", "settings", "message"),
+    [
+        ("vllm", {}, "load_weights and sample"),
+        (BuiltinSampler(), {"use_transformers_continuous_batching": True}, "Give only one"),
+        (None, {"use_transformers_continuous_batching": True, "compile_sampling": True}, "default sampler"),
+    ],
+)
+def test_a_sampler_is_chosen_in_one_way(sampler, settings, message, arguments):
+    with pytest.raises(InputError, match=message):
+        grpo_trainer(policy(), arguments(), trainer={"sampler": sampler}, **settings)
 
 
 def test_defaults_follow_the_method_and_a_batch_is_raised_to_whole_groups(caplog):

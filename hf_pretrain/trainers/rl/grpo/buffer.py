@@ -70,6 +70,9 @@ class GRPOBuffer(RolloutBuffer):
     def _make_progress(self, saved: dict[str, Any] | None) -> GRPOProgress:
         return GRPOProgress(**saved or {})
 
+    def _settings(self) -> dict[str, object]:
+        return super()._settings() | {"sampled batch": self._round_size}  # It may follow from the micro-batch.
+
     def _apply_changes(self, earlier: dict[str, Any]) -> None:
         super()._apply_changes(earlier)
         if size := earlier.get("num_generations"):  # Go on with the next prompt.
