@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 
 from hf_pretrain.distributed.shards import gathered
 from hf_pretrain.errors import notify_once
@@ -33,7 +34,11 @@ class AdapterReference:
         # Even a new adapter needs them, to resume a run that began with a trained one. They wait on the host.
         originals = dict(_modules_that_train(model))
         weights = dict.fromkeys(weight for module in originals.values() for weight in module.parameters())
-        self._copies = copy.deepcopy(originals, {id(weight): _whole_copy(weight) for weight in weights})
+        values = list(map(_whole_copy, weights))
+        if dist.is_initialized() and not self._switches_off:
+            dist.broadcast_object_list(values)  # The first process's count, as for the model. Others may have none.
+        frozen = {id(weight): nn.Parameter(each, False) for weight, each in zip(weights, values, strict=True)}
+        self._copies = copy.deepcopy(originals, frozen)
 
     @contextlib.contextmanager
     def in_place_of(self, model: Any, device: torch.device) -> Iterator[None]:
@@ -75,6 +80,6 @@ def _modules_that_train(module: nn.Module, prefix: str = "") -> Iterator[tuple[s
             yield from _modules_that_train(child, f"{prefix}{name}.")
 
 
-def _whole_copy(weight: nn.Parameter) -> nn.Parameter:
+def _whole_copy(weight: nn.Parameter) -> Tensor:
     with gathered([weight]):
-        return nn.Parameter(weight.detach().clone().cpu(), requires_grad=False)
+        return torch.empty_like(weight, device="cpu") if weight.is_meta else weight.detach().clone().cpu()

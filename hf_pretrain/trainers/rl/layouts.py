@@ -5,8 +5,9 @@ every log-probability comes from a position of its own.
 """
 
 import contextlib
+import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,18 +24,21 @@ from hf_pretrain.ops.devices import host_copy, upload
 from hf_pretrain.ops.shared_prefix_attention import SharedPrefixLayout
 from hf_pretrain.trainers.rl.rollouts import Rollout, RolloutBatch
 
+_SHORT = 32  # Padding rows to this length costs less than another call.
+
 
 class Call(NamedTuple):
     """One call of the model."""
 
     inputs: dict[str, Any]
-    wanted: Tensor | None  # A mask of the positions that predict the response tokens, in their order.
+    wanted: Tensor | None  # A mask of the positions that predict response tokens.
     trunk: Tensor | None  # The frozen layers' output at the positions of `input_ids`.
+    tokens: Tensor | slice = slice(None)  # Which of the batch's response tokens those are.
     setting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """The context in which the model's layers must run, and run again if they are checkpointed."""
 
 
-Run = Callable[[Call], Any]  # Makes a call that comes before the last, and returns the model's output.
+Run = Callable[[Call], Any]  # Makes a call whose logits are not wanted, and returns the model's output.
 
 
 class PaddedRows:
@@ -44,10 +48,10 @@ class PaddedRows:
         """Whether each distinct prompt runs once, in any batch."""
         return False
 
-    def last_call(self, model: PreTrainedModel, batch: RolloutBatch, run: Run) -> Call:
-        """Return the call that gives the batch's logits, after making any that it builds on."""
+    def calls(self, model: PreTrainedModel, batch: RolloutBatch, run: Run) -> list[Call]:
+        """Return the calls that give the batch's logits, after making any that they build on."""
         inputs = {"input_ids": batch.input_ids, "attention_mask": torch.ones_like(batch.input_ids), "use_cache": False}
-        return Call(inputs, batch.predicts, None if batch.trunk is None else batch.trunk.clone())
+        return [Call(inputs, batch.predicts, None if batch.trunk is None else batch.trunk.clone())]
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class OneRow(PaddedRows):
     def always_shares(self, model: PreTrainedModel) -> bool:
         return self.longest_rollout == self.longest_row == math.inf
 
-    def last_call(self, model: PreTrainedModel, batch: RolloutBatch, run: Run) -> Call:
+    def calls(self, model: PreTrainedModel, batch: RolloutBatch, run: Run) -> list[Call]:
         prefixes, ends, sources = _prompts_of(batch)
         prefixes = prefixes * (sources != torch.arange(len(sources)))
         columns = torch.arange(batch.input_ids.shape[1])
@@ -74,7 +78,7 @@ class OneRow(PaddedRows):
         if len(columns) > self.longest_rollout or kept.sum() > self.longest_row:
             limit = self.longest_rollout if len(columns) > self.longest_rollout else self.longest_row
             notify_once(f"{type(model).__name__} attends otherwise past {limit} tokens, so longer batches are padded.")
-            return super().last_call(model, batch, run)
+            return super().calls(model, batch, run)
 
         places, device = kept.flatten().nonzero().T, batch.input_ids.device
         layout = SharedPrefixLayout((ends - prefixes).tolist(), prefixes.tolist(), sources.tolist(), device)
@@ -82,37 +86,54 @@ class OneRow(PaddedRows):
         # A reference's frozen layers are empty.
         modules = dict(model.named_modules()) if self.windows else {}
         windows = {modules[path]: size for path, size in self.windows.items() if path in modules}
-        call = _call_at(places, batch, inputs)
-        return call._replace(setting=lambda: per_document_attention(model, windows))
+        call = _call_at(places, batch, inputs, host_copy(batch.predicts)[kept][None])
+        return [call._replace(setting=lambda: per_document_attention(model, windows))]
 
 
 class RepeatedState(PaddedRows):
     """For a recurrent model: a row for each distinct prompt, and then one for each response from its prompt's state.
 
-    It makes both calls even if no prompt repeats, since all processes must compute their gradients in the same order.
+    Rows of similar lengths share a call. Prompts have their own even if none repeats, since all processes must compute
+    their gradients in the same order.
     """
 
     def always_shares(self, model: PreTrainedModel) -> bool:
         return not _checkpoints_reentrantly(model)  # DDP would get each gradient twice.
 
-    def last_call(self, model: PreTrainedModel, batch: RolloutBatch, run: Run) -> Call:
+    def calls(self, model: PreTrainedModel, batch: RolloutBatch, run: Run) -> list[Call]:
         if not self.always_shares(model):
             notify_once("With use_reentrant=True, training runs a prompt once for each of its completions.")
-            return super().last_call(model, batch, run)
-        (prefixes, ends, sources), (rows, width) = _prompts_of(batch), batch.input_ids.shape
-        distinct, prompt_of_row = sources.unique(return_inverse=True)
-        device = batch.input_ids.device
+            return super().calls(model, batch, run)
+        (prefixes, ends, sources), width = _prompts_of(batch), batch.input_ids.shape[1]
+        lengths, device, calls = ends - prefixes, batch.input_ids.device, []
+        first_tokens = lengths.cumsum(0) - lengths
+        for prompts in _similar(sources.unique(), prefixes):
+            columns = torch.arange(max(int(prefixes[prompts].max()), 1))
+            inputs = {"attention_mask": upload((columns < prefixes[prompts, None]).long(), device), "use_cache": True}
+            states = run(_call_at(prompts[:, None] * width + columns, batch, inputs))[CACHE_FIELD]
 
-        columns = torch.arange(max(int(prefixes.max()), 1))
-        mask = upload((columns < prefixes[distinct, None]).long(), device)
-        prompts = _call_at(distinct[:, None] * width + columns, batch, {"attention_mask": mask, "use_cache": True})
-        state = run(prompts._replace(wanted=None))[CACHE_FIELD]
-        state.batch_select_indices(upload(prompt_of_row, device))
+            for rows in _similar(torch.isin(sources, prompts).nonzero().squeeze(1), lengths):
+                state, steps = copy.copy(states), torch.arange(int(lengths[rows].max()))
+                state.batch_select_indices(upload(torch.searchsorted(prompts, sources[rows]), device))
+                places = rows[:, None] * width + (prefixes[rows, None] + steps).minimum(ends[rows, None] - 1)
+                wanted = steps < lengths[rows, None]
+                call = _call_at(places, batch, {CACHE_FIELD: state, "use_cache": False}, wanted)
+                calls.append(call._replace(tokens=upload((first_tokens[rows, None] + steps)[wanted], device)))
+        return calls
 
-        steps = torch.arange(int((ends - prefixes).max()))
-        places = torch.arange(rows)[:, None] * width + (prefixes[:, None] + steps).minimum(ends[:, None] - 1)
-        responses = _call_at(places, batch, {CACHE_FIELD: state, "use_cache": False})
-        return responses._replace(wanted=upload(steps < (ends - prefixes)[:, None], device))
+
+def _similar(rows: Tensor, lengths: Tensor) -> list[Tensor]:
+    """Group the rows whose `lengths[row]` are all short, or within a factor of two. Each group keeps their order."""
+    sizes = lengths[rows].clamp(min=_SHORT).log2().ceil()
+    return [rows[sizes == size] for size in sizes.unique()]
+
+
+def in_order(calls: Sequence[Call], results: Sequence[Tensor]) -> Tensor:
+    """Join the calls' results, each (its tokens, ...), in the order of the batch's tokens."""
+    if len(calls) == 1:
+        return results[0]
+    tokens: list[Any] = [call.tokens for call in calls]
+    return torch.cat(list(results)).index_select(0, torch.cat(tokens).argsort())
 
 
 def _checkpoints_reentrantly(model: Any) -> bool:
@@ -129,12 +150,12 @@ def _prompts_of(batch: RolloutBatch) -> tuple[Tensor, Tensor, Tensor]:
     return prefixes, prefixes + host_copy(batch.lengths), torch.tensor(sources)
 
 
-def _call_at(places: Tensor, batch: RolloutBatch, inputs: dict[str, Any]) -> Call:
+def _call_at(places: Tensor, batch: RolloutBatch, inputs: dict[str, Any], wanted: Tensor | None = None) -> Call:
     """Return a call on the batch's tokens at `places` (rows, length), which count through its padded rows."""
     device = batch.input_ids.device
-    ids, wanted = (upload(host_copy(each).flatten()[places], device) for each in (batch.input_ids, batch.predicts))
+    ids = upload(host_copy(batch.input_ids).flatten()[places], device)
     trunk = None if batch.trunk is None else batch.trunk.flatten(0, 1)[upload(places, device)]
-    return Call(inputs | {"input_ids": ids}, wanted, trunk)
+    return Call(inputs | {"input_ids": ids}, None if wanted is None else upload(wanted, device), trunk)
 
 
 def choose_layout(probe: Probe, prompts_repeat: bool) -> PaddedRows:
@@ -177,17 +198,21 @@ def _check_layout(probe: Probe, layout: PaddedRows) -> None:
     rows, scores = [ids[:5], torch.cat([ids[:3], ids[-2:]])], torch.zeros(2)
     batch = RolloutBatch.of([Rollout(row, None, scores, scores) for row in rows], probe.device)
 
-    def run(call: Call, **changes: Tensor) -> Any:
+    def run(call: Call) -> Any:
         with call.setting():
-            return probe(**call.inputs | changes)
+            return probe(**call.inputs)
 
-    call, plain = (each.last_call(probe.bare, batch, run) for each in (layout, PaddedRows()))
-    logits = run(call).logits
-    if not probe.agree(logits[call.wanted], run(plain).logits[plain.wanted]):
+    def logits_of(calls: list[Call]) -> Tensor:
+        return in_order(calls, [run(call).logits[call.wanted] for call in calls])
+
+    calls, plain = (each.calls(probe.bare, batch, run) for each in (layout, PaddedRows()))
+    logits = logits_of(calls)
+    if not probe.agree(logits, logits_of(plain)):
         raise FallbackNeeded("gives other logits after a shared prompt")
     # Counting positions along the row is wrong, but in a new model by less than rounding. ALiBi needs none.
     has_alibi = getattr(probe.bare.config, "position_embedding", None) == "alibi"
-    if "position_ids" in call.inputs and not has_alibi:
-        positions = call.inputs["position_ids"]
-        if torch.equal(run(call, position_ids=positions.max() - positions).logits, logits):
+    if isinstance(layout, OneRow) and not has_alibi:
+        inputs = calls[0].inputs
+        inputs["position_ids"] = inputs["position_ids"].max() - inputs["position_ids"]
+        if torch.equal(logits_of(calls), logits):
             raise FallbackNeeded("ignores position_ids")

@@ -6,6 +6,7 @@ in the fused loss, because each token's weight in the loss depends on the log-pr
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,7 +19,6 @@ from hf_pretrain.ops.cpu_matmul import choose_matmul
 from hf_pretrain.ops.devices import matmul_dtype
 from hf_pretrain.ops.linear_cross_entropy import adjusted_logits, rows_per_chunk
 from hf_pretrain.trainers.rl.distribution import Distribution
-from hf_pretrain.trainers.rl.rollouts import RolloutBatch
 
 LARGE_VOCABULARY = 8192  # Below this size, a token's logits take less memory than its activations.
 MOST_LOGITS = 2**26  # Up to this many are held for the backward pass, which saves one matmul in four.
@@ -26,9 +26,9 @@ MOST_LOGITS = 2**26  # Up to this many are held for the backward pass, which sav
 
 @contextlib.contextmanager
 def logprobs_for_logits(
-    head: Any, transform: LogitTransform, batch: RolloutBatch, distribution: Distribution
+    head: Any, transform: LogitTransform, distribution: Distribution, targets: Tensor, offsets: Tensor
 ) -> Iterator[list[Tensor]]:
-    """Make the output layer append the batch's log-probabilities to the yielded list, and give the model no logits.
+    """Make the output layer append the targets' log-probabilities to the yielded list, and give the model no logits.
 
     They leave through the layer itself, so that hooks which gather a sharded weight run in both passes.
 
@@ -40,7 +40,7 @@ def logprobs_for_logits(
     def forward(hidden: Tensor) -> Tensor:
         # As a view, the weight gets its gradient after the bias, as in a plain layer. ZeRO-2 needs one order.
         weight = head.effective_weight() if hasattr(head, "effective_weight") else head.weight.view_as(head.weight)
-        layer = _ChunkedLayer(transform, batch, distribution, matmul_dtype(weight))
+        layer = _ChunkedLayer(transform, distribution, targets, offsets, matmul_dtype(weight))
         return _ChunkedLogprobs.apply(hidden.flatten(0, -2), weight, head.bias, layer)
 
     def keep(head: nn.Module, inputs: tuple[Tensor, ...], logprobs: Tensor) -> Tensor:
@@ -51,20 +51,25 @@ def logprobs_for_logits(
         yield results
 
 
+@dataclass(frozen=True)
 class _ChunkedLayer:
     """The steps that the forward and the backward pass share."""
 
-    def __init__(
-        self, transform: LogitTransform, batch: RolloutBatch, distribution: Distribution, dtype: torch.dtype
-    ) -> None:
-        self._transform, self._batch, self._distribution, self._dtype = transform, batch, distribution, dtype
-        self.wide = torch.promote_types(dtype, torch.float32)
+    transform: LogitTransform
+    distribution: Distribution
+    targets: Tensor
+    offsets: Tensor
+    dtype: torch.dtype  # Of the matmuls' factors.
+
+    @property
+    def wide(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, torch.float32)
 
     def factors(self, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Cast for the matmuls. In 16 bits the mean row is left out, as in `CenteredLinear`: a softmax ignores it."""
-        if self._dtype.itemsize < 4 and self._transform.cap is None:
+        if self.dtype.itemsize < 4 and self.transform.cap is None:
             weight = weight - weight.mean(0)
-        return hidden.to(self._dtype), weight.to(self._dtype)
+        return hidden.to(self.dtype), weight.to(self.dtype)
 
     def chunks(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
         """Yield each chunk's rows and its logits, which the next chunk overwrites."""
@@ -83,8 +88,8 @@ class _ChunkedLayer:
             matmul_into(out, left, right, matmul, accumulate)
 
     def logprobs(self, span: slice, logits: Tensor) -> Tensor:
-        logits = adjusted_logits(logits, None, self._transform.scale, self._transform.cap)
-        return self._distribution.logprobs(logits, self._batch.targets[span], self._batch.offsets[span])
+        logits = adjusted_logits(logits, None, self.transform.scale, self.transform.cap)
+        return self.distribution.logprobs(logits, self.targets[span], self.offsets[span])
 
 
 class _ChunkedLogprobs(torch.autograd.Function):

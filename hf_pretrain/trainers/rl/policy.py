@@ -21,7 +21,7 @@ from hf_pretrain.ops.devices import host_copy, matmul_dtype, true_positions
 from hf_pretrain.trainers.rl import output_layer
 from hf_pretrain.trainers.rl.adapter_reference import AdapterReference
 from hf_pretrain.trainers.rl.distribution import Distribution
-from hf_pretrain.trainers.rl.layouts import Call, PaddedRows, choose_layout
+from hf_pretrain.trainers.rl.layouts import Call, PaddedRows, choose_layout, in_order
 from hf_pretrain.trainers.rl.precision import accurate_head
 from hf_pretrain.trainers.rl.reference import freeze_lower_layers, frozen_copy, trunk_can_be_replayed
 from hf_pretrain.trainers.rl.rollouts import RolloutBatch
@@ -150,17 +150,22 @@ class Policy:
                     context.enter_context(self.trunk.replaying(base, call.trunk))
                 return self._forward(model, base, call.inputs, call.wanted)
 
-        call = self._layout.last_call(base, batch, lambda earlier: run(earlier)[0])
-        if len(batch.targets) * self.vocab_size > output_layer.MOST_LOGITS:
-            if self._transform is not None:
+        def score(call: Call) -> tuple[Tensor, Tensor]:
+            tokens = batch.targets[call.tokens], batch.offsets[call.tokens]
+            if are_many and self._transform is not None:
                 head = base.get_output_embeddings()
-                with output_layer.logprobs_for_logits(head, self._transform, batch, distribution) as logprobs:
+                with output_layer.logprobs_for_logits(head, self._transform, distribution, *tokens) as logprobs:
                     hidden = run(call)[1]
                 return logprobs[0], hidden
-            if self._holds_logits_because:
-                notify_once(f"All of a batch's logits are held at once: {self.name} {self._holds_logits_because}.")
-        output, hidden = run(call)
-        return distribution.logprobs(output.logits.flatten(0, -2), batch.targets, batch.offsets), hidden
+            output, hidden = run(call)
+            return distribution.logprobs(output.logits.flatten(0, -2), *tokens), hidden
+
+        are_many = len(batch.targets) * self.vocab_size > output_layer.MOST_LOGITS
+        if are_many and self._holds_logits_because:
+            notify_once(f"All of a batch's logits are held at once: {self.name} {self._holds_logits_because}.")
+        calls = self._layout.calls(base, batch, lambda earlier: run(earlier)[0])
+        logprobs, hidden = zip(*map(score, calls), strict=True)
+        return in_order(calls, logprobs), in_order(calls, hidden)
 
     def _forward(
         self, model: nn.Module, base: PreTrainedModel, inputs: dict[str, Any], wanted: Tensor | None

@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 
 from hf_pretrain import InputError
 from hf_pretrain.fastpaths.probe import Probe
-from hf_pretrain.trainers.rl import output_layer
+from hf_pretrain.trainers.rl import layouts, output_layer
 from hf_pretrain.trainers.rl.distribution import Distribution
 from hf_pretrain.trainers.rl.policy import Policy
 from hf_pretrain.trainers.rl.rollouts import ResponseDecoder, Rollout, RolloutBatch
@@ -88,6 +88,12 @@ def test_checkpointed_layers_run_again_in_the_same_way(name, reentrant, caplog):
 @pytest.mark.parametrize("name", ["llama", "rwkv-options", "rwkv7"])
 def test_prompts_and_responses_of_one_token(name):
     assert_equals_plain(probed(decoder(name)), rollouts_for([(1, 1), (1, 1)]))
+
+
+@pytest.mark.parametrize("name", ["rwkv-options", "rwkv7"])
+def test_recurrent_rows_of_other_lengths_have_calls_of_their_own(name, few_logits, monkeypatch):
+    monkeypatch.setattr(layouts, "_SHORT", 4)
+    assert assert_equals_plain(probed(decoder(name))) == (2 * 2 + 3 * 4) + (6 + 2 * 3 + 5 + 24)
 
 
 def test_a_batch_past_the_models_limit_is_padded(caplog):

@@ -35,6 +35,8 @@ def train(folder, run, case, checkpoint=None, **settings):
     model = AutoModelForCausalLM.from_pretrained(folder / case / "start")
     if case == "adapter":
         model = PeftModel.from_pretrained(model, checkpoint or folder / case / "trained", is_trainable=True)
+        if args.process_index and settings.get("fsdp"):  # Only the first process need load weights.
+            model.load_state_dict({key: each.to("meta") for key, each in model.state_dict().items()}, assign=True)
     trainer = grpo_trainer(model, args, beta=0.5, max_completion_length=3)
     trainer.remove_callback(TrainingCurves)
     trainer.train(checkpoint and str(checkpoint))
