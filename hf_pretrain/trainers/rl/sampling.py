@@ -102,6 +102,12 @@ class Experience:
         return Sample(prompt, decoder.prompt(ids), decoder.output(ids, response), response, finished)
 
 
+def log_ratio_of(rollout: Rollout) -> Tensor:
+    """Return log p_policy - log p_reference for each response token, or zeros if the reference has not been run."""
+    reference = rollout.reference_logprobs
+    return torch.zeros(rollout.length) if reference is None else rollout.logprobs - reference
+
+
 def kl_estimate(log_ratio: Tensor) -> Tensor:
     """Estimate KL(p, q) from log p - log q at tokens drawn from p. The estimate is unbiased and never negative."""
     return torch.expm1(-log_ratio) + log_ratio

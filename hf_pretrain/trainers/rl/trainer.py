@@ -36,7 +36,7 @@ from hf_pretrain.trainers.rl.prompts import PromptSet, end_tokens, longest_promp
 from hf_pretrain.trainers.rl.rollouts import ResponseDecoder, RolloutBatch
 from hf_pretrain.trainers.rl.sample_log import SampleLog
 from hf_pretrain.trainers.rl.samplers import Sampler, engine_weights
-from hf_pretrain.trainers.rl.sampling import Experience, kl_estimate
+from hf_pretrain.trainers.rl.sampling import Experience, kl_estimate, log_ratio_of
 from hf_pretrain.trainers.rl.scoring import Rewards, Score
 from hf_pretrain.trainers.rl.user_functions import Sample, UserFunction
 
@@ -72,8 +72,8 @@ class RLTrainer(BaseTrainer):
         """Whether the chat template's end of turn ends a response to these prompts."""
         return True
 
-    def _make_value_head(self, width: int) -> nn.Module | None:
-        """Return the critic, if the method has one."""
+    def _value_head_maker(self) -> Callable[[int], nn.Module] | None:
+        """Return what builds the critic from the hidden size, if the method has one."""
         return None
 
     def _kl_of_response(self, token_kls: Tensor) -> Tensor:
@@ -143,7 +143,7 @@ class RLTrainer(BaseTrainer):
         self._policy = policy = Policy(
             model,
             config.num_layers_unfrozen,
-            self._make_value_head,
+            self._value_head_maker(),
             needs_reference=config.needs_reference or self._keeps_unused_reference,
             adapter_is_new=self._peft_config is not None,
         )
@@ -362,9 +362,7 @@ class RLTrainer(BaseTrainer):
         if experience.policy.has_reference:
             batches = [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
             experience.complete(batches, recompute=experience.rounds_differently)
-            kls = [
-                self._kl_of_response(kl_estimate(each.logprobs - each.reference_logprobs)).item() for each in rollouts
-            ]
+            kls = [self._kl_of_response(kl_estimate(log_ratio_of(each))).item() for each in rollouts]
         for sample, score, kl in zip(samples, scores, kls, strict=False):
             self._results.append(Result(sample, float(score.total), kl, score))
         return None, None, None

@@ -84,6 +84,7 @@ def token_losses(config: GRPOConfig, batch: RolloutBatch, logprobs: Tensor, old_
 
     kl = None
     if config.has_kl_in_loss:
+        assert batch.reference_logprobs is not None
         kl = kl_estimate(logprobs - batch.reference_logprobs)
         if config.use_bias_correction_kl:  # The factor has a gradient, so it matters even where it is 1.
             kl = kl * log_ratio.exp()

@@ -17,6 +17,7 @@ from hf_pretrain.trainers.rl.grpo import algorithm
 from hf_pretrain.trainers.rl.grpo.config import GRPOConfig
 from hf_pretrain.trainers.rl.prompts import Prompt, PromptSet
 from hf_pretrain.trainers.rl.rollouts import Rollout
+from hf_pretrain.trainers.rl.sampling import log_ratio_of
 from hf_pretrain.trainers.rl.scoring import Score
 from hf_pretrain.trainers.rl.user_functions import Sample
 
@@ -125,10 +126,7 @@ class GRPOBuffer(RolloutBuffer):
         """Return each completion's log p_policy - log p_reference, or 0 if it is masked."""
         # With sampling's own numbers, rounding would give equal rewards an advantage before anything is learned.
         self._complete(_is_unmasked, recompute=True)
-        kls = []
-        for rollout in self._rollouts:
-            reference, rollout.reference_logprobs = rollout.reference_logprobs, None
-            kls.append(0.0 if reference is None else (rollout.logprobs - reference).sum().item())
+        kls = [log_ratio_of(rollout).sum().item() for rollout in self._rollouts]
         if tokens := sum(rollout.length for rollout in filter(_is_unmasked, self._rollouts)):
             self._meters.add(tokens, kl=sum(kls))
         return kls

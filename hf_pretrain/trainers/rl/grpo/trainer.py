@@ -130,7 +130,7 @@ class GRPOTrainer(RLTrainer):
 
         losses = terms.policy * self._engine_weights(batch, old_logprobs)
         if terms.kl is not None:
-            losses = losses + config.beta * terms.kl
+            losses = losses + terms.kl * (config.beta or 0.0)
         if config.averages_each_completion:
             losses = losses / batch.lengths[batch.rows]
         return losses.sum() * inputs["weight"]

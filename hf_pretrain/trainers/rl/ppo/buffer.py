@@ -1,5 +1,6 @@
 """PPO's rounds: a response to each prompt, with advantages from the critic, served once in each PPO epoch."""
 
+import dataclasses
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ from hf_pretrain.errors import notify_once
 from hf_pretrain.trainers.rl.buffer import Progress, RolloutBuffer
 from hf_pretrain.trainers.rl.ppo.algorithm import Moments, adapted_kl_coef, generalized_advantages, reward_divisor
 from hf_pretrain.trainers.rl.ppo.config import PPOConfig
-from hf_pretrain.trainers.rl.sampling import kl_estimate
+from hf_pretrain.trainers.rl.sampling import kl_estimate, log_ratio_of
 from hf_pretrain.trainers.rl.scoring import Score
 from hf_pretrain.trainers.rl.user_functions import Sample
 
@@ -45,7 +46,7 @@ class PPOBuffer(RolloutBuffer):
     def _make_progress(self, saved: dict[str, Any] | None) -> PPOProgress:
         if saved is None:
             return PPOProgress(kl_coef=self._config.init_kl_coef)
-        return PPOProgress(**saved | {"moments": Moments(**saved["moments"])})
+        return dataclasses.replace(PPOProgress(**saved), moments=Moments(**saved["moments"]))
 
     def _apply_changes(self, earlier: dict[str, Any]) -> None:
         super()._apply_changes(earlier)
@@ -89,9 +90,7 @@ class PPOBuffer(RolloutBuffer):
                 for indices in self._batches_of_step(step)
             ]
             experience.complete(batches, recompute=experience.rounds_differently)
-        log_ratios = [torch.zeros(rollout.length) for rollout in rollouts]
-        if experience.policy.has_reference:
-            log_ratios = [rollout.logprobs - rollout.reference_logprobs for rollout in rollouts]
+        log_ratios = list(map(log_ratio_of, rollouts))
 
         self._record(samples, scores, log_ratios)
         scaled, kl_coef = self._scaled(scores), self.progress.kl_coef

@@ -5,6 +5,7 @@
 3. `compute_loss` runs the policy (../policy.py) and applies the clipped losses (algorithm.py).
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -102,8 +103,8 @@ class PPOTrainer(RLTrainer):
     def _config(self) -> PPOConfig:
         return self.ppo_config
 
-    def _make_value_head(self, width: int) -> ValueHead:
-        return ValueHead(width, self.args.seed)
+    def _value_head_maker(self) -> Callable[[int], ValueHead]:
+        return functools.partial(ValueHead, seed=self.args.seed)
 
     def _prompt_options(self) -> dict[str, Any]:
         return {"as_released": self._prompts_as_released}
