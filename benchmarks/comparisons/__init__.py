@@ -6,6 +6,6 @@ functions, so that nothing it does to a process can help or hinder the peer.
 
 TRAINERS = ["rwkv", "llama", "geneformer", "ppo", "grpo"]
 NAMES = [
-    *TRAINERS, "rwkv7", "tokens_to_loss", "wkv", "wkv7", "rwkv_length",
+    *TRAINERS, "perturbation", "rwkv7", "tokens_to_loss", "wkv", "wkv7", "rwkv_length",
     "cell_order", "streaming", "token_files", "tokenize_cells",
 ]  # fmt: skip

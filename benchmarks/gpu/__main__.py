@@ -23,7 +23,7 @@ from benchmarks.harness.settings import ROOT, Settings
 from benchmarks.timing import describe_machine, markdown_table
 from hf_pretrain.trainers.callbacks.throughput import peak_flops
 
-NAMES = ["llama", "geneformer", "rwkv", "wkv7", "loss", "grpo"]
+NAMES = ["llama", "geneformer", "rwkv", "loss", "grpo", "sampling", "wkv7", "perturbation"]
 NO_MEASUREMENT = "These figures come from tiny sizes or a simulated device. They are no measurements."
 # Shares of the time limit: for all sides to import and rehearse together, and the most that one side may then take.
 _TO_PREPARE, _FOR_ONE_SIDE = 0.5, 0.15
