@@ -150,7 +150,7 @@ def _prompt_of(
     if field not in record:
         hint = did_you_mean(field, record) or " Add it, or name another in --prompt_field."
         raise BrokenRecord(f"no field `{field}` among {list(record)}.{hint}")
-    prompt = "" if record[field] is None else record[field]
+    prompt: Any = "" if record[field] is None else record[field]
     if is_messages(prompt):
         try:
             prompt = render_chat(prompt, tokenizer)

@@ -11,7 +11,7 @@ from hf_pretrain import CharTokenizer, GRPOConfig
 from hf_pretrain.data.prompts import read_prompts
 from hf_pretrain.recipes import train_grpo, train_ppo
 from hf_pretrain.runs.grpo import GRPOOptions, parse_grpo_arguments
-from hf_pretrain.runs.rl.task import digest_of_prompts
+from hf_pretrain.runs.rl import task
 from tests.launch import launch
 
 REWARDS = """
@@ -124,15 +124,15 @@ def test_two_processes_log_the_samples_of_one(history):
         assert history("two", name) == pytest.approx(history("one", name))
 
 
-def test_a_released_run_on_chats_is_recognized(capsys):
-    command = f"{OWN} {SIZES['ppo']} --per_device_train_batch_size 4 --max_steps 1 --output_dir run"
-    train(command, "ppo")
-    record = json.loads(Path("run/run.json").read_text())
-    as_text = read_prompts("chats.jsonl", tokenizer=CharTokenizer.from_pretrained("policy"))
-    record["settings"]["prompts"] = digest_of_prompts(as_text)
-    Path("run/run.json").write_text(json.dumps(record))
-    train(command, "ppo")
-    assert "is finished" in capsys.readouterr().out
+def test_a_run_that_began_with_chats_as_text_goes_on_so(monkeypatch, weights):
+    Path("rewards.py").write_text("def reward_fn(outputs):\n    return [len(set(output)) for output in outputs]")
+    command = f"--model_name_or_path policy --prompts chats.jsonl --reward_fn rewards.py {QUIET} {SIZES['ppo']}"
+    command += " --per_device_train_batch_size 4 --max_steps 3 --save_steps 2"
+    with monkeypatch.context() as patch:  # As the release read them.
+        patch.setattr(task, "read_prompts", lambda *given, **more: read_prompts(*given, tokenizer=more["tokenizer"]))
+        train(f"{command} --output_dir old", "ppo")
+    train(f"{command} --output_dir new --resume_from_checkpoint old/checkpoint-2", "ppo")
+    torch.testing.assert_close(weights("new"), weights("old"), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

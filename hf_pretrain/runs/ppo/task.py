@@ -1,11 +1,11 @@
 """The PPO recipe's task for a saved policy, and the length of its run."""
 
-from typing import Any
+import functools
 
 from hf_pretrain.data.chat_prompts import is_messages, render_chat
+from hf_pretrain.data.prompts import Prompt
 from hf_pretrain.errors import notify_once
 from hf_pretrain.runs.ppo.options import PPOOptions
-from hf_pretrain.runs.record import earlier_record
 from hf_pretrain.runs.rl.task import RLTask, digest_of_prompts
 
 _DEFAULT_ROUNDS = 100
@@ -16,18 +16,17 @@ class Task(RLTask):
 
     options: PPOOptions
 
-    @property
-    def fingerprints(self) -> dict[str, Any]:
-        """What identifies the task to `Run`. Release 0.1.0 identified a chat by its text, and its runs still do."""
-        fingerprints, earlier = super().fingerprints, earlier_record(self.options, self.args)
-        if earlier and earlier.settings.get("prompts") != fingerprints["prompts"]:
-            as_text = digest_of_prompts(
-                row | {"prompt": render_chat(row["prompt"], self.tokenizer)} if is_messages(row["prompt"]) else row
-                for row in self.prompts
-            )
-            if as_text == earlier.settings.get("prompts"):
-                fingerprints["prompts"] = as_text
-        return fingerprints
+    @functools.cached_property
+    def prompts(self) -> list[Prompt]:
+        """The training prompts. A run that release 0.1.0 began knows its chats by their text, and still gets that."""
+        rows, recorded = super().prompts, self._earlier_run and self._earlier_run.settings.get("prompts")
+        if not recorded or recorded == digest_of_prompts(rows):
+            return rows
+        as_text = [
+            row | {"prompt": render_chat(row["prompt"], self.tokenizer)} if is_messages(row["prompt"]) else row
+            for row in rows
+        ]
+        return as_text if recorded == digest_of_prompts(as_text) else rows
 
     @property
     def max_steps(self) -> int:

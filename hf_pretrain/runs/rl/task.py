@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArgum
 
 from hf_pretrain.data.prompts import Prompt, read_prompts
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.runs.record import digest_of_weights, earlier_record
+from hf_pretrain.runs.record import RunRecord, digest_of_weights, earlier_record
 from hf_pretrain.runs.rl.options import RLOptions
 from hf_pretrain.runs.rl.user_functions import load_function, split_name
 from hf_pretrain.runs.starting_point import load_model_and_tokenizer
@@ -130,7 +130,7 @@ class RLTask:
 
     def _read(self, sources: list[str]) -> list[Prompt]:
         options = self.options
-        is_new = earlier_record(options, self.args) is None  # Release 0.1.0 left such columns out, and its runs go on.
+        is_new = self._earlier_run is None  # Release 0.1.0 left such columns out, and its runs go on.
         rows = read_prompts(
             sources,
             field=options.prompt_field,
@@ -149,6 +149,12 @@ class RLTask:
         for name in ("prompts", "inline_prompts", "eval_prompts", "tokenizer_path", "reward_model"):
             if getattr(self.options, name):
                 raise InputError(f"--{name} was given, but no policy. Name one in --model_name_or_path.")
+
+    @functools.cached_property
+    def _earlier_run(self) -> RunRecord | None:
+        """The record of the run that this command goes on with, which may be in another folder."""
+        own, named = earlier_record(self.options, self.args), self.args.resume_from_checkpoint
+        return own or (RunRecord.read(Path(named).parent) if named else None)
 
     @property
     def _replicas(self) -> int:
