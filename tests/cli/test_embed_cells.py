@@ -1,6 +1,9 @@
 import json
 import shutil
+import sys
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import ModuleType
 
 import anndata
 import numpy as np
@@ -12,6 +15,8 @@ from transformers import BertForSequenceClassification
 
 from hf_pretrain import InputError
 from hf_pretrain.cells.embeddings import embed_cells, principal_components
+from hf_pretrain.cells.label_scores import label_accuracies
+from hf_pretrain.cells.layouts import prefers_umap
 from hf_pretrain.cells.outputs import draw_cells
 from hf_pretrain.cli import main
 from tests.cell_models import V2, bert, saved_bert
@@ -235,3 +240,58 @@ def test_the_picture_shows_labels_as_text_and_measurements_as_a_scale():
     assert legend[:2] == ["$\\oops$ (2)", "_hidden (2)"] and legend[-2:] == ["9 others (9)", "no value (1)"]
     figure = draw_cells(Path("b.png"), points, shares, pd.Series(points[:, 0], name="score"))
     assert figure.axes[1].get_ylabel() == "score" and Path("b.png").read_bytes().startswith(b"\x89PNG")
+
+
+def typed_counts():
+    """60 cells of two types, which differ in the counts of genes that all of them have. Two fail the filter."""
+    is_b = np.arange(60) % 3 == 0
+    rates = np.where(is_b[:, None] == (np.arange(COUNTS.shape[1]) % 2 == 0), 40, 10)
+    obs = {"type": np.where(is_b, "B", "T"), "filter_pass": ~np.isin(np.arange(60), [1, 7]), "umis": np.arange(60) / 7}
+    obs["type"][5] = ""
+    genes = anndata.read_h5ad(h5ad()).var
+    counts = np.random.default_rng(0).poisson(rates).astype(np.float32) + 1
+    anndata.AnnData(counts, pd.DataFrame(obs, index=list(map(str, range(60)))), genes).write_h5ad("typed.h5ad")
+    return "typed.h5ad"
+
+
+def test_labels_are_scored_beside_pca_of_the_counts_or_else_of_the_tokens(capsys, drawn):
+    saved_bert()
+    result = embed(typed_counts(), "--color_by", "type")
+    scores, known = result.uns["embedding"]["scores"], (result.obs["embedded"] & (result.obs["type"] != "")).to_numpy()
+    assert scores["cells"] == 57 and scores["pca_neighbour_accuracy"] == scores["pca_probe_accuracy"] == 1
+    assert label_accuracies(result.X[known], result.obs["type"][known].to_numpy(str)).items() <= scores.items()
+    assert "100.0%  50 principal components of the log counts" in capsys.readouterr().out
+
+    tokenize("typed.h5ad", "tokens", attributes=["type"])
+    assert embed("tokens", "--label", "type").uns["embedding"]["scores"]["token_pca_probe_accuracy"] < 0.8
+    assert "among each cell's tokens" in capsys.readouterr().out and drawn[0].name == "type"
+    assert "scores" not in embed("typed.h5ad", "--color_by", "umis").uns["embedding"]
+    for label, message in ("umis", "holds measurements"), ("tpye", "no such attribute"):
+        with pytest.raises(SystemExit):
+            embed("typed.h5ad", "--label", label)
+        assert message in capsys.readouterr().err
+
+
+def test_umap_is_drawn_where_two_components_show_too_little(monkeypatch, caplog, capsys):
+    class UMAP:
+        """The real one compiles for half a minute."""
+
+        def __init__(self, *args, **kwargs):
+            self.fit_transform = lambda embeddings: embeddings[:, :2]
+
+    saved_bert()
+    module = ModuleType("umap")
+    module.UMAP, module.__spec__ = UMAP, ModuleSpec("umap", None)
+    monkeypatch.setitem(sys.modules, "umap", module)
+    assert "X_umap" not in embed(typed_counts()).obsm
+    monkeypatch.setattr("hf_pretrain.cells.layouts._MIN_CELLS", 50)
+    result = embed("typed.h5ad")
+    np.testing.assert_array_equal(result.obsm["X_umap"], result.X[:, :2])
+    assert "X_umap" not in embed("typed.h5ad", "--layout", "pca").obsm
+    assert not prefers_umap(1000, np.array([0.6, 0.35]))
+
+    monkeypatch.setitem(sys.modules, "umap", None)
+    assert "X_umap" not in embed("typed.h5ad").obsm and "hf_pretrain[umap]" in caplog.text
+    with pytest.raises(SystemExit):
+        embed("typed.h5ad", "--layout", "umap")
+    assert "needs umap-learn" in capsys.readouterr().err
