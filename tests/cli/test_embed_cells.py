@@ -283,12 +283,13 @@ def test_umap_is_drawn_where_two_components_show_too_little(monkeypatch, caplog,
     module = ModuleType("umap")
     module.UMAP, module.__spec__ = UMAP, ModuleSpec("umap", None)
     monkeypatch.setitem(sys.modules, "umap", module)
+    assert prefers_umap(1000, np.array([0.5, 0.3])) and not prefers_umap(1000, np.array([0.6, 0.35]))
+    monkeypatch.setattr("hf_pretrain.cells.layouts._ENOUGH_VARIANCE", 2)
     assert "X_umap" not in embed(typed_counts()).obsm
     monkeypatch.setattr("hf_pretrain.cells.layouts._MIN_CELLS", 50)
     result = embed("typed.h5ad")
     np.testing.assert_array_equal(result.obsm["X_umap"], result.X[:, :2])
     assert "X_umap" not in embed("typed.h5ad", "--layout", "pca").obsm
-    assert not prefers_umap(1000, np.array([0.6, 0.35]))
 
     monkeypatch.setitem(sys.modules, "umap", None)
     assert "X_umap" not in embed("typed.h5ad").obsm and "hf_pretrain[umap]" in caplog.text

@@ -26,7 +26,7 @@ def test_only_the_default_preset_departs_from_the_published_method(preset):
 
 
 def test_a_model_is_scored_beside_pca_of_the_counts_and_continued_without_a_new_start(caplog):
-    pretrain(f"--data {typed_counts()} --label type", "new")
+    pretrain(f"--data {typed_counts()} --label type --max_length 4", "new")
     assert "start from an SVD of 41 cells" in caplog.text and "contrastive_loss" in logs("new")
     assert logs("new")["eval_pca_neighbour_accuracy"] == logs("new")["eval_pca_probe_accuracy"] == 1
 
