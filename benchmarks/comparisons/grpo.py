@@ -3,6 +3,7 @@
 The model is random, so a completion's length is geometric, with a mean that the number of end tokens sets.
 """
 
+import importlib
 import sys
 from collections import defaultdict
 from collections.abc import Callable
@@ -122,6 +123,8 @@ def trl(task: Task, model: Any, reward: Reward, keywords: dict[str, Any], **meth
     sys.path.insert(0, str(install_peer("trl", TRL_VERSION)))
     import trl
 
+    if not torch.backends.cuda.is_built():  # On the simulated device, Triton's interpreter cannot run TRL's kernel.
+        importlib.import_module("trl.kernels.chunked_logprob")._TRITON_AVAILABLE = False  # type: ignore[attr-defined]
     is_rloo = method.pop("method", "grpo") == "rloo"
     config, trainer = (trl.RLOOConfig, trl.RLOOTrainer) if is_rloo else (trl.GRPOConfig, trl.GRPOTrainer)
     sizes = {"num_generations": GROUP, "max_completion_length": task.new_tokens}
