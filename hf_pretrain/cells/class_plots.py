@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
+from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
-from matplotlib.layout_engine import ConstrainedLayoutEngine
 from sklearn.metrics import auc
 
 from hf_pretrain.cells.class_scores import Predictions
@@ -85,7 +84,8 @@ def _draw_folds(panel: Any, predictions: Predictions) -> list[tuple[Any, str]]:
 
 
 def _figure(width: float, height: float) -> Figure:
-    return Figure(figsize=(width, height), layout=ConstrainedLayoutEngine(w_pad=0.15, h_pad=0.15, compress=True))
+    with rc_context({"figure.constrained_layout.w_pad": 0.15, "figure.constrained_layout.h_pad": 0.15}):
+        return Figure(figsize=(width, height), layout="compressed")
 
 
 def _commonest(predictions: Predictions, most: int) -> list[int]:

@@ -44,7 +44,7 @@ class Predictions(NamedTuple):
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def where(self, rows: np.ndarray) -> Self:
-        return self._make(column[rows] for column in self)
+        return type(self)(*(column[rows] for column in self))
 
     def by_item(self) -> Self:
         """Return one row for each item, in their order, with its mean probabilities."""

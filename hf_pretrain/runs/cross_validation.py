@@ -62,7 +62,7 @@ def train_and_score(task: Task, options: RecipeOptions, args: TrainingArguments,
         return
 
     # A trainer writes into its arguments, so each gets a copy.
-    say(f"Training on all {task.unit}s, and then on each of {len(task.folds)} folds.")
+    say(f"Training on all {task.unit}s, and then {len(task.folds)} folds. What is finished is skipped.")
     train(dataclasses.replace(args, eval_strategy="no", eval_on_start=False), task.split)
     folders = [folder / _FOLDS_FOLDER / f"fold-{number + 1}" for number in range(len(task.folds))]
     with locked(folder, dist.group.WORLD):

@@ -75,7 +75,7 @@ def test_cells_of_samples_that_share_barcodes_are_named_with_their_file():
     assert table["cell_name"].tolist() == [CELLS[row % 23] for row in table["cell"]]
 
 
-def test_held_out_genes_are_scored_by_occurrence_and_by_their_mean(weights):
+def test_held_out_genes_are_scored_by_occurrence_and_by_their_mean():
     study()
     on_genes("--held_out 0.5")
     (table, scores), every = report(), pd.read_csv("run/all_genes_predictions.csv", index_col="gene")
@@ -99,9 +99,9 @@ def test_without_arguments_a_gene_classifier_learns_the_markers_of_simulated_cel
     assert report()[1]["eval_gene_roc_auc"] > 0.9  # From random embeddings it is about 0.5.
 
 
-def test_cross_validation_goes_on_after_a_kill_and_is_replaced_whole(monkeypatch, caplog, refusal, weights):
+def test_cross_validation_goes_on_after_a_kill_and_is_replaced_whole(monkeypatch, caplog, refusal):
     study()
-    flags, save = "--folds 3 --dropout 0.1 --save_strategy steps --save_steps 1", Run._commit
+    flags, save = "--folds 2 --dropout 0.1 --save_strategy steps --save_steps 1", Run._commit
 
     def die_in_the_second_fold(run):
         save(run)
@@ -114,8 +114,10 @@ def test_cross_validation_goes_on_after_a_kill_and_is_replaced_whole(monkeypatch
         on_genes(flags)
     on_genes(flags)
     assert "Resuming from run/held_out_folds/fold-2/checkpoint-1" in caplog.text
+    shutil.rmtree("run/held_out_folds/fold-1")  # This one then starts in a process that has trained nothing.
+    on_genes(flags)
     assert report()[0].equals(report("whole")[0]) and sorted(report()[0]["gene"]) == sorted(IDS[:8])
-    assert "folds was 3, now 2" in refusal(on_genes, f"{flags} --folds 2")
+    assert "folds was 2, now 3" in refusal(on_genes, f"{flags} --folds 3")
     on_genes("--overwrite_output_dir")
     assert not Path("run/held_out_folds").exists() and "fold" not in report()[0]
 

@@ -22,7 +22,7 @@ def class_names(config: PreTrainedConfig, file: PathLike | None = None) -> list[
     one name a line.
     """
     count, place = config.num_labels, config.name_or_path or "The model"
-    saved = [str((config.id2label or {})[number]) for number in range(count)]  # type: ignore[index]
+    saved = [str((config.id2label or {})[number]) for number in range(count)]
     is_named = saved != [f"LABEL_{number}" for number in range(count)]
     if file is None:
         if not is_named:

@@ -46,11 +46,12 @@ def read_gene_classes(files: Sequence[PathLike], names: GeneNames, column: str |
     ]
     classes: dict[str, list[str]] = {name: [] for _, name in pairs}
     if len(classes) < 2:
-        found = f"the one class {next(iter(classes))}" if classes else "no class"
-        raise InputError(f"{place}: has {found}. Give {_KIND}, or a list for each of two or more classes.")
+        what = f"the one class {next(iter(classes))}" if classes else "no class"
+        raise InputError(f"{place}: has {what}. Give {_KIND}, or a list for each of two or more classes.")
     _check_spelling(list(classes), place)
 
-    classes_of, unknown = defaultdict(set), {}
+    classes_of: dict[str, set[str]] = defaultdict(set)
+    unknown: dict[str, None] = {}
     for label, name in pairs:
         if gene := names.find(label):
             classes_of[gene].add(name)
