@@ -118,6 +118,7 @@ def test_compiled_and_recorded_steps_give_the_eager_log_probabilities(name, opti
 
 def test_all_blocks_and_lengths_share_one_graph():
     model, sampler = decoder("llama", num_hidden_layers=3).cuda(), BuiltinSampler(compile="eager")
+    model.reference = copy.deepcopy(model)  # A trainer hangs one on the model. Its blocks are not the policy's.
     # Each crosses into another block of columns.
     batches = [[Request([index + 7] * width, index) for index in range(3)] for width in (63, 127)]
     with observe() as seen:

@@ -1,12 +1,14 @@
 """The samplers against one full forward pass for each token, and drawing against a sort of the whole vocabulary."""
 
 import copy
+import math
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.nn.utils import parameters_to_vector
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import GPTNeoConfig, GPTNeoForCausalLM
 
@@ -24,6 +26,7 @@ from hf_pretrain.trainers.rl.samplers import (
 from tests.ops.onednn import HAS_ONEDNN
 from tests.trainers.decoders import decoder, logged
 from tests.trainers.rl.plain import EOS, Recorded, policy, ppo_trainer
+from tests.trainers.rl.plain_grpo import grpo_trainer
 
 PROMPTS = [[7, 8, 9, 10, 11, 12, 13, 14, 15], [20, 21], [30]]
 REQUESTS = [Request(PROMPTS[index // 4], (1, index)) for index in range(10)]
@@ -151,6 +154,15 @@ def test_options_that_cannot_apply_give_a_notice(caplog):
     assert_sampled_plainly(model, sample(model, sampler=BuiltinSampler(compile=True, cuda_graphs=True)))
     assert "Sampling runs uncompiled: Rwkv7ForCausalLM samples without a preallocated cache" in caplog.text
     assert "no CUDA graphs: the model is not on a GPU" in caplog.text
+
+
+def test_mistakes_are_refused():
+    model = decoder("llama")
+    for ids, length, message in [([], 4, "no tokens"), ([3, 50], 4, "outside 0 to 49"), ([3], 0, "at least 1")]:
+        with pytest.raises(InputError, match=message):
+            sample(model, [Request(ids, 0)], Distribution(length))
+    with pytest.raises(InputError, match="load_weights first"):
+        BuiltinSampler().sample(REQUESTS, DISTRIBUTION)
     with pytest.raises(InputError, match="a back end"):
         BuiltinSampler(compile="indoctor")
 
@@ -212,7 +224,7 @@ def test_continuous_batching_gives_the_models_log_probabilities(no_collecting):
 
 
 def test_continuous_batching_refuses_what_it_cannot_do():
-    with pytest.raises(InputError, match="attention interface"):
+    with pytest.raises(InputError, match="attention back ends"):
         sample(decoder("rwkv7"), sampler=ContinuousBatchingSampler())
     with pytest.raises(InputError, match="no min_new_tokens"):
         sample(decoder("llama"), distribution=Distribution(4, 2), sampler=ContinuousBatchingSampler())
@@ -245,6 +257,20 @@ def test_ppo_trains_through_another_engine_as_through_its_own(arguments):
     assert samples == own_samples
     torch.testing.assert_close(weights, own_weights, atol=1e-5, rtol=0)
     assert engine.loads == 2  # Once a round.
+
+
+def test_grpo_weights_each_completion_by_how_the_engine_differs(arguments):
+    def twice_as_likely(completions):
+        return [Completion(ids, [logprobs[0] + math.log(2), *logprobs[1:]]) for ids, logprobs in completions]
+
+    updates = []
+    for sampler in (None, Engine(twice_as_likely)):
+        model, args = policy(), arguments(max_steps=1, per_device_train_batch_size=8)
+        before = parameters_to_vector(model.parameters())
+        grpo_trainer(model, args, trainer={"sampler": sampler}).train()
+        updates.append(parameters_to_vector(model.parameters()) - before)
+    assert updates[0].abs().max() > 1e-3
+    torch.testing.assert_close(2 * updates[1], updates[0], atol=1e-5, rtol=0)
 
 
 def test_ppo_trains_with_continuous_batching(arguments, no_collecting):

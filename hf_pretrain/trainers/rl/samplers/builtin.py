@@ -4,10 +4,8 @@ transformers' `generate` cannot return log-probabilities without storing every l
 its samples, and applies whatever is in the model's generation config.
 """
 
-import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -20,7 +18,7 @@ from hf_pretrain.trainers.rl.distribution import Distribution
 from hf_pretrain.trainers.rl.samplers.compiling import BlockCompiler
 from hf_pretrain.trainers.rl.samplers.decoders import Decoder, PlainDecoder, Shortcuts
 from hf_pretrain.trainers.rl.samplers.forward import SamplingModel, Step
-from hf_pretrain.trainers.rl.samplers.interface import Completion, Request
+from hf_pretrain.trainers.rl.samplers.interface import Completion, Request, check_requests
 from hf_pretrain.trainers.rl.samplers.loop import Generation, HasEnded, Response
 from hf_pretrain.trainers.rl.samplers.preallocated import PreallocatedDecoder
 from hf_pretrain.trainers.rl.samplers.probing import find_shortcuts, steps_wait_for_gpu
@@ -56,12 +54,12 @@ class BuiltinSampler:
         """Return a completion for each request, from one batch. This puts the model in evaluation mode."""
         if self._loaded is None:
             raise InputError("The sampler has no model yet. Call load_weights first.")
-        if not all(request.ids for request in requests):
-            raise InputError("A request has no tokens. Start an empty prompt with the tokenizer's BOS.")
         device = next(self._loaded.parameters()).device
+        model = SamplingModel(self._loaded, device)
+        check_requests(requests, distribution, model.vocab_size)
         with without_cudnn_attention():
             responses = self.respond(
-                SamplingModel(self._loaded, device),
+                model,
                 requests,
                 distribution,
                 lambda _, response: response[-1] in distribution.end_tokens,
@@ -126,7 +124,7 @@ class BuiltinSampler:
         plain, prompts = PlainDecoder(model, self._shortcuts), [tuple(request.ids) for request in requests]
         if not self._shortcuts.selecting_rows:
             return plain, plain.prefill(prompts)
-        places: dict[Any, int] = defaultdict(itertools.count().__next__)
+        places = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
         sources = [places[prompt] for prompt in prompts]
         step = plain.prefill(list(places))
         if len(places) < len(prompts):

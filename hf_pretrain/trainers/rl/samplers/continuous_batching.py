@@ -13,7 +13,7 @@ from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.ops.devices import upload
 from hf_pretrain.trainers.rl.distribution import Distribution
 from hf_pretrain.trainers.rl.samplers.forward import SamplingModel
-from hf_pretrain.trainers.rl.samplers.interface import Completion, Request
+from hf_pretrain.trainers.rl.samplers.interface import Completion, Request, check_requests
 
 
 class ContinuousBatchingSampler:
@@ -40,8 +40,8 @@ class ContinuousBatchingSampler:
             raise InputError("Continuous batching needs the whole model in each process. Use the built-in sampler.")
         if not self._model.base.is_backend_compatible():
             raise InputError(
-                f"Continuous batching needs transformers' attention interface, which {self._model.name} does not use. "
-                "Use the built-in sampler."
+                f"Continuous batching needs transformers' attention back ends, which {self._model.name} does not "
+                "support. Use the built-in sampler."
             )
 
     @torch.no_grad()
@@ -51,6 +51,7 @@ class ContinuousBatchingSampler:
             raise InputError("The sampler has no model yet. Call load_weights first.")
         if distribution.min_new_tokens:
             raise InputError("Continuous batching has no min_new_tokens. Set it to 0, or use the built-in sampler.")
+        check_requests(requests, distribution, self._model.vocab_size)
         if not requests:
             return []
         notify_once("Continuous batching draws for a batch as a whole, so samples depend on the number of processes.")

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 
+from hf_pretrain.errors import InputError
 from hf_pretrain.ops.devices import host_copy, upload
 from hf_pretrain.trainers.rl.distribution import Distribution
 
@@ -38,6 +39,17 @@ class Sampler(Protocol):
 
     def sample(self, requests: Sequence[Request], distribution: Distribution) -> list[Completion]:
         """Return a completion for each request, in order, of 1 to `distribution.max_new_tokens` tokens."""
+
+
+def check_requests(requests: Sequence[Request], distribution: Distribution, vocab_size: int) -> None:
+    """Raise an `InputError` for requests that a model with this vocabulary cannot complete."""
+    if distribution.max_new_tokens < 1:
+        raise InputError(f"max_new_tokens must be at least 1, not {distribution.max_new_tokens}.")
+    for index, request in enumerate(requests):
+        if not len(request.ids):
+            raise InputError(f"Request {index} has no tokens. Start an empty prompt with the tokenizer's BOS.")
+        if min(request.ids) < 0 or max(request.ids) >= vocab_size:
+            raise InputError(f"Request {index} has an id outside 0 to {vocab_size - 1}. Use the model's own tokenizer.")
 
 
 @torch.no_grad()
