@@ -4,8 +4,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hf_pretrain.trainers.rl.samplers.graphs import waits_for_gpu
-
 
 class Tape(TorchDispatchMode):
     """A replay runs none of the model's Python, so any number or tensor a step took from the host stays as it was."""
@@ -27,12 +25,23 @@ class Tape(TorchDispatchMode):
                         old.copy_(new)
 
 
-class TapeRecorder:
-    def warm_up(self, function):
-        return function()
+class TapedGraph:
+    """Takes the place of `torch.cuda.CUDAGraph`."""
 
-    def record(self, function):
-        results = []
-        with Tape() as tape:
-            assert not waits_for_gpu(lambda: results.append(function()))
-        return tape.replay, results[0]
+    def capture_begin(self, pool, capture_error_mode):
+        self._pool, self._tape, self._mode = pool or object(), Tape(), torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        self._tape.__enter__()
+
+    def capture_end(self):
+        self._tape.__exit__(None, None, None)
+        torch.cuda.set_sync_debug_mode(self._mode)
+
+    def pool(self):
+        return self._pool
+
+    def replay(self):
+        self._tape.replay()
+
+    def reset(self):
+        del self._tape, self._pool

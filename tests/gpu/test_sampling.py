@@ -17,7 +17,7 @@ from hf_pretrain.trainers.rl.samplers import (
 )
 from tests.gpu import simulated
 from tests.gpu.observer import observe
-from tests.gpu.recording import TapeRecorder
+from tests.gpu.recording import TapedGraph
 from tests.gpu.test_ppo import sample as sample_rollouts
 from tests.gpu.training import COMPILE_BACKEND, arguments
 from tests.trainers.decoders import decoder, logged
@@ -30,6 +30,8 @@ from tests.trainers.rl.test_samplers import (
     plain_logprobs,
     sample,
 )
+
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")  # In the compiler's imports.
 
 LAYERS = 2
 WIDE_HEADS = {"head_dim": 16}  # So that SDPA takes the kernel that it takes for a real model.
@@ -49,10 +51,9 @@ def bf16():
 def recordings(monkeypatch):
     """Lists the graphs that are recorded: real ones on a card, and else tapes. Short texts get several shapes."""
     if simulated.is_active():
-        monkeypatch.setattr(graphs, "recorder_for", lambda device: TapeRecorder())
-    recorder, made = TapeRecorder if simulated.is_active() else graphs.Recorder, []
-    record = recorder.record
-    monkeypatch.setattr(recorder, "record", lambda *args: made.append(1) or record(*args))
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", TapedGraph)
+    made, record = [], graphs.Recorder.record
+    monkeypatch.setattr(graphs.Recorder, "record", lambda *args: made.append(1) or record(*args))
     monkeypatch.setattr(preallocated, "_RECORDED_SHAPES", (16, 1))
     return made
 
@@ -160,7 +161,7 @@ def test_ppo_with_graphs_keeps_its_values_and_frozen_layers_outputs(recordings, 
 
 @on_a_card
 def test_ppo_trains_with_a_compiled_and_recorded_step(recordings, tmp_path):
-    args = arguments(tmp_path, max_steps=3, per_device_train_batch_size=4, bf16=True)
+    args = arguments(tmp_path, max_steps=3, per_device_train_batch_size=4, logging_steps=1, bf16=True)
     settings = {"ppo_epochs": 1, "gen_kwargs": {"min_new_tokens": 5}, "compile_sampling": True, "cuda_graphs": True}
     trainer = ppo_trainer(policy(**WIDE_HEADS), args, **settings)
     trainer.train()
