@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from typing import Protocol
 
 from tests.released.interface import HOOKS, ROOT, parameters, public_interface, public_names, resolve
 
@@ -40,7 +41,7 @@ def test_the_signatures_are_true():
     wrong = {}
     for name, written in entries().items():
         value = resolve(name)
-        found = parameters(value)
+        found = None if Protocol in getattr(value, "__bases__", ()) else parameters(value)
         signature = "" if found is None else f"({', '.join(found)})".replace("'", '"')
         stands_for_fields = written == "(...)" and dataclasses.is_dataclass(value)
         if written != signature and not stands_for_fields:
