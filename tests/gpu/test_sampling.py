@@ -161,7 +161,8 @@ def test_ppo_with_graphs_keeps_its_values_and_frozen_layers_outputs(recordings, 
 
 @on_a_card
 def test_ppo_trains_with_a_compiled_and_recorded_step(recordings, tmp_path):
-    args = arguments(tmp_path, max_steps=3, per_device_train_batch_size=4, logging_steps=1, bf16=True)
+    logging = {"logging_strategy": "steps", "logging_steps": 1}
+    args = arguments(tmp_path, max_steps=3, per_device_train_batch_size=4, bf16=True, **logging)
     settings = {"ppo_epochs": 1, "gen_kwargs": {"min_new_tokens": 5}, "compile_sampling": True, "cuda_graphs": True}
     trainer = ppo_trainer(policy(**WIDE_HEADS), args, **settings)
     trainer.train()
