@@ -7,17 +7,18 @@ every log-probability comes from a position of its own.
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_pretrain.distributed.shards import has_sharded_layers, is_sharded
 from hf_pretrain.errors import notify_once
 from hf_pretrain.fastpaths.attention import examine_attention, per_document_attention
+from hf_pretrain.fastpaths.patching import swapped
 from hf_pretrain.fastpaths.probe import FallbackNeeded, Probe, attempt
 from hf_pretrain.models.rwkv_common import CACHE_FIELD, RecurrentCache
 from hf_pretrain.ops.devices import host_copy, upload
@@ -87,7 +88,15 @@ class OneRow(PaddedRows):
         modules = dict(model.named_modules()) if self.windows else {}
         windows = {modules[path]: size for path, size in self.windows.items() if path in modules}
         call = _call_at(places, batch, inputs, host_copy(batch.predicts)[kept][None])
-        return [call._replace(setting=lambda: per_document_attention(model, windows))]
+        return [call._replace(setting=lambda: _without_a_mask(model, windows))]
+
+
+@contextlib.contextmanager
+def _without_a_mask(model: PreTrainedModel, windows: Mapping[nn.Module, int]) -> Iterator[None]:
+    """Attend by the layout. Given no mask, GPT-2 and others would wait for the device to look for padding."""
+    unchecked = swapped(model.base_model, "warn_if_padding_and_no_attention_mask", lambda *_: None)
+    with per_document_attention(model, windows), unchecked:
+        yield
 
 
 class RepeatedState(PaddedRows):
