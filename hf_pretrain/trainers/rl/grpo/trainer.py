@@ -52,11 +52,11 @@ class GRPOTrainer(RLTrainer):
         },
         large_plots={"reward": "Reward", "completions/mean_length": "Tokens in a completion"},
         small_plots={
-            "frac_reward_zero_std": "Share of groups with equal rewards",
+            "frac_reward_zero_std": "Groups with equal rewards",
             "entropy": "Entropy (nats a token)",
             "samples_per_second": "Samples per second",
         },
-        optional_plots={"kl": "KL from the reference (nats a token)"},
+        optional_plots={"kl": "KL (nats a token)"},
         evaluation_label="evaluation",
     )
 
