@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_pretrain.distributed.shards import has_sharded_layers, is_sharded
-from hf_pretrain.errors import notify_once
+from hf_pretrain.errors import collecting_notices, notify_once
 from hf_pretrain.fastpaths.attention import examine_attention, per_document_attention
 from hf_pretrain.fastpaths.patching import swapped
 from hf_pretrain.fastpaths.probe import FallbackNeeded, Probe, attempt
@@ -181,7 +181,8 @@ def choose_layout(probe: Probe, prompts_repeat: bool) -> PaddedRows:
 
 def _fast_layout(probe: Probe, prompts_repeat: bool) -> PaddedRows:
     """Return a checked layout, or raise `FallbackNeeded`."""
-    found, model = examine_attention(probe), probe.bare
+    with collecting_notices(show=False):  # They are about packed documents.
+        found, model = examine_attention(probe), probe.bare
     layout: PaddedRows
     if found.fallback_reason is None:
         paths = {module: path for path, module in model.named_modules()}
