@@ -100,12 +100,12 @@ def run(args: argparse.Namespace) -> None:
         if args.layout == "umap" or (args.layout == "auto" and prefers_umap(embedded.sum(), shares)):
             with reporting("UMAP"):
                 matrices["X_umap"] = umap_points(embeddings)
-                points, shares = matrices["X_umap"], None
         write_embeddings(staged / output.name, embeddings, table, matrices, **settings)
         color_by = args.color_by or args.label or ("predicted_label" if is_classifier else None)
+        points, variances = (matrices["X_umap"], None) if "X_umap" in matrices else (points, shares)
         drawn = np.isfinite(points).all(1)
         with reporting("Drawing the cells"):
-            draw_cells(staged / picture.name, points[drawn], shares, table[color_by][drawn] if color_by else None)
+            draw_cells(staged / picture.name, points[drawn], variances, table[color_by][drawn] if color_by else None)
         move_into_place(staged, output.parent, stale=[glob.escape(picture.name)])
 
     if isinstance(source, CountsSource):

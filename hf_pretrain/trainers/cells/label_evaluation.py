@@ -72,8 +72,8 @@ class LabelEvaluation:
     def __call__(self, embed: Embed, batch_size: int) -> dict[str, float]:
         """Return the model's accuracies and the baseline's. Every process must call this."""
         processes = self._processes
-        states = torch.stack([embed(*batch) for batch in self._own_batches(batch_size)])
-        states = processes.gather(states)[:: processes.replica_size].flatten(0, 2)[: len(self._cells)].cpu().numpy()
+        own = torch.stack([embed(*batch) for batch in self._own_batches(batch_size)])
+        states = processes.gather(own)[:: processes.replica_size].flatten(0, 2)[: len(self._cells)].cpu().numpy()
         return processes.once(lambda: label_accuracies(states, self._labels, self._held_out) | self._baseline_scores)
 
     def _add(self, dataset: Dataset, label: str) -> None:

@@ -151,7 +151,7 @@ class GeneformerTrainer(CellTrainer):
         """Return the mean loss, weighted by this batch's share of the step's labels. BERT does not weight it."""
         inputs = dict(inputs)
         halves: Halves | None = inputs.pop(HALVES, None)
-        run = MaskedLM(model, self._bare_model, inputs, self._compiler, halves and halves.averaged)
+        run = MaskedLM(model, self._bare_model, inputs, self._compiler, halves.averaged if halves else None)
         if self.compute_loss_func is not None:
             outputs = run.outputs()
             loss = self.compute_loss_func(outputs, run.labels, num_items_in_batch=num_items_in_batch)
