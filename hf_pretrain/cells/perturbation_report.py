@@ -20,6 +20,7 @@ from hf_pretrain.files.tables import write_csv
 from hf_pretrain.files.writing import atomic_write
 
 _GENES_DRAWN, _GENES_PRINTED = 20, 10
+_PAIRS_NAMED_AT_ONCE = 2**16
 _MARKED, _PLAIN = "tab:red", "0.6"
 
 
@@ -115,7 +116,8 @@ class Report:
             frame["gene"] = self._ids[frame["gene"]]
         return frame
 
-    def _pairs(self) -> pd.DataFrame:
+    def _pairs(self) -> Iterator[pd.DataFrame]:
+        """Yield the table of affected genes in pieces, as names take several times the memory of its figures."""
         is_screen = self.experiment.is_screen
 
         def batches() -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
@@ -127,8 +129,12 @@ class Report:
         table = statistics.pair_statistics(batches(), len(self._ids), min_cells=self.min_cells)
         if table.empty:
             notify_once(f"{AFFECTED} is empty, as no pair of genes is in {self.min_cells} cells (--min_cells).")
+        for first in range(0, max(1, len(table)), _PAIRS_NAMED_AT_ONCE):
+            yield self._named_pairs(table.iloc[first : first + _PAIRS_NAMED_AT_ONCE].reset_index(drop=True))
+
+    def _named_pairs(self, table: pd.DataFrame) -> pd.DataFrame:
         tokens = table.pop("Perturbed").to_numpy()
-        perturbed = self._genes(tokens) if is_screen else self._listed_genes(len(table))
+        perturbed = self._genes(tokens) if self.experiment.is_screen else self._listed_genes(len(table))
         affected = self._genes(table.pop("Affected").to_numpy())
         affected.columns = ["Affected", "Affected_gene_name", "Affected_Ensembl_ID"]
         return pd.concat([perturbed.rename(columns={"Gene": "Perturbed"}), affected, table], axis=1)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from hf_pretrain.cells.encoder import CellEncoder
+    from hf_pretrain.cells.perturbation import Experiment, Plan
     from hf_pretrain.cells.score_folder import ScoreFolder
     from hf_pretrain.cells.selection import NamedCells
     from hf_pretrain.data.cells.gene_names import GeneNames
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 _SETTINGS = ["perturbation", "emb_layer", "dtype", "start", "goal", "alternatives", "state_summary", "state_cells"]
 _SETTINGS += ["max_cells", "seed", "gene_cosines"]
 _SAME_IN_NULL = ("model", "perturbation", "emb_layer", "screen", "anchor", "goal")
+_DEFAULTS = {"state_summary": "mean", "state_cells": 1000, "min_cells": 5, "no_control": False}
+_BYTES_ON_DISK, _BYTES_IN_MEMORY = 12, 160  # For each gene cosine, and for each distinct pair of genes.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--perturbation", choices=["delete", "overexpress"], default="delete", help="Default: delete.")
     genes = group.add_mutually_exclusive_group()
     genes.add_argument("--genes", metavar="GENE", **many, help="Genes to perturb together. Default: screen all.")
-    genes.add_argument("--genes_file", metavar="FILE", type=Path, help="The same, from a file with one gene a line.")
+    genes.add_argument("--genes_file", metavar="FILE", type=Path, help="The same, from a list or table in a text file.")
     group.add_argument("--screen", action="store_true", help="Perturb the given genes one at a time.")
     group.add_argument("--anchor", metavar="GENE", help="In a screen, perturb this gene together with each other.")
     group = parser.add_argument_group("states", "With a goal, the score is the shift towards it. Otherwise a cosine.")
@@ -39,13 +42,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--start", metavar="STATE", help="The state of the cells to perturb.")
     group.add_argument("--goal", metavar="STATE", help="The state to move them towards.")
     group.add_argument("--alternatives", metavar="STATE", **many, help="Other states to score.")
-    group.add_argument("--state_summary", choices=["mean", "median"], default="mean", help="Default: mean.")
-    group.add_argument("--state_cells", type=int, default=1000, help="Most cells to embed for a state. Default: 1000.")
+    group.add_argument("--state_summary", choices=["mean", "median"], help="Default: mean.")
+    group.add_argument("--state_cells", type=int, help="Most cells to embed for a state. Default: 1000.")
     group = parser.add_argument_group("statistics")
-    group.add_argument("--min_cells", type=int, default=5, help="Leave out genes in fewer cells. Default: 5.")
+    group.add_argument("--min_cells", type=int, help="Leave out genes in fewer cells. Default: 5.")
     group.add_argument("--null", metavar="DIR", type=Path, help="Test against the same screen of other cells.")
     group.add_argument("--no_control", action="store_true", help="Do not test a list against random genes.")
     group.add_argument("--gene_cosines", action="store_true", help="Also score the effect on each other gene.")
+    parser.set_defaults(**_DEFAULTS)
     add_input_arguments(parser)
 
 
@@ -86,7 +90,7 @@ def _perturb(
     from hf_pretrain.files.locking import locked
 
     genes = _genes(args, gene_names)
-    anchor = gene_names.require([args.anchor], "--anchor")[0] if args.anchor else None
+    anchor = None if args.anchor is None else gene_names.require([args.anchor], "--anchor")[0]
     rows, states = _rows(args, cells)
     states = {name: sample_rows(own, args.state_cells, args.seed) for name, own in states.items()}
     control = not (args.screen or args.no_control)
@@ -97,6 +101,8 @@ def _perturb(
     if not len(plan.rows):
         cure = "Choose other genes or cells" if args.screen else "Give fewer genes, or --screen them one at a time"
         raise InputError(f"No cell can be perturbed: all {len(rows):,} {experiment.why_unusable()}. {cure}.")
+    if args.gene_cosines:
+        _announce_pairs(experiment, plan)
     parts = cut_into_parts(plan)
     settings = {name: vars(args)[name] for name in _SETTINGS}
     settings |= {"genes": genes, "screen": args.screen, "anchor": anchor, "control": control}
@@ -141,17 +147,42 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise InputError("--start, --goal and --alternatives must all be different states.")
     if args.null and not (args.screen and missing):
         raise InputError("--null compares the cosines of two screens, so it goes with neither a list nor a --goal.")
+    unused = dict.fromkeys(["state_summary", "state_cells"], "without a --goal") if missing else {}
+    if args.screen:
+        unused["no_control"] = "in a screen"
+    elif not args.gene_cosines:
+        unused["min_cells"] = "for a list"
+    for name, reason in unused.items():
+        if vars(args)[name] != _DEFAULTS[name]:
+            notify_once(f"--{name} is ignored {reason}.")
+    if args.screen and not args.is_all and not args.null:
+        notify_once(
+            "The chosen genes are tested against each other, not against random genes. To test one on its own, give "
+            "it without --screen."
+        )
+
+
+def _announce_pairs(experiment: "Experiment", plan: "Plan") -> None:
+    """Say what gene cosines will need if that is much, since the memory is taken only after all the scoring."""
+    cosines, perturbed = int(plan.tokens.sum()), len(experiment.genes) if experiment.is_screen else 1
+    pairs = min(cosines, perturbed * len(experiment.encoder.names))
+    disk, memory = cosines * _BYTES_ON_DISK / 1e9, pairs * _BYTES_IN_MEMORY / 1e9
+    if max(disk, memory) > 1:
+        notify_once(
+            f"--gene_cosines may need up to {disk:,.1f} GB of disk, and {memory:,.1f} GB of memory at the end. For "
+            "less, choose fewer genes or cells."
+        )
 
 
 def _genes(args: argparse.Namespace, gene_names: "GeneNames") -> Any:
     """Return "all", or the ids of the given genes. A screen goes on without those that the model does not know."""
-    from hf_pretrain.data.cells.gene_names import read_gene_list
+    from hf_pretrain.data.cells.gene_lists import read_gene_list
 
     if args.is_all:
         return "all"
     place = args.genes_file or "--genes"
     typed = " ".join(args.genes).replace(",", " ").split()
-    labels = read_gene_list(args.genes_file.expanduser()) if args.genes_file else typed
+    labels = read_gene_list(args.genes_file.expanduser(), gene_names) if args.genes_file else typed
     if not labels:
         raise InputError(f"{place}: lists no gene.")
     unknown = [label for label in labels if gene_names.find(label) is None]

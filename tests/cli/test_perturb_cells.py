@@ -90,13 +90,15 @@ def test_a_goal_screen_of_counts(model, figures, capsys):
     assert strongest[0] in capsys.readouterr().out
 
 
-def test_a_list_by_symbol_in_a_dataset_whose_text_stays_text(model, figures, caplog):
+def test_a_list_by_symbol_in_a_dataset_whose_text_stays_text(model, figures, caplog, monkeypatch):
+    monkeypatch.setattr("hf_pretrain.cells.perturbation_report._PAIRS_NAMED_AT_ONCE", 3)
     names = ["=1+1", 'a,"b"\nc', *CELLS[2:]]
     DATASET.remove_columns("cell_name").add_column("cell_name", names).save_to_disk("cells")
     Path("names.csv").write_text(f"CD3E,{IDS[0]}\n@$\\bad$,{IDS[1]}\n")
     flags = ["--genes", f"{IDS[1]}.4,", "cd3e", "--gene_names", "names.csv", "--gene_cosines", "--min_cells", "2"]
     tables = perturb("--perturbation", "overexpress", *flags, cells="cells")
     assert "ignored" not in caplog.text
+    assert "GB" not in caplog.text
     settings = {"perturbation": "overexpress", "genes": IDS[1::-1], "control": True, "gene_cosines": True}
     expected = perturb_cells(model, DATASET, VOCABULARY, **settings)
     cells, summary = tables["cells"], tables["summary"].iloc[0]
@@ -112,10 +114,14 @@ def test_a_list_by_symbol_in_a_dataset_whose_text_stays_text(model, figures, cap
     figures[0].draw_without_rendering()  # As a formula, the symbol would raise.
 
 
-def test_chosen_genes_with_an_anchor_and_against_a_null(model, capsys, caplog):
+def test_chosen_genes_with_an_anchor_and_against_a_null(model, capsys, caplog, monkeypatch):
+    monkeypatch.setattr("hf_pretrain.cli.perturb_cells._BYTES_IN_MEMORY", 1e9)
     Path("genes.txt").write_text("Gene\nMS4A1\nLYZ\nXIST\n")
     flags = ["--genes_file", "genes.txt", "--screen", "--anchor", "CD3E", "--min_cells", "1"]
-    null = perturb(*flags, "--where", "donor=0", "--gene_cosines", output="null")
+    null = perturb(*flags, "--where", "donor=0", "--gene_cosines", "--state_cells", "9", output="null")
+    assert f"{2 * len(VOCABULARY.token_ids)}.0 GB of memory" in caplog.text
+    assert "--state_cells is ignored without a --goal" in caplog.text
+    assert "tested against each other" in caplog.text
     assert "lacks them: 1, such as XIST" in caplog.text
     assert set(null["genes"]["Gene_name"]) == set(null["affected_genes"]["Gene_name"]) == {"MS4A1", "LYZ"}
     assert "Impact_component" in null["genes"]
@@ -213,6 +219,7 @@ def test_results_are_replaced_only_on_request(capsys, monkeypatch):
         (["--where", "donor"], "write NAME=VALUE"),
         (["--null", "model"], "another, finished screen"),
         (["--null", "model", "--genes", "LYZ"], "neither a list"),
+        (["--anchor", ""], "--anchor: the model's vocabulary has no gene"),
         (["--max_cells", "0"], "--max_cells is 0"),
     ],
 )
