@@ -60,7 +60,7 @@ def a_users_files(in_a_new_folder, monkeypatch):
     sums = [("1+1", "2"), ("1+2", "3"), ("2+2", "4"), ("2+1", "3")]
     rows = [{"prompt": [{"role": "user", "content": question}], "answer": answer} for question, answer in sums]
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    Path("sums.csv").write_text("question,result\n" + "\n".join(map(",".join, sums)))
+    Path("sums.csv").write_text("Question,Result\n" + "\n".join(map(",".join, sums)))
     Path("rewards.py").write_text(REWARDS)
 
 
@@ -90,7 +90,7 @@ def test_the_instruct_preset_rewards_the_answer_column(refusal, caplog):
     train(f"{command} --answer_field result")
     rows = logged_samples("run")
     assert len(rows) == 4 * 8 and [turn["role"] for turn in rows[0]["prompt"]] == ["system", "user"]
-    assert [row["reward"] for row in rows] == [row["extra"]["given_answer"] == row["columns"]["result"] for row in rows]
+    assert [row["reward"] for row in rows] == [row["extra"]["given_answer"] == row["columns"]["Result"] for row in rows]
     assert {row["reward"] for row in rows} == {0, 1}
     assert "The learning rate is 0.0002" in caplog.text and Path("run/adapter").is_dir()
 
@@ -141,6 +141,7 @@ def test_a_run_that_began_with_chats_as_text_goes_on_so(monkeypatch, weights):
         ("--prompts chats.jsonl", "no policy"),
         ("--config grpo-instruct --model_name_or_path policy", "needs prompts"),
         ("--model_name_or_path policy --prompts taken.csv", "taken.csv: has a column outputs"),
+        ("--model_name_or_path policy --prompts nested.jsonl", "must be a number, text or a list"),
         (f"{OWN} --reward_weights 1", "Give one for each of ones, even"),
         (f"{OWN} --reward_model judge", "Give one of them"),
         ("--reward_funcs rewards.py:one", "Did you mean ones"),
@@ -149,4 +150,5 @@ def test_a_run_that_began_with_chats_as_text_goes_on_so(monkeypatch, weights):
 )
 def test_mistakes(command, message, refusal):
     Path("taken.csv").write_text("prompt,outputs\n1+1,2\n")
+    Path("nested.jsonl").write_text('{"problem": "1+1", "answer": {"value": 2}}')
     assert message in refusal(train, command)

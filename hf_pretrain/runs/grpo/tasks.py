@@ -10,7 +10,7 @@ from transformers import LlamaConfig, PreTrainedModel, PreTrainedTokenizerBase, 
 from hf_pretrain.data.prompts import Prompt
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.models.tokenization_char import CharTokenizer
-from hf_pretrain.runs.grpo.answers import answer_reward
+from hf_pretrain.runs.grpo.answers import accepted_answers, answer_reward
 from hf_pretrain.runs.grpo.options import GRPOOptions
 from hf_pretrain.runs.rl.task import RLTask
 from hf_pretrain.runs.starting_point import new_model
@@ -36,7 +36,14 @@ class Task(RLTask):
         if options.names_a_reward:
             return rows
         field = options.answer_field
-        if all(row.get(field) in (None, "") for row in rows):
+        if field not in rows[0]:  # Like the prompt's column, it may be written in any case.
+            field = next((name for name in rows[0] if name.lower() == field.lower()), field)
+        if nested := next((row[field] for row in rows if isinstance(row.get(field), dict)), None):
+            raise InputError(
+                f"{source}: `{field}` is {nested!r:.60}, but must be a number, text or a list of those. Name another "
+                "column in --answer_field, or give --reward_funcs file.py:function."
+            )
+        if not any(accepted_answers(row.get(field)) for row in rows):
             hint = did_you_mean(field, rows[0].keys() - {"prompt", field})
             raise InputError(
                 f"{source}: has no answers in a column `{field}`, and no reward is named.{hint} Name the column in "
