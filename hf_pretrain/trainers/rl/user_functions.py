@@ -121,8 +121,8 @@ class UserFunction:
     def finish(self, call: Call) -> Call:
         """Wait for the result. If the function raised, raise an `InputError` that names the line and the sample."""
         error = _failure_of(call)
-        if isinstance(error, IndexError) and (retried := self._with_eos_for_empty_outputs(call.samples)):
-            call, error = retried, _failure_of(retried)
+        if error is not None and (retried := self._with_eos_for_empty_outputs(call.samples)):
+            call, error = retried, None
         if error is None:
             return dataclasses.replace(call, result=call.result.result()) if isinstance(call.result, Future) else call
         if isinstance(error, InputError):
@@ -190,12 +190,13 @@ class UserFunction:
         return keywords | {name: [s.source.metadata[name] for s in samples] for name in columns if name in taken}
 
     def _with_eos_for_empty_outputs(self, samples: Sequence[Sample]) -> Call | None:
-        """Call a function that may tokenize the outputs once more, with the EOS's text in place of each empty one.
+        """If empty outputs are what the function fails on, call it again with the EOS's text in their place.
 
         trlX ends outputs with that text, so its per-token rewards count on at least one token.
         """
         eos = getattr(self._tokenizer, "eos_token", None)
-        if not (self.is_trlx and eos) or all(sample.output for sample in samples):
+        empty = [sample for sample in samples if not sample.output]
+        if not (self.is_trlx and eos and empty) or _failure_of(self.start(empty)) is None:
             return None
         call = self.start([dataclasses.replace(sample, output=sample.output or eos) for sample in samples])
         if _failure_of(call) is not None:

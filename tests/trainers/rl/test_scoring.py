@@ -154,6 +154,28 @@ def test_a_per_token_reward_of_trlx_survives_an_empty_output(caplog):
     assert [score.per_token.tolist() for score in scores] == [[0, 5, 0], [5]]
     assert "fails on an empty output" in caplog.text
 
+    def shared_out(outputs):
+        return [[6 / len(ids)] * len(ids) for ids in map(TOKENIZER.encode, outputs)]
+
+    assert [score.total for score in scored(shared_out, [sample("ab"), sample("")])] == pytest.approx([6, 6])
+
+
+def test_a_passing_failure_is_not_blamed_on_an_empty_output():
+    faults = [IndexError("once")]
+
+    def flaky(outputs):
+        if faults:
+            raise faults.pop()
+        return [len(output) for output in outputs]
+
+    with pytest.raises(InputError, match="raised IndexError"):
+        scored(flaky, [sample("ab"), sample("")])
+
+
+def test_a_lone_function_of_trl_may_give_none_in_ppo():
+    scores = scored(only_b, [sample("b"), sample("a")], trlx=True)
+    assert [score.total for score in scores] == pytest.approx([1, math.nan], nan_ok=True)
+
 
 async def fails_on_b(completions):
     return [1 / (completion != "b") for completion in completions]
