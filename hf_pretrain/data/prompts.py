@@ -25,7 +25,7 @@ Prompt = dict[str, Any]
 _Items = tuple[Iterable[tuple[int, Any]], Callable[[Any], Any], str]
 
 # The fields that may hold the prompt, in order of preference.
-_USUAL_FIELDS = ("prompt", "query", "question", "instruction", "text")
+_USUAL_FIELDS = ("prompt", "query", "question", "instruction", "text", "problem")
 # The trainer uses these names itself: in rows, and as arguments of a reward function.
 _ROW_NAMES, _KEYWORDS = ("prompt", "input_ids"), ("samples", "prompts", "outputs", "tokenizer")
 

@@ -167,7 +167,7 @@ def summarize(results: Sequence[Result], metric_fn: UserFunction | None) -> tupl
     if results[0].kl is not None:
         columns["kl"] = [result.kl for result in results]
     rewards = _present(columns["reward"]) or [math.nan]
-    figures = columns | {
+    figures: dict[str, Any] = columns | {
         "reward": rewards,
         "reward_std": np.std(rewards),
         "response_length": [len(sample.output_ids) for sample in samples],

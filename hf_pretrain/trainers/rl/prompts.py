@@ -19,6 +19,7 @@ from hf_pretrain.trainers.rl.prompt_encoding import PromptEncoder, end_of_turn_t
 TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 TRLX_KEYWORDS = ("samples", "prompts", "outputs", "tokenizer")
 KEYWORDS = tuple(dict.fromkeys((*TRL_KEYWORDS, *TRLX_KEYWORDS, "output_ids", "finished")))
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _NOT_METADATA = ("prompt", "input_ids", "attention_mask")
 
 
@@ -115,6 +116,8 @@ class PromptSet(Rows):
             given = [
                 {key: value for key, value in turn.items() if value is not None or key == "content"} for turn in given
             ]
+            for role in (turn.get("role") for turn in given if turn.get("role") not in _ROLES):
+                notify_once(f"{self._name} has the role {role!r:.40}. A template may know only {', '.join(_ROLES)}.")
         elif not isinstance(given, str):
             given = None
         ids = self._token_ids(row, given, place)

@@ -89,6 +89,8 @@ def test_overrides_lie_between_the_preset_and_the_flags(argv):
         ({"method.target": "None", "train.rollout_logging_dir": "x"}, {"target": None, "log_completions": True}),
         ({"method.cliprange_reward": None}, {"cliprange_reward": 0}),
         ({"method.gen_experience_kwargs": {"top_k": 5}}, {"gen_experience_kwargs": {"top_k": 5}}),
+        ({"model.peft_config": {"r": 4, "bias": "none", "inference_mode": False}}, {"lora_rank": 4}),
+        ({"method.gen_kwargs": {"top_k": 0.0, "num_beams": 1, "use_cache": True}}, {"top_k": 0}),
         ({"model.peft_config": {"peft_type": "LORA", "lora_alpha": 32}}, {"lora_rank": 8, "lora_alpha": 32}),
     ],
 )

@@ -49,6 +49,11 @@ def test_special_tokens_stay_tokens_with_exactly_one_bos():
     assert read([{"input_ids": tokenizer.convert_tokens_to_ids(["x"])}], tokenizer) == ["x"]
 
 
+def test_a_misspelt_role_gets_a_notice(caplog):
+    prompt_set([chat("x"), [{"role": "User", "content": "x"}]], new_tokenizer())
+    assert caplog.text.count("has the role") == 1 and "role 'User'" in caplog.text
+
+
 def test_a_table_adds_no_keys_to_messages():
     rows = Dataset.from_list([{"prompt": chat("x")}, {"prompt": [{"role": "user", "content": "x", "name": "n"}]}])
     assert read(rows, new_tokenizer(adds_bos=False)) == ["u : x <end> a :", "u ! : x <end> a :"]
