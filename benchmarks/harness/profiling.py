@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections import Counter, defaultdict
+from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -34,7 +35,7 @@ def profile_lap(side: Side, device: str) -> str:
     return markdown_table(["", "own time", "share", "calls"], rows)
 
 
-def kernel_table(profiler: profile, lap_seconds: float) -> str:
+def kernel_table(profiler: Any, lap_seconds: float) -> str:
     """A profiled lap's kernels. Shares are of a lap without the profiler, so the card idles for what they leave."""
     seconds: dict[str, float] = defaultdict(float)
     calls: Counter[str] = Counter()
