@@ -2,7 +2,8 @@
 
 import itertools
 import numbers
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.finding import PathLike, data_suffix
 from hf_pretrain.files.tables import read_rows
 from hf_pretrain.files.writing import read_json
+
+_NUMBERED_LINE = re.compile(r"(\d+)[:=\s]+(.+)")
 
 
 def class_names(config: PreTrainedConfig, file: PathLike | None = None) -> list[str]:
@@ -62,10 +65,24 @@ def _from_text(path: Path) -> dict[int, str]:
     """Read a table of numbers and names under any heading, or else a name on each line, which may have commas."""
     kind = "a list of class names"
     rows = [row.cells for row in read_rows(path, kind)]
-    rows = list(itertools.dropwhile(lambda cells: not any(map(str.isdecimal, cells)), rows))
-    pairs = [(cells[0], cells[1]) for cells in rows if len(cells) > 1]
-    by_number = _numbered(pairs) or _numbered([pair[::-1] for pair in pairs])
-    return by_number or dict(enumerate(row.cells[0] for row in read_rows(path, kind, delimiters="")))
+    rows = list(itertools.dropwhile(lambda cells: not cells[0] or not any(map(str.isdecimal, cells)), rows))
+    columns = list(zip(*(cells for cells in rows if len(cells) > 1), strict=False))
+    if len(columns) > 2 and all(map(str.isdecimal, columns[0])) and any(map(_count_from_zero, columns[1:3])):
+        del columns[0]  # The row numbers of pandas or R.
+    pairs = list(zip(*columns[:2], strict=True))
+    if by_number := _numbered(pairs) or _numbered([pair[::-1] for pair in pairs]):
+        return by_number
+
+    lines = [row.cells[0] for row in read_rows(path, kind, delimiters="")]
+    numbered = dict(match.groups() for match in map(_NUMBERED_LINE.fullmatch, lines) if match)
+    # "0: healthy" is a number and a name, but "0 Gy" and "1 Gy" are names.
+    if len(set(numbered.values())) == len(lines) and _count_from_zero(numbered):
+        return {int(number): name for number, name in numbered.items()}
+    return dict(enumerate(lines))
+
+
+def _count_from_zero(cells: Collection[str]) -> bool:
+    return set(cells) == set(map(str, range(len(cells))))
 
 
 def _numbered(pairs: list[Any]) -> dict[int, str] | None:

@@ -7,21 +7,22 @@ import itertools
 import numbers
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from hf_pretrain.data.cells.gene_names import GeneNames, is_gene_heading, read_gene_list
+from hf_pretrain.data.cells.gene_lists import read_gene_list
+from hf_pretrain.data.cells.gene_names import GeneNames, is_gene_heading
 from hf_pretrain.data.cells.splits import is_missing
 from hf_pretrain.data.cells.vocabulary import is_pickle, read_dictionary
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.files.finding import PathLike, data_suffix
-from hf_pretrain.files.tables import Row, read_rows
+from hf_pretrain.files.tables import read_rows
 
 _KIND = "a table of genes and their classes"
 _CLASS_HEADING = re.compile(r"(gene[ _.]?)?(class|label|category|group|set)", re.IGNORECASE)
-_COMMENT = re.compile(r"#+(\s|$)|sep=")  # A header may begin with #, and Excel may name its delimiter.
+_COMMENT = re.compile(r"#+(\s|$)|sep=")  # Excel may name its delimiter.
 _MOST_COLUMNS = 1000
 _LONGEST_NAME = 200
 
@@ -44,9 +45,10 @@ def read_gene_classes(files: Sequence[PathLike], names: GeneNames, column: str |
     pairs = [
         (label, " ".join(unicodedata.normalize("NFC", name).split())) for label, name in pairs if not is_missing(name)
     ]
-    classes: dict[str, list[str]] = {name: [] for _, name in pairs}
-    if len(classes) < 2:
-        what = f"the one class {next(iter(classes))}" if classes else "no class"
+    sizes = Counter(name for _, name in pairs)  # One row without a gene, such as a total, makes no class.
+    classes: dict[str, list[str]] = {name: [] for label, name in pairs if sizes[name] > 1 or names.knows(label)}
+    if len(sizes) < 2:
+        what = f"the one class {next(iter(sizes))}" if sizes else "no class"
         raise InputError(f"{place}: has {what}. Give {_KIND}, or a list for each of two or more classes.")
     _check_spelling(list(classes), place)
 
@@ -66,6 +68,10 @@ def read_gene_classes(files: Sequence[PathLike], names: GeneNames, column: str |
         )
     if shared := [names.symbol(gene) or gene for gene, found in classes_of.items() if len(found) > 1]:
         notify_once(f"{place}: {len(shared):,} genes are in several classes, and are left out: {_some(shared)}.")
+    if len(classes) < 2:
+        raise InputError(
+            f"{place}: the vocabulary has genes of {next(iter(classes))} only. List more of another class."
+        )
     for gene, found in classes_of.items():
         if len(found) == 1:
             classes[found.pop()].append(gene)
@@ -80,8 +86,10 @@ def _read(path: Path, names: GeneNames, column: str | None) -> _Pairs:
         return list(_from_dictionary(*read_dictionary(path, "gene_classes")))
     if data_suffix(path) == ".gmt":  # A line is a set's name, its description and its genes.
         return [(gene, row.cells[0]) for row in read_rows(path, "gene sets", "\t") for gene in row.cells[2:]]
-    rows = read_rows(path, _KIND, otherwise=" ")
-    return _from_table(path, [row for row in rows if not _COMMENT.match(row.cells[0])], names, column)
+    rows = [row.cells for row in read_rows(path, _KIND, otherwise=" ") if not _is_comment(row.cells)]
+    if sum(map(_has_several, rows)) < 2:
+        return [(gene, _name_of_file(path)) for gene in read_gene_list(path, names)]
+    return _from_table(path, _from_header_on(rows, names, column), names, column)
 
 
 def _from_dictionary(dictionary: Mapping[Any, Any], place: str) -> Iterator[tuple[str, str]]:
@@ -95,17 +103,38 @@ def _from_dictionary(dictionary: Mapping[Any, Any], place: str) -> Iterator[tupl
             yield gene, name
 
 
-def _from_table(path: Path, rows: list[Row], names: GeneNames, column: str | None) -> _Pairs:
-    """Read a plain list, a column of genes beside one of classes, or a column of genes for each class."""
-    table = [row.cells for row in itertools.dropwhile(lambda row: sum(map(bool, row.cells)) < 2, rows)]  # A title.
-    if len(table) < 2:
-        return _from_list(path)
-    width = max(map(len, table))
-    if width > _MOST_COLUMNS:
+def _is_comment(cells: list[str]) -> bool:
+    is_header = _has_several(cells) and is_gene_heading(cells[0].lstrip("# "))
+    return _COMMENT.match(cells[0]) is not None and not is_header
+
+
+def _has_several(cells: list[str]) -> bool:
+    return sum(map(bool, cells)) > 1
+
+
+def _from_header_on(rows: list[list[str]], names: GeneNames, column: str | None) -> list[list[str]]:
+    """Return a table's rows without the titles above it, and with its headings over their columns."""
+
+    def count_headings(cells: list[str]) -> int:
+        of_classes = sum(cell == column or _CLASS_HEADING.fullmatch(cell) is not None for cell in cells)
+        return of_classes + (_has_several(cells) and any(map(is_gene_heading, cells)))
+
+    above_genes = itertools.takewhile(lambda cells: not any(map(names.knows, cells)), rows[:-1])
+    headers = [cells for cells in above_genes if count_headings(cells)]
+    start = rows.index(max(headers, key=count_headings) if headers else next(filter(_has_several, rows)))
+    first, *body = rows[start:]
+    # R gives its row names no heading. They are numbers, or the genes.
+    is_short = len(body[0]) == len(first) + 1
+    lacks_genes = body[0][-1] and not any(is_gene_heading(cell) or names.knows(cell) for cell in first)
+    if is_short and (body[0][0].isdecimal() or lacks_genes):
+        first = ["", *first]
+    return [first, *(cells for cells in body if cells != rows[start])]  # Joining files repeats their header.
+
+
+def _from_table(path: Path, table: list[list[str]], names: GeneNames, column: str | None) -> _Pairs:
+    """Read a column of genes, with or without one of classes, or a column of genes for each class."""
+    if max(map(len, table)) > _MOST_COLUMNS:
         raise InputError(f"{path}: has over {_MOST_COLUMNS:,} columns. Give {_KIND}, with a row for each gene.")
-    if len(table[0]) == len(table[1]) - 1 and table[1][0].isdecimal():  # R gives its row numbers no heading.
-        table[0] = ["", *table[0]]
-    table = [table[0], *(cells for cells in table[1:] if cells != table[0])]  # Joining files repeats their header.
     columns = [list(cells) for cells in itertools.zip_longest(*table, fillvalue="")]
     columns = [cells for cells in columns if any(cells[1:]) and not _numbers_rows(cells)]
 
@@ -119,19 +148,16 @@ def _from_table(path: Path, rows: list[Row], names: GeneNames, column: str | Non
         _refuse_headings(path)
     if not agree:
         notify_once(f"{path}: has several columns of genes, of which {of_genes[0][0]} is read.")
-    if chosen is None and not any(map(_are_categories, others)):
+    candidates = [cells for cells in others if _are_categories(cells) or _CLASS_HEADING.fullmatch(cells[0])]
+    if chosen is None and not candidates:
         return [(gene, _name_of_file(path)) for gene in _one_column(of_genes if agree else of_genes[:1], names)]
 
-    classes = chosen or _column_of_classes([*filter(_are_categories, others)], path)
+    classes = chosen or _column_of_classes(candidates, path)
     has_header = classes is chosen or (classes[0] not in classes[1:] and not names.find(of_genes[0][0]))
     if has_header and classes is not chosen and not _CLASS_HEADING.fullmatch(classes[0]):
         notify_once(f"{path}: the classes are read from the column {classes[0]}. --label names another.")
     genes = _one_column(of_genes if agree else of_genes[:1], names, has_header)
     return list(zip(genes, classes[has_header:], strict=True))
-
-
-def _from_list(path: Path) -> _Pairs:
-    return [(gene, _name_of_file(path)) for gene in read_gene_list(path)]
 
 
 def _name_of_file(path: Path) -> str:

@@ -9,7 +9,6 @@ from hf_pretrain.data.cells.inputs import open_counts
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary, is_special
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.files.count_options import CountOptions
-from hf_pretrain.files.tables import read_rows
 
 _SYMBOL_HEADING = re.compile(r".*symbols?|(gene|feature)?[ _.]?names?|gene", re.IGNORECASE)
 _GENE_HEADING = re.compile(r"x|((gene|ensembl|hgnc|feature|stable|symbol|name|id)s?[ _.]?)+", re.IGNORECASE)
@@ -96,17 +95,6 @@ class GeneNames:
     def symbol(self, gene: str) -> str:
         """Return a gene's symbol, or "" if none is known. In a vocabulary of symbols it is the gene itself."""
         return self._symbols.get(gene, "" if self._are_ids else gene)
-
-
-def read_gene_list(path: Path) -> list[str]:
-    """Return a text file's genes: one a line, all on one line, or a table's first column after any row numbers."""
-    rows = [row.cells for row in read_rows(path, "a list of genes") if not row.cells[0].startswith("#")]
-    if len(rows) == 1:
-        return [label for cell in rows[0] for label in cell.split()]
-    if len(rows) > 1 and all(len(cells) > 1 and cells[0].isdecimal() for cells in rows[1:]):
-        rows = [cells[len(cells) >= len(rows[-1]) :] for cells in rows]  # R gives its row numbers no heading.
-    labels = [cells[0] for cells in rows if cells[0]]
-    return labels[1:] if labels and is_gene_heading(labels[0]) else labels
 
 
 def is_gene_heading(text: str) -> bool:

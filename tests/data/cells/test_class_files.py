@@ -9,7 +9,7 @@ from transformers import BertConfig
 from hf_pretrain import InputError
 from hf_pretrain.data.cells.class_files import class_names
 from hf_pretrain.data.cells.gene_classes import read_gene_classes
-from hf_pretrain.data.cells.gene_names import GeneNames, read_gene_list
+from hf_pretrain.data.cells.gene_names import GeneNames
 from hf_pretrain.files.count_options import CountOptions
 from hf_pretrain.files.tables import write_csv
 from tests.data.cells.count_files import IDS, NAMES, SYMBOLS, VOCABULARY, h5ad, tenx_h5
@@ -48,13 +48,6 @@ def test_genes_are_found_by_id_or_symbol_from_a_table_or_from_the_counts():
             names.require([label], "--genes")
 
 
-@pytest.mark.parametrize(
-    "text", ["CD3E\r\n\r\nLYZ", "CD3E, LYZ", "Gene symbol;p\nCD3E;0,1\nLYZ;0,2", '"x"\n"1","CD3E"\n"2","LYZ"']
-)
-def test_lists_of_genes(text):
-    assert read_gene_list(Path(saved(text))) == ["CD3E", "LYZ"]
-
-
 FILES = {
     "upstream.pickle": pickle.dumps(CLASSES),
     "by_gene.json": json.dumps({symbol: name for _, symbol, name in PAIRS}),
@@ -63,6 +56,9 @@ FILES = {
     "excel.csv": table("{1} ;{2};0,{n}5", "Table S1;;\n;;\nGene;Kind;pLI\n").replace("\n", "\r\n").encode("utf-16"),
     "pandas.csv": table("{n},{1},{0},{2}", ",symbol,ensembl_id,kind\n"),
     "r.txt": table('"{n}" "{1}" "{2}"', '"gene" "kind"\n'),
+    "r_by_gene.tsv": table("{1}\t{2}\tchr1{2}", "class\tplace\n"),
+    "dated.csv": table("{1},{2}", "Exported,2024-05-01\ngene,kind\n"),
+    "commented.tsv": table("{1}\t{2}\tchr1{2}", "# From the atlas\n# gene\tclass\tplace\n"),
     "more.csv": table("{1},{2},chr1", "gene,class,chromosome\n") + "HLA-A,NA,chr2\nHLA-A,other,chr2\n",
     "wide.csv": pd.DataFrame({name: pd.Series(genes) for name, genes in CLASSES.items()}).to_csv(),
 }
@@ -79,6 +75,14 @@ def test_a_list_is_a_class_and_what_is_left_out_is_counted(caplog):
     assert read_gene_classes(files, GENE_NAMES) == CLASSES
     assert "1 genes are in several classes, and are left out: CD14" in caplog.text
     assert "1 genes are not in the vocabulary, and are left out: 1-Mar. 1-Mar looks like" in caplog.text
+
+
+def test_a_headed_column_names_the_classes_of_several_files_and_a_total_is_no_class(caplog):
+    rows = table("{1},{2}").splitlines(keepends=True)
+    files = [saved("".join(["gene,class\n", *rows[:4]]), "a.csv"), saved("".join([",class\n", *rows[4:], "Total,7"]))]
+    for column in None, "class":
+        assert read_gene_classes(files, GENE_NAMES, column) == CLASSES
+    assert "1 genes are not in the vocabulary, and are left out: Total" in caplog.text
 
 
 def test_one_of_several_columns_must_be_named():
@@ -114,6 +118,10 @@ def test_an_unclear_file_is_refused(name, contents, message):
         ("names.json", '{"dcm": 2, "hcm": 1, "nf, old": 0}'),
         ("names.json", '["nf, old", "hcm", "dcm"]'),
         ("names.csv", 'id,name\n2,dcm\n0,"nf, old"\n1,hcm\n'),
+        ("pandas.csv", pd.Series(["nf, old", "hcm", "dcm"]).to_csv()),
+        ("pandas.csv", pd.DataFrame({"id": [2, 0, 1], "name": ["dcm", "nf, old", "hcm"]}).to_csv()),
+        ("pandas.csv", pd.DataFrame({"name": ["dcm", "nf, old", "hcm"], "id": [2, 0, 1]}).to_csv()),
+        ("names.txt", "1: hcm\n0: nf, old\n2: dcm"),
         ("names.txt", "nf, old\r\nhcm\r\ndcm\r\n\r\n"),
     ],
 )
