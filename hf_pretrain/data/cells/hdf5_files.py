@@ -143,8 +143,8 @@ def _genes_of_probes(table: Any, path: Path) -> dict[str, list[str]]:
     keys = {"id": "gene_id", "name": "gene_name", "feature_type": "feature_type"}
     labels = _labels({name: _Stored(table[key]) for name, key in keys.items() if key in table})
     retired = [gene.startswith("DEPRECATED") for gene in labels["id"]]
-    left_out = f", but for {sum(retired):,} that are deprecated" if any(retired) else ""
-    notify_once(f"{path} has a row for each probe. They are added up by gene{left_out}.")
+    left_out = f" Left out, as their gene id begins with DEPRECATED: {sum(retired):,}." if any(retired) else ""
+    notify_once(f"{path} has a row for each of {len(retired):,} probes. They are added up by gene.{left_out}")
     return {
         name: ["" if is_retired else label for label, is_retired in zip(column, retired, strict=True)]
         for name, column in labels.items()

@@ -4,6 +4,7 @@ Its layout is that of an .h5ad, so the store is given the little of h5py's inter
 """
 
 import contextlib
+import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -80,5 +81,7 @@ class _Array:
 
 def _require_every_chunk(array: Any) -> None:
     """Refuse an array of a sparse matrix that was copied in part. Zarr reads a missing chunk as zeros."""
-    if array.nchunks_initialized * array.chunks[0] < array.size:
+    # `nchunks_initialized` counts shards in some versions of zarr, and the chunks inside them in others.
+    folder, count = Path(array.store.root, array.path), math.ceil(array.size / (array.shards or array.chunks)[0])
+    if not all((folder / array.metadata.encode_chunk_key((number,))).is_file() for number in range(count)):
         raise ValueError(f"{array.path} lacks some of its chunks")

@@ -7,6 +7,7 @@ import anndata
 import h5py
 import numpy as np
 import pytest
+import zarr
 from scipy import sparse
 
 from hf_pretrain import InputError
@@ -78,6 +79,16 @@ def test_a_damaged_store_is_refused(file, change, message):
         tokenize("cells.zarr")
 
 
+def test_a_store_in_shards_needs_each_of_them():
+    path = store(sparse.csr_matrix(COUNTS))
+    counts = zarr.open_array(path / "X/data")[:]
+    zarr.create_array(path / "X/data", data=counts, chunks=(4,), shards=(32,), overwrite=True)
+    assert tokenize(path)[0]["input_ids"] == EXPECTED
+    (path / f"X/data/c/{(len(counts) - 1) // 32}").unlink()
+    with pytest.raises(InputError, match="X/data lacks some of its chunks"), open_counts(path, None, False):
+        pass
+
+
 def probe_matrix(path):
     """Each gene's counts are spread over two probes, and the first gene has a deprecated one too."""
     counts = np.column_stack([COUNTS // 2, COUNTS - COUNTS // 2, np.full(23, 900)])
@@ -95,6 +106,7 @@ def probe_matrix(path):
 def test_probes_are_added_up_by_gene_and_skipped_beside_cell_rangers_own_sums(caplog):
     Path("outs").mkdir()
     probe_matrix("outs/raw_probe_bc_matrix.h5")
-    assert tokenize("outs")[0]["input_ids"] == EXPECTED
-    assert "added up by gene, but for 1 that" in caplog.text and "empty droplets" in caplog.text
+    cells, report = tokenize("outs")
+    assert cells["input_ids"] == EXPECTED and (report.other_features, report.repeated_columns) == (1, 12)
+    assert "begins with DEPRECATED: 1." in caplog.text and "empty droplets" in caplog.text
     assert find_count_files(["outs", path := tenx_h5("outs/filtered_feature_bc_matrix.h5")]) == [Path(path)]
