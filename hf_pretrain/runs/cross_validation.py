@@ -1,7 +1,7 @@
 """Trains a classifier and scores it: on one held-out part, or by cross-validation.
 
 Cross-validation first trains on everything, as the output folder's own run, so the folder is resumed, refused, replaced
-and pushed like any other. Each fold is then a run in a folder inside it.
+and pushed like any other. Each fold is then a run in a folder inside it, and their scores are added to its card.
 """
 
 import dataclasses
@@ -16,17 +16,21 @@ from transformers import EvalPrediction, TrainerCallback, TrainingArguments, set
 from hf_pretrain.cells.class_reports import PREDICTIONS_NAME, scores_of, summary_of, write_all_genes, write_report
 from hf_pretrain.cells.class_scores import Predictions
 from hf_pretrain.data.cells.tasks import Split, Task
+from hf_pretrain.errors import reporting
 from hf_pretrain.fastpaths.patching import swapped
 from hf_pretrain.files.checkpoints import explaining_a_failed_write
 from hf_pretrain.files.checksums import from_each_process
 from hf_pretrain.files.locking import locked
 from hf_pretrain.files.writing import write_json
+from hf_pretrain.hub.card import Card, tables
 from hf_pretrain.runs.arguments import RecipeOptions
 from hf_pretrain.runs.run import Run
 from hf_pretrain.trainers.base import BaseTrainer
+from hf_pretrain.trainers.base.publisher import push_finished_run
 
 _FOLDS_FOLDER = "held_out_folds"
 _STORED_NAME = "held_out_probabilities.arrow"
+_CARD_HEADING = "Cross-validation"
 
 BuildTrainer = Callable[[TrainingArguments, Split], BaseTrainer]
 
@@ -72,6 +76,7 @@ def train_and_score(task: Task, options: RecipeOptions, args: TrainingArguments,
             set_seed(args.seed)  # A fold starts from the same weights, whether or not this process trained the others.
             train(dataclasses.replace(args, output_dir=str(inside), push_to_hub=False), split, number)
         from_each_process(lambda: _pool(folder, folders, task) if args.should_save else None, dist.group.WORLD)
+    push_finished_run(args)  # Again, now with the scores.
 
 
 class _Report(TrainerCallback):
@@ -115,5 +120,15 @@ def _pool(folder: Path, fold_folders: list[Path], task: Task) -> None:
     with explaining_a_failed_write(folder, lambda: None):
         write_report(folder, task, pooled)
         write_json(folder / "eval_results.json", results)
+    _add_to_card(folder, {"Folds": len(parts)} | results)
     accuracies = ", ".join(f"{part.by_item().scores()['accuracy']:.1%}" for part in parts)
     print(f"{summary_of(task, pooled)}\nAccuracy by fold: {accuracies}\nPredictions: {folder / PREDICTIONS_NAME}")
+
+
+@reporting("The model card")
+def _add_to_card(folder: Path, results: dict[str, Any]) -> None:
+    """End the folder's card with the scores of the folds, unless a person has edited it."""
+    if card := Card.read(folder):
+        of_training = card.report.partition(f"\n\n## {_CARD_HEADING}\n")[0]
+        card.report = f"{of_training}\n\n{tables({_CARD_HEADING: results})}"
+        card.write(folder)

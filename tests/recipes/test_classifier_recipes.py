@@ -77,7 +77,8 @@ def test_cells_of_samples_that_share_barcodes_are_named_with_their_file():
 
 def test_held_out_genes_are_scored_by_occurrence_and_by_their_mean():
     study()
-    on_genes("--held_out 0.5")
+    for _ in range(2):  # The second finds it finished.
+        on_genes("--held_out 0.5 --eval_do_concat_batches false")
     (table, scores), every = report(), pd.read_csv("run/all_genes_predictions.csv", index_col="gene")
     model, loading = AutoModelForTokenClassification.from_pretrained("run", output_loading_info=True)
     assert model.config.id2label == {0: "a", 1: "b"} and not any(loading.values())
@@ -117,6 +118,8 @@ def test_cross_validation_goes_on_after_a_kill_and_is_replaced_whole(monkeypatch
     shutil.rmtree("run/held_out_folds/fold-1")  # This one then starts in a process that has trained nothing.
     on_genes(flags)
     assert report()[0].equals(report("whole")[0]) and sorted(report()[0]["gene"]) == sorted(IDS[:8])
+    card, accuracy = Path("run/README.md").read_text(), report()[1]["eval_gene_accuracy"]
+    assert card.count("## Cross-validation") == 1 and f"| eval_gene_accuracy | {accuracy:.5g} |" in card
     assert "folds was 2, now 3" in refusal(on_genes, f"{flags} --folds 3")
     on_genes("--overwrite_output_dir")
     assert not Path("run/held_out_folds").exists() and "fold" not in report()[0]

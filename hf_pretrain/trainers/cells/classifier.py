@@ -36,6 +36,9 @@ class ClassifierTrainer(CellTrainer):
         if self.compute_metrics is None:
             if self.args.batch_eval_metrics:
                 raise InputError("Macro F1 needs all predictions at once. Turn batch_eval_metrics off.")
+            if not self.args.eval_do_concat_batches:
+                notify_once("eval_do_concat_batches is turned on, because macro F1 needs all predictions at once.")
+                self.args.eval_do_concat_batches = True
             self.compute_metrics: Any = accuracy_and_macro_f1
 
     def card_data(self) -> dict[str, Any]:
