@@ -250,6 +250,9 @@ def _run_model(folder: Path, pipeline: str, has_tokenizer: bool) -> list[str]:
         return [generate, "print(tokenizer.decode(output[0]))" if has_tokenizer else "print(output[0])"]
     if pipeline == "text-classification":
         return ["output = model(input_ids=input_ids)", "print(model.config.id2label[output.logits.argmax().item()])"]
+    if pipeline == "token-classification":
+        classes = "print([model.config.id2label[number] for number in output.logits[0].argmax(-1).tolist()])"
+        return ["output = model(input_ids=input_ids)", f"{classes}  # One for each token."]
     embed = "print(output.hidden_states[-1].mean(dim=1))  # One embedding for each input."
     return ["output = model(input_ids=input_ids, output_hidden_states=True)", embed]
 

@@ -1,16 +1,6 @@
-import gc
-
 import pytest
 
 from tests.mock_hub import TOKEN
-
-
-@pytest.fixture(autouse=True)
-def quick_collections():
-    """Every `train()` collects garbage, which with all the libraries' objects takes longer than these runs."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)
