@@ -13,9 +13,11 @@ from hf_pretrain.data.cells.checks import table_rows
 from hf_pretrain.data.cells.corpus import CellAttributes, CellCorpus
 from hf_pretrain.data.cells.inputs import find_count_files
 from hf_pretrain.data.cells.tokenized import TokenizedCells, is_tokenized
-from hf_pretrain.errors import notify_once
+from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.files.checkpoints import Manifest
 from hf_pretrain.runs.cells import CellOptions
 from hf_pretrain.runs.folder import has_saved_results
+from hf_pretrain.runs.presets import lineage, presets
 from hf_pretrain.runs.record import RunRecord, earlier_record
 from hf_pretrain.trainers.cells.label_evaluation import LogCounts
 
@@ -28,18 +30,42 @@ def settle_start_and_loss(options: Any, args: TrainingArguments) -> dict[str, An
     """Turn off the preset's `svd_start` and `contrastive_weight` where they do not apply, and return a fingerprint.
 
     A saved model has its own start. A run of release 0.1.0 had neither, and its record does not name them, so the
-    fingerprint marks that run from then on. Give it to `Run`. Flags are left as they are.
+    fingerprint marks that run from then on. Give it to `Run`. Only a flag gives such a run the contrastive loss.
     """
-    record, named = earlier_record(options, args), args.resume_from_checkpoint
-    if not (record and (options.cooldown_from or has_saved_results(Path(args.output_dir)))):
-        record = RunRecord.read(Path(named).parent) if named else None
-    is_released = record is not None and record.settings.get(_MARK, "svd_start" not in record.settings)
-    if (is_released or options.model_name_or_path) and "svd_start" not in options.flags:
+    _require_model_to_continue(options)
+    if options.model_name_or_path and "svd_start" not in options.chosen:
         options.svd_start = False
-    if is_released and options.contrastive_weight and "contrastive_weight" not in options.flags:
+    if not _began_with_masked_loss_alone(options, args):
+        return {}
+    if options.svd_start and "svd_start" in options.flags:
+        notify_once("svd_start is ignored: it is for a new model, and this run has begun.")
+    options.svd_start = False
+    if options.contrastive_weight and "contrastive_weight" in options.flags:
+        notify_once("The run began without the contrastive loss, and goes on with it.")
+    elif options.contrastive_weight:
         options.contrastive_weight = 0.0
         notify_once("The run goes on without the contrastive loss, as it began.")
-    return {_MARK: True} if is_released else {}
+    return {_MARK: True}
+
+
+def _require_model_to_continue(options: CellOptions) -> None:
+    """Refuse `geneformer-continue` without a model, which would train a tiny new one."""
+    files = lineage(options.config) if options.config and not options.model_name_or_path else ()
+    if any(file.path == presets()["geneformer-continue"] for file in files):
+        raise InputError(f"--config {options.config} continues a saved model. Name it in --model_name_or_path.")
+
+
+def _began_with_masked_loss_alone(options: CellOptions, args: TrainingArguments) -> bool:
+    """Whether the command goes on with a run of release 0.1.0, or from a lone checkpoint without a contrastive loss."""
+    record = earlier_record(options, args)
+    if not (record and (options.cooldown_from or has_saved_results(Path(args.output_dir)))):
+        if not (named := options.cooldown_from or args.resume_from_checkpoint):
+            return False
+        checkpoint = Path(named).expanduser()
+        if not (record := RunRecord.read(checkpoint.parent)):  # It was copied without its run's record.
+            settings = Manifest.read(checkpoint).settings
+            return bool(settings) and not settings.get("contrastive_weight")
+    return record.settings.get(_MARK, "svd_start" not in record.settings)
 
 
 def log_counts_reader(options: CellOptions, cells: TokenizedCells, others: TokenizedCells | None) -> LogCounts | None:

@@ -1,6 +1,7 @@
 """What the Geneformer recipe does for one dataset: its start, its losses and its scores."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,7 @@ def test_only_the_default_preset_departs_from_the_published_method(preset):
     assert options.svd_start == bool(options.contrastive_weight) == (preset == "geneformer-tiny")
 
 
-def test_a_model_is_scored_beside_pca_of_the_counts_and_continued_without_a_new_start(caplog):
+def test_a_model_is_scored_beside_pca_of_the_counts_and_continued_without_a_new_start(caplog, capsys):
     pretrain(f"--data {typed_counts()} --label type --max_length 4", "new")
     assert "start from an SVD of 41 cells" in caplog.text and "contrastive_loss" in logs("new")
     assert logs("new")["eval_pca_neighbour_accuracy"] == logs("new")["eval_pca_probe_accuracy"] == 1
@@ -34,6 +35,9 @@ def test_a_model_is_scored_beside_pca_of_the_counts_and_continued_without_a_new_
     pretrain("--config geneformer-continue --model_name_or_path new --data typed.h5ad --max_steps 1", "continued")
     assert "SVD" not in caplog.text and "svd_start" not in caplog.text and "contrastive_loss" not in logs("continued")
     assert "chosen for continuing a saved model" in caplog.text
+    with pytest.raises(SystemExit):
+        pretrain("--config geneformer-continue --data typed.h5ad", "forgotten")
+    assert "Name it in --model_name_or_path" in capsys.readouterr().err
 
 
 def test_a_run_whose_record_predates_the_contrastive_loss_never_gets_it():
@@ -45,3 +49,14 @@ def test_a_run_whose_record_predates_the_contrastive_loss_never_gets_it():
     for steps in 4, 6:  # The second time, the record is a new one.
         pretrain(f"{flags} --max_steps {steps}")
         assert logs("run")["step"] == steps and "contrastive_loss" not in logs("run")
+
+
+@pytest.mark.parametrize("weight", [0, 1])
+def test_a_checkpoint_without_its_record_gets_the_contrastive_loss_only_if_it_had_it(weight):
+    flags = f"--data {typed_counts()} --logging_steps 1 --eval_strategy no"
+    pretrain(f"{flags} --contrastive_weight {weight}")
+    shutil.copytree("run/checkpoint-2", "copies/checkpoint-2")
+    for flag in "resume_from_checkpoint", "cooldown_from":
+        pretrain(f"{flags} --{flag} copies/checkpoint-2", flag)
+        last = json.loads(Path(flag, "trainer_state.json").read_text())["log_history"][-2]
+        assert "loss" in last and ("contrastive_loss" in last) == weight

@@ -89,6 +89,9 @@ class GeneformerTrainer(CellTrainer):
             name: value for name in ("svd_start", "contrastive_weight") if (value := getattr(self, name))
         }
 
+    def _settings_to_record(self) -> dict[str, Any]:
+        return super()._settings_to_record() | {"contrastive_weight": self.contrastive_weight}
+
     # Data
 
     def _build_collator(self, given: Any) -> Any:
