@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 import sys
 from importlib.machinery import ModuleSpec
@@ -149,6 +150,24 @@ def test_a_classifier_also_names_each_cells_class(drawn):
     assert_close(result.X[1:], one_by_one(model, EXPECTED[1:]))
     assert result.obs["predicted_label"].astype(str).tolist() == ["nan", *(classes[at] for at in expected.argmax(1))]
     assert drawn[0].name == "predicted_label" and list(result.uns["embedding"]["classes"]) == classes
+
+
+def test_a_file_names_the_classes_of_a_published_classifier(capsys):
+    model = saved_bert("model", BertForSequenceClassification, num_labels=3)
+    classes = ["T", "B", "NK"]
+    Path("classes.pkl").write_bytes(pickle.dumps({2: "NK", 0: "T", 1: "B"}))
+    result = embed(h5ad(), "--class_names", "classes.pkl")
+    expected = [classes[model(torch.tensor([cell])).logits.argmax()] for cell in EXPECTED]
+    assert result.obs["predicted_label"].tolist() == expected and list(result.uns["embedding"]["classes"]) == classes
+
+    Path("two.txt").write_text("T\nB\n")
+    with pytest.raises(SystemExit):
+        embed("cells.h5ad", "--class_names", "two.txt")
+    assert "names 2 classes, but the model has 3" in capsys.readouterr().err
+    saved_bert()
+    with pytest.raises(SystemExit):
+        embed("cells.h5ad", "--class_names", "classes.pkl")
+    assert "is not a classifier of cells" in capsys.readouterr().err
 
 
 def test_from_python_a_shuffled_dataset_keeps_its_order_and_dropout_is_off():

@@ -1,5 +1,9 @@
 """The contrastive loss: its value, and the trainer's promises with it and the SVD start."""
 
+import os
+from importlib.util import find_spec
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -142,15 +146,24 @@ def run(folder, settings):
         trainer = train(model, args, svd_start=True, contrastive_weight=WEIGHT, label="type")
     metrics = trainer.evaluate(labelled)
     trainer.save_model()
-    return [*logged(trainer, "contrastive_loss"), metrics["eval_neighbour_accuracy"], metrics["eval_probe_accuracy"]]
+    scores = [metrics["eval_neighbour_accuracy"], metrics["eval_probe_accuracy"]]
+    return trainer._engine.name, [*logged(trainer, "contrastive_loss"), *scores]
 
 
-@pytest.mark.parametrize("engine", [{}, {"deepspeed": "zero3"}, {"fsdp": True}], ids=["ddp", "zero3", "fsdp"])
-def test_two_processes_equal_one(engine, tmp_path):
-    if "deepspeed" in engine:
-        pytest.importorskip("deepspeed")
-    alone = run(tmp_path / "one", {"per_device_train_batch_size": 8})
-    split = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
-    for result in launch(run, tmp_path / "two", split | engine):
-        assert result == pytest.approx(alone, rel=1e-4)
-    assert_same_weights(*(BertForMaskedLM.from_pretrained(tmp_path / name) for name in ("two", "one")), atol=5e-6)
+def run_under_each(folder, engines):
+    results, split = {}, {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+    for name, engine in engines.items():
+        with mock.patch.dict(os.environ):  # The arguments leave their engine there.
+            results[name] = run(folder / name, split | engine)
+    return results
+
+
+def test_two_processes_equal_one_under_each_engine(tmp_path):
+    engines = {"plain": {}, "FSDP": {"fsdp": True}}
+    if find_spec("deepspeed"):
+        engines["ZeRO-3"] = {"deepspeed": "zero3"}  # Last, because it shards every model that is built after it.
+    _, alone = run(tmp_path / "one", {"per_device_train_batch_size": 8})
+    for results in launch(run_under_each, tmp_path, engines):
+        assert results == {name: (name, pytest.approx(alone, rel=1e-4)) for name in engines}
+    for name in engines:
+        assert_same_weights(*(BertForMaskedLM.from_pretrained(tmp_path / each) for each in (name, "one")), atol=5e-6)
