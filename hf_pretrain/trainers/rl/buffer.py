@@ -178,6 +178,9 @@ class RolloutBuffer(RowStream):
         if "stripped" in metadata:
             notify_once(f"{checkpoint} was pushed without its rollouts, so a new round starts.")
         self.progress = self._make_progress(state["progress"])
+        if not self._experience.policy.has_reference:  # Or every log would repeat the last KL that was measured.
+            for figures in state["figures"].values():
+                figures.pop("kl", None)
         self._meters.restore(state["figures"])
         names = [each.name for each in dataclasses.fields(Rollout)]
         saved: list[Any] = [{name: tensors.get(f"{i}.{name}") for name in names} for i in range(state["rollouts"])]

@@ -84,6 +84,8 @@ def check_trainer(trainer: Trainer, engine: Engine, config: RLConfig, method: st
     args = trainer.args
     if config.stop_sequences and not isinstance(trainer.processing_class, PreTrainedTokenizerBase):
         raise InputError("stop_sequences needs a tokenizer. Pass one as processing_class.")
+    if args.metric_for_best_model in ("kl", "eval_kl") and not config.needs_reference:
+        raise InputError("metric_for_best_model is the KL, which is not measured while its weight is 0. Choose reward.")
 
     ignored = {
         "data_collator": has_collator,

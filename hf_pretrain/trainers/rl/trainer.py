@@ -185,12 +185,17 @@ class RLTrainer(BaseTrainer):
     def _side_name(self, role: str) -> str:
         return f"{self._method.lower()}_{role}"
 
+    @property
+    def _reference_was_saved(self) -> bool:
+        """Whether the run being resumed had a reference. In release 0.1.0, which did not record this, all had one."""
+        return self._resumption.earlier.get("has_reference", True)
+
     def _prepare_to_resume(self) -> None:
         """Allow for a KL term that has been turned on or off since the checkpoint."""
         checkpoint, policy = self._resumption.checkpoint, self._policy
         if checkpoint is None:
             return
-        was_saved = self._resumption.earlier.get("has_reference", True)
+        was_saved = self._reference_was_saved
         if policy.has_reference and not was_saved and self._peft_config is None:  # A new adapter needs no copy.
             raise InputError(
                 f"{checkpoint}: was trained without a KL term, so it holds no reference. Set the KL's weight back to "
@@ -284,7 +289,7 @@ class RLTrainer(BaseTrainer):
         self._buffer: Any = self._buffer_class(prompts, experience, self._config, self._meters, self._log_samples)
         self._loaders.start_stream(self._buffer, self._train_batch_size)
         if checkpoint := self._resumption.checkpoint:
-            if self._policy.adapter_reference is not None:
+            if self._policy.adapter_reference is not None and self._reference_was_saved:
                 self._policy.adapter_reference.load(self._reference_file(checkpoint))
             if self.args.ignore_data_skip:
                 self._buffer.load(checkpoint, restart_prompts=True)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, TrainingArguments
 
 from hf_pretrain import GRPOConfig, InputError
 from hf_pretrain.trainers.rl.grpo import algorithm
@@ -142,6 +142,9 @@ def test_no_reference_is_built_or_run_without_a_kl_term(make, arguments, monkeyp
     assert not list(tmp_path.glob("run/checkpoint-1/*reference*"))
     assert not logged(trainer, "kl") and logged(trainer, "samples_per_second")
     assert {"eval_reward", "eval_kl"} & trainer.evaluate().keys() == {"eval_reward"}
+    assert "kl" not in trainer.figures.large_plots
+    with pytest.raises(InputError, match="not measured while its weight is 0"):
+        make(policy(), arguments(metric_for_best_model="kl"))
 
 
 def test_an_epoch_gives_each_prompt_one_group_and_the_logs_describe_it(arguments, tmp_path):
@@ -217,10 +220,20 @@ def test_changed_settings_apply_but_a_reference_that_was_never_saved_is_refused(
     resumed.train(True)
     assert "num_generations was 4, now 2; beta was 0.1, now 0.0" in caplog.text
     assert resumed._buffer.progress.prompts_used == 2 * (2 + 4)
+    assert (len(logged(resumed, "reward")), len(logged(resumed, "kl"))) == (2, 1)
     with pytest.raises(InputError, match="holds no reference"):
         make({"beta": 0.1}).train(True)
     make({"num_generations": 2}, max_steps=3, **batches_of(4)).train(True)  # The same step, in a larger round.
     assert "sampled batch was 8, now 16" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:PiSSA changes the base weights")
+def test_a_kl_term_taken_up_on_resuming_is_from_the_model_that_the_adapter_began_with(make):
+    adapter = {"peft_type": "LORA", "r": 2, "init_lora_weights": "pissa"}  # Switched off, it leaves another model.
+    make({}, adapter=adapter, max_steps=1, learning_rate=0).train()
+    resumed = make({"beta": 0.1}, adapter=adapter, max_steps=2, learning_rate=0, save_strategy="no")
+    resumed.train(True)
+    assert logged(resumed, "kl") == pytest.approx([0], abs=1e-9)
 
 
 def test_in_ppo_an_unscored_response_has_no_advantage(arguments):
@@ -254,6 +267,15 @@ def test_a_sampler_is_chosen_in_one_way(sampler, settings, message, arguments):
         grpo_trainer(policy(), arguments(), trainer={"sampler": sampler}, **settings)
 
 
+def test_trls_way_of_passing_settings_is_refused(tmp_path):
+    trls = type("RLOOConfig", (TrainingArguments,), {"__module__": "trl.trainer.rloo_config"})
+    for args, name in (trls(str(tmp_path)), "TRL's RLOOConfig"), (GRPOConfig(), "a GRPOConfig"):
+        with pytest.raises(InputError, match=f"not {name}. The method's settings go in grpo_config"):
+            grpo_trainer(policy(), args)
+    with pytest.raises(InputError, match="output folder to TrainingArguments"):
+        GRPOConfig("run")
+
+
 def test_defaults_follow_the_method_and_a_batch_is_raised_to_whole_groups(caplog):
     grpo, rloo = GRPOConfig(), GRPOConfig(method="rloo", loss_type="grpo")
     assert (grpo.num_generations, grpo.beta, rloo.num_generations, rloo.beta) == (8, 0, 2, 0.05)
@@ -268,7 +290,7 @@ def test_defaults_follow_the_method_and_a_batch_is_raised_to_whole_groups(caplog
     ("settings", "message"),
     [
         ({"num_generation": 4}, "Did you mean num_generations"),
-        ({"learning_rate": 1e-6}, "belongs in TrainingArguments"),
+        ({"seed": 1, "use_vllm": True, "bf16": True}, "Move seed, bf16 from .* to TrainingArguments.* pass a sampler"),
         ({"loss_type": "drgrpo"}, "Did you mean dr_grpo"),
         ({"num_generations": 1}, "at least 2"),
         ({"temperature": 0}, "above 0"),

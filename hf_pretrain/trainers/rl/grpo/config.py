@@ -22,7 +22,10 @@ _ELSEWHERE = {
     "max_prompt_length": "Set seq_length, which covers the prompt and the completion.",
     "shuffle_dataset": "Set train_sampling_strategy in TrainingArguments.",
     "disable_dropout": "Dropout is always off.",
-    "use_vllm": "Pass a sampler to GRPOTrainer.",
+    "use_vllm": "For another engine, pass a sampler to GRPOTrainer.",
+    "model_init_kwargs": "Give them to from_pretrained.",
+    "generation_kwargs": "Sampling takes temperature, top_p, top_k and stop_sequences.",
+    "num_completions_to_print": "log_completions writes them all to a file.",
 }
 
 
@@ -82,16 +85,20 @@ class GRPOConfig(RLConfig):
     use_bias_correction_kl: bool = setting(True, "Weight each token's KL by its probability ratio.")
     mask_truncated_completions: bool = setting(False, "Leave completions that never ended out of the loss.")
 
-    def __new__(cls, **settings: Any) -> Self:
-        """Refuse an unknown keyword with its cure. TRL's class of this name also takes all of `TrainingArguments`'."""
+    def __new__(cls, *positional: Any, **settings: Any) -> Self:
+        """Refuse unknown keywords with their cures. TRL's class of this name also takes all of `TrainingArguments`'."""
         known = [each.name for each in fields(cls)]
-        for name in settings:
-            if name not in known:
-                is_argument = name in TrainingArguments.__dataclass_fields__
-                cure = "It belongs in TrainingArguments." if is_argument else _ELSEWHERE.get(name)
-                raise InputError(
-                    f"GRPOConfig has no setting {name}.{f' {cure}' if cure else did_you_mean(name, known)}"
-                )
+        unknown = [name for name in settings if name not in known]
+        arguments = [name for name in unknown if name in TrainingArguments.__dataclass_fields__]
+        faults = ["GRPOConfig takes only keywords. Give the output folder to TrainingArguments."] if positional else []
+        if arguments:
+            faults.append(f"Move {', '.join(arguments)} from GRPOConfig to TrainingArguments.")
+        for name in unknown:
+            if name not in arguments:
+                cure = f" {_ELSEWHERE[name]}" if name in _ELSEWHERE else did_you_mean(name, known)
+                faults.append(f"GRPOConfig has no setting {name}.{cure}")
+        if faults:
+            raise InputError(" ".join(faults))
         return super().__new__(cls)
 
     def __post_init__(self) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
 
 from hf_pretrain.data.rows import Batch
+from hf_pretrain.errors import InputError
 from hf_pretrain.trainers.base import BaseTrainer
 from hf_pretrain.trainers.base.checks import check_keywords
 from hf_pretrain.trainers.callbacks.figures import Figures
@@ -75,6 +76,7 @@ class GRPOTrainer(RLTrainer):
         **trainer_kwargs: Any,
     ) -> None:
         check_keywords(trainer_kwargs, Trainer, BaseTrainer, GRPOTrainer)
+        _check_arguments(args)
         self.grpo_config = checked_config(grpo_config, GRPOConfig, "grpo_config")
         super().__init__(
             model,
@@ -152,3 +154,14 @@ class GRPOTrainer(RLTrainer):
     def _training_figures(self) -> dict[str, float]:
         figures = super()._training_figures()
         return figures | {"clip_ratio/low_min": abs(figures.get("clip_ratio/low_min", 0.0))}
+
+
+def _check_arguments(args: Any) -> None:
+    """Refuse a method's config as `args`. TRL's are `TrainingArguments`, and their own settings would go unread."""
+    is_trls = any(kind.__module__.startswith("trl.") for kind in type(args).__mro__)
+    if is_trls or not isinstance(args, TrainingArguments | None):
+        given = "TRL's" if is_trls else "a"
+        raise InputError(
+            f"args must be TrainingArguments, not {given} {type(args).__name__}. The method's settings go in "
+            "grpo_config=hf_pretrain.GRPOConfig(...)."
+        )

@@ -5,6 +5,7 @@
 3. `compute_loss` runs the policy (../policy.py) and applies the clipped losses (algorithm.py).
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -86,6 +87,9 @@ class PPOTrainer(RLTrainer):
         self.ppo_config = checked_config(ppo_config, PPOConfig, "ppo_config")
         if self.ppo_config.target and not self.ppo_config.init_kl_coef:
             notify_once("target has no effect: the KL coefficient adapts by factors, and init_kl_coef is 0.")
+        if not self.ppo_config.needs_reference:
+            plots = {name: title for name, title in self.figures.large_plots.items() if name != "kl"}
+            self.figures = dataclasses.replace(self.figures, large_plots=plots)
         super().__init__(
             model,
             args,
