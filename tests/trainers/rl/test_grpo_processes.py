@@ -20,7 +20,8 @@ from tests.trainers.rl.plain_grpo import VARIANTS, PlainGRPO, Rounds, batches_of
 pytest.importorskip("deepspeed")
 
 SGD = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
-ENGINES = {"ddp": {}, "fsdp": {"fsdp": True}, "zero2": {"deepspeed": "zero2"}, "zero3": {"deepspeed": "zero3"}}
+ENGINES = {"ddp": {}, "fsdp": {"fsdp": True}}
+ENGINES |= {name: {"deepspeed": name} for name in ("zero1", "zero2", "zero3", "tensor_parallel")}
 # The groups of "cc" have equal rewards. So in the first round, one process has nothing to train on.
 PROMPTS = ["cc", "cc", "a", "abc dea", "e d b", "cc", "bd", "d"]
 # (variant, policy, groups in a round). Two processes must split one of three groups.
@@ -30,6 +31,8 @@ CASES = {
         [*((each, "rwkv7", 4) for each in VARIANTS), ("gspo", "lora", 4)],
     ),
     "fsdp": ([("dapo", "lora", 4)], [("grpo", "llama", 4), ("rloo", "rwkv7", 4), ("dapo", "rwkv", 4)]),
+    "tensor_parallel": ([], [("grpo", "llama", 4), ("rloo", "qwen2", 3), ("dapo", "llama", 4)]),
+    "zero1": ([], [("grpo", "llama", 4), ("dapo", "lora", 4)]),
     "zero2": ([("grpo", "llama", 4)], [("dapo", "rwkv", 4)]),
     "zero3": (
         [("dapo", "llama", 4)],
@@ -41,7 +44,7 @@ FIGURES = ("loss", "grad_norm", "reward", "frac_reward_zero_std", "kl", "clip_ra
 
 def new_trainer(folder, run, engine, case, rounds, **changes):
     variant, name, groups = case
-    replicas = 1 if engine is None else 2
+    replicas = 1 if engine in (None, "tensor_parallel") else 2
     settings = {"max_steps": 3, "save_steps": 1, "logging_steps": 1, "train_sampling_strategy": "sequential"}
     settings |= SGD | batches_of(2, 2 * groups // replicas) | ENGINES.get(engine, {})
     args = launched_arguments(
@@ -81,10 +84,14 @@ def train_and_resume(folder, engine, cases):
     return results
 
 
-@pytest.mark.parametrize("engine", CASES)
-def test_equals_one_process_and_resumes_inside_a_sampled_batch(engine, tmp_path):
+def cases_of(engine):
     usual, further = CASES[engine]
-    cases = usual + further if os.environ.get("ALL_CASES") else usual
+    return usual + further if os.environ.get("ALL_CASES") else usual
+
+
+@pytest.mark.parametrize("engine", list(filter(cases_of, CASES)))
+def test_equals_one_process_and_resumes_inside_a_sampled_batch(engine, tmp_path):
+    cases = cases_of(engine)
     for _, name, _ in cases:
         policy("llama" if name == "lora" else name).save_pretrained(tmp_path / name)
     first, second = launch(train_and_resume, tmp_path, engine, cases)
@@ -94,7 +101,8 @@ def test_equals_one_process_and_resumes_inside_a_sampled_batch(engine, tmp_path)
 
         rounds = Rounds()
         expected = finish(new_trainer(tmp_path, f"one-{index}", None, case, rounds))
-        assert seen[0] + seen_by_second[0] == rounds.seen[0]  # The same completions, in two halves.
+        # The same completions, in two halves. Of two tensor-parallel processes, only the first scores.
+        assert seen[0] + ([] if engine == "tensor_parallel" else seen_by_second[0]) == rounds.seen[0]
         torch.testing.assert_close(
             figures, expected, atol=1e-5, rtol=1e-4, msg=lambda text, case=case: f"{case}: {text}"
         )

@@ -1,4 +1,4 @@
-"""PPO under DDP and real DeepSpeed on CPU processes, against one plain process."""
+"""PPO under DDP, FSDP and real DeepSpeed on CPU processes, against one plain process."""
 
 import os
 import random
@@ -34,7 +34,8 @@ FIGURES = ("loss", "grad_norm", "reward", "kl", "kl_coef", "reward_scale", "valu
 def new_trainer(folder, run, engine, kind="whole", reward=count_a, prompts=PROMPTS, sampling=None, **changes):
     """Each step takes a whole round of eight rollouts, however many processes share them."""
     replicas = int(os.environ.get("WORLD_SIZE", 1)) // (2 if engine == "tensor_parallel" else 1)
-    settings = SETTINGS | {"per_device_train_batch_size": 4 // replicas, "deepspeed": engine} | changes
+    sharding = {"fsdp": True} if engine == "fsdp" else {"deepspeed": engine}
+    settings = SETTINGS | {"per_device_train_batch_size": 4 // replicas} | sharding | changes
     args = launched_arguments(folder / run, **settings)
     adapter = LoraConfig(r=2, target_modules=["q_proj", "v_proj"]) if kind == "lora" else None
     trainer = ppo_trainer(
@@ -85,6 +86,7 @@ def train_and_resume(folder, run, engine, kind, changes):
         ("zero3", "gpt2", "whole", {}),
         ("zero3", "rwkv", "top", {"activation_checkpointing": True}),
         ("zero3", "llama", "lora", {}),
+        ("fsdp", "llama", "top", {}),
         ("tensor_parallel", "qwen2", "top", {}),
         ("tensor_parallel", "baichuan2-7b", "whole", {}),
     ],

@@ -154,17 +154,16 @@ def test_token_ids_need_no_tokenizer(args):
 def test_an_eos_that_is_also_the_padding_is_read_and_trained(args):
     tokenizer = copy.deepcopy(TOKENIZER)
     tokenizer.pad_token = tokenizer.eos_token
-    model, masks = favouring(EOS, 5, pad_token_id=EOS), []
-    model.model.register_forward_pre_hook(
-        lambda _, __, inputs: masks.append(inputs["attention_mask"]), with_kwargs=True
-    )
-    rows = [{"input_ids": [1, EOS, 2]}, {"input_ids": [3, EOS, 4]}]
+    model, ids = favouring(EOS, 5, pad_token_id=EOS), torch.tensor([[1, EOS, 2], [3, EOS, 4]])
+    unmasked = model(ids, attention_mask=torch.ones_like(ids)).logits[:, -1].log_softmax(1)[:, EOS]
+    rows = [{"input_ids": each} for each in ids.tolist()]
     reward, before = Recorded(lambda outputs: [1.0, 0.0]), model.lm_head.bias[EOS].item()
     settings = args(max_steps=1, per_device_train_batch_size=2)
     ppo = ppo_trainer(model, settings, reward, rows, {"processing_class": tokenizer}, num_rollouts=2)
     ppo.train()
     assert [response for _, response, _ in reward.calls[0]] == [[EOS], [EOS]]
-    assert all(mask.all() for mask in masks if mask.shape == (2, 3))
+    assert logged(ppo, "entropy") == pytest.approx([-unmasked.mean().item()], abs=1e-6)
+    assert logged(ppo, "logprob_gap_max")[0] < 1e-6
     assert model.lm_head.bias[EOS].item() != before
     assert (logged(ppo, "empty_outputs"), logged(ppo, "response_length")) == ([2], [1])
 

@@ -31,8 +31,13 @@ def assert_equals_plain(model, args, reward=count_a, trainer=None, **settings):
     return ppo, samples
 
 
-@pytest.mark.parametrize("unfrozen", [-1, 1])
-@pytest.mark.parametrize("name", [name for name in DECODERS | MORE_DECODERS if name != "rwkv-l2-wrap"])
+@pytest.mark.parametrize(
+    ("name", "unfrozen"),
+    [
+        *((name, 1) for name in DECODERS | MORE_DECODERS if name != "rwkv-l2-wrap"),
+        *((name, -1) for name in (*DECODERS, *NO_PADDING)),  # test_passes.py has every model's full gradient.
+    ],
+)
 def test_any_causal_lm_trains_as_in_plain_ppo(name, unfrozen, arguments, caplog):
     # RoBERTa gives its pad token no position, so that must be one which is never sampled.
     model = policy(name, vocab_size=11, pad_token_id=10) if name == "roberta" else policy(name)
