@@ -2,7 +2,8 @@
 
 python -m benchmarks.grpo_digits [recipe flags]
 
-The accuracy is computed here, from the first token that transformers' `generate` gives greedily.
+It takes half the preset's steps, at four times its rate. The accuracy is computed here, from the first token that
+transformers' `generate` gives greedily.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from hf_pretrain.recipes import train_grpo
 from hf_pretrain.runs.grpo import DigitsTask, GRPOOptions, parse_grpo_arguments
 
 BAR = 0.8
+AS_TRL = ["--max_steps", "200", "--learning_rate", "2e-3"]  # The settings with which TRL was measured.
 
 
 def accuracy(folder: str, prompts: list[str]) -> float:
@@ -36,7 +38,7 @@ def main() -> None:
             task = DigitsTask(*parse_grpo_arguments(GRPOOptions, recipe="train_grpo", argv=["--output_dir", folder]))
             held_out = [row["prompt"] for row in task.eval_prompts or ()]
             start = time.perf_counter()
-            train_grpo.main([*flags, "--seed", str(seed), "--output_dir", folder])
+            train_grpo.main([*AS_TRL, *flags, "--seed", str(seed), "--output_dir", folder])
             seconds = time.perf_counter() - start
             scores.append(accuracy(folder, held_out))
         rows.append((seed, f"{scores[-1]:.3f}", f"{seconds:.0f} s"))

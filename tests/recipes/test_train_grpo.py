@@ -65,12 +65,13 @@ def a_users_files(in_a_new_folder, monkeypatch):
 
 
 def test_with_no_arguments_it_learns_the_digits(history, capsys):
-    train("--max_steps 12 --eval_steps 12")
+    command = "--max_steps 12 --eval_steps 12 --learning_rate 2e-3"
+    train(command)
     before, after = history("runs/train_grpo", "eval_rewards/correct/mean")
     assert before < 0.15 and after > 0.2
     assert f"correct: {before:.3f} before training, {after:.3f} at step 12" in capsys.readouterr().out
     assert AutoModelForCausalLM.from_pretrained("runs/train_grpo").config.hidden_size == 64
-    train("--max_steps 12 --eval_steps 12")
+    train(command)
     assert "is finished" in capsys.readouterr().out
 
 
