@@ -74,7 +74,7 @@ def _from_text(path: Path) -> dict[int, str]:
         return by_number
 
     lines = [row.cells[0] for row in read_rows(path, kind, delimiters="")]
-    numbered = dict(match.groups() for match in map(_NUMBERED_LINE.fullmatch, lines) if match)
+    numbered = {match[1]: match[2] for match in map(_NUMBERED_LINE.fullmatch, lines) if match}
     # "0: healthy" is a number and a name, but "0 Gy" and "1 Gy" are names.
     if len(set(numbered.values())) == len(lines) and _count_from_zero(numbered):
         return {int(number): name for number, name in numbered.items()}
