@@ -1,18 +1,23 @@
 """The settings that all methods share. The recipes' flags take their defaults and help from the fields."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, get_type_hints
 
 from hf_pretrain.errors import InputError, check_range, did_you_mean
 
 # These decide how fast a run goes or what it logs, so they may change freely when it resumes.
 INCIDENTAL = ("compile_sampling", "cuda_graphs", "use_transformers_continuous_batching", "log_completions")
 
+# These are not in the fields' metadata, all of which `HfArgumentParser` passes to argparse.
+_BOUNDS: dict[Field[Any], dict[str, Any]] = {}
+
 
 def setting(default: Any, help: str, choices: Sequence[str] = (), **bounds: float) -> Any:
     """Declare a field with its help, and with its `choices` or the `bounds` that `check_range` holds a number to."""
-    return field(default=default, metadata={"help": help, "choices": choices, "bounds": bounds})
+    declared = field(default=default, metadata={"help": help, "choices": choices} if choices else {"help": help})
+    _BOUNDS[declared] = bounds
+    return declared
 
 
 @dataclass(kw_only=True)
@@ -31,7 +36,7 @@ class RLConfig:
     seq_length: int | None = setting(None, "Most tokens in a prompt plus its response. By default, the context.")
     stop_sequences: Sequence[str] = ()
     keep_stop_sequences: bool = setting(False, "Leave the stop sequence in the text that reward functions read.")
-    reward_weights: Sequence[float] | None = None
+    reward_weights: list[float] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     compile_sampling: bool = setting(False, "Run sampling's step through torch.compile.")
     cuda_graphs: bool = setting(False, "Replay sampling's step as a CUDA graph.")
@@ -39,9 +44,9 @@ class RLConfig:
     log_completions: bool = setting(False, "Write each training sample, with its rewards, to completions.jsonl.")
 
     def __post_init__(self) -> None:
-        for each in fields(self):
-            if each.metadata:
-                _check(each.name, getattr(self, each.name), each.type, each.metadata)
+        kinds = get_type_hints(type(self))  # `HfArgumentParser` strips None from the fields' own types.
+        for each in filter(_BOUNDS.__contains__, fields(self)):
+            _check(each, getattr(self, each.name), kinds[each.name])
 
         stops: Any = self.stop_sequences or ()
         self.stop_sequences = tuple(stops) if isinstance(stops, list | tuple) else (stops,)
@@ -73,9 +78,9 @@ class RLConfig:
         raise NotImplementedError
 
 
-def _check(name: str, value: Any, kind: Any, metadata: Mapping[str, Any]) -> None:
+def _check(declared: Field[Any], value: Any, kind: Any) -> None:
     """Hold a field's value to the type, the choices and the bounds that `setting` has declared."""
-    choices, bounds = metadata.get("choices"), metadata.get("bounds", {})
+    name, choices, bounds = declared.name, declared.metadata.get("choices"), _BOUNDS[declared]
     if choices and value not in choices:
         raise InputError(
             f"{name} must be one of {', '.join(choices)}, not {value!r}.{did_you_mean(str(value), choices)}"

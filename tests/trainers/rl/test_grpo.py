@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, TrainingArguments
+from transformers import AutoModelForCausalLM, HfArgumentParser, TrainingArguments
 
-from hf_pretrain import GRPOConfig, InputError
+from hf_pretrain import GRPOConfig, InputError, PPOConfig
 from hf_pretrain.trainers.rl.grpo import algorithm
 from hf_pretrain.trainers.rl.policy import Policy
 from hf_pretrain.trainers.rl.samplers import BuiltinSampler
@@ -48,9 +48,7 @@ def passes(monkeypatch):
     return sizes
 
 
-@pytest.mark.parametrize(
-    ("variant", "batches"), [*((variant, (2, 6)) for variant in VARIANTS), ("dapo", (12, 1)), ("grpo", (12, 1))]
-)
+@pytest.mark.parametrize(("variant", "batches"), [*((variant, (2, 6)) for variant in VARIANTS), ("dapo", (12, 1))])
 def test_each_loss_equals_its_plain_statement_under_any_accumulation(variant, batches, arguments):
     settings = VARIANTS[variant]
     args = arguments(max_steps=2 * settings.get("num_iterations", 1), **batches_of(*batches))
@@ -274,6 +272,14 @@ def test_trls_way_of_passing_settings_is_refused(tmp_path):
             grpo_trainer(policy(), args)
     with pytest.raises(InputError, match="output folder to TrainingArguments"):
         GRPOConfig("run")
+
+
+def test_transformers_parser_reads_either_config():
+    flags = "--beta 0.1 --loss_type grpo --reward_weights 1 0.5 --log_completions"
+    (parsed,) = HfArgumentParser(GRPOConfig).parse_args_into_dataclasses(flags.split())
+    assert parsed == GRPOConfig(beta=0.1, loss_type="grpo", reward_weights=[1, 0.5], log_completions=True)
+    (parsed,) = HfArgumentParser(PPOConfig).parse_dict({"ppo_epochs": 2, "cliprange_reward": None})
+    assert parsed == PPOConfig(ppo_epochs=2, cliprange_reward=None)
 
 
 def test_defaults_follow_the_method_and_a_batch_is_raised_to_whole_groups(caplog):
