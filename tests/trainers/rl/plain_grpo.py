@@ -108,9 +108,9 @@ class PlainGRPO:
         prompts, texts, all_ids = zip(*samples, strict=True)
         kept = [ids[-1] == EOS or not config.mask_truncated_completions for ids in all_ids]
         with torch.no_grad():
-            old, reference = (
-                [self._logprobs(m, p, ids) for p, _, ids in samples] for m in (self.model, self.reference)
-            )
+            old = [self._logprobs(self.model, p, ids) for p, _, ids in samples]
+            can_differ = config.beta and self.logs
+            reference = [self._logprobs(self.reference, p, ids) for p, _, ids in samples] if can_differ else old
         kls = [(o - r).sum().item() * keep for o, r, keep in zip(old, reference, kept, strict=True)]
         columns = [function(prompts=prompts, completions=texts) for function in self.functions]
         advantages = [advantage or 0.0 for advantage in self._advantages(columns, kls)]

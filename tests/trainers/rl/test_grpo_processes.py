@@ -107,7 +107,7 @@ def test_equals_one_process_and_resumes_inside_a_sampled_batch(engine, tmp_path)
             figures, expected, atol=1e-5, rtol=1e-4, msg=lambda text, case=case: f"{case}: {text}"
         )
         torch.testing.assert_close(weights, load_file(tmp_path / f"one-{index}/model.safetensors"), atol=1e-5, rtol=0)
-        if case[1] != "lora":
+        if engine == "ddp" and case[1] != "lora":  # The other engines equal the same single process.
             trainer = new_trainer(tmp_path, "plain", None, case, rounds)
             plain = PlainGRPO(trainer.model, trainer.grpo_config, [patchy])
             for samples in rounds.seen[:-2]:  # The last two are the evaluation's.
