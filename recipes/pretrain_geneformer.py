@@ -41,7 +41,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     train, held_out = split_cells(cells, other_cells, options.held_out if evaluates else None)
     if held_out is None:
         args.eval_strategy, args.eval_on_start = "no", False
-    fingerprints |= {"data": cells.digest, "cells": len(train), "vocabulary": cells.vocabulary.digest}
+    # The digest covers the label, which may change on resuming. The checkpoint then still checks the tokens.
+    data = f"data with {options.label}" if options.label else "data"
+    fingerprints |= {data: cells.digest, "cells": len(train), "vocabulary": cells.vocabulary.digest}
     run = Run(args, options, fingerprints)
     if run.finished:
         return

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import anndata
 import pytest
 
 from hf_pretrain.recipes import pretrain_geneformer
@@ -38,6 +39,21 @@ def test_a_model_is_scored_beside_pca_of_the_counts_and_continued_without_a_new_
     with pytest.raises(SystemExit):
         pretrain("--config geneformer-continue --data typed.h5ad", "forgotten")
     assert "Name it in --model_name_or_path" in capsys.readouterr().err
+
+
+def test_a_label_can_be_added_on_resuming_but_the_cells_cannot_change(capsys):
+    pretrain(f"--data {typed_counts()} --max_steps 2")
+    anndata.read_h5ad("typed.h5ad")[::-1].copy().write_h5ad("reversed.h5ad")
+
+    def refusal():
+        with pytest.raises(SystemExit):
+            pretrain("--data reversed.h5ad --label type --max_steps 6")
+        return capsys.readouterr().err
+
+    assert "repeat or skip data" in refusal()
+    pretrain("--data typed.h5ad --label type")
+    assert logs("run")["step"] == 4 and "eval_probe_accuracy" in logs("run")
+    assert "data with type was" in refusal()
 
 
 def test_a_run_whose_record_predates_the_contrastive_loss_never_gets_it():
