@@ -20,8 +20,13 @@ def require_umap() -> None:
         raise InputError(f"--layout umap needs umap-learn. Run {_INSTALL}.")
 
 
-def prefers_umap(cells: int, shares: np.ndarray) -> bool:
-    """Whether to draw by UMAP, given the first two principal components' shares of the variance."""
+def draws_umap(layout: str, cells: int, shares: np.ndarray) -> bool:
+    """Whether to draw by UMAP, given `--layout` and the first two principal components' shares of the variance."""
+    if layout == "umap" and cells <= _NEIGHBOURS:
+        notify_once(f"UMAP needs more than {_NEIGHBOURS} cells, so the picture shows principal components.")
+        return False
+    if layout != "auto":
+        return layout == "umap"
     if cells < _MIN_CELLS or shares.sum() >= _ENOUGH_VARIANCE:
         return False
     if importlib.util.find_spec("umap") is None:

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
 
     from hf_pretrain.cells.embeddings import CountsSource, check_mode_and_layer, embed_cells, principal_components
     from hf_pretrain.cells.label_scores import describe_scores, labels_to_score, score_cells
-    from hf_pretrain.cells.layouts import prefers_umap, require_umap, umap_points
+    from hf_pretrain.cells.layouts import draws_umap, require_umap, umap_points
     from hf_pretrain.cells.models import load_cell_model, read_cell_config, read_cell_vocabulary
     from hf_pretrain.cells.outputs import add_results, cell_table, draw_cells, require_anndata, write_embeddings
     from hf_pretrain.data.cells.class_files import class_names
@@ -97,7 +97,7 @@ def run(args: argparse.Namespace) -> None:
         if labels is not None:
             with reporting("Scoring the embeddings"):
                 settings["scores"] = score_cells(source, embeddings, labels.where(embedded))
-        if args.layout == "umap" or (args.layout == "auto" and prefers_umap(embedded.sum(), shares)):
+        if draws_umap(args.layout, embedded.sum(), shares):
             with reporting("UMAP"):
                 matrices["X_umap"] = umap_points(embeddings)
         write_embeddings(staged / output.name, embeddings, table, matrices, **settings)

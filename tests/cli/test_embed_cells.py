@@ -17,7 +17,7 @@ from transformers import BertForSequenceClassification
 from hf_pretrain import InputError
 from hf_pretrain.cells.embeddings import embed_cells, principal_components
 from hf_pretrain.cells.label_scores import label_accuracies
-from hf_pretrain.cells.layouts import prefers_umap
+from hf_pretrain.cells.layouts import draws_umap
 from hf_pretrain.cells.outputs import draw_cells
 from hf_pretrain.cli import main
 from tests.cell_models import V2, bert, saved_bert
@@ -302,7 +302,9 @@ def test_umap_is_drawn_where_two_components_show_too_little(monkeypatch, caplog,
     module = ModuleType("umap")
     module.UMAP, module.__spec__ = UMAP, ModuleSpec("umap", None)
     monkeypatch.setitem(sys.modules, "umap", module)
-    assert prefers_umap(1000, np.array([0.5, 0.3])) and not prefers_umap(1000, np.array([0.6, 0.35]))
+    low, high = np.array([0.5, 0.3]), np.array([0.6, 0.35])
+    assert draws_umap("auto", 1000, low) and not draws_umap("auto", 1000, high)
+    assert draws_umap("umap", 16, high) and not draws_umap("umap", 15, low) and "more than 15 cells" in caplog.text
     monkeypatch.setattr("hf_pretrain.cells.layouts._ENOUGH_VARIANCE", 2)
     assert "X_umap" not in embed(typed_counts()).obsm
     monkeypatch.setattr("hf_pretrain.cells.layouts._MIN_CELLS", 50)
