@@ -89,7 +89,7 @@ class PPOTrainer(RLTrainer):
             notify_once("target has no effect: the KL coefficient adapts by factors, and init_kl_coef is 0.")
         if not self.ppo_config.needs_reference:
             plots = {name: title for name, title in self.figures.large_plots.items() if name != "kl"}
-            self.figures = dataclasses.replace(self.figures, large_plots=plots)
+            self.figures = dataclasses.replace(self.figures, large_plots=plots)  # type: ignore[misc]
         super().__init__(
             model,
             args,
