@@ -114,6 +114,7 @@ def sharded(tmp_path_factory):
     return folder, outcomes[0]
 
 
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")  # One case adapts a tied head on purpose.
 @pytest.mark.parametrize("name", CASES)
 def test_two_processes_end_on_ones_weights(name, sharded, tmp_path):
     folder, outcome = sharded

@@ -136,8 +136,11 @@ def test_a_snapshot_that_cannot_be_written_costs_no_training(hub, tmp_path, capl
 
 
 def test_waiting_pushes_give_way_on_a_full_disk(hub, tmp_path, caplog, monkeypatch):
-    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    roomy = shutil.disk_usage(tmp_path)
+    full = roomy._replace(free=1000)
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda path: full if Path(path).resolve().is_relative_to(tmp_path) else roomy
+    )
     trainer_for(tmp_path, callbacks=[slow_hub(hub, 3)], hub_strategy="all_checkpoints").train()
     assert steps_pushed(hub) == [1, 3]
     assert 'step 2" is given up' in caplog.text

@@ -113,6 +113,7 @@ def test_a_run_keeps_the_rate_that_it_began_with(monkeypatch, weights):
         (pretrain_rwkv, {"config_class": Rwkv4Config, "hidden_size": 16, "num_hidden_layers": 2}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")  # peft announces that it saves a grown embedding.
 def test_lora_trains_the_blocks_and_added_tokens_resumes_and_merges(recipe, base, weights):
     before = save_base(**base)
     flags = "--model_name_or_path base --lora_rank 3 --lora_dropout 0.1"
