@@ -18,6 +18,9 @@ from transformers import TrainingArguments
 from transformers.utils import logging as transformers_logging
 
 from hf_pretrain.errors import notify_once
+from tests.overheads import remember_package_metadata
+
+remember_package_metadata()
 
 
 def pytest_collection_finish():
@@ -25,6 +28,13 @@ def pytest_collection_finish():
     gc.freeze()
     # pytest gives a handler to each logger that does not propagate, and torch then serializes every traced graph.
     logging.getLogger("torch.__trace").propagate = True
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Nor should it walk what earlier files imported and cached."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_sessionfinish():
@@ -56,6 +66,7 @@ def hub(tmp_path_factory, monkeypatch):
     """An empty Hub on loopback, which is the only place that the client can reach."""
     assert HUB.url == hub_constants.ENDPOINT
     monkeypatch.setattr(hub_constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")  # peft reads the variable itself.
     monkeypatch.setattr(hub_constants, "HF_HUB_CACHE", str(tmp_path_factory.mktemp("downloads")))
     monkeypatch.setattr("hf_pretrain.hub.push._SECONDS_BEFORE_RETRIES", (0, 0))
     with HUB.serving():
@@ -87,5 +98,8 @@ def arguments(tmp_path):
 def no_drawing(request, monkeypatch):
     """A picture takes longer than these tests' whole runs."""
     folder = request.path.relative_to(Path(__file__).parent).parts[0]
-    if folder in ("trainers", "fastpaths", "distributed", "optim", "runs") and "curves" not in request.node.name:
+    if (
+        folder in ("trainers", "fastpaths", "distributed", "optim", "runs", "released")
+        and "curves" not in request.node.name
+    ):
         monkeypatch.setattr("hf_pretrain.trainers.callbacks.curves.plot_log", lambda history, path, figures: None)

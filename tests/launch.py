@@ -14,14 +14,17 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
 from hf_pretrain.distributed.launching import prepare_launch
+from tests.overheads import remember_package_metadata
 
 _SERVER = multiprocessing.get_context("forkserver")
-_LIBRARIES = ["datasets", "deepspeed", "numba", "peft", "pytest", "torch._inductor.compile_fx"]
-_SERVER.set_forkserver_preload(["hf_pretrain.runs.text", "hf_pretrain.trainers.causal_lm", *_LIBRARIES])
+_OURS = [f"hf_pretrain.{name}" for name in ("runs.text", "runs.cells", "runs.ppo", "trainers.causal_lm")]
+_LIBRARIES = ["anndata", "datasets", "deepspeed", "numba", "peft", "pytest", "torch._inductor.compile_fx"]
+_SERVER.set_forkserver_preload([*_OURS, *_LIBRARIES])
 
 
 class Outcome(NamedTuple):
@@ -93,6 +96,9 @@ def _run(function, arguments, environment, result, log):
     os.environ.clear()
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)
+    remember_package_metadata()
+    # A picture takes longer than a tiny model's whole run.
+    mock.patch("hf_pretrain.trainers.callbacks.curves.plot_log", lambda history, path, figures: path.touch()).start()
     if ops := sys.modules.get("deepspeed.ops"):
         ops.__compatible_ops__ = {}  # Filling this table takes seconds, and only an inference kernel is looked up.
     with log.open("w") as file:

@@ -17,6 +17,7 @@ from hf_pretrain import CausalLMTrainer, PackingCollator
 from hf_pretrain.data.text import ConsecutiveWindows, TokenSequence
 from hf_pretrain.data.text.documents import Documents
 from tests.ops.onednn import force_onednn
+from tests.sweeps import covering
 from tests.trainers.decoders import (
     VOCAB,
     assert_same_weights,
@@ -321,8 +322,10 @@ def test_compiled_equals_eager_in_one_graph_for_all_layouts(name, onednn, argume
     assert not notices(caplog)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "phi", "rwkv-l2-wrap", "baichuan2-13b", "bloom"])
-@pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}])
+@pytest.mark.parametrize(
+    ("name", "checkpointing"),
+    covering(["llama", "gpt2", "phi", "rwkv-l2-wrap", "baichuan2-13b", "bloom"], [None, {"use_reentrant": False}]),
+)
 def test_onednn_takes_every_linear_layer_and_gives_the_same_step(name, checkpointing, arguments, monkeypatch):
     matmuls = force_onednn(monkeypatch)
     examples, model, expected = documents(LENGTHS), decoder(name), decoder(name)

@@ -1,15 +1,10 @@
-"""Two real processes under DDP. Each runs this file as a script."""
-
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
+"""Two real processes under DDP."""
 
 import torch
 from transformers import TrainingArguments
 
 from hf_pretrain import CausalLMTrainer
+from tests.launch import launch
 from tests.trainers.decoders import decoder, documents, separate_loss, stepped
 
 NAMES = ["qwen2", "baichuan2-13b", "hybrid"]  # The last runs unpacked, and DDP broadcasts its buffers in every pass.
@@ -18,20 +13,7 @@ EXAMPLES = documents([18, 9, 4, 3, 2])
 
 
 def test_two_processes_equal_separate_documents(tmp_path):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    root = str(Path(__file__).parents[2])
-    shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2", "PYTHONPATH": root}
-    processes = [
-        subprocess.Popen([sys.executable, __file__, tmp_path], env=shared | {"RANK": rank, "LOCAL_RANK": rank})
-        for rank in "01"
-    ]
-    try:
-        assert [process.wait(timeout=240) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    launch(train_all, tmp_path)
     for name in NAMES:
         expected = decoder(name)
         stepped(expected, separate_loss(expected, EXAMPLES))
@@ -49,7 +31,6 @@ def train(name, folder):
         torch.save(trainer.model.state_dict(), folder / name)
 
 
-if __name__ == "__main__":
+def train_all(folder):
     for name in NAMES:
-        train(name, Path(sys.argv[1]))
-    torch.distributed.destroy_process_group()
+        train(name, folder)

@@ -7,6 +7,7 @@ import pytest
 from hf_pretrain.ops import rwkv_elementwise
 from tests.distributed.test_sharding import assert_like_one_process, assert_same_models, start, train_and_resume
 from tests.ops.onednn import HAS_ONEDNN, force_onednn
+from tests.sweeps import covering
 
 
 def with_large_batches_on_one_process(folder, run, engine):
@@ -21,7 +22,7 @@ def with_large_batches_on_one_process(folder, run, engine):
 @pytest.mark.skipif(not HAS_ONEDNN, reason="oneDNN's matmuls are used only on x86")
 @pytest.mark.parametrize(
     ("engine", "name"),
-    [("zero2", "gpt2"), ("zero2", "rwkv"), ("zero3", "gpt2"), ("zero3", "rwkv"), ("tensor_parallel", "llama")],
+    [*covering(["zero2", "zero3"], ["gpt2", "rwkv"]), ("tensor_parallel", "llama")],
 )
 def test_equals_one_plain_process_and_resumes(engine, name, tmp_path):
     start(name, tmp_path)

@@ -17,7 +17,7 @@ from tests.gpu import simulated
 from tests.gpu.simulated import build
 
 FOLDER = Path(__file__).parent.resolve()
-_MAX_SESSIONS = 3  # Each spends about 8 seconds on imports. Several let xdist's workers share the files.
+_MAX_SESSIONS = 2  # Each spends about 10 seconds on imports. Several let xdist's workers share the files.
 _IN_PROCESS = pytest.StashKey[bool]()
 
 

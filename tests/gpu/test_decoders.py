@@ -11,7 +11,8 @@ from transformers import TrainerCallback
 from transformers.models.llama import modeling_llama
 
 from hf_pretrain import CausalLMTrainer
-from tests.gpu.training import NEGLIGIBLE_DROPOUT, assert_resume_is_exact, assert_update_matches_cpu, train
+from tests.gpu.training import NEGLIGIBLE_DROPOUT, SWEEP, assert_resume_is_exact, assert_update_matches_cpu, train
+from tests.sweeps import covering
 from tests.trainers.decoders import decoder, documents
 
 LAYERS = 2
@@ -48,8 +49,7 @@ def assert_on_the_fast_kernels(step, passes=1):
     assert not step.uploads
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "precision"), covering(KINDS, ["bf16", "fp16"], sweep=SWEEP))
 def test_the_update_is_the_cpus_from_one_attention_call_a_layer(kind, precision, tmp_path, caplog):
     settings = KINDS[kind][2] | {precision: True, "max_steps": 2}
     step = assert_update_matches_cpu(builder(kind, drops=False), tmp_path, **settings).steps[-1]
@@ -58,8 +58,7 @@ def test_the_update_is_the_cpus_from_one_attention_call_a_layer(kind, precision,
     assert not [message for message in caplog.messages if "Attention" in message or "full logits" in message]
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "precision"), covering(KINDS, ["fp16", "bf16"], sweep=SWEEP))
 def test_a_resume_is_exact(kind, precision, tmp_path):
     assert_resume_is_exact(builder(kind), tmp_path, stop=1, **KINDS[kind][2], **{precision: True})
 

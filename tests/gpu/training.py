@@ -12,6 +12,7 @@ from transformers import Trainer, TrainingArguments, set_seed
 
 from tests.gpu import simulated
 from tests.gpu.observer import Observation, observe_steps
+from tests.sweeps import ALL_CASES
 
 # Inductor writes machine code for the card, so by default the simulated device stops at the traced graphs.
 COMPILE_BACKEND = "aot_eager" if simulated.is_active() and not simulated.WITH_INDUCTOR else "inductor"
@@ -19,6 +20,8 @@ COMPILE_BACKEND = "aot_eager" if simulated.is_active() and not simulated.WITH_IN
 NEGLIGIBLE_DROPOUT = 1e-12
 # The largest relative error of any one parameter's update. For 16 bits it is ten times the dtype's epsilon.
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 8e-2}
+# A card has time for every combination of cases.
+SWEEP = ALL_CASES or not simulated.is_active()
 
 _IN_FP32_ON_THE_CPU = {
     "use_cpu": True,

@@ -14,6 +14,7 @@ from hf_pretrain import InputError
 from hf_pretrain.formats.loading import load_pretrained
 from hf_pretrain.formats.model_folder import require_model
 from tests.launch import outcomes_of
+from tests.sweeps import covering
 
 LINES = [f"Line {number} says that the café is open{' and busy' * (number % 9)}." for number in range(200)]
 # With so large an epsilon, Adam's steps show a gradient of the wrong size.
@@ -32,6 +33,8 @@ FLAGS = {
     "pretrain_geneformer": "--max_length 32 --hidden_size 16 --num_hidden_layers 2 --held_out 0.004 --dropout 0",
 }
 OPTIMS = "adamw_torch_fused", "muon"
+# The later runs go on from `pretrain_lm` under both optimizers.
+NEW_MODELS = [("pretrain_lm", optim) for optim in OPTIMS] + covering(list(FLAGS)[1:], OPTIMS[::-1])
 SAVED = "one-pretrain_lm-muon"
 LORA = f"--model_name_or_path {SAVED} --lora_rank 3 --optim adamw_torch"
 PPO = (
@@ -68,7 +71,7 @@ def rows(each):
 
 
 def new_models(name, flags):
-    return [job(recipe, f"{name}-{recipe}-{optim}", f"{flags} --optim {optim}") for recipe in FLAGS for optim in OPTIMS]
+    return [job(recipe, f"{name}-{recipe}-{optim}", f"{flags} --optim {optim}") for recipe, optim in NEW_MODELS]
 
 
 def resumed(name, flags, start="two", optims=OPTIMS):
@@ -116,8 +119,7 @@ def assert_same(actual, expected, atol=1e-5, name="model.safetensors"):
     torch.testing.assert_close(load_file(actual / name), load_file(expected / name), atol=atol, rtol=0)
 
 
-@pytest.mark.parametrize("optim", OPTIMS)
-@pytest.mark.parametrize("recipe", FLAGS)
+@pytest.mark.parametrize(("recipe", "optim"), NEW_MODELS)
 def test_a_new_model_ends_on_one_processs_weights(recipe, optim, root, history):
     one, two = (root / f"{name}-{recipe}-{optim}" for name in ("one", "two"))
     for figure in ("loss", "grad_norm", "eval_loss"):

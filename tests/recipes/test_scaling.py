@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from hf_pretrain import ds_configs
 from hf_pretrain.files import cache
 from tests.launch import free_port, launch, outcomes_of
+from tests.sweeps import covering
 
 pytest.importorskip("deepspeed")
 
@@ -34,6 +35,8 @@ FLAGS = {
 }
 PRETRAINING = [name for name in FLAGS if name.startswith("pretrain")]
 ENGINES = {"ddp": "", "zero2": "--deepspeed zero2", "zero3": "--deepspeed zero3"}
+# Each recipe runs under ZeRO-3, which asks the most of a model, and under one other engine.
+PAIRS = [(recipe, "zero3") for recipe in PRETRAINING] + covering(PRETRAINING, ["zero2", "ddp"])
 
 
 def run(recipe, *commands):
@@ -87,7 +90,7 @@ def train_and_resume(recipe, flags, **layout):
 
 @pytest.mark.parametrize(
     ("recipe", "engine", "machines"),
-    [(recipe, engine, 2 if "llama" in recipe else 1) for recipe in PRETRAINING for engine in ENGINES],
+    [(recipe, engine, 2 if "llama" in recipe else 1) for recipe, engine in PAIRS],
 )
 def test_pretraining_ends_on_one_processs_weights_and_resumes(recipe, engine, machines, root, weights, history):
     one = one_process(recipe, root)

@@ -16,6 +16,7 @@ from hf_pretrain.files.checksums import checksum
 from tests.cell_models import bert
 from tests.data.cells.count_files import EXPECTED, VOCABULARY
 from tests.launch import launch, launched_arguments
+from tests.sweeps import covering
 from tests.trainers.cells import test_classifier
 from tests.trainers.decoders import assert_same_weights, decoder, documents, separate_nats
 from tests.trainers.test_columns import data_for, word_tokenizer
@@ -197,8 +198,7 @@ def forget_the_data(path):
     save_file(load_file(path), path, {"position": json.dumps(position)})
 
 
-@pytest.mark.parametrize("rows", [TEXTS, MARKED], ids=["text", "marked"])
-@pytest.mark.parametrize("route", ["arrow", "stream", "corpus", "corpus stream"])
+@pytest.mark.parametrize(("route", "rows"), covering(["arrow", "stream", "corpus stream", "corpus"], [TEXTS, MARKED]))
 def test_such_a_run_goes_on_as_it_began(route, rows, arguments, tmp_path, caplog):
     """It saw what these rows without their marks give today, and its checkpoints name no version."""
 

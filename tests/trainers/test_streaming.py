@@ -1,9 +1,6 @@
 import dataclasses
 import gzip
 import json
-import os
-import socket
-import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
@@ -22,6 +19,9 @@ from hf_pretrain.data.text.blocks import WorkerShard
 from hf_pretrain.data.text.streams import as_stream
 from hf_pretrain.data.text.tokenizing import Encoder
 from hf_pretrain.files.checkpoints import Manifest
+from tests.launch import launch
+from tests.sweeps import further
+from tests.trainers import two_processes
 from tests.trainers.decoders import assert_same_weights, decoder, logged
 
 TOKENIZER = CharTokenizer.from_text("0123456789")
@@ -96,7 +96,7 @@ def test_resumed_equals_unbroken(kind, workers, make_stream, arguments):
     )
     unbroken = trainer_for(make_stream(kind), args)
     unbroken.train()
-    for step in [1, 3, 6, 13]:  # An epoch takes about 11.
+    for step in [3, 13, *further(1, 6)]:  # An epoch takes about 11.
         resumed = trainer_for(make_stream(kind), args)
         resumed.train(f"{args.output_dir}/checkpoint-{step}")
         assert_same_weights(resumed.model, unbroken.model, atol=0)
@@ -289,17 +289,4 @@ def test_saving_by_epoch_is_refused(make_stream, arguments):
 
 
 def test_two_processes(tmp_path):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    launch = ["-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
-    done = subprocess.run(
-        [sys.executable, *launch, "-m", "tests.trainers.two_processes", str(tmp_path)],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.count("checks passed") == 2
+    launch(two_processes.check, tmp_path)

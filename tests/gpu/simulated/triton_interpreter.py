@@ -2,7 +2,6 @@
 
 import ast
 import functools
-from unittest import mock
 
 import numpy as np
 import torch
@@ -13,29 +12,14 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps, TensorHandle
 
 from tests.gpu.simulated.kernels import host_view
-
-
-def _patching_once():
-    """The interpreter patches all of `tl` anew at each call of a jitted function, which takes most of its time."""
-    patch, scopes = interpreter._patch_lang, {}
-
-    def patch_once(function):
-        modules = frozenset(value for value in function.__globals__.values() if value is tl or value is tl.core)
-        if modules not in scopes:
-            scopes[modules] = patch(function)
-            # Triton 3.6 takes `int` of an array for a loop's bound, which NumPy refuses since 2.4.
-            scopes[modules].set_attr(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
-        return scopes[modules]
-
-    return mock.patch.object(interpreter, "_patch_lang", patch_once)
+from tests.overheads import speed_up_tritons_interpreter
 
 
 def _on_host_views(run):
     @torch._disable_dynamo
     @functools.wraps(run)
     def launch(kernel, *args, **kwargs):
-        with _patching_once(), np.errstate(all="ignore"):  # A card overflows in silence, as in masked lanes.
-            return run(kernel, *map(_pointer, args), **{name: _pointer(value) for name, value in kwargs.items()})
+        return run(kernel, *map(_pointer, args), **{name: _pointer(value) for name, value in kwargs.items()})
 
     return launch
 
@@ -50,7 +34,7 @@ def _pointer(argument):
 
 # The interpreter keeps bf16 as its bits in uint16, which it would add as integers, and it converts by truncating.
 def _is_bf16(value):
-    return isinstance(value, TensorHandle) and value.dtype.scalar == tl.bfloat16 and value.data.dtype == np.uint16
+    return isinstance(value, TensorHandle) and value.data.dtype == np.uint16 and value.dtype.scalar == tl.bfloat16
 
 
 def _widen(value):
@@ -122,6 +106,7 @@ def _elementwise(function):
 
 
 def install():
+    speed_up_tritons_interpreter()
     InterpretedFunction.run = _on_host_views(InterpretedFunction.run)
     Autotuner._bench = lambda *args, **kwargs: [0.0, 0.0, 0.0]  # With nothing to time, the first configuration wins.
     _install_bf16()

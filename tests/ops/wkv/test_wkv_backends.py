@@ -7,9 +7,11 @@ import torch
 
 from hf_pretrain.ops import wkv
 from tests.ops.wkv.definition import assert_matches_definition, random_inputs, relative_error, results_and_gradients
+from tests.overheads import speed_up_tritons_interpreter
 
 if os.environ.get("TRITON_INTERPRET") == "1":
     BACKENDS = [("triton", "cpu")]
+    speed_up_tritons_interpreter()
 else:
     BACKENDS = [("reference", "cpu"), ("cpu", "cpu")]
     if torch.cuda.is_available():

@@ -11,6 +11,7 @@ import torch
 
 from hf_pretrain.ops import wkv
 from tests.ops.wkv.definition import random_inputs, relative_error, results_and_gradients
+from tests.sweeps import further
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is published for Linux only")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -29,7 +30,7 @@ def test_interpreted_kernels_pass_the_back_end_tests():
     assert "[triton-cpu] PASSED" in report
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_90", "gfx942", *further("sm_80")])
 def test_kernels_compile_without_spills(target, tmp_path):
     report = python("-m", "tests.ops.wkv.compile_triton", target, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
     launches = json.loads(report)

@@ -9,6 +9,7 @@ import torch
 from transformers import Trainer
 
 from hf_pretrain import CharTokenizer, InputError
+from tests.sweeps import covering
 from tests.trainers.base.runs import At, saved_steps, trained, trainer_in
 from tests.trainers.decoders import assert_same_weights, documents, logged
 
@@ -47,8 +48,7 @@ def test_trainer_calls_the_private_hooks_in_the_order_that_the_base_relies_on():
     assert parameters[1:3] == ["max_steps", "num_update_steps_per_epoch"]
 
 
-@pytest.mark.parametrize("damage", [cut, lambda path: path.unlink()], ids=["cut", "missing"])
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize(("name", "damage"), covering(FILES, [cut, Path.unlink]))
 def test_a_damaged_checkpoint_is_skipped_for_the_one_before(name, damage, tmp_path, caplog):
     unbroken = trained(tmp_path)
     shutil.rmtree(tmp_path / "checkpoint-6")
