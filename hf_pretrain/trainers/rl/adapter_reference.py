@@ -29,8 +29,7 @@ class AdapterReference:
     """
 
     def __init__(self, model: Any, is_new: bool) -> None:
-        starts = [str(getattr(config, "init_lora_weights", "")) for config in model.peft_config.values()]
-        self._switches_off = is_new and not any(start.lower().startswith(_MOVING_INITIALIZATIONS) for start in starts)
+        self._switches_off = is_new and not any(map(_changes_base_model, model.peft_config.values()))
         # Even a new adapter needs them, to resume a run that began with a trained one. They wait on the host.
         originals = dict(_modules_that_train(model))
         weights = dict.fromkeys(weight for module in originals.values() for weight in module.parameters())
@@ -69,6 +68,12 @@ class AdapterReference:
 
     def _weights(self) -> dict[str, nn.Parameter]:
         return {name: weight for path, part in self._copies.items() for name, weight in part.named_parameters(path)}
+
+
+def _changes_base_model(config: Any) -> bool:
+    """Whether an adapter changes the model's own weights, so that switching it off does not bring the model back."""
+    moves_weights = str(getattr(config, "init_lora_weights", "")).lower().startswith(_MOVING_INITIALIZATIONS)
+    return moves_weights or getattr(config, "bias", "none") != "none"
 
 
 def _modules_that_train(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -74,7 +74,9 @@ class Policy:
         elif num_layers_unfrozen >= 0:
             self.trunk = freeze_lower_layers(self.base, num_layers_unfrozen)
         if not any(weight.requires_grad for weight in model.parameters()):
-            cure = "Load the adapter with is_trainable=True" if has_adapter else "Leave some layers unfrozen"
+            cure = "Leave some layers unfrozen"
+            if hasattr(model, "peft_config"):  # Also where transformers has loaded the adapter, without a wrapper.
+                cure = "Load the adapter with PeftModel.from_pretrained(..., is_trainable=True)"
             raise InputError(f"None of the policy's weights can train. {cure}.")
         can_run = not is_sharded(head.weight)  # A sharded model cannot run until its engine has started.
         if self.trunk and can_run and not trunk_can_be_replayed(self.base, self.trunk, self.vocab_size):

@@ -42,7 +42,7 @@ class Experience:
     @property
     def sampler_is_external(self) -> bool:
         """Whether another engine samples. Its rollouts have no values, and their `logprobs` must be recomputed."""
-        return not isinstance(self.sampler, BuiltinSampler)
+        return type(self.sampler) is not BuiltinSampler  # A subclass is called through its own two methods.
 
     def generate(self, prompts: Sequence[Prompt], batch_size: int | None = None) -> tuple[list[Rollout], list[Sample]]:
         """Sample a response to each prompt. Return them in the prompts' order, as tensors and as text.
@@ -53,7 +53,7 @@ class Experience:
         requests = [Request(prompt.ids, (*self.seed, prompt.position)) for prompt in prompts]
         policy, processes, has_ended = self.policy, self.processes, self.decoder.has_ended
         with self.inference() as wrapper:
-            if isinstance(self.sampler, BuiltinSampler):
+            if type(self.sampler) is BuiltinSampler:
                 model = SamplingModel(policy.model, processes.device, wrapper, policy.value_head, policy.trunk)
                 responses = self.sampler.respond(model, requests, self.distribution, has_ended, processes, batch_size)
             else:

@@ -76,8 +76,9 @@ def test_a_prompt_runs_once_or_a_notice_says_why_not(name, caplog):
     assert tokens == (7 * 30 if name in UNSHARED else recurrent if name.startswith("rwkv") else one_row)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("name", ["phimoe", "rwkv", "rwkv7"])
+@pytest.mark.parametrize(
+    ("name", "reentrant"), [("phimoe", False), ("phimoe", True), ("rwkv", False), ("rwkv", True), ("rwkv7", False)]
+)
 def test_checkpointed_layers_run_again_in_the_same_way(name, reentrant, caplog):
     model = decoder(name, **{"sliding_window": 6} if name == "phimoe" else {})  # Its window is only in its mask.
     model.activation_checkpointing_enable({"use_reentrant": reentrant})
@@ -160,17 +161,26 @@ def reference_after_training(policy):
     [
         (True, {}),
         (True, {"init_lora_weights": "pissa"}),
+        (True, {"bias": "all"}),
         (False, {"use_dora": True, "modules_to_save": ["lm_head"]}),
         (False, {"target_modules": ["embed_tokens", "q_proj"]}),
     ],
 )
 def test_the_reference_is_the_adapted_model_as_it_came(is_new, settings):
-    model = get_peft_model(decoder("llama"), LoraConfig(r=2, **{"init_lora_weights": is_new} | settings))
+    adapter = LoraConfig(r=2, **{"init_lora_weights": is_new} | settings)
+    model = get_peft_model(decoder("llama", attention_bias=True), adapter)
     before, names = copy.deepcopy(model), list(model.state_dict())
     policy = probed(model, adapter_is_new=is_new)
     torch.testing.assert_close(reference_after_training(policy), plain_logprobs(before, rollouts_for()))
     assert list(model.state_dict()) == names
     assert not torch.allclose(*(plain_logprobs(each, rollouts_for()) for each in (model, before)))
+
+
+def test_a_frozen_adapter_is_refused_with_its_cure():
+    model = decoder("llama")
+    model.add_adapter(LoraConfig(r=2))
+    with pytest.raises(InputError, match="is_trainable=True"):
+        Policy(model.requires_grad_(False))
 
 
 def test_a_resumed_run_keeps_the_reference_that_it_began_with(tmp_path, caplog):

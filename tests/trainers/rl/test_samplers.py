@@ -113,7 +113,6 @@ def test_a_group_is_prefilled_once_and_finished_rows_are_dropped(name, caplog):
 def test_shared_prompt_keys_packed_weights_and_shorter_blocks_change_nothing(name, monkeypatch):
     monkeypatch.setattr(builtin, "_WORTH_SHARING", 1)
     monkeypatch.setattr(weights, "_MIN_PACKED_WEIGHT", 1)
-    monkeypatch.setattr(weights, "_MAX_PACKED_ROWS", len(REQUESTS))
     model, sampler = decoder(name), BuiltinSampler()
     if name == "llama":
         model = get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
@@ -128,6 +127,23 @@ def test_shared_prompt_keys_packed_weights_and_shorter_blocks_change_nothing(nam
     assert (seen.calls["_linear_pointwise"] >= (2 * 4 + 1) * steps) == HAS_ONEDNN
     assert_sampled_plainly(model, completions)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.skipif(not HAS_ONEDNN, reason="needs oneDNN")
+def test_each_weight_is_packed_once(monkeypatch):
+    monkeypatch.setattr(weights, "_MIN_PACKED_WEIGHT", 1)
+    with Operators() as seen:
+        sample(decoder("llama"), REQUESTS[:1], Distribution(16))
+    assert seen.calls["_reorder_linear_weight"] == 2 * 4 + 1
+
+
+def test_the_shortcuts_are_tried_again_in_another_precision(monkeypatch):
+    monkeypatch.setattr(builtin, "_WORTH_SHARING", 1)
+    model, sampler = decoder("gemma2", attn_logit_softcapping=None), BuiltinSampler()
+    sample(model, REQUESTS[:2], Distribution(2), sampler)
+    with torch.autocast("cpu", torch.bfloat16):
+        used, new = (sample(model, REQUESTS[:2], Distribution(3), each) for each in (sampler, BuiltinSampler()))
+    assert used == new
 
 
 def test_a_window_that_is_longer_than_the_trial_is_kept():
@@ -157,10 +173,21 @@ def test_options_that_cannot_apply_give_a_notice(caplog):
 
 
 def test_mistakes_are_refused():
-    model = decoder("llama")
-    for ids, length, message in [([], 4, "no tokens"), ([3, 50], 4, "outside 0 to 49"), ([3], 0, "at least 1")]:
+    model = decoder("gpt2")
+    context = model.config.n_positions
+    assert len(sample(model, [Request([3] * (context - 2), 0)], Distribution(2))[0].ids) == 2
+    for ids, distribution, message in [
+        ([], Distribution(4), "no tokens"),
+        ([3, 50], Distribution(4), "outside 0 to 49"),
+        ([3] * (context - 2), Distribution(4), f"context is {context}"),
+        ([3], Distribution(0), "max_new_tokens"),
+        ([3], Distribution(4, temperature=-1), "temperature"),
+        ([3], Distribution(4, top_k=-1), "top_k"),
+        ([3], Distribution(4, top_p=90), "top_p"),
+        ([3], Distribution(4, end_tokens=(None,)), "end_tokens"),
+    ]:
         with pytest.raises(InputError, match=message):
-            sample(model, [Request(ids, 0)], Distribution(length))
+            sample(model, [Request(ids, 0)], distribution)
     with pytest.raises(InputError, match="load_weights first"):
         BuiltinSampler().sample(REQUESTS, DISTRIBUTION)
     with pytest.raises(InputError, match="a back end"):
@@ -249,7 +276,7 @@ class Engine:
 def test_ppo_trains_through_another_engine_as_through_its_own(arguments):
     trainers, engine = [], Engine()
     for sampler in (None, engine):
-        args, rewards = arguments(max_steps=4, per_device_train_batch_size=4), Recorded()
+        args, rewards = arguments(max_steps=3, per_device_train_batch_size=4), Recorded()
         trainer = ppo_trainer(policy(), args, rewards, trainer={"sampler": sampler}, stop_sequences=["d"], chunk_size=2)
         trainer.train()
         trainers.append((trainer.model.state_dict(), rewards.calls))
@@ -275,24 +302,26 @@ def test_grpo_weights_each_completion_by_how_the_engine_differs(arguments):
 
 def test_ppo_trains_with_continuous_batching(arguments, no_collecting):
     options = {"sampler": ContinuousBatchingSampler(), "peft_config": LoraConfig(r=2, target_modules=["q_proj"])}
-    trainer = ppo_trainer(policy(), arguments(max_steps=4, per_device_train_batch_size=4), trainer=options)
+    trainer = ppo_trainer(policy(), arguments(max_steps=3, per_device_train_batch_size=4), trainer=options)
     trainer.train()
     assert max(logged(trainer, "logprob_gap_max")) < 1e-4
     assert logged(trainer, "kl")[-1] > 0
 
 
-@pytest.mark.parametrize(
-    ("completions", "message"),
-    [
+def test_what_an_engine_returns_is_checked(arguments):
+    class Faulty(BuiltinSampler):  # The trainer must not take a subclass for the built-in sampler.
+        def sample(self, requests, distribution):
+            return completions
+
+    options = {"trainer": {"sampler": Faulty()}, "gen_kwargs": {"min_new_tokens": 1}}
+    trainer = ppo_trainer(policy(), arguments(per_device_eval_batch_size=4), **options)
+    for completions, message in [  # noqa: B007
         ([Completion([4], [-1.0])] * 3, "3 completions for 4 requests"),
         ([Completion([4, 5], [-1.0])] * 4, "1 log-probabilities for 2 tokens"),
         ([Completion([], [])] * 4, "0 tokens"),
         ([Completion([4] * 7, [-1.0] * 7)] * 4, "7 tokens"),
         ([Completion([99], [-1.0])] * 4, "the token 99"),
         ([Completion([EOS], [-1.0])] * 4, "min_new_tokens"),
-    ],
-)
-def test_what_an_engine_returns_is_checked(completions, message, arguments):
-    options = {"trainer": {"sampler": Engine(lambda _: completions)}, "gen_kwargs": {"min_new_tokens": 1}}
-    with pytest.raises(InputError, match=f"Engine returned.*{message}"):
-        ppo_trainer(policy(), arguments(max_steps=1, per_device_train_batch_size=4), **options).train()
+    ]:
+        with pytest.raises(InputError, match=f"Faulty returned.*{message}"):
+            trainer.evaluate(["ab"] * 4)

@@ -40,7 +40,7 @@ class BuiltinSampler:
             raise InputError(f"compile must be True, False or a back end of torch.compile, not {compile!r}.")
         self.compile, self.cuda_graphs = compile, cuda_graphs
         self._loaded: nn.Module | None = None
-        self._probed: nn.Module | None = None  # The model that the settings below were chosen for.
+        self._probed: tuple[object, ...] = ()  # The model, device and dtype that the settings below were chosen for.
         self._shortcuts = Shortcuts()
         self._compiler: BlockCompiler | None = None
         self._records = False
@@ -56,7 +56,7 @@ class BuiltinSampler:
             raise InputError("The sampler has no model yet. Call load_weights first.")
         device = next(self._loaded.parameters()).device
         model = SamplingModel(self._loaded, device)
-        check_requests(requests, distribution, model.vocab_size)
+        check_requests(requests, distribution, model)
         with without_cudnn_attention():
             responses = self.respond(
                 model,
@@ -78,9 +78,11 @@ class BuiltinSampler:
     ) -> list[Response]:
         """Sample for a trainer, on all its processes together, with at most `batch_size` requests in a batch."""
         responses: dict[int, Response] = {}
-        with model.prepared(packs=distribution.max_new_tokens >= _WORTH_PACKING and not self.compile):
-            if self._probed is not model.model:
+        if self._probed != (conditions := (model.model, model.device, model.dtype)):
+            with model.prepared(packs=False):  # Each way that is tried would pack a copy of its own.
                 self._choose_settings(model, processes)
+            self._probed = conditions
+        with model.prepared(packs=distribution.max_new_tokens >= _WORTH_PACKING and not self.compile):
             batches = self._batches(requests, batch_size or len(requests) or 1)
             while processes.anyone_needs_a_pass(bool(batches)):
                 # A sharded model needs every process in every pass. One that has finished repeats a request.
@@ -110,7 +112,6 @@ class BuiltinSampler:
             if obstacle:
                 notify_once(f"Sampling uses no CUDA graphs: {obstacle}.")
             self._records = not obstacle
-        self._probed = model.model
 
     def _batches(self, requests: Sequence[Request], size: int) -> list[list[int]]:
         """Return the indices of each batch's requests."""

@@ -51,7 +51,7 @@ class ContinuousBatchingSampler:
             raise InputError("The sampler has no model yet. Call load_weights first.")
         if distribution.min_new_tokens:
             raise InputError("Continuous batching has no min_new_tokens. Set it to 0, or use the built-in sampler.")
-        check_requests(requests, distribution, self._model.vocab_size)
+        check_requests(requests, distribution, self._model)
         if not requests:
             return []
         notify_once("Continuous batching draws for a batch as a whole, so samples depend on the number of processes.")

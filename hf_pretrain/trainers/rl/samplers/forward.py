@@ -1,6 +1,5 @@
 """The forward pass of sampling, which computes logits for each row's last position only."""
 
-import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -67,12 +66,13 @@ class SamplingModel:
         self._trunk_outputs: list[Tensor] = []
 
     @property
-    def is_low_precision(self) -> bool:
-        return matmul_dtype(self.base.get_input_embeddings().weight).itemsize < 4
+    def dtype(self) -> torch.dtype:
+        """The dtype of the model's matmuls under the current autocast."""
+        return matmul_dtype(self.base.get_input_embeddings().weight)
 
-    @functools.cached_property
-    def llama_blocks(self) -> LlamaBlocks:
-        return LlamaBlocks(self.body, self._packs)
+    @property
+    def is_low_precision(self) -> bool:
+        return self.dtype.itemsize < 4
 
     @contextmanager
     def prepared(self, packs: bool) -> Iterator[None]:
@@ -82,7 +82,6 @@ class SamplingModel:
             packs: Pack the weights on a CPU, which repays only many uncompiled passes.
         """
         self.model.eval()
-        self._packs = packs
         with ExitStack() as stack:
             head = self.base.get_output_embeddings()
             stack.enter_context(head.register_forward_pre_hook(self._select_last, prepend=True))
@@ -95,6 +94,8 @@ class SamplingModel:
                 if packs:
                     stack.enter_context(weights_packed_once(part))
             stack.enter_context(faster_forward(self.base))
+            # These look up the layers' forward passes, so they come last.
+            self.llama_blocks = LlamaBlocks(() if self.is_sharded else self.body.modules(), packs)
             yield
 
     def inside_engine(self, work: Callable[[], T]) -> T:

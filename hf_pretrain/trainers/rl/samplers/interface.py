@@ -7,9 +7,11 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 
-from hf_pretrain.errors import InputError
+from hf_pretrain.errors import InputError, check_range
 from hf_pretrain.ops.devices import host_copy, upload
+from hf_pretrain.trainers.base.checks import context_length, learns_positions
 from hf_pretrain.trainers.rl.distribution import Distribution
+from hf_pretrain.trainers.rl.samplers.forward import SamplingModel
 
 _LARGEST_WEIGHT = 3.0
 
@@ -41,15 +43,25 @@ class Sampler(Protocol):
         """Return a completion for each request, in order, of 1 to `distribution.max_new_tokens` tokens."""
 
 
-def check_requests(requests: Sequence[Request], distribution: Distribution, vocab_size: int) -> None:
-    """Raise an `InputError` for requests that a model with this vocabulary cannot complete."""
-    if distribution.max_new_tokens < 1:
-        raise InputError(f"max_new_tokens must be at least 1, not {distribution.max_new_tokens}.")
+def check_requests(requests: Sequence[Request], distribution: Distribution, model: SamplingModel) -> None:
+    """Raise an `InputError` for requests that the model cannot complete. On a GPU some would trip a fatal assert."""
+    check_range("max_new_tokens", distribution.max_new_tokens, int, at_least=1)
+    check_range("temperature", distribution.temperature, float, at_least=0)
+    check_range("top_k", distribution.top_k, int, at_least=0)
+    check_range("top_p", distribution.top_p, float, at_least=0, at_most=1)
+    vocab_size, context = model.vocab_size, context_length(model.base) if learns_positions(model.base) else None
+    for token in distribution.end_tokens:
+        check_range("Each of end_tokens", token, int, at_least=0, at_most=vocab_size - 1)
     for index, request in enumerate(requests):
         if not len(request.ids):
             raise InputError(f"Request {index} has no tokens. Start an empty prompt with the tokenizer's BOS.")
         if min(request.ids) < 0 or max(request.ids) >= vocab_size:
             raise InputError(f"Request {index} has an id outside 0 to {vocab_size - 1}. Use the model's own tokenizer.")
+        if context and len(request.ids) + distribution.max_new_tokens > context:
+            raise InputError(
+                f"Request {index} has {len(request.ids)} tokens, and the model's context is {context}. Shorten it, or "
+                f"lower max_new_tokens from {distribution.max_new_tokens}."
+            )
 
 
 @torch.no_grad()

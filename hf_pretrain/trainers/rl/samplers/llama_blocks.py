@@ -3,7 +3,7 @@
 With so few tokens, calling an operator costs about as much as running it on a CPU, and far more on a GPU.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -20,14 +20,14 @@ _SOURCES = {f"transformers.models.{name}.modeling_{name}" for name in ("llama", 
 
 
 class LlamaBlocks:
-    """Replacements for those of a model's blocks that are stock ones of Llama's kind, with no hooks inside.
+    """Replacements for those of a model's modules that are stock blocks of Llama's kind, with no hooks inside.
 
     Args:
         packs: Whether to pack their weights, which then must not change.
     """
 
-    def __init__(self, model: nn.Module, packs: bool) -> None:
-        self._steps = {block: _BlockStep(block, packs) for block in model.modules() if _is_stock_block(block)}
+    def __init__(self, modules: Iterable[nn.Module], packs: bool) -> None:
+        self._steps = {block: _BlockStep(block, packs) for block in modules if _is_stock_block(block)}
 
     def __len__(self) -> int:
         return len(self._steps)

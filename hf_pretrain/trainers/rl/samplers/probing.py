@@ -56,8 +56,7 @@ def _preallocated_choices(model: SamplingModel, found: Shortcuts) -> Iterator[Sh
     if attention != "eager":  # A model's own eager attention may have sinks or a cap.
         # On a GPU, or in low precision, one call of SDPA is better than two that share the prompts.
         sharing = [True, False] if model.device.type == "cpu" and not model.is_low_precision else [False]
-        has_blocks = not model.is_sharded and len(model.llama_blocks) > 0
-        for blocks, shares in itertools.product([True, False] if has_blocks else [False], sharing):
+        for blocks, shares in itertools.product([True, False] if model.llama_blocks else [False], sharing):
             yield dataclasses.replace(preallocated, own_attention=True, llama_blocks=blocks, sharing_prompts=shares)
     if attention in ("eager", "sdpa"):  # These take the step's mask.
         yield preallocated

@@ -75,7 +75,9 @@ class _PackedLinear:
 
     def __call__(self, input: Tensor) -> Tensor:
         if self._packed is None:
-            if len(self._weights) == 1 and input.numel() > _MAX_PACKED_ROWS * input.shape[-1]:  # A prefill.
+            # A prefill packs nothing, since the steps after it may use a joined copy of these weights.
+            is_prefill = input.shape[1:-1].numel() > 1 or input.shape[0] > _MAX_PACKED_ROWS
+            if is_prefill and len(self._weights) == 1:
                 return (linear if onednn_is_faster() else F.linear)(input, self._weights[0], self._biases[0])
             weight = torch.cat(list(self._weights)) if len(self._weights) > 1 else self._weights[0].contiguous()
             biases = [bias for bias in self._biases if bias is not None]
