@@ -81,6 +81,8 @@ def test_rows_that_end_between_reads_are_cut(name, top_p):
 def test_weights_are_cast_once_and_keys_are_cached_in_bf16():
     model = get_peft_model(decoder("llama"), LoraConfig(r=2, target_modules=["q_proj"])).cuda()
     frozen, sampler = model.get_base_model().model.layers[0].mlp.down_proj.weight, BuiltinSampler()
+    with bf16():
+        sample(model, REQUESTS[:1], Distribution(1), sampler)  # This tries the shortcuts.
     with bf16(), Operators() as seen:
         sample(model, REQUESTS, Distribution(4), sampler)
     assert seen.casts[frozen.shape] == LAYERS

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 _BLOCK = 256  # Tokens whose weights are added up together, in a vocabulary of over 16 such blocks.
 _HEAD_SHARE = 64  # The nucleus is first sought among the likeliest tokens, one in this many of the vocabulary.
+_WIDE_WEIGHTS_AT_ONCE = 2**24  # The search beyond those takes 32 bytes for each weight.
 _DIGIT_BITS, _DIGITS = 10, 3  # An fp32 number from 0 to 1 has 30 bits, which are ordered as the numbers are.
 
 
@@ -43,8 +44,8 @@ def draw_from_nucleus(weights: Tensor, uniforms: Tensor, top_p: float) -> Tensor
     head, tokens = weights.topk(max(weights.shape[1] // _HEAD_SHARE, 1))
     drawn = tokens.gather(1, _search(_cut(head, limit), uniforms[:, None])).squeeze(1)
     wide = (head.sum(1, keepdim=True) <= limit).nonzero()[:, 0]
-    if len(wide):
-        drawn[wide] = _draw_from_wide_nucleus(weights[wide].float(), uniforms[wide], limit[wide])
+    for rows in wide.split(max(_WIDE_WEIGHTS_AT_ONCE // weights.shape[1], 1)) if len(wide) else ():
+        drawn[rows] = _draw_from_wide_nucleus(weights[rows].float(), uniforms[rows], limit[rows])
     return drawn
 
 

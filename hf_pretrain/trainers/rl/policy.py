@@ -110,7 +110,9 @@ class Policy:
         """
         self._layout = choose_layout(probe, prompts_repeat)
         if self.vocab_size >= output_layer.LARGE_VOCABULARY and not self._copies_tokens:
-            self._transform, self._holds_logits_because = attempt(check_fused_loss, probe)
+            # Otherwise GPT-2 warns of an unknown `loss_type`, which reads as if it were about GRPO's.
+            with swapped(self.base, "loss_type", getattr(self.base, "loss_type", None) or "ForCausalLM"):
+                self._transform, self._holds_logits_because = attempt(check_fused_loss, probe)
 
     def logprobs_and_values(
         self, wrapper: nn.Module, batch: RolloutBatch, distribution: Distribution

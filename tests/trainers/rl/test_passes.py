@@ -126,6 +126,13 @@ def test_many_logits_are_computed_in_chunks(name, few_logits):
     assert (len(batch.targets), 50) not in widths
 
 
+def test_the_probe_of_the_output_layer_says_nothing_of_a_loss(few_logits, monkeypatch):
+    model, warnings = decoder("gpt2"), []
+    monkeypatch.setattr("transformers.modeling_utils.logger.warning_once", warnings.append)
+    assert_equals_plain(probed(model))
+    assert not warnings
+
+
 def test_an_adapted_output_layer_holds_its_logits_with_a_notice(few_logits, caplog):
     adapter = LoraConfig(r=2, target_modules=["lm_head", "q_proj"], init_lora_weights=False)
     assert_equals_plain(probed(get_peft_model(decoder("llama"), adapter)))

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import GPTNeoConfig, GPTNeoForCausalLM
 
 from hf_pretrain import InputError
+from hf_pretrain.trainers.rl import drawing
 from hf_pretrain.trainers.rl.samplers import (
     BuiltinSampler,
     Completion,
@@ -203,6 +204,7 @@ def test_tokens_are_those_that_sorting_would_draw(settings, monkeypatch):
     logprobs, uniforms = logits.log_softmax(1), torch.rand(100, generator=generator)
     uniforms[:8] = torch.tensor([0, 1 - 2**-24]).repeat_interleave(4)
     expected, sizes, topk = drawn_by_sorting(logprobs, uniforms, **settings), [], torch.Tensor.topk
+    monkeypatch.setattr(drawing, "_WIDE_WEIGHTS_AT_ONCE", 16 * vocab)
     monkeypatch.setattr(torch.Tensor, "sort", None)
     monkeypatch.setattr(torch.Tensor, "topk", lambda tensor, k: sizes.append(k) or topk(tensor, k))
     assert Distribution(1, **settings).draw(logprobs, uniforms).tolist() == expected.tolist()
