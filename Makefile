@@ -4,13 +4,16 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OLDEST := build/oldest
 TESTS ?= tests
 
-.PHONY: demo test test-installs test-oldest lint bench gpu-check
+.PHONY: demo test test-sweeps test-installs test-oldest lint bench gpu-check
 
 demo: .venv/.package
 	$(BIN)/python recipes/pretrain_rwkv.py --output_dir runs/demo --overwrite_output_dir
 
 test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+test-sweeps: .venv/.extras
+	ALL_CASES=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 $(TESTS)
 
 test-installs: .venv/.extras
 	$(BIN)/pytest tests/installs -m ""
