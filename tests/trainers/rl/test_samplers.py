@@ -138,13 +138,15 @@ def test_each_weight_is_packed_once(monkeypatch):
     assert seen.calls["_reorder_linear_weight"] == 2 * 4 + 1
 
 
-def test_the_shortcuts_are_tried_again_in_another_precision(monkeypatch):
-    monkeypatch.setattr(builtin, "_WORTH_SHARING", 1)
-    model, sampler = decoder("gemma2", attn_logit_softcapping=None), BuiltinSampler()
-    sample(model, REQUESTS[:2], Distribution(2), sampler)
-    with torch.autocast("cpu", torch.bfloat16):
-        used, new = (sample(model, REQUESTS[:2], Distribution(3), each) for each in (sampler, BuiltinSampler()))
-    assert used == new
+def test_the_shortcuts_are_tried_once_for_each_precision():
+    model, sampler, tried = decoder("llama"), BuiltinSampler(), []
+    shapes = input_shapes(model)
+    for is_low in (False, False, True):
+        shapes.clear()
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_low):
+            sample(model, REQUESTS[:1], Distribution(1), sampler)
+        tried.append(len(shapes) > 1)
+    assert tried == [True, False, True]
 
 
 def test_a_window_that_is_longer_than_the_trial_is_kept():
