@@ -6,6 +6,7 @@ from pathlib import Path
 from tests.mock_hub import TOKEN, MockHub
 
 HUB = MockHub()
+UNDRAWN = {"data", "distributed", "fastpaths", "formats", "models", "optim", "released", "runs", "trainers"}
 
 # Set before the libraries read them: tests never use the network, and parallel workers do not fight for cores.
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -98,8 +99,5 @@ def arguments(tmp_path):
 def no_drawing(request, monkeypatch):
     """A picture takes longer than these tests' whole runs."""
     folder = request.path.relative_to(Path(__file__).parent).parts[0]
-    if (
-        folder in ("trainers", "fastpaths", "distributed", "optim", "runs", "released")
-        and "curves" not in request.node.name
-    ):
+    if folder in UNDRAWN and "curves" not in request.node.name:
         monkeypatch.setattr("hf_pretrain.trainers.callbacks.curves.plot_log", lambda history, path, figures: None)
