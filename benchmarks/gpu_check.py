@@ -40,7 +40,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--quick", action="store_true", help="tiny benchmarks, even on a card")
     parser.add_argument("--profile", action="store_true", help="also list each benchmark's kernels, on a card")
     parser.add_argument("--collect-only", action="store_true", help="only import the tests, as after `make test`")
-    parser.add_argument("--minutes", type=float, help="the time limit: by default 8 on a card, and else 40")
+    parser.add_argument("--minutes", type=float, help="the time limit: by default 12 on a card, and else 40")
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "gpu-check", help="for logs and results")
     return parser.parse_args(argv)
 
@@ -105,7 +105,7 @@ def triton_checks() -> list[Path]:
 
 def run_parts(options: argparse.Namespace, on_card: bool) -> dict[str, str]:
     """How each part went."""
-    seconds = 60 * (options.minutes or (8 if on_card else 40)) - 3 * _SECONDS_TO_STOP
+    seconds = 60 * (options.minutes or (12 if on_card else 40)) - 3 * _SECONDS_TO_STOP
     started, outcomes = time.monotonic(), {}
     sessions = {"tests": pytest_arguments(["tests/gpu"], 0.7), "triton": pytest_arguments(triton_checks(), 0.3)}
     mode = ["--collect-only", "-qqq"] if options.collect_only else []

@@ -35,10 +35,14 @@ def real_data(name: str) -> Path | None:
     return path if path.exists() else None
 
 
+def has_peer(package: str, version: str) -> bool:
+    return (ROOT / "build" / f"{package}-{version}" / f"{package}-{version}.dist-info").is_dir()
+
+
 def install_peer(package: str, version: str) -> Path:
     """A folder under build/ for the front of `sys.path`. It holds the peer alone, so all sides share one torch."""
     folder = ROOT / "build" / f"{package}-{version}"
-    if not (folder / f"{package}-{version}.dist-info").is_dir():
+    if not has_peer(package, version):
         options = ["--quiet", "--no-deps", "--upgrade", "--target", str(folder)]
         subprocess.run([sys.executable, "-m", "pip", "install", *options, f"{package}=={version}"], check=True)
     return folder
