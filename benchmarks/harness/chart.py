@@ -25,7 +25,7 @@ def draw_chart(comparisons: Mapping[str, Any], path: Path) -> None:
         box = 0.025 + 0.5 * column, 1 - (1.5 * row + 1.4) / height, 0.45, 0.8 / height
         _draw_panel(figure.add_axes(box), comparison)
     machines = " / ".join(dict.fromkeys(comparison["machine"].rsplit(";", 1)[0] for comparison in ordered))
-    footer = f"Median time of a training step, or of a PPO iteration; shorter is better. {machines}."
+    footer = f"Median times; shorter is better. {machines}."
     figure.text(0.025, 0.12 / height, footer, size=7.5, color=_FAINT)
     with matplotlib.rc_context({"svg.hashsalt": "hf_pretrain"}):  # The same figures give the same file.
         figure.savefig(path, metadata={"Date": None, "Creator": None})
