@@ -233,4 +233,5 @@ def compare(settings: Settings) -> Report:
         losses,
     ]
     results = first.results | {f"{name}, long completions": side for name, side in second.results.items()}
-    return Report(paragraphs, results, Headline("GRPO", f"{model}, {task.about()}, {settings.precision}", [OURS, TRL]))
+    detail = f"{model}, {task.prompts} prompts x {GROUP} completions, {settings.precision}"
+    return Report(paragraphs, results, Headline("GRPO", detail, [OURS, TRL]))

@@ -36,12 +36,12 @@ def _draw_panel(axes: Any, comparison: Mapping[str, Any]) -> None:
     times = {side: statistics.median(comparison["sides"][side]["seconds"]) for side in headline["sides"]}
     ours, *peers = times.values()
     longest = max(times.values())
-    axes.set(xlim=(-0.42 * longest, 1.22 * longest), ylim=(2.5, -0.5))
+    axes.set(xlim=(-0.5 * longest, 1.22 * longest), ylim=(2.5, -0.5))
     axes.set_axis_off()
     for place, (side, seconds) in enumerate(times.items()):
         style = {"va": "center", "size": 8.5, "color": _FAINT if place else _INK}
         axes.barh(place, seconds, height=0.68, color=_PEER if place else _OURS)
-        axes.text(-0.42 * longest, place, side, **style)
+        axes.text(-0.5 * longest, place, side.partition(",")[0], **style)  # A full name would run into the bar.
         axes.text(seconds + 0.025 * longest, place, duration(seconds), **style)
     axes.text(0, len(times) - 0.1, headline["caveat"], va="center", size=7.5, color=_FAINT)
     above = {"transform": axes.transAxes, "va": "baseline"}
