@@ -95,13 +95,18 @@ def classifier_model(auto_class: Any, options: ClassifierOptions, task: Task) ->
         id2label=dict(enumerate(task.classes)),
         label2id={name: number for number, name in enumerate(task.classes)},
     )
-    layers = model.bert.encoder.layer
-    if options.freeze_layers > len(layers):
-        raise InputError(f"freeze_layers is {options.freeze_layers}, but the model has {len(layers)} layers.")
     if options.freeze_layers:
-        for part in model.bert.embeddings, layers[: options.freeze_layers]:
-            part.requires_grad_(False)
+        freeze(model, options.freeze_layers)
     return model
+
+
+def freeze(model: PreTrainedModel, count: int) -> None:
+    """Freeze the embeddings and the lowest `count` layers."""
+    layers = model.bert.encoder.layer
+    if count > len(layers):
+        raise InputError(f"freeze_layers is {count}, but the model has {len(layers)} layers.")
+    for part in model.bert.embeddings, layers[:count]:
+        part.requires_grad_(False)
 
 
 def _count_files(inputs: list[str] | None) -> list[Path]:
