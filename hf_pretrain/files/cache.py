@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.files.checksums import json_digest, sha256_of
 from hf_pretrain.files.writing import DISK_ERRORS, flush, nearest_existing, read_json, write_json
 
 FORMAT_VERSION = 1
@@ -138,11 +139,6 @@ def file_stamps(files: Iterable[Path]) -> list[tuple[Path, int, int, int]]:
     return [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
 
 
-def sha256_of(file: Path) -> str:
-    with file.open("rb") as contents:
-        return hashlib.file_digest(contents, "sha256").hexdigest()
-
-
 def tokenizer_stamp(tokenizer: PreTrainedTokenizerBase) -> str:
     """Return a cache key that covers everything that the tokenizer would save."""
     digest = hashlib.sha256()
@@ -154,7 +150,7 @@ def tokenizer_stamp(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def _entry_of(key: Any) -> Path:
-    return root() / hashlib.sha256(json.dumps([FORMAT_VERSION, key], default=str).encode()).hexdigest()[:32]
+    return root() / json_digest([FORMAT_VERSION, key], 32, sort_keys=False)
 
 
 def _is_write_error(entry: Path, error: OSError) -> bool:
@@ -207,7 +203,7 @@ def _summary_of(entry: Path) -> Summary | None:
 
 def _own_checksum(summary: Summary) -> str:
     """Return the checksum of what an entry's builder put in its summary."""
-    return hashlib.sha256(json.dumps(summary | {"entry": None}, sort_keys=True).encode()).hexdigest()
+    return json_digest(summary | {"entry": None}, 64)
 
 
 def _touched_files(entry: Path, summary: Summary) -> dict[Path, dict[str, Any]]:

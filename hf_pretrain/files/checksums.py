@@ -1,12 +1,14 @@
-"""Checksums of large files, and how the processes of a run share the reading of them.
+"""Checksums of files, digests of values, and how the processes of a run share the reading of large files.
 
 A `group` is one of torch.distributed's, all of whose processes must make the call. None is this process alone.
 """
 
 import functools
+import hashlib
+import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 import xxhash
@@ -20,8 +22,22 @@ Group = dist.ProcessGroup | None
 _BLOCK_BYTES = 16 << 20
 
 
+def json_digest(value: Any, length: int = 16, *, sort_keys: bool = True) -> str:
+    """Return the first `length` hexadecimal digits of the SHA-256 of a value as JSON, with paths and the like as text.
+
+    Caches and checkpoints store these, so neither this function nor the arguments of a call to it may change.
+    """
+    return hashlib.sha256(json.dumps(value, sort_keys=sort_keys, default=str).encode()).hexdigest()[:length]
+
+
+def sha256_of(path: Path) -> str:
+    """Return the file's SHA-256 in hexadecimal, as the token cache and token shards record it."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def checksum(path: Path) -> str:
-    """Return the file's 64-bit XXH3 in hexadecimal, as `xxhsum -H3` does."""
+    """Return the file's 64-bit XXH3 in hexadecimal, as `xxhsum -H3` prints it and checkpoints record it."""
     digest = xxhash.xxh3_64()
     with path.open("rb", buffering=0) as file:
         while block := file.read(_BLOCK_BYTES):

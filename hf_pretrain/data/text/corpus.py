@@ -3,9 +3,7 @@
 import copy
 import dataclasses
 import functools
-import hashlib
 import itertools
-import json
 import math
 import os
 from collections import Counter
@@ -28,6 +26,7 @@ from hf_pretrain.data.text.token_files.views import as_shards, filtered
 from hf_pretrain.data.text.tokenizing import Encoder, LengthFilter
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files import cache
+from hf_pretrain.files.checksums import json_digest
 from hf_pretrain.files.finding import PathLike, as_list
 
 _KEEP_EVERYTHING = LengthFilter()
@@ -167,7 +166,7 @@ class Corpus:
         if self._options.dialogue_format == "chat" or any(encoder.labeling):
             identity += [self._options.dialogue_format, tokenizer.chat_template, encoder.labeling]
         identity += [store.digest for store in stores.values()]
-        digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+        digest = json_digest(identity, sort_keys=False)
         older = functools.partial(self._older_streams, tokenizer, length_filter)
         return CorpusStream(sources, self._weights, self._options, encoder, digest, older)
 

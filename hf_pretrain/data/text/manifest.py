@@ -5,8 +5,6 @@ checksums. `manifest.json` is the plan with every receipt.
 """
 
 import contextlib
-import hashlib
-import json
 import os
 import time
 from collections import Counter
@@ -20,6 +18,7 @@ from transformers import PreTrainedTokenizerBase
 from hf_pretrain.data.rows import describe_dropped
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files import cache
+from hf_pretrain.files.checksums import json_digest, sha256_of
 from hf_pretrain.files.text import read_head
 from hf_pretrain.files.writing import read_json, read_json_object
 
@@ -49,13 +48,14 @@ class TokenizerRecord:
         vocabulary = tokenizer.get_vocab()
         ids = sorted(vocabulary.values())
         sample = _SAMPLE + tokenizer.decode(ids[:: len(ids) // _SAMPLED_TOKENS + 1], skip_special_tokens=True)
-        digests = digest_of(vocabulary), digest_of(tokenizer.chat_template)
+        digests = json_digest(vocabulary), json_digest(tokenizer.chat_template)
         return cls(name, ids[-1] + 1, tokenizer.eos_token_id, *digests, sample, _digest_of_ids(tokenizer, sample))
 
     def difference(self, tokenizer: PreTrainedTokenizerBase) -> str | None:
         """Say how a tokenizer differs from this one, if it does. Added tokens, such as for padding, may follow ours."""
         added = {index for index in tokenizer.get_added_vocab().values() if index >= self.vocab_size}
-        if digest_of({token: at for token, at in tokenizer.get_vocab().items() if at not in added}) != self.vocabulary:
+        vocabulary = {token: index for token, index in tokenizer.get_vocab().items() if index not in added}
+        if json_digest(vocabulary) != self.vocabulary:
             return "has another vocabulary"
         if tokenizer.eos_token_id != self.eos_token_id:
             return f"ends documents with id {tokenizer.eos_token_id}, not {self.eos_token_id}"
@@ -146,7 +146,7 @@ class Receipt:
                 return f"{path}: is missing."
             elif (size := path.stat().st_size) != written["bytes"]:
                 return f"{path}: has {size:,} bytes, but was written with {written['bytes']:,}."
-            elif checksums and cache.sha256_of(path) != written["sha256"]:
+            elif checksums and sha256_of(path) != written["sha256"]:
                 return f"{path}: has changed since it was written, as its checksum shows."
         return None
 
@@ -177,7 +177,7 @@ class Manifest:
     @classmethod
     def gather(cls, folder: Path, plan: Plan) -> Self:
         """Read the plan's receipts from `manifest.json`, or from their own files if it lacks any."""
-        found, identity = dict[int, Receipt](), digest_of(plan.identity)
+        found, identity = dict[int, Receipt](), json_digest(plan.identity)
 
         def add(record: Any) -> None:
             with contextlib.suppress(TypeError):  # A damaged receipt is a missing one.
@@ -226,7 +226,7 @@ class Manifest:
     def digest(self) -> str:
         """Identifies the documents and their labels, wherever the folder lies."""
         files = (file for shard in self.shards for suffix, file in shard.files.items() if suffix != ".ds.metadata")
-        return digest_of([file["sha256"] for file in files])
+        return json_digest([file["sha256"] for file in files])
 
     def as_json(self) -> dict[str, Any]:
         counts = {"documents": self.documents, "tokens": self.tokens, "dropped": dict(self.dropped)}
@@ -240,7 +240,7 @@ class Manifest:
                 f"{self.folder}: was tokenized with {record.name}, and this tokenizer {difference}. {cure}"
             )
         if any(shard.has_chats for shard in self.shards):
-            if digest_of(tokenizer.chat_template) != record.chat_template:
+            if json_digest(tokenizer.chat_template) != record.chat_template:
                 raise InputError(f"{self.folder}: holds chats that were written by another chat template. {cure}")
             if assistant_only and not self.plan.settings["assistant_only"]:
                 raise InputError(f"{self.folder}: its chats have no loss masks. Tokenize them with --assistant_only.")
@@ -276,10 +276,6 @@ def receipt_name(index: int) -> str:
     return f"{RECEIPTS}/{shard_name(index)}.json"
 
 
-def digest_of(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
 def _verify_once(shards: list[Receipt], folder: Path) -> None:
     """Compare the shards' checksums, unless the cache says that these very files have passed."""
 
@@ -308,4 +304,4 @@ def _is_ours(path: Path) -> bool:
 
 
 def _digest_of_ids(tokenizer: PreTrainedTokenizerBase, text: str) -> str:
-    return digest_of(tokenizer(text, verbose=False)["input_ids"])
+    return json_digest(tokenizer(text, verbose=False)["input_ids"])

@@ -36,7 +36,6 @@ from hf_pretrain.data.text.manifest import (
     Plan,
     Receipt,
     TokenizerRecord,
-    digest_of,
     receipt_name,
     shard_name,
 )
@@ -45,6 +44,7 @@ from hf_pretrain.data.text.stores import Document
 from hf_pretrain.data.text.token_files.source import find_sources
 from hf_pretrain.data.text.tokenizing import Encoder, Labeling, LengthFilter, encode_texts, map_in_order
 from hf_pretrain.errors import InputError, check_range, notify_once
+from hf_pretrain.files.checksums import json_digest
 from hf_pretrain.files.finding import PathLike, as_list
 from hf_pretrain.files.writing import check_destination
 from hf_pretrain.formats.reading import explained
@@ -121,7 +121,7 @@ class ShardingJob:
         dtype = "uint16" if record.vocab_size <= 1 << 16 else "uint32"
         settings = asdict(options) | self._encoder.labeling._asdict() | asdict(length_filter)
         del settings["skip_broken_lines"]  # It changes no shard that was finished without it.
-        plan = Plan(record, dtype, sources, digest_of(shares.outline(self._inputs)), settings, len(self._inputs))
+        plan = Plan(record, dtype, sources, json_digest(shares.outline(self._inputs)), settings, len(self._inputs))
         with self._reporting_errors():
             self._plan = self._agree_with_folder(plan)
 
@@ -197,7 +197,7 @@ class ShardingJob:
                 raise self._conflict(what)
         receipt = Receipt(
             index=reading.index,
-            plan=digest_of(self._plan.identity),
+            plan=json_digest(self._plan.identity),
             source_sha256=shares.sha256_of(parts),
             documents=writer.documents,
             tokens=writer.tokens,

@@ -3,10 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import heapq
 import itertools
-import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,6 +28,7 @@ from hf_pretrain.data.text.tokenizing import (
     is_raw_text,
 )
 from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.files.checksums import json_digest
 
 _Decoder = Callable[[list[Any], Counter[str]], list[Document]]
 
@@ -129,7 +128,7 @@ def as_stream(
 
 
 def _digest(*values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:16]
+    return json_digest(values, sort_keys=False)
 
 
 def _digest_of_examples(examples: Iterable[Any]) -> str:
