@@ -72,6 +72,15 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {closest[0]}?" if closest else ""
 
 
+def counted(count: float, singular: str, plural: str | None = None) -> str:
+    """Return a count with the words that agree with it, such as "1 row" or "2,048 rows".
+
+    Args:
+        plural: By default `singular` with an "s". Either may go on to a verb, as in "row is" and "rows are".
+    """
+    return f"{count:,.0f} {singular if count == 1 else plural or singular + 's'}"
+
+
 @dataclass
 class NoticeLog:
     """The notices given to one trainer. Notices from before the first trainer was built belong to that trainer."""
@@ -114,6 +123,21 @@ def reporting(what: str) -> Iterator[None]:
         reason = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         with contextlib.suppress(OSError):  # The terminal may be what has failed.
             notify_once(f"{what} failed, which does not stop the run ({' '.join(reason.split())}).")
+
+
+@contextlib.contextmanager
+def hiding_log(logger_name: str, phrase: str) -> Iterator[None]:
+    """Drop what another library's logger says during the block, if it has `phrase` in it."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return phrase not in record.getMessage()
+
+    source = logging.getLogger(logger_name)
+    source.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        source.removeFilter(is_shown)
 
 
 def show_notice(message: str) -> None:

@@ -1,8 +1,9 @@
+import logging
 import math
 
 import pytest
 
-from hf_pretrain.errors import InputError, check_range
+from hf_pretrain.errors import InputError, check_range, counted, hiding_log
 
 
 @pytest.mark.parametrize(
@@ -21,3 +22,17 @@ def test_a_value_out_of_range_is_named_with_its_bounds(value, limits, message):
     with pytest.raises(InputError) as error:
         check_range("x", value, **limits)
     assert str(error.value) == message
+
+
+def test_words_agree_with_their_count():
+    assert [counted(count, "row") for count in (0, 1, 1.0, 2048)] == ["0 rows", "1 row", "1 row", "2,048 rows"]
+    assert [counted(count, "entry is", "entries are") for count in (1, 2)] == ["1 entry is", "2 entries are"]
+
+
+def test_a_hidden_log_loses_only_that_phrase_and_only_in_the_block(caplog):
+    warn = logging.getLogger("library").warning
+    with hiding_log("library", "do not match"):
+        warn("these %s", "do not match")
+        warn("the disk is full")
+    warn("those do not match")
+    assert caplog.messages == ["the disk is full", "those do not match"]

@@ -1,14 +1,13 @@
 """Helpers for every reader of saved models and tokenizers: telling Hub names from paths, and wording errors."""
 
 import contextlib
-import logging
 import shlex
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import torch
 
-from hf_pretrain.errors import InputError
+from hf_pretrain.errors import InputError, hiding_log
 
 
 def is_hub_name(name: str) -> bool:
@@ -32,14 +31,9 @@ def explained(failure: str) -> Iterator[None]:
 
     It also hides transformers' load report, whose findings `require_fit` states.
     """
-    report = logging.getLogger("transformers.modeling_utils")
-
-    def is_not_load_report(record: logging.LogRecord) -> bool:
-        return "LOAD REPORT" not in record.getMessage()
-
-    report.addFilter(is_not_load_report)
     try:
-        yield
+        with hiding_log("transformers.modeling_utils", "LOAD REPORT"):
+            yield
     except (MemoryError, InputError):
         raise
     except Exception as error:  # json, safetensors, tokenizers and the Hub client share no narrower base class.
@@ -50,8 +44,6 @@ def explained(failure: str) -> Iterator[None]:
             ) from error
         cause = " ".join(str(error).split("\n\n")[0].split()).rstrip(".") or type(error).__name__
         raise InputError(f"{failure} ({cause}). Check the name, or save or download the model again.") from error
-    finally:
-        report.removeFilter(is_not_load_report)
 
 
 def require_fit(
