@@ -9,15 +9,23 @@ from transformers.hf_argparser import HfArg
 from hf_pretrain import CellClassifierTrainer
 from hf_pretrain.errors import exit_on_input_error
 from hf_pretrain.runs import parse_arguments
+from hf_pretrain.runs.cells import CellOptions
 from hf_pretrain.runs.classifiers import ClassifierOptions, Split, classifier_model, read_cell_task, train_and_score
 
 
 @dataclass
-class Options(ClassifierOptions):
-    """Fine-tune Geneformer to tell classes of cells apart, and score it on held-out cells."""
+class LabelOptions(CellOptions):
+    """A base of its own, so that these come before `freeze_layers` when `Options` is built by position."""
 
     label: str = HfArg(default="cell_type", help="The attribute that holds each cell's class.")
     split_by: str | None = HfArg(default=None, help="Hold out complete groups by this attribute, such as donor.")
+
+
+@dataclass
+class Options(ClassifierOptions, LabelOptions):
+    """Fine-tune Geneformer to tell classes of cells apart, and score it on held-out cells."""
+
+    freeze_layers: int = HfArg(default=0, help="Freeze this many of the lowest layers, and the embeddings with them.")
 
 
 @exit_on_input_error()
