@@ -73,6 +73,18 @@ def public_interface():
     return dict(sorted(objects.items()))
 
 
+def recipe_definitions():
+    """The classes, functions and constants that the recipes define, which a user's copy may import."""
+    names = []
+    for recipe in RECIPES:
+        for node in ast.parse((ROOT / f"recipes/{recipe}.py").read_text(encoding="utf-8")).body:
+            if isinstance(node, ast.ClassDef | ast.FunctionDef):
+                names.append(f"hf_pretrain.recipes.{recipe}.{node.name}")
+            elif isinstance(node, ast.Assign):
+                names += [f"hf_pretrain.recipes.{recipe}.{target.id}" for target in node.targets]
+    return {name: resolve(name) for name in names}
+
+
 def _is_ours(cls):
     return cls.__module__.startswith("hf_pretrain")
 

@@ -138,9 +138,3 @@ def test_released_class_attributes_of_a_trainer(arguments):
     assert subclass(decoder("rwkv"), arguments(metric_for_best_model="wer")).args.greater_is_better is False
     with pytest.raises(TypeError, match="name one hook"):
         type("Both", (CausalLMTrainer,), {"count_labels": len, "_count_labels": sum})
-
-
-def test_the_cell_classifiers_recipe_still_has_freeze():
-    from hf_pretrain.recipes.classify_cells import freeze
-
-    assert parameters(freeze) == ["model", "count"]

@@ -35,8 +35,9 @@ REWARDS = """def vowels(outputs, **_):
 
 def write_interface(path):
     """JSON with one name or flag to a line."""
+    objects = interface.public_interface() | interface.recipe_definitions()
     sections = {
-        "names": {name: interface.parameters(value) for name, value in interface.public_interface().items()},
+        "names": {name: interface.parameters(value) for name, value in objects.items()},
         "flags": interface.command_lines(),
     }
     parts = []
