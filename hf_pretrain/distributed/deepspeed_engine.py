@@ -14,6 +14,7 @@ from hf_pretrain.distributed import deepspeed_checkpoints, deepspeed_config, dee
 from hf_pretrain.distributed.deepspeed_files import tensor_parallel_size
 from hf_pretrain.distributed.engine import Engine, StateDict, TensorParallelPlanner
 from hf_pretrain.distributed.shards import gathered, is_sharded
+from hf_pretrain.distributed.wrappers import is_peft_wrapper
 from hf_pretrain.errors import InputError, notify_once
 
 _PEFT_PREFIX = "base_model.model."
@@ -171,7 +172,7 @@ class DeepSpeedEngine(Engine):
                 vars(module).pop("_weight_conversions", None)
             if self.wrapper is None:
                 return self._gather(model.parameters())
-            if hasattr(model, "active_peft_config"):
+            if is_peft_wrapper(model):
                 # Trainer has gathered only what trains, but peft also saves embeddings that were resized.
                 tables = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
                 return self._gather(weight for table in tables for weight in table.parameters()) | (state_dict or {})

@@ -25,6 +25,7 @@ from hf_pretrain.distributed.engine import Engine, StateDict, TensorParallelPlan
 from hf_pretrain.distributed.fsdp_building import PendingWeight
 from hf_pretrain.distributed.fsdp_settings import FSDPSettings
 from hf_pretrain.distributed.shards import is_sharded, whole_tensor
+from hf_pretrain.distributed.wrappers import without_peft_wrapper
 from hf_pretrain.errors import InputError, did_you_mean
 from hf_pretrain.ops.cpu_runtime import release_freed_memory
 
@@ -52,8 +53,7 @@ class FSDPEngine(Engine):
     @property
     def _root(self) -> Any:
         """The model inside any adapter's wrapper. It stays sharded when the adapter is merged."""
-        model = self._model
-        return model.get_base_model() if hasattr(model, "get_base_model") else model
+        return without_peft_wrapper(self._model)
 
     # Training and evaluating
 

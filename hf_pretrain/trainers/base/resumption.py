@@ -1,8 +1,6 @@
 """Resuming from a complete checkpoint, with each change since then either applied or refused."""
 
 import dataclasses
-import hashlib
-import json
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +13,9 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from hf_pretrain.data.rows import RowStream, fingerprint
 from hf_pretrain.distributed.engine import Engine
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, counted, notify_once
 from hf_pretrain.files.checkpoints import Manifest, newest_whole, require_resumable
+from hf_pretrain.files.checksums import json_digest
 from hf_pretrain.files.resumable import OnChange, describe_changes, find_changes, settings_that
 from hf_pretrain.files.writing import read_json
 from hf_pretrain.optim.settings import OptimizerSettings
@@ -206,7 +205,7 @@ class Resumption:
 
 def vocabulary_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     """Return a short hash of which token each id stands for."""
-    return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()[:16]
+    return json_digest(tokenizer.get_vocab())
 
 
 def how_to_keep_batch(earlier: dict[str, Any], now: dict[str, Any], args: TrainingArguments) -> str:
@@ -217,7 +216,7 @@ def how_to_keep_batch(earlier: dict[str, Any], now: dict[str, Any], args: Traini
     replicas = now["global_batch_size"] // (size * args.gradient_accumulation_steps)
     share, rest = divmod(rows, replicas)
     if rest:
-        return f" A batch of {rows} rows cannot be shared equally by {replicas} processes."
+        return f" A batch of {counted(rows, 'row')} cannot be shared equally by {replicas} processes."
     size = max(smaller for smaller in range(1, size + 1) if share % smaller == 0)  # A larger one may not fit.
     return f" To keep the batch: per_device_train_batch_size {size}, gradient_accumulation_steps {share // size}."
 

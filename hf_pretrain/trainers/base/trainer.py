@@ -24,11 +24,13 @@ from hf_pretrain.data.rows import Batch, Rows, RowStream, describe_dropped
 from hf_pretrain.distributed.fsdp_settings import hidden_from_accelerate
 from hf_pretrain.distributed.launching import check_launch, engine_for
 from hf_pretrain.distributed.processes import explaining_a_timeout, limit_waits
+from hf_pretrain.distributed.wrappers import without_peft_wrapper
 from hf_pretrain.errors import (
     InputError,
     NoticeLog,
     TrainingInterrupted,
     check_range,
+    hiding_log,
     new_notice_log,
     notify_once,
     reporting,
@@ -155,8 +157,7 @@ class BaseTrainer(Trainer):
     def _bare_model(self) -> PreTrainedModel:
         """The transformers model inside any distributed, compiled or adapter wrapper."""
         if self._unwrapped is None or self._unwrapped[0] is not self.model:  # Unwrapping takes milliseconds.
-            model = self._checkpointer.model
-            self._unwrapped = self.model, model.get_base_model() if hasattr(model, "get_base_model") else model
+            self._unwrapped = self.model, without_peft_wrapper(self._checkpointer.model)
         return self._unwrapped[1]
 
     def _without_unused_columns(self, collator: Any) -> Any:
@@ -339,7 +340,9 @@ class BaseTrainer(Trainer):
         )
         self._resumption.check_data_order(self._loaders.stream)
         self._checkpointer.claim(Path(self._get_output_dir(self._trial)))  # Each trial of a search has its own folder.
-        super()._init_training_state(max_steps, steps_per_epoch, *args, **kwargs)
+        # Trainer warns of any interval or batch size unlike the checkpoint's, even of the same share of the run.
+        with hiding_log("transformers.trainer_utils", "do not match the ones in the `trainer_state.json`"):
+            super()._init_training_state(max_steps, steps_per_epoch, *args, **kwargs)
         self._resumption.correct_state()
         self.state.compute_steps(self.args, max_steps)  # Trainer would log and save at the checkpoint's intervals.
         self.state.train_batch_size = self._train_batch_size

@@ -60,9 +60,10 @@ def draw_runs(runs: Mapping[str, History], figures: Figures = DEFAULT_FIGURES, x
     from matplotlib.ticker import FuncFormatter
 
     entries = [entry for history in runs.values() for entry in history]
-    optional = {name: title for name, title in figures.optional_plots.items() if any(name in each for each in entries)}
-    large = figures.large_plots
-    small = {name: title for name, title in {**figures.small_plots, **optional}.items() if name not in large}
+    absent = {name for name in figures.optional_plots if not any(_is_finite(each.get(name)) for each in entries)}
+    large = {name: title for name, title in figures.large_plots.items() if name not in absent} or figures.large_plots
+    others = {**figures.small_plots, **figures.optional_plots}
+    small = {name: title for name, title in others.items() if name not in {*large, *absent}}
     figure = Figure(figsize=(7 + max(len(small), 3), 6.5), dpi=110, layout="constrained")
     # Both rows are cut into the same columns, which each shares equally among its plots.
     columns = math.lcm(len(large), len(small) or 1)

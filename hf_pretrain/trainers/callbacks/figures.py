@@ -17,7 +17,7 @@ class Figures:
         progress_bar: The figures on the progress bar, each with its format.
         large_plots: The figures in the top row of the curves, each with its title. Evaluations are drawn beside them.
         small_plots: Those in the bottom row.
-        optional_plots: More for the bottom row, each drawn only if it was logged.
+        optional_plots: Those drawn only if they have a finite value: in the bottom row, unless among `large_plots`.
         evaluation_label: What the curves' legend calls an evaluation.
     """
 
