@@ -13,10 +13,10 @@ from torch import nn
 
 from hf_pretrain.cells.encoder import CellEncoder, sample_rows
 from hf_pretrain.data.cells.checks import cell_lengths
-from hf_pretrain.data.cells.report import progress_bar
+from hf_pretrain.data.cells.report import progress_bar, unknown_attribute
 from hf_pretrain.data.cells.tokenized import attribute_names, attribute_of
 from hf_pretrain.data.cells.vocabulary import DictionarySource, GeneVocabulary
-from hf_pretrain.errors import InputError, did_you_mean
+from hf_pretrain.errors import InputError
 
 Summary = Literal["mean", "median"]
 _CELLS_SORTED_AT_ONCE = 4096
@@ -45,8 +45,7 @@ def state_embeddings(
     encoder = CellEncoder(model, token_dictionary, layer, tokens_per_batch)
     encoder.check(cells)
     if attribute not in (names := attribute_names(cells)):
-        hint = did_you_mean(str(attribute), names)
-        raise InputError(f"The cells have no attribute {attribute}. They have: {', '.join(names) or 'none'}.{hint}")
+        raise unknown_attribute(attribute, names)
     values = attribute_of(cells, attribute)
     if pa.types.is_nested(values.type):
         raise InputError(f"The attribute {attribute} has several values for each cell, so it cannot name a state.")

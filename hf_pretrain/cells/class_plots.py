@@ -10,14 +10,14 @@ from matplotlib.figure import Figure
 from sklearn.metrics import auc
 
 from hf_pretrain.cells.class_scores import Predictions
-from hf_pretrain.cells.outputs import label_text, plain_text, save_figure
+from hf_pretrain.cells.drawing import add_legend, commonest, label_text, plain_text, save_figure
 
 _MOST_IN_MATRIX, _MOST_CURVES = 40, 20
 
 
 def draw_confusion(path: Path, panels: Mapping[str, Predictions], classes: Sequence[str]) -> Figure:
     """Save confusion matrices with counts as text, shaded by the share of the true class, and return the figure."""
-    shown = _commonest(next(iter(panels.values())), _MOST_IN_MATRIX)
+    shown = _classes_shown(panels, _MOST_IN_MATRIX)
     names = [label_text(classes[number]) for number in shown]
     side = max(3.2, 0.45 * len(shown)) + 0.075 * max(map(len, names))
     size = 12 if len(shown) < 5 else 8
@@ -47,7 +47,7 @@ def draw_roc_curves(path: Path, panels: Mapping[str, Predictions], classes: Sequ
 
     Two classes have one curve, which gets those of the folds behind it.
     """
-    shown = [1] if len(classes) == 2 else _commonest(next(iter(panels.values())), _MOST_CURVES)
+    shown = [1] if len(classes) == 2 else _classes_shown(panels, _MOST_CURVES)
     legend_width = 0 if len(shown) < 5 else 1.4 + 0.07 * max(len(label_text(classes[number])) for number in shown)
     with plain_text():
         figure = _figure(len(panels) * (5.6 + legend_width), 5.6)
@@ -62,9 +62,7 @@ def draw_roc_curves(path: Path, panels: Mapping[str, Predictions], classes: Sequ
                 (line,) = panel.plot(*curves[number], linewidth=1.8, **style)
                 lines.append((line, f"{label_text(classes[number])} (AUC {auc(*curves[number]):.3f})"))
             place = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if legend_width else {"loc": "lower right"}
-            legend = panel.legend([line for line, _ in lines], [""] * len(lines), frameon=False, fontsize=9, **place)
-            for text, (_, label) in zip(legend.get_texts(), lines, strict=True):
-                text.set_text(label)  # Given to `legend`, a label with a leading underscore may be hidden.
+            add_legend(panel, lines, fontsize=9, **place)
             panel.set(xlabel="False positive rate", ylabel="True positive rate", aspect="equal")
             panel.set_title(title + (_part(len(shown), classes) if len(classes) > 2 else ""))
             panel.spines[["top", "right"]].set_visible(False)
@@ -88,10 +86,10 @@ def _figure(width: float, height: float) -> Figure:
         return Figure(figsize=(width, height), layout="compressed")
 
 
-def _commonest(predictions: Predictions, most: int) -> list[int]:
-    """Return the numbers of the `most` commonest classes, in order."""
-    counts = np.bincount(predictions.labels, minlength=predictions.probabilities.shape[1])
-    return sorted(np.argsort(-counts, kind="stable")[:most].tolist())
+def _classes_shown(panels: Mapping[str, Predictions], most: int) -> list[int]:
+    """Return the numbers of the first panel's `most` commonest classes, in order."""
+    first = next(iter(panels.values()))
+    return commonest(np.bincount(first.labels, minlength=first.probabilities.shape[1]), most)
 
 
 def _part(shown: int, classes: Sequence[str]) -> str:

@@ -14,11 +14,6 @@ from hf_pretrain.data.cells.report import TokenizingReport
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 
 
-def sample_rows(rows: np.ndarray, count: int) -> np.ndarray:
-    """Return at most `count` of the ascending `rows`, in order. The choice is random, and the same in every run."""
-    return rows if len(rows) <= count else np.sort(np.random.default_rng(0).choice(rows, count, replace=False))
-
-
 def token_matrix(cells: Sequence[np.ndarray], vocab_size: int, special_ids: Collection[int]) -> sparse.csr_array:
     """Return which genes each cell holds, as (cells, vocab_size) with rows of unit length. Ranks play no part."""
     genes = [np.setdiff1d(cell, list(special_ids)) for cell in cells]

@@ -14,7 +14,6 @@ import pyarrow as pa
 import torch
 from datasets import Dataset
 from scipy import sparse
-from torch.nn.utils.rnn import pad_sequence
 from transformers import BertForSequenceClassification, PreTrainedConfig, PreTrainedModel
 
 from hf_pretrain.cells.components import log_count_matrix, token_matrix
@@ -23,8 +22,9 @@ from hf_pretrain.data.cells.corpus import CellAttributes, CellCorpus, common_typ
 from hf_pretrain.data.cells.count_file import reading
 from hf_pretrain.data.cells.ranking import Ranker
 from hf_pretrain.data.cells.report import progress_bar
+from hf_pretrain.data.cells.rows import pad_cells
 from hf_pretrain.data.cells.tokenized import attribute_names, attribute_of, count_longer, cut_batches
-from hf_pretrain.data.cells.vocabulary import GeneVocabulary, require_medians
+from hf_pretrain.data.cells.vocabulary import DictionarySource, GeneVocabulary, as_vocabulary, require_medians
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.fastpaths.unpadded_bert import model_fallback_reason, unpadded
 from hf_pretrain.files.count_options import CountOptions
@@ -68,8 +68,7 @@ class DatasetSource:
 
     def blocks(self) -> Blocks:
         """Yield the cells that have any tokens, in order."""
-        if longer := count_longer(self.dataset, self.max_length):
-            notify_once(f"Cells cut to the model's {self.max_length:,} tokens: {longer:,}.")
+        notify_of_cut_cells(self.dataset, self.max_length)
         start = 0
         for batch in cut_batches(self.dataset.select_columns("input_ids"), self.max_length, self.vocabulary.eos_id):
             rows = np.flatnonzero(batch["length"].to_numpy())
@@ -135,11 +134,23 @@ def check_mode_and_layer(config: PreTrainedConfig, vocabulary: GeneVocabulary, m
         )
 
 
+def check_dataset(cells: Dataset, vocabulary: GeneVocabulary) -> None:
+    """Require `cells` to be a dataset that was tokenized with this vocabulary."""
+    if not isinstance(cells, Dataset) or "input_ids" not in cells.column_names:
+        raise InputError("Give the cells as one datasets.Dataset with `input_ids`, as load_from_disk returns it.")
+    check_first_cells(cells, vocabulary, "the dataset")
+
+
+def notify_of_cut_cells(cells: Dataset, max_length: int) -> None:
+    if longer := count_longer(cells, max_length):
+        notify_once(f"Cells cut to the model's {max_length:,} tokens: {longer:,}.")
+
+
 @torch.inference_mode()
 def embed_cells(
     model: PreTrainedModel,
     cells: Dataset | DatasetSource | CountsSource,
-    vocabulary: GeneVocabulary,
+    vocabulary: DictionarySource | GeneVocabulary,
     *,
     mode: Mode = "cell",
     layer: int = -1,
@@ -148,20 +159,19 @@ def embed_cells(
     """Embed `cells`, a dataset with `input_ids`, and return the results in its order. Puts the model in eval mode.
 
     Args:
+        vocabulary: The model's token dictionary: a dict, its pickle or JSON file, or a `GeneVocabulary`.
         mode: "cell" averages the hidden states of a cell's genes, and "cls" takes that of its first token.
         layer: 0 is the last layer's output, and -1 the one before it.
         tokens_per_batch: Limits the memory used. It counts padding too.
     """
-    config = model.eval().config
+    config, vocabulary = model.eval().config, as_vocabulary(vocabulary)
     check_mode_and_layer(config, vocabulary, mode, layer)
     check_model(config, vocabulary)
     if isinstance(cells, DatasetSource | CountsSource):
         source = cells
-    elif isinstance(cells, Dataset) and "input_ids" in cells.column_names:
-        check_first_cells(cells, vocabulary, "the dataset")
-        source = DatasetSource(cells, vocabulary, config.max_position_embeddings)
     else:
-        raise InputError("Give the cells as one datasets.Dataset with `input_ids`, as load_from_disk returns it.")
+        check_dataset(cells, vocabulary)
+        source = DatasetSource(cells, vocabulary, config.max_position_embeddings)
     is_classifier = isinstance(model, BertForSequenceClassification)
     depth = config.num_hidden_layers + layer
     special_ids = torch.tensor(vocabulary.special_ids, device=model.device)
@@ -210,8 +220,7 @@ def padded_batches(
             while len(waiting):
                 batch_size = max(1, tokens_per_batch // len(cells[waiting[0]]))
                 taken, waiting = waiting[:batch_size], waiting[batch_size:]
-                tokens = [torch.from_numpy(cells[at].astype(np.int64)) for at in taken]
-                input_ids = pad_sequence(tokens, batch_first=True, padding_value=vocabulary.pad_id)
+                input_ids = pad_cells([cells[at] for at in taken], vocabulary.pad_id)["input_ids"]
                 check_ids(input_ids, len(vocabulary), "the cells")
                 yield rows[taken], input_ids
                 progress.update(len(taken))

@@ -8,10 +8,11 @@ from datasets import Dataset
 from torch import Tensor, nn
 from transformers import BertModel
 
-from hf_pretrain.cells.embeddings import check_mode_and_layer
-from hf_pretrain.data.cells.checks import check_first_cells, check_ids, check_model
-from hf_pretrain.data.cells.tokenized import count_longer, cut_batches, subset
-from hf_pretrain.data.cells.vocabulary import DictionarySource, GeneVocabulary
+from hf_pretrain.cells.embeddings import check_dataset, check_mode_and_layer, notify_of_cut_cells
+from hf_pretrain.data.cells.checks import check_ids, check_model
+from hf_pretrain.data.cells.report import first_few
+from hf_pretrain.data.cells.tokenized import cut_batches, subset
+from hf_pretrain.data.cells.vocabulary import DictionarySource, GeneVocabulary, as_vocabulary
 from hf_pretrain.errors import InputError, check_range, notify_once
 from hf_pretrain.fastpaths.bert_copies import CopyEncoder
 from hf_pretrain.ops.devices import upload
@@ -38,9 +39,7 @@ class CellEncoder:
         bert = next((part for part in model.eval().modules() if isinstance(part, BertModel)), None)
         if bert is None:
             raise InputError(f"The model is a {type(model).__name__}. Give a Geneformer model, which is a BERT.")
-        if not isinstance(token_dictionary, GeneVocabulary):
-            token_dictionary = GeneVocabulary.load(token_dictionary)
-        self.bert, self.vocabulary, self.layer = bert, token_dictionary, layer
+        self.bert, self.vocabulary = bert, as_vocabulary(token_dictionary)
         check_model(bert.config, self.vocabulary)
         check_mode_and_layer(bert.config, self.vocabulary, "cell", layer)
         if tokens_per_batch is None:
@@ -77,11 +76,8 @@ class CellEncoder:
 
     def check(self, cells: Dataset) -> None:
         """Require `cells` to be a dataset that was tokenized for this model."""
-        if not isinstance(cells, Dataset) or "input_ids" not in cells.column_names:
-            raise InputError("Give the cells as one datasets.Dataset with `input_ids`, as load_from_disk returns it.")
-        check_first_cells(cells, self.vocabulary, "the dataset")
-        if longer := count_longer(cells, self.max_length):
-            notify_once(f"Cells cut to the model's {self.max_length:,} tokens: {longer:,}.")
+        check_dataset(cells, self.vocabulary)
+        notify_of_cut_cells(cells, self.max_length)
 
     def read(self, cells: Dataset, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """Yield the row and the token ids of each cell at the rising `rows` that has a gene, without any padding."""
@@ -107,14 +103,14 @@ class CellEncoder:
         known = self.vocabulary.token_ids
         if unknown := [str(gene) for gene in genes if gene not in known or not self.is_gene[known[gene]]]:
             raise InputError(
-                f"Not genes of the token dictionary: {', '.join(unknown[:10])}. "
+                f"Not genes of the token dictionary: {first_few(unknown, 10)}. "
                 f"Give ids such as {self.names[self.is_gene][0]}."
             )
         return np.array([known[gene] for gene in dict.fromkeys(genes)], np.int64)
 
 
 def sample_rows(rows: np.ndarray, max_cells: int | None, seed: int) -> np.ndarray:
-    """Return at most `max_cells` of the rising `rows`, drawn at random and still in order."""
+    """Return at most `max_cells` of the rising `rows`, drawn by the user's `seed` and still in order."""
     check_range("seed", seed, int, at_least=0)
     if max_cells is None:
         return rows

@@ -13,9 +13,9 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from hf_pretrain.cells.components import fit_components, sample_rows
+from hf_pretrain.cells.components import fit_components
 from hf_pretrain.cells.embeddings import CountsSource, DatasetSource
-from hf_pretrain.data.cells.splits import is_missing
+from hf_pretrain.data.cells.splits import fixed_sample, is_missing
 from hf_pretrain.errors import InputError
 
 NEIGHBOURS, FOLDS, COMPONENTS = 15, 5, 50
@@ -90,7 +90,7 @@ def labels_to_score(attribute: pd.Series, required: bool) -> pd.Series | None:
 
 def score_cells(source: DatasetSource | CountsSource, embeddings: np.ndarray, labels: pd.Series) -> dict[str, Any]:
     """Return the accuracies of a source's embeddings and of its baseline, on a sample of the labelled cells."""
-    rows = sample_rows(np.flatnonzero(labels.notna()), MAX_SCORED_CELLS)
+    rows = fixed_sample(np.flatnonzero(labels.notna()), MAX_SCORED_CELLS)
     classes = labels.iloc[rows].to_numpy(str)
     scores = {"label": labels.name, "cells": len(rows), **label_accuracies(embeddings[rows], classes)}
     return scores | baseline_accuracies(source.baseline, source.baseline_matrix(rows), classes)

@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 
-from hf_pretrain.cells.components import sample_rows
+from hf_pretrain.data.cells.splits import fixed_sample
 from hf_pretrain.errors import InputError, notify_once
 
 _INSTALL = "`pip install 'hf_pretrain[umap]'`"
@@ -40,7 +40,7 @@ def draws_umap(layout: str, cells: int, shares: np.ndarray) -> bool:
 def umap_points(embeddings: np.ndarray) -> np.ndarray:
     """Return the UMAP of (cells, dimensions) as (cells, 2), with NaN for a cell without an embedding or not sampled."""
     embedded = np.flatnonzero(np.isfinite(embeddings).all(1))
-    rows = sample_rows(embedded, _MAX_CELLS)
+    rows = fixed_sample(embedded, _MAX_CELLS)
     if len(rows) < len(embedded):
         notify_once(f"The UMAP shows {len(rows):,} of the {len(embedded):,} cells, chosen at random.")
     points = np.full((len(embeddings), 2), np.nan, np.float32)

@@ -2,17 +2,17 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from matplotlib import colormaps, rc_context
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from hf_pretrain.cells.drawing import add_legend, commonest, label_text, plain_text, save_figure
 from hf_pretrain.errors import InputError, notify_once
 
 _FORMAT_VERSION = 1
@@ -20,7 +20,6 @@ _NULLABLE_DTYPES = {"b": pd.BooleanDtype(), "i": pd.Int64Dtype(), "u": pd.UInt64
 _GREY = "0.8"
 _STRONG_THEN_PALE = [colormaps["tab20"](index) for index in (*range(0, 20, 2), *range(1, 20, 2))]
 _COLOURS = [colour for colour in _STRONG_THEN_PALE if len(set(colour[:3])) > 1]  # Grey is for cells without a colour.
-_LONGEST_LABEL = 48
 
 
 def require_anndata() -> Any:
@@ -121,27 +120,10 @@ def draw_cells(path: Path, points: np.ndarray, shares: np.ndarray | None, attrib
         else:
             colours, legend = _colour_categories(attribute)
             panel.scatter(x, y, c=colours[order], **style)
-            handles = [Line2D([], [], marker="o", linestyle="", color=colour) for _, colour in legend]
-            legend_box = figure.legend(handles, [""] * len(legend), loc="outside right upper", frameon=False)
-            legend_box.set_title(label_text(attribute.name))
-            for text, (label, _) in zip(legend_box.get_texts(), legend, strict=True):
-                text.set_text(label)  # Given to `legend`, a label with a leading underscore may be hidden.
+            entries = [(Line2D([], [], marker="o", linestyle="", color=colour), label) for label, colour in legend]
+            add_legend(figure, entries, loc="outside right upper").set_title(label_text(attribute.name))
         save_figure(figure, path)
     return figure
-
-
-def plain_text() -> AbstractContextManager[None]:
-    """Return a context to draw and save in. Labels are the user's text, so a dollar sign must not start a formula."""
-    return rc_context({"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False})
-
-
-def save_figure(figure: Figure, path: Path) -> None:
-    """Save a figure, with one notice in place of a warning for each character that its font lacks."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        figure.savefig(path, dpi=130)
-    if any("Glyph" in str(warning.message) for warning in caught):
-        notify_once("The picture's font lacks some characters of the labels. Set font.family in a matplotlibrc file.")
 
 
 def _is_continuous(attribute: pd.Series) -> bool:
@@ -156,7 +138,7 @@ def _colour_categories(attribute: pd.Series) -> tuple[np.ndarray, list[tuple[str
     """Return each cell's RGBA colour as (cells, 4), and the legend. Only the commonest categories get a colour."""
     codes, names = pd.factorize(attribute, sort=True)
     counts = np.bincount(codes[codes >= 0], minlength=len(names))
-    coloured = np.sort(np.argsort(-counts, kind="stable")[: len(_COLOURS)])
+    coloured = commonest(counts, len(_COLOURS))
     palette = np.tile([float(_GREY)] * 3 + [1], (len(names) + 1, 1))  # The code of a missing value is -1.
     legend: list[tuple[str, Any]] = []
     for code, colour in zip(coloured, _COLOURS, strict=False):
@@ -167,9 +149,3 @@ def _colour_categories(attribute: pd.Series) -> tuple[np.ndarray, list[tuple[str
     if missing := int((codes < 0).sum()):
         legend.append((f"no value ({missing:,})", _GREY))
     return palette[codes], legend
-
-
-def label_text(value: object) -> str:
-    """Format a value as one line of limited length."""
-    text = " ".join((f"{value:.0f}" if isinstance(value, float) and value.is_integer() else str(value)).split())
-    return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 1]}…"

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from hf_pretrain.cells import statistics
-from hf_pretrain.cells.outputs import label_text, plain_text, save_figure
+from hf_pretrain.cells.drawing import label_text, plain_text, save_figure
 from hf_pretrain.cells.perturbation import CONTROL, SHIFT, Experiment
 from hf_pretrain.cells.score_folder import AFFECTED, CELLS, GENES, PLOT, SUMMARY, ScoreFolder
 from hf_pretrain.data.cells.gene_names import GeneNames
@@ -37,10 +37,10 @@ class Report:
     experiment: Experiment
     cell_names: pa.Array
     gene_names: GeneNames
-    goal: str | None = None
-    alternatives: Sequence[str] = ()
-    null: ScoreFolder | None = None
-    min_cells: int = statistics.MIN_CELLS
+    goal: str | None
+    alternatives: Sequence[str]
+    null: ScoreFolder | None
+    min_cells: int
 
     def __post_init__(self) -> None:
         self._ids = self.experiment.encoder.names

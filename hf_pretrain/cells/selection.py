@@ -9,10 +9,9 @@ import pyarrow.compute as pc
 from datasets import Dataset
 
 from hf_pretrain.cells.embeddings import CountsSource, DatasetSource
+from hf_pretrain.data.cells.report import unknown_attribute, what_cells_have
 from hf_pretrain.data.cells.tokenized import write_dataset
-from hf_pretrain.errors import InputError, did_you_mean
-
-_VALUES_LISTED = 20
+from hf_pretrain.errors import InputError
 
 
 class NamedCells:
@@ -35,14 +34,15 @@ class NamedCells:
         columns = {name: column for name, column in self.attributes.items() if not pa.types.is_nested(column.type)}
         columns["cell_name"] = self.names
         if attribute not in columns:
-            raise InputError(f"{flag}: the cells have no attribute {attribute}. {_choices(attribute, list(columns))}")
+            raise unknown_attribute(attribute, columns, flag)
         column = columns[attribute].cast(pa.string())
         if pa.types.is_boolean(columns[attribute].type):
             values = [value.lower() for value in values]
         present = column.unique().drop_null().to_pylist()
         for value in values:
             if value not in present:
-                raise InputError(f"{flag}: no cell has the {attribute} {value}. {_choices(value, sorted(present))}")
+                choices = what_cells_have(value, sorted(present))
+                raise InputError(f"{flag}: no cell has the {attribute} {value}. {choices}")
         return pc.is_in(column, pa.array(values)).to_numpy(zero_copy_only=False)
 
     def where(self, conditions: Sequence[str]) -> np.ndarray:
@@ -59,11 +59,6 @@ class NamedCells:
         if not chosen.any():
             raise InputError(f"--where: no cell has all of {', '.join(conditions)}.")
         return chosen
-
-
-def _choices(given: str, choices: list[str]) -> str:
-    listed = ", ".join(choices[:_VALUES_LISTED]) + ", ..." * (len(choices) > _VALUES_LISTED)
-    return f"They have: {listed or 'none'}.{did_you_mean(given, choices)}"
 
 
 def _every_row(source: CountsSource) -> Iterator[pa.RecordBatch]:

@@ -3,19 +3,15 @@
 import argparse
 import glob
 from pathlib import Path
-from typing import Any
 
-from hf_pretrain.cli._devices import add_device_argument, find_device
-from hf_pretrain.cli.tokenize_cells import add_reading_arguments, add_vocabulary_arguments
-from hf_pretrain.errors import InputError, check_range, did_you_mean, notify_once, reporting
-from hf_pretrain.files.count_options import CountOptions
+from hf_pretrain.cli._cells import add_model_arguments, open_source, read_config_and_vocabulary
+from hf_pretrain.cli._devices import find_device
+from hf_pretrain.errors import InputError, check_range, notify_once, reporting
 
 _PREDICTIONS = ("predicted_label", "predicted_probability")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="Folder or Hub name of a pretrained model or a classifier.")
-    parser.add_argument("inputs", metavar="INPUT", nargs="+", help="Files of counts, or one tokenized dataset.")
     parser.add_argument("--output", metavar="FILE", type=Path, required=True, help="The .h5ad. A .png goes beside it.")
     parser.add_argument("--overwrite", action="store_true", help="Replace an existing .h5ad and .png.")
     parser.add_argument("--color_by", metavar="NAME", help="Cell attribute that colours the picture. Default: --label.")
@@ -29,11 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--emb_mode", choices=["cell", "cls"], default="cell", help="Average over the genes (default), or take <cls>."
     )
-    parser.add_argument("--emb_layer", type=int, default=-1, help="Layer to embed: 0 is the last. Default: -1.")
     parser.add_argument("--tokens_per_batch", type=int, default=4096, help="Tokens in a batch. Default: %(default)s.")
-    add_device_argument(parser)
-    add_vocabulary_arguments(parser, "Needed only for a model that was saved without its vocabulary.")
-    add_reading_arguments(parser)
+    add_model_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -41,12 +34,13 @@ def run(args: argparse.Namespace) -> None:
     import numpy as np
     from transformers import BertForSequenceClassification, BertModel
 
-    from hf_pretrain.cells.embeddings import CountsSource, check_mode_and_layer, embed_cells, principal_components
+    from hf_pretrain.cells.embeddings import CountsSource, embed_cells, principal_components
     from hf_pretrain.cells.label_scores import describe_scores, labels_to_score, score_cells
     from hf_pretrain.cells.layouts import draws_umap, require_umap, umap_points
-    from hf_pretrain.cells.models import load_cell_model, read_cell_config, read_cell_vocabulary
+    from hf_pretrain.cells.models import load_cell_model
     from hf_pretrain.cells.outputs import add_results, cell_table, draw_cells, require_anndata, write_embeddings
     from hf_pretrain.data.cells.class_files import class_names
+    from hf_pretrain.data.cells.report import unknown_attribute
     from hf_pretrain.files.writing import check_destination, move_into_place, staging_for
 
     output = args.output.expanduser()
@@ -59,20 +53,20 @@ def run(args: argparse.Namespace) -> None:
     require_anndata()
     if args.layout == "umap":
         require_umap()
-    device, config = find_device(args.device), read_cell_config(args.model)
-    vocabulary = read_cell_vocabulary(args.model, args.token_dictionary, args.gene_medians)
-    assert vocabulary is not None
-    check_mode_and_layer(config, vocabulary, args.emb_mode, args.emb_layer)
+    device = find_device(args.device)
+    config, vocabulary = read_config_and_vocabulary(args, args.emb_mode)
     is_classifier = BertForSequenceClassification.__name__ in (config.architectures or ())
     if args.class_names and not is_classifier:
         raise InputError(f"--class_names: {args.model} is not a classifier of cells. Leave it out.")
     classes = class_names(config, args.class_names) if is_classifier else []
 
     with staging_for(output.parent) as staged:
-        source = open_source(args, vocabulary, config.max_position_embeddings, output, scratch=staged.parent)
+        source = open_source(args, vocabulary, config.max_position_embeddings, scratch=staged.parent)
         table = cell_table(*source.names_and_attributes())
-        _require_attribute("--color_by", args.color_by, [*table, *(_PREDICTIONS if is_classifier else ())])
-        _require_attribute("--label", args.label, [*table])
+        drawable = [*table, *(_PREDICTIONS if is_classifier else ())]
+        for flag, name, known in ("--color_by", args.color_by, drawable), ("--label", args.label, [*table]):
+            if name and name not in known:
+                raise unknown_attribute(name, known, flag)
         # Integers may be counts, so only --label takes them for classes.
         scored = args.label or (args.color_by if args.color_by in table.select_dtypes(["category", "bool"]) else None)
         labels = labels_to_score(table[scored], required=bool(args.label)) if scored else None
@@ -121,27 +115,3 @@ def run(args: argparse.Namespace) -> None:
             notify_once(
                 "A classifier has seen labels and PCA has not, so its scores are too high on its training cells."
             )
-
-
-def _require_attribute(flag: str, name: str | None, choices: list[str]) -> None:
-    if name and name not in choices:
-        raise InputError(
-            f"{flag} {name}: the cells have no such attribute. They have: "
-            f"{', '.join(choices[:30]) or 'none'}.{did_you_mean(name, choices)}"
-        )
-
-
-def open_source(args: argparse.Namespace, vocabulary: Any, max_length: int, output: Path, scratch: Path) -> Any:
-    """Return a `DatasetSource` or a `CountsSource`, depending on what the inputs are."""
-    from hf_pretrain.cells.embeddings import CountsSource, DatasetSource
-    from hf_pretrain.data.cells.inputs import find_count_files
-    from hf_pretrain.data.cells.tokenized import open_tokenized, tokenized_folder
-
-    options = CountOptions.among(vars(args))
-    if folder := tokenized_folder(args.inputs, options):
-        cells = open_tokenized(folder, vocabulary, is_explicit=bool(args.token_dictionary))
-        return DatasetSource(cells.dataset, vocabulary, max_length)
-    paths = find_count_files(args.inputs)
-    if output.exists() and any(map(output.samefile, paths)):
-        raise InputError(f"--output {output}: is one of the inputs, which are never changed. Choose another place.")
-    return CountsSource(paths, vocabulary, max_length, options, scratch)

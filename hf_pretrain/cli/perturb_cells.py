@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hf_pretrain.cli._cell_models import add_input_arguments, open_inputs
+from hf_pretrain.cli._cells import add_input_arguments, open_inputs
 from hf_pretrain.cli._devices import find_device
 from hf_pretrain.errors import InputError, check_range, notify_once
 

@@ -1,9 +1,9 @@
 """Turn raw single-cell counts into a dataset of ranked genes for Geneformer."""
 
 import argparse
-import dataclasses
 from pathlib import Path
 
+from hf_pretrain.cli._cells import add_reading_arguments, add_vocabulary_arguments
 from hf_pretrain.errors import InputError
 from hf_pretrain.files.count_options import CountOptions
 
@@ -21,24 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--vocabulary", metavar="DIR", help="Use the token ids and medians of a saved model or dataset.")
     group.add_argument("--cls_and_eos", action="store_true", help="Add V2's <cls> and <eos> to a fitted vocabulary.")
     add_reading_arguments(parser)
-
-
-def add_vocabulary_arguments(parser: argparse.ArgumentParser, description: str) -> argparse._ArgumentGroup:
-    """Add a group with the flags that name a vocabulary's two files, and return it."""
-    group = parser.add_argument_group("vocabulary", description)
-    group.add_argument("--token_dictionary", metavar="FILE", help="Pickle or JSON file of gene -> token id.")
-    group.add_argument("--gene_medians", metavar="FILE", help="Pickle or JSON file of gene -> median.")
-    return group
-
-
-def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add a flag for each field of `CountOptions`."""
-    group = parser.add_argument_group("counts, genes and cells")
-    filters = group.add_mutually_exclusive_group()
-    for option in dataclasses.fields(CountOptions):
-        owner = filters if option.name in ("filter_column", "no_filter") else group
-        action = "store_true" if option.type is bool else "store"
-        owner.add_argument(f"--{option.name}", action=action, default=option.default, **option.metadata)
 
 
 def run(args: argparse.Namespace) -> None:

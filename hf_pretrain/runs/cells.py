@@ -17,6 +17,7 @@ from hf_pretrain.data.cells import tokenized
 from hf_pretrain.data.cells.class_files import class_names
 from hf_pretrain.data.cells.inputs import find_count_files, stored_files
 from hf_pretrain.data.cells.matrix_market import COMPANION
+from hf_pretrain.data.cells.report import first_few
 from hf_pretrain.data.cells.splits import label_cells, split_cells
 from hf_pretrain.data.cells.tokenized import TokenizedCells, open_tokenized, tokenized_folder
 from hf_pretrain.data.cells.tokenizing import check_max_length, tokenize_cells, write_simulated_cells
@@ -71,7 +72,7 @@ class CellOptions(CountOptions, _CellDataOptions):
     needs: ClassVar[Mapping[str, Names]] = {"data": tuple(option.name for option in fields(CountOptions))}
     evaluation: ClassVar[Names] = ()
     holds_out_cells: ClassVar[bool] = True
-    """Whether `held_out` is a share of the cells, which `eval_data` then replaces."""
+    """Whether `held_out` is a share of the cells, which `eval_data` then replaces. If not, it is of named genes."""
     help_groups: ClassVar[Mapping[str, Names]] = {
         "Data": ("data", "eval_data", "held_out", "token_dictionary", "gene_medians", "layer", "max_length"),
         "Model": ("hidden_size", "num_hidden_layers", "num_attention_heads", "dropout"),
@@ -187,8 +188,7 @@ def _rows_of_saved_head(config: BertConfig, auto_class: Any, classes: list[str],
     if is_same_kind and sorted(saved) == sorted(classes):
         notify_once(f"The head of {place} is for the same classes, and is trained further.")
         return [saved.index(name) for name in classes]
-    listed = ", ".join(saved[:5]) + ", ..." * (len(saved) > 5)
-    notify_once(f"The head of {place} is for other classes ({listed}), so it is replaced with a new one.")
+    notify_once(f"The head of {place} is for other classes ({first_few(saved)}), so it is replaced with a new one.")
     return []
 
 
@@ -197,7 +197,8 @@ def _load(
 ) -> TokenizedCells:
     """Open, tokenize or simulate the cells of `inputs`, and cut them to `options.max_length`."""
     if inputs:
-        folder = tokenized_folder(inputs, options) or _tokenize_into_cache(inputs, options, vocabulary, attributes)
+        folder = tokenized_folder(inputs, options, names_genes=not options.holds_out_cells)
+        folder = folder or _tokenize_into_cache(inputs, options, vocabulary, attributes)
     else:
         folder = _simulate_into_cache(vocabulary, options.cls_and_eos)
     cells = open_tokenized(folder, vocabulary, is_explicit=bool(options.token_dictionary))

@@ -88,8 +88,8 @@ class _Report(TrainerCallback):
 
     def on_train_end(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
         trainer, folder = self.trainer, Path(args.output_dir)
-        if self.task.other_cells is not None and not self.fold:
-            means = trainer.predict_genes(self.task.other_cells)
+        if self.task.cells_for_all_genes is not None and not self.fold:
+            means = trainer.predict_genes(self.task.cells_for_all_genes)
             if args.should_save:
                 write_all_genes(folder, self.task, means)
         if self.split.held_out is None:

@@ -175,6 +175,11 @@ def test_from_python_a_shuffled_dataset_keeps_its_order_and_dropout_is_off():
     assert_close(embed_cells(model, cells, VOCABULARY).embeddings, one_by_one(model.eval(), cells["input_ids"]))
 
 
+def test_from_python_a_token_dictionary_serves_as_the_vocabulary():
+    model, cells = bert(), Dataset.from_dict({"input_ids": EXPECTED[:2]})
+    assert_close(embed_cells(model, cells, TOKEN_IDS).embeddings, one_by_one(model, EXPECTED[:2]))
+
+
 def test_from_python_only_the_chosen_rows_count_as_cut(caplog):
     cells = Dataset.from_dict({"input_ids": [[5] * 20, [6] * 20, [7]]}).select([2, 0])
     embed_cells(bert(), cells, VOCABULARY)
@@ -285,7 +290,7 @@ def test_labels_are_scored_beside_pca_of_the_counts_or_else_of_the_tokens(capsys
     assert embed("tokens", "--label", "type").uns["embedding"]["scores"]["token_pca_probe_accuracy"] < 0.8
     assert "among each cell's tokens" in capsys.readouterr().out and drawn[0].name == "type"
     assert "scores" not in embed("typed.h5ad", "--color_by", "umis").uns["embedding"]
-    for label, message in ("umis", "holds measurements"), ("tpye", "no such attribute"):
+    for label, message in ("umis", "holds measurements"), ("tpye", "--label: the cells have no attribute tpye"):
         with pytest.raises(SystemExit):
             embed("typed.h5ad", "--label", label)
         assert message in capsys.readouterr().err

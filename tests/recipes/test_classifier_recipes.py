@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from sklearn import metrics
-from transformers import AutoModelForTokenClassification, BertForSequenceClassification
+from transformers import AutoModelForTokenClassification, BertForSequenceClassification, TrainingArguments
 
 from hf_pretrain.cells import class_plots
 from hf_pretrain.cells.class_plots import draw_confusion, draw_roc_curves
@@ -17,7 +17,7 @@ from hf_pretrain.recipes import classify_cells, classify_genes
 from hf_pretrain.runs.run import Run
 from hf_pretrain.trainers.callbacks import curves
 from tests.cell_models import saved_bert
-from tests.data.cells.count_files import CELLS, EXPECTED, IDS, SYMBOLS, TOKEN_IDS, h5ad
+from tests.data.cells.count_files import CELLS, EXPECTED, IDS, NAMES, SYMBOLS, TOKEN_IDS, h5ad, tokenize
 from tests.launch import launch
 
 SHORT = "--max_steps 2 --eval_strategy no --per_device_train_batch_size 4 --disable_tqdm true --save_strategy no"
@@ -93,6 +93,21 @@ def test_held_out_genes_are_scored_by_occurrence_and_by_their_mean():
     labels = pd.Series(tokens).map({TOKEN_IDS[row.gene]: row.label for row in table.itertuples()})
     assert scores["eval_roc_auc"] == pytest.approx(metrics.roc_auc_score(labels.dropna(), chances[labels.notna()]))
     assert scores["eval_gene_roc_auc"] == metrics.roc_auc_score(table["label"], table["probability_b"])
+
+
+def test_a_table_of_symbols_is_not_called_ignored_where_it_names_the_genes_of_a_dataset(caplog):
+    study()
+    tokenize("cells.h5ad", "tokens")
+    Path("names.json").write_text(json.dumps(NAMES))
+    task = classify_genes.read_gene_task(
+        classify_genes.Options(data=["tokens"], gene_names="names.json", layer="raw"),
+        TrainingArguments("run"),
+        ["kinds.json"],
+        column=None,
+        max_cells=100,
+    )
+    assert sorted([*task.split.train_genes, *task.split.held_out_genes]) == sorted(IDS[:8])
+    assert "these are ignored: layer." in caplog.text
 
 
 def test_without_arguments_a_gene_classifier_learns_the_markers_of_simulated_cells():

@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from hf_pretrain.data.cells.report import first_few
 from hf_pretrain.data.cells.vocabulary import is_pickle, read_dictionary
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.finding import PathLike, data_suffix
@@ -42,7 +43,7 @@ def class_names(config: PreTrainedConfig, file: PathLike | None = None) -> list[
     if len(set(names) - {""}) < count:
         raise InputError(f"{path}: has an empty or repeated name. Give each class its own.")
     if is_named and names != saved:
-        notify_once(f"The names in {path} replace those that {place} was saved with: {', '.join(saved[:10])}.")
+        notify_once(f"The names in {path} replace those that {place} was saved with: {first_few(saved, 10)}.")
     return names
 
 

@@ -13,8 +13,8 @@ from hf_pretrain.data.cells.count_file import Block, Column, CountFile, reading
 from hf_pretrain.data.cells.gene_matching import GeneMatcher, check_overlap
 from hf_pretrain.data.cells.inputs import open_counts
 from hf_pretrain.data.cells.ranking import RankedCells, Ranker, sum_by_gene
-from hf_pretrain.data.cells.report import TokenizingReport, progress_bar
-from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.data.cells.report import TokenizingReport, progress_bar, unknown_attribute
+from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.files.count_options import FILTER_PASS, CountOptions
 
 _FILTER_ROWS_CHECKED = 1 << 16
@@ -206,9 +206,5 @@ def passed_filter(file: CountFile, column: str | None, rows: slice) -> np.ndarra
 def _attribute(file: CountFile, name: str, *others: str) -> Column:
     """Return the reader of one of a file's attributes. The error for a missing one also suggests `others`."""
     if name not in file.attributes:
-        names = [*(key for key in file.attributes if key != "_index"), *others]
-        raise InputError(
-            f"{file.path}: its cells have no attribute {name}. They have: {', '.join(names[:30]) or 'none'}."
-            + did_you_mean(name, names)
-        )
+        raise unknown_attribute(name, [*(key for key in file.attributes if key != "_index"), *others], file.path)
     return file.attributes[name]

@@ -14,6 +14,7 @@ from typing import Any
 
 from hf_pretrain.data.cells.gene_lists import read_gene_list
 from hf_pretrain.data.cells.gene_names import GeneNames, is_gene_heading
+from hf_pretrain.data.cells.report import first_few
 from hf_pretrain.data.cells.splits import is_missing
 from hf_pretrain.data.cells.vocabulary import is_pickle, read_dictionary
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
@@ -60,14 +61,14 @@ def read_gene_classes(files: Sequence[PathLike], names: GeneNames, column: str |
         else:
             unknown[label] = None
     if not classes_of:
-        raise InputError(f"{place}: the vocabulary has none of its genes: {_some(unknown)}.{names.advice([*unknown])}")
+        raise _no_known_gene(place, [*unknown], names)
     if unknown:
         notify_once(
-            f"{place}: {len(unknown):,} genes are not in the vocabulary, and are left out: {_some(unknown)}."
+            f"{place}: {len(unknown):,} genes are not in the vocabulary, and are left out: {first_few(unknown)}."
             + names.advice([*unknown])
         )
     if shared := [names.symbol(gene) or gene for gene, found in classes_of.items() if len(found) > 1]:
-        notify_once(f"{place}: {len(shared):,} genes are in several classes, and are left out: {_some(shared)}.")
+        notify_once(f"{place}: {len(shared):,} genes are in several classes, and are left out: {first_few(shared)}.")
     if len(classes) < 2:
         raise InputError(
             f"{place}: the vocabulary has genes of {next(iter(classes))} only. List more of another class."
@@ -164,6 +165,10 @@ def _name_of_file(path: Path) -> str:
     return Path(path.name.removesuffix(".gz")).stem
 
 
+def _no_known_gene(place: object, labels: list[str], names: GeneNames) -> InputError:
+    return InputError(f"{place}: the vocabulary has none of its genes: {first_few(labels)}.{names.advice(labels)}")
+
+
 def _refuse_headings(path: Path) -> str:
     raise InputError(
         f"{path}: has several columns of different genes. Head each with the name of its class, or name the column of "
@@ -174,9 +179,8 @@ def _refuse_headings(path: Path) -> str:
 def _column_headed(heading: str, columns: list[list[str]], path: Path) -> list[str]:
     headings = [cells[0] for cells in columns]
     if headings.count(heading) != 1:
-        raise InputError(
-            f"{path}: needs one column headed {heading}, and has {_some(headings)}.{did_you_mean(heading, headings)}"
-        )
+        hint = did_you_mean(heading, headings)
+        raise InputError(f"{path}: needs one column headed {heading}, and has {first_few(headings)}.{hint}")
     return columns[headings.index(heading)]
 
 
@@ -185,7 +189,7 @@ def _columns_of_genes(columns: list[list[str]], names: GeneNames, path: Path) ->
     known = [sum(map(names.knows, set(cells))) for cells in columns]
     if not any(known):
         labels = max(([*filter(None, cells[1:])] for cells in columns), key=lambda cells: len({*cells}), default=[])
-        raise InputError(f"{path}: the vocabulary has none of its genes: {_some(labels)}.{names.advice(labels)}")
+        raise _no_known_gene(path, labels, names)
     pairs = zip(columns, known, strict=True)
     return [cells for cells, count in pairs if count == max(known) or (count > 1 and not _are_categories(cells))]
 
@@ -193,7 +197,7 @@ def _columns_of_genes(columns: list[list[str]], names: GeneNames, path: Path) ->
 def _column_of_classes(candidates: list[list[str]], path: Path) -> list[str]:
     headed = [cells for cells in candidates if _CLASS_HEADING.fullmatch(cells[0])]
     if len(headed or candidates) > 1:
-        listed = _some([cells[0] for cells in headed or candidates])
+        listed = first_few([cells[0] for cells in headed or candidates])
         raise InputError(f"{path}: the classes could be in any of {listed}. Name their column with --label.")
     return (headed or candidates)[0]
 
@@ -229,7 +233,3 @@ def _check_spelling(classes: list[str], place: str) -> None:
             raise InputError(f"{place}: a class is called {name[:40]}... Give it at most {_LONGEST_NAME} characters.")
         if seen.setdefault(name.casefold(), name) != name:
             raise InputError(f"{place}: has the classes {seen[name.casefold()]} and {name}. Spell them alike.")
-
-
-def _some(labels: Any) -> str:
-    return ", ".join(f"{label:.40}" for label in itertools.islice(labels, 5)) + ", ..." * (len(labels) > 5)

@@ -14,7 +14,8 @@ from datasets import Dataset
 
 from hf_pretrain.data.cells.checks import check_ids
 from hf_pretrain.data.cells.gene_names import GeneNames
-from hf_pretrain.data.cells.splits import assign_folds, hold_out_by_class, sorted_classes
+from hf_pretrain.data.cells.report import first_few
+from hf_pretrain.data.cells.splits import assign_folds, fixed_sample, hold_out_by_class, sorted_classes
 from hf_pretrain.data.cells.tasks import Split, Task
 from hf_pretrain.data.cells.tokenized import TokenizedCells, subset
 from hf_pretrain.errors import InputError, notify_once
@@ -64,7 +65,7 @@ def gene_task(
     if absent := [names.symbol(gene) or gene for gene in genes[np.setdiff1d(np.flatnonzero(labels >= 0), tokens)]]:
         notify_once(
             f"{len(absent):,} listed genes are in no cell{' of --data or of --eval_data' if others else ''}, within "
-            f"--max_length, and are left out: {', '.join(absent[:5])}{', ...' * (len(absent) > 5)}."
+            f"--max_length, and are left out: {first_few(absent)}."
         )
     sizes = np.bincount(labels[tokens], minlength=len(classes))
     _check_sizes(classes, sizes, num_folds)
@@ -86,10 +87,8 @@ def gene_task(
             raise InputError("--held_out 0 leaves no gene to score on. Raise it, or give --folds to use every gene.")
         split, folds = split_off(hold_out_by_class(labels[tokens], share, at_least=1)), []
     held_out = f"in {num_folds} folds" if num_folds else f"of which {len(split.held_out_genes):,} are held out"
-    listed = ", ".join(f"{name} ({size:,})" for name, size in zip(classes[:10], sizes, strict=False))
-    notify_once(
-        f"{len(tokens):,} genes, {held_out}, of {len(classes):,} classes: {listed}{'...' if classes[10:] else '.'}"
-    )
+    listed = first_few([f"{name} ({size:,})" for name, size in zip(classes, sizes, strict=True)], 10)
+    notify_once(f"{len(tokens):,} genes, {held_out}, of {len(classes):,} classes: {listed}.")
 
     def describe(token_ids: np.ndarray) -> pd.DataFrame:
         return pd.DataFrame({"gene": genes[token_ids], "symbol": [*map(names.symbol, genes[token_ids])]})
@@ -103,7 +102,7 @@ def _sample(dataset: Dataset, size: int, option: str) -> Dataset:
         return dataset
     notify_once(f"{size:,} of the {len(dataset):,} cells of {option} are used. --max_cells sets how many.")
     chosen = np.zeros(len(dataset), bool)
-    chosen[np.random.default_rng(0).choice(len(dataset), size, replace=False)] = True
+    chosen[fixed_sample(np.arange(len(dataset)), size)] = True
     return subset(dataset, chosen)
 
 

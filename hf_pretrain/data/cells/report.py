@@ -1,10 +1,12 @@
-"""What the user sees while cells are read: progress bars, and a final report of what was kept and dropped."""
+"""What the user sees while cells are read: progress bars, names in messages, and a report of what was dropped."""
 
+import itertools
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from tqdm.auto import tqdm
 
-from hf_pretrain.errors import InputError
+from hf_pretrain.errors import InputError, did_you_mean
 
 QUIET_SECONDS = 2
 """A progress bar appears only after this long, so that short runs show none."""
@@ -61,6 +63,22 @@ class TokenizingReport:
                 f"No cell is left: {self.filtered_cells:,} failed the filter column, and {self.empty_cells:,} have no "
                 "count for a known gene. Check the inputs, or pass --no_filter."
             )
+
+
+def first_few(names: Collection[object], most: int = 5) -> str:
+    """Join the first names for a message, with an ellipsis if there are more. Each is cut to 60 characters."""
+    return ", ".join(f"{name!s:.60}" for name in itertools.islice(names, most)) + ", ..." * (len(names) > most)
+
+
+def what_cells_have(given: str, choices: Collection[str]) -> str:
+    """Return the sentences that follow an unknown attribute or value: the known ones, and the closest of them."""
+    return f"They have: {first_few(choices, 30) or 'none'}.{did_you_mean(given, choices)}"
+
+
+def unknown_attribute(name: str, known: Collection[str], place: object = None, advice: str = "") -> InputError:
+    """Return the error for an attribute that the cells lack. `place` is the flag or the file, if there is one."""
+    subject = "The cells" if place is None else f"{place}: the cells"
+    return InputError(f"{subject} have no attribute {name}. {what_cells_have(str(name), known)} {advice}".rstrip())
 
 
 def progress_bar(activity: str | None, total: int, unit: str, *, leave: bool = True) -> tqdm:

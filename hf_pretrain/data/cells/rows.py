@@ -211,7 +211,7 @@ class ClassCollator:
     """If false, a cell without `labels` gets the ignored label."""
 
     def __call__(self, examples: Sequence[Any], seeds: Sequence[Seed] = ()) -> dict[str, torch.Tensor]:
-        cells = [torch.from_numpy(tokens_of(example)) for example in examples]
+        cells = [tokens_of(example) for example in examples]
         labels = [example.get("labels") if isinstance(example, Mapping) else None for example in examples]
         for cell, label in zip(cells, labels, strict=True):
             is_valid = not self.needs_labels if label is None else label in range(self.num_classes)
@@ -220,10 +220,8 @@ class ClassCollator:
                     f"A cell has {len(cell):,} tokens, and {label!r:.40} in `labels`. Each needs a token, and a class "
                     f"number from 0 to {self.num_classes - 1}."
                 )
-        input_ids = pad_sequence(cells, batch_first=True, padding_value=self.pad_id)
-        mask = (input_ids != self.pad_id).long()
         classes = torch.tensor([IGNORED_LABEL if label is None else label for label in labels], dtype=torch.long)
-        return {"input_ids": input_ids, "attention_mask": mask, "labels": classes}
+        return pad_cells(cells, self.pad_id) | {"labels": classes}
 
 
 @dataclass
@@ -235,13 +233,12 @@ class GeneClassCollator:
     """(vocabulary size,): each gene's class number, or the ignored label."""
 
     def __call__(self, examples: Sequence[Any], seeds: Sequence[Seed] = ()) -> dict[str, torch.Tensor]:
-        cells = [torch.from_numpy(tokens_of(example)) for example in examples]
+        cells = [tokens_of(example) for example in examples]
         if not all(map(len, cells)):
             raise InputError("A cell has no tokens. Filter such rows out.")
-        input_ids = pad_sequence(cells, batch_first=True, padding_value=self.pad_id)
-        labels = self.classes.take(input_ids.numpy(), mode="clip")  # The trainer refuses an id that is out of range.
-        mask = (input_ids != self.pad_id).long()
-        return {"input_ids": input_ids, "attention_mask": mask, "labels": torch.from_numpy(labels).long()}
+        inputs = pad_cells(cells, self.pad_id)
+        labels = self.classes.take(inputs["input_ids"].numpy(), mode="clip")  # The trainer refuses an id out of range.
+        return inputs | {"labels": torch.from_numpy(labels).long()}
 
 
 @dataclass
@@ -257,6 +254,13 @@ class SeededCollator:
             if not isinstance(batch.get(name), torch.Tensor):
                 raise InputError(f"The data_collator returns no tensor of `{name}`. Add it, or pass no collator.")
         return batch
+
+
+def pad_cells(cells: Sequence[np.ndarray], pad_id: int) -> dict[str, torch.Tensor]:
+    """Return the cells' `input_ids`, padded on the right to (batch, length), and their `attention_mask`."""
+    tokens = [torch.from_numpy(cell.astype(np.int64)) for cell in cells]
+    input_ids = pad_sequence(tokens, batch_first=True, padding_value=pad_id)
+    return {"input_ids": input_ids, "attention_mask": (input_ids != pad_id).long()}
 
 
 def _add_filler_rows(batch: Batch, size: int) -> None:

@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 from datasets import Dataset
 from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, StratifiedKFold
 
+from hf_pretrain.data.cells.report import first_few, unknown_attribute
 from hf_pretrain.data.cells.tokenized import TokenizedCells, attribute_names, attribute_of, subset
-from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.errors import InputError, notify_once
 
 _MAX_HELD_OUT = 10_000
 _MAX_CLASSES = 10_000
@@ -49,7 +50,7 @@ def split_cells(
         notify_once(f"A share of {share} of {total:,} cells is none, so there is no evaluation.")
         return cells.dataset, None
     held = np.zeros(total, bool)
-    held[np.random.default_rng(0).choice(total, count, replace=False)] = True
+    held[fixed_sample(np.arange(total), count)] = True
     notify_once(f"{count:,} of {total:,} cells are held out for evaluation.")
     return subset(cells.dataset, ~held), subset(cells.dataset, held)
 
@@ -78,7 +79,7 @@ def label_cells(
             notify_once("split_by is ignored, because --eval_data is what is held out.")
         held_out = _label_with_classes(others.dataset, label, classes)
     if unseen := [classes[code] for code in np.setdiff1d(range(len(classes)), codes[known])]:
-        notify_once(f"No cell of these classes is left to train on: {', '.join(unseen[:10])}.")
+        notify_once(f"No cell of these classes is left to train on: {first_few(unseen, 10)}.")
     notify_once(f"{len(classes):,} classes of {label}: {known.sum():,} cells to train on, {len(held_out):,} held out.")
     return LabelledCells(subset(dataset, known), held_out, classes)
 
@@ -104,7 +105,7 @@ def fold_cells(
     folds = np.full(len(codes), -1)
     folds[known] = assign_folds(codes[known], count, groups)
     if lone := [name for code, name in enumerate(classes) if len(np.unique(folds[codes == code])) == 1]:
-        notify_once(f"These classes are in one fold only, whose model never sees them: {', '.join(lone[:10])}.")
+        notify_once(f"These classes are in one fold only, whose model never sees them: {first_few(lone, 10)}.")
     notify_once(f"{len(classes):,} classes of {label}: {known.sum():,} cells in {count} folds.")
     return _with_labels(cells.dataset, codes), classes, folds
 
@@ -121,6 +122,11 @@ def assign_folds(codes: np.ndarray, count: int, groups: np.ndarray | None = None
     for fold, held in enumerate(parts):
         folds[held] = fold
     return folds
+
+
+def fixed_sample(rows: np.ndarray, count: int) -> np.ndarray:
+    """Return at most `count` of the ascending `rows`, in order. The choice is random, and the same in every run."""
+    return rows if len(rows) <= count else np.sort(np.random.default_rng(0).choice(rows, count, replace=False))
 
 
 def sorted_classes(names: Iterable[str]) -> list[str]:
@@ -145,10 +151,7 @@ def categories(dataset: Dataset, name: str) -> tuple[np.ndarray, list[str]]:
     """Return each cell's index among an attribute's sorted values, or -1 if it has none, and those values."""
     names = attribute_names(dataset)
     if name not in names:
-        raise InputError(
-            f"The cells have no attribute {name}. They have: {', '.join(names) or 'none'}.{did_you_mean(name, names)} "
-            "Tokenizing keeps those named in --attributes."
-        )
+        raise unknown_attribute(name, names, advice="Tokenizing keeps those named in --attributes.")
     values = attribute_of(dataset, name)
     is_fraction = pa.types.is_floating(values.type) and pc.any(pc.less(pc.floor(values), values)).as_py()
     if is_fraction or pa.types.is_nested(values.type):
@@ -202,8 +205,7 @@ def _hold_out_groups(cells: TokenizedCells, name: str, labelled: np.ndarray, sha
     totals = sizes[order[:-1]].cumsum()  # The last group always stays in training.
     count = np.abs(totals - share * labelled.sum()).argmin() + 1
     chosen = np.sort(order[:count])
-    listed = ", ".join(groups[code] for code in chosen[:10]) + ", ..." * (len(chosen) > 10)
-    notify_once(f"Held out by {name}: {listed}.")
+    notify_once(f"Held out by {name}: {first_few([groups[code] for code in chosen], 10)}.")
     return labelled & np.isin(codes, chosen)
 
 

@@ -48,7 +48,7 @@ class Task:
     """Returns the columns that name these items."""
     fingerprints: Mapping[str, Any]
     """What must stay the same for a run to go on."""
-    other_cells: Dataset | None = None
+    cells_for_all_genes: Dataset | None = None
     """For a gene classifier, the cells in which the saved model classifies every gene."""
 
 

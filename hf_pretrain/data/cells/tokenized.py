@@ -34,10 +34,11 @@ class TokenizedCells(NamedTuple):
     digest: str
 
 
-def tokenized_folder(inputs: Sequence[str], options: CountOptions) -> Path | None:
+def tokenized_folder(inputs: Sequence[str], options: CountOptions, *, names_genes: bool = False) -> Path | None:
     """Return the tokenized dataset that `inputs` name, or None if they are files of counts.
 
-    `options` apply only to counts, so a notice lists any that were set along with a dataset.
+    `options` apply only to counts, so a notice lists any that were set along with a dataset. With
+    `names_genes`, the caller also looks genes up in the tables of symbols and aliases, so those are not listed.
     """
     for path in (Path(name).expanduser() for name in inputs):
         splits = sorted(filter(is_tokenized, path.iterdir())) if (path / "dataset_dict.json").is_file() else []
@@ -47,8 +48,9 @@ def tokenized_folder(inputs: Sequence[str], options: CountOptions) -> Path | Non
             if len(inputs) > 1:
                 raise InputError(f"{path}: a tokenized dataset must be the only input. Tokenize all files in one call.")
             defaults = CountOptions().as_keywords()
-            if given := [name for name, value in options.as_keywords().items() if value != defaults[name]]:
-                notify_once(f"{path} is already tokenized, so these are ignored: {', '.join(given)}.")
+            given = [name for name, value in options.as_keywords().items() if value != defaults[name]]
+            if ignored := [name for name in given if not (names_genes and name in ("gene_names", "gene_aliases"))]:
+                notify_once(f"{path} is already tokenized, so these are ignored: {', '.join(ignored)}.")
             return path
     return None
 

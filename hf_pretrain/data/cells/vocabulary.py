@@ -125,6 +125,11 @@ class GeneVocabulary:
             path.write_text(json.dumps({"format_version": _FORMAT_VERSION, "medians": self.medians}), encoding="utf-8")
 
 
+def as_vocabulary(given: DictionarySource | GeneVocabulary) -> GeneVocabulary:
+    """Return a `GeneVocabulary` as it is, and load a token dictionary."""
+    return given if isinstance(given, GeneVocabulary) else GeneVocabulary.load(given)
+
+
 def find_vocabulary(
     token_dictionary: DictionarySource | GeneVocabulary | None,
     gene_medians: DictionarySource | None,
@@ -136,9 +141,7 @@ def find_vocabulary(
 
     The tokenizer's and the model's must agree with it. The medians are searched for in the same order.
     """
-    given = token_dictionary
-    if given is not None and not isinstance(given, GeneVocabulary):
-        given = GeneVocabulary.load(given)
+    given = None if token_dictionary is None else as_vocabulary(token_dictionary)
     of_tokenizer = GeneVocabulary.from_tokenizer(tokenizer) if isinstance(tokenizer, PreTrainedTokenizerBase) else None
     file = _first_file(dataset)
     of_dataset = GeneVocabulary.from_folder(file.parent) if file else None

@@ -9,9 +9,8 @@ import torch
 from datasets import Dataset
 from scipy import sparse
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from hf_pretrain.cells.components import sample_rows, token_matrix
+from hf_pretrain.cells.components import token_matrix
 from hf_pretrain.cells.label_scores import (
     BASELINES,
     MAX_SCORED_CELLS,
@@ -20,7 +19,8 @@ from hf_pretrain.cells.label_scores import (
     why_unscorable,
 )
 from hf_pretrain.data.cells.checks import tokens_of
-from hf_pretrain.data.cells.splits import categories
+from hf_pretrain.data.cells.rows import pad_cells
+from hf_pretrain.data.cells.splits import categories, fixed_sample
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from hf_pretrain.distributed.processes import ProcessGroup
 from hf_pretrain.errors import InputError, notify_once
@@ -78,7 +78,7 @@ class LabelEvaluation:
 
     def _add(self, dataset: Dataset, label: str) -> None:
         codes, classes = categories(dataset, label)
-        rows = sample_rows(np.flatnonzero(codes >= 0), MAX_SCORED_CELLS)
+        rows = fixed_sample(np.flatnonzero(codes >= 0), MAX_SCORED_CELLS)
         if len(rows):
             self._parts.append((dataset, rows))
             self._labels = np.concatenate([self._labels, np.array(classes)[codes[rows]]])
@@ -88,10 +88,8 @@ class LabelEvaluation:
         processes, vocabulary, last = self._processes, self._vocabulary, len(self._cells) - 1
         share = (last // (size * processes.replicas) + 1) * size
         for start in range(processes.replica * share, (processes.replica + 1) * share, size):
-            cells = [torch.from_numpy(self._cells[min(row, last)]) for row in range(start, start + size)]
-            ids = pad_sequence(cells, batch_first=True, padding_value=vocabulary.pad_id)
-            inputs = {"input_ids": ids, "attention_mask": (ids != vocabulary.pad_id).long()}
-            yield inputs, ~torch.isin(ids, torch.tensor(vocabulary.special_ids))
+            inputs = pad_cells([self._cells[min(row, last)] for row in range(start, start + size)], vocabulary.pad_id)
+            yield inputs, ~torch.isin(inputs["input_ids"], torch.tensor(vocabulary.special_ids))
 
     @cached_property
     def _baseline_scores(self) -> dict[str, float]:

@@ -12,8 +12,9 @@ from scipy import sparse
 from torch import nn
 from transformers import BertModel
 
-from hf_pretrain.cells.components import fit_components, sample_rows, token_matrix
+from hf_pretrain.cells.components import fit_components, token_matrix
 from hf_pretrain.data.cells.checks import cell_lengths, tokens_of
+from hf_pretrain.data.cells.splits import fixed_sample
 from hf_pretrain.data.cells.vocabulary import GeneVocabulary
 from hf_pretrain.distributed.processes import ProcessGroup
 from hf_pretrain.distributed.shards import editing_whole
@@ -70,7 +71,7 @@ def _from_corpus(dataset: Any, vocabulary: GeneVocabulary, config: Any) -> tuple
     """Return the gene embeddings as (vocab_size, components) and the genes' log frequencies, if there are any."""
     lengths = cell_lengths(dataset)
     count = min(_MAX_CELLS, int(_MAX_TOKENS / lengths.mean())) if lengths.any() else 0
-    cells = [tokens_of(dataset[int(row)]) for row in sample_rows(np.arange(len(lengths)), count)]
+    cells = [tokens_of(dataset[int(row)]) for row in fixed_sample(np.arange(len(lengths)), count)]
     if len({frozenset(cell.tolist()) for cell in cells}) < 3:
         return None
     matrix = token_matrix(cells, config.vocab_size, vocabulary.special_ids)
