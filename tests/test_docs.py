@@ -33,6 +33,27 @@ ONLY_PARSED = re.compile(
     r"|--deepspeed|--num_processes|\.pkl|trained-200|--tune_states|--to states|fetched|train_(ppo|grpo).py *('|$)"
 )
 NOT_FOR_PARSING = re.compile(r"--help|--train_config|deepspeed.json|^srun |ppo_config.yml|convert_hf_to_gguf")
+FORMAT_VERSION = re.compile(r"(?m)^_?FORMAT\w*(?:, \w+)? = .*?(\d+)\W*$")
+# Each module that sets the version of a stored format, and the file by which the page of formats knows it.
+FORMATS = {
+    "cells/class_scores.py": "held_out_probabilities.arrow",
+    "cells/outputs.py": ".h5ad",
+    "cells/score_folder.py": "perturbation.json",
+    "data/cells/tokenizing.py": "tokenizing.json",
+    "data/cells/vocabulary.py": "gene_medians.json",
+    "data/text/blocks.py": "stream_N.safetensors",
+    "data/text/manifest.py": "manifest.json",
+    "files/cache.py": "summary.json",
+    "files/checkpoints.py": "checkpoint.json",
+    "files/side_files.py": ".safetensors",
+    "models/configuration_decoder.py": "config.json",
+    "models/configuration_rwkv4.py": "config.json",
+    "models/configuration_rwkv7.py": "config.json",
+    "models/tokenization_sentencepiece.py": "tokenizer_config.json",
+    "runs/flags.py": "run_flags.json",
+    "runs/record.py": "run.json",
+    "trainers/rl/sample_log.py": "completions.jsonl",
+}
 
 
 def text_of(page):
@@ -76,7 +97,7 @@ def write_text_files():
         write(f"{name}/0.jsonl.zst", "".join(json.dumps({"text": f"{name} {line}"}) + "\n" for line in LINES))
     write("prompts.txt", "Once upon\ncats said")
     write("held_out.txt", "a time")
-    write("rewards.py", next(code for _, code in blocks("docs/ppo.md") if "# rewards.py" in code))
+    write("rewards.py", next(code for page in PAGES for _, code in blocks(page) if code.startswith("# rewards.py")))
     write("my-run.yaml", dict(blocks("docs/recipes.md"))["yaml"])
 
 
@@ -180,7 +201,7 @@ def test_examples_run(page, workspace, monkeypatch):
                 run_command(line, monkeypatch)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "tests/gpu/README.md"], ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     prose = re.sub(r"(?ms)^```.*?^```", "", text_of(page))
     for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
@@ -202,6 +223,18 @@ def test_the_page_of_commands_is_complete():
 
 def test_the_page_of_presets_is_complete():
     assert presets().keys() - set(re.findall(r"`([^`]+)`", text_of("docs/presets.md"))) == set()
+
+
+def test_the_page_of_formats_has_every_version():
+    package = ROOT / "hf_pretrain"
+    in_source = {
+        path.relative_to(package).as_posix(): version[1]
+        for path in package.rglob("*.py")
+        if (version := FORMAT_VERSION.search(text_of(path)))
+    }
+    on_page = dict(re.findall(r"(?m)`([^`]+)` \| (\d+) \|$", text_of("docs/formats.md")))
+    assert in_source == {module: on_page.get(file) for module, file in FORMATS.items()}
+    assert on_page.keys() == set(FORMATS.values())
 
 
 def test_no_install_command_looks_for_the_package_on_pypi():

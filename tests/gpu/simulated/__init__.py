@@ -1,6 +1,6 @@
 """A `cuda:0` for a CPU-only build of torch, on which the CUDA branches of any code run with the CPU's arithmetic.
 
-`docs/gpu.md` says what it can and cannot show.
+`tests/gpu/README.md` says what it can and cannot show.
 """
 
 import ctypes
