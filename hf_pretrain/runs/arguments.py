@@ -90,7 +90,10 @@ class RecipeOptions:
     """Options that have no effect without an `eval_strategy`. Empty for a recipe that evaluates in any case."""
     help_groups: ClassVar[Mapping[str, Names]] = {
         "Model": ("model_name_or_path",),
-        "Run": ("config", "max_tokens", "cooldown_from", "overwrite_output_dir", "save_minutes", "save_in_background"),
+        "Run": (
+            *("config", "max_tokens", "cooldown_from", "overwrite_output_dir"),
+            *("save_minutes", "save_in_background", "skip_nonfinite", "skip_spikes"),
+        ),
     }
     """The options that `--help` explains, by title, beyond the bases'. Without this, all that a class adds.
 

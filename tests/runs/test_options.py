@@ -72,6 +72,7 @@ def test_help_fits_a_screen(recipe, capsys):
     page = capsys.readouterr().out
     assert len(page.splitlines()) <= 55 and max(map(len, page.splitlines())) <= 120
     assert "--model_name_or_path" in page and "--learning_rate" in page and "--ddp_backend" not in page
+    assert "\n  --skip_nonfinite  " in page and "\n  --skip_spikes  " in page
 
 
 def test_help_explains_the_options_of_a_class_without_groups_and_help_all_everything(capsys, tmp_path):
