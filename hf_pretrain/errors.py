@@ -78,7 +78,7 @@ def counted(count: float, singular: str, plural: str | None = None) -> str:
     Args:
         plural: By default `singular` with an "s". Either may go on to a verb, as in "row is" and "rows are".
     """
-    return f"{count:,.0f} {singular if count == 1 else plural or singular + 's'}"
+    return f"{count:,.15g} {singular if count == 1 else plural or singular + 's'}"
 
 
 @dataclass

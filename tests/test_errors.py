@@ -26,6 +26,7 @@ def test_a_value_out_of_range_is_named_with_its_bounds(value, limits, message):
 
 def test_words_agree_with_their_count():
     assert [counted(count, "row") for count in (0, 1, 1.0, 2048)] == ["0 rows", "1 row", "1 row", "2,048 rows"]
+    assert [counted(count, "epoch") for count in (0.25, 1e12)] == ["0.25 epochs", "1,000,000,000,000 epochs"]
     assert [counted(count, "entry is", "entries are") for count in (1, 2)] == ["1 entry is", "2 entries are"]
 
 

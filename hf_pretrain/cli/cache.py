@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from hf_pretrain.cli._documents import printable
 from hf_pretrain.cli._sizes import describe_size, size
-from hf_pretrain.errors import InputError, check_range
+from hf_pretrain.errors import InputError, check_range, counted
 
 if TYPE_CHECKING:
     from hf_pretrain.files.cache import Entry
@@ -77,5 +77,4 @@ def describe(entry: "Entry") -> str:
 
 
 def total(entries: list["Entry"]) -> str:
-    count = "1 entry" if len(entries) == 1 else f"{len(entries):,} entries"
-    return f"{count} of {describe_size(sum(entry.size for entry in entries))}"
+    return f"{counted(len(entries), 'entry', 'entries')} of {describe_size(sum(entry.size for entry in entries))}"

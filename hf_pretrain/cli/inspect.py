@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_pretrain.cli._documents import LABELING, SWITCH, add_data_arguments, printable, reading_keywords
-from hf_pretrain.errors import InputError, check_range
+from hf_pretrain.errors import InputError, check_range, counted
 from hf_pretrain.formats import load_pretrained
 from hf_pretrain.formats.adapters import is_adapter
 from hf_pretrain.formats.tokenizers import load_tokenizer
@@ -93,26 +93,28 @@ def describe(rows: list[Any], tokenizer: Any) -> Iterator[str]:
 
     width, real = rows[0]["input_ids"].shape[1], sum(sum(row.lengths) for row in rows)
     labels = sum(int((row["labels"] != IGNORED_LABEL).sum()) for row in rows)
+    padding = len(rows) * width - real
     yield (
-        f"{len(rows):,} rows of {width:,} tokens: {labels:,} count, {real - labels:,} are only read, and "
-        f"{len(rows) * width - real:,} are padding."
+        f"{counted(len(rows), 'row')} of {width:,} tokens: {counted(labels, 'counts', 'count')}, "
+        f"{counted(real - labels, 'is', 'are')} only read, and {counted(padding, 'is', 'are')} padding."
     )
     yield "Text after + counts in the loss. Text after - is only read."
     for row_number, row in enumerate(rows, 1):
         yield f"\nrow {row_number}"
-        ids, counted, end = row["input_ids"][0].tolist(), (row["labels"][0] != IGNORED_LABEL).tolist(), sum(row.lengths)
+        ids, in_loss, end = row["input_ids"][0].tolist(), (row["labels"][0] != IGNORED_LABEL).tolist(), sum(row.lengths)
         bounds = [*row.document_starts[0, :end].nonzero()[0].tolist(), end]
         for number, (start, stop) in enumerate(itertools.pairwise(bounds), 1):
-            yield f"  document {number}: {stop - start:,} tokens, of which {sum(counted[start:stop]):,} count"
-            yield from _stretches(ids[start:stop], counted[start:stop], tokenizer)
+            scored = counted(sum(in_loss[start:stop]), "counts", "count")
+            yield f"  document {number}: {counted(stop - start, 'token')}, of which {scored}"
+            yield from _stretches(ids[start:stop], in_loss[start:stop], tokenizer)
         if end < width:
-            yield f"  padding: {width - end:,} tokens"
+            yield f"  padding: {counted(width - end, 'token')}"
 
 
-def _stretches(ids: list[int], counted: list[bool], tokenizer: Any) -> Iterator[str]:
+def _stretches(ids: list[int], in_loss: list[bool], tokenizer: Any) -> Iterator[str]:
     """Yield a line for each stretch of a document in which all tokens count, or none."""
     start, before = 0, ""
-    for counts, group in itertools.groupby(counted):
+    for counts, group in itertools.groupby(in_loss):
         stop = start + len(list(group))
         # Decoding from the document's start keeps the space before a stretch, unless it begins inside a character.
         so_far = tokenizer.decode(ids[:stop], clean_up_tokenization_spaces=False)

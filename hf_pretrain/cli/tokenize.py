@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from hf_pretrain.cli._documents import add_data_arguments, reading_keywords
 from hf_pretrain.cli._sizes import size
-from hf_pretrain.errors import InputError, check_range
+from hf_pretrain.errors import InputError, check_range, counted
 from hf_pretrain.files.reading_options import ReadingOptions
 from hf_pretrain.formats.tokenizers import load_tokenizer
 
@@ -48,11 +48,11 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"--num_tasks {args.num_tasks} needs --task, from 0 to {args.num_tasks - 1}.")
     manifest = prepare(args).run(args.task or 0, args.num_tasks, args.workers)
     if not manifest.is_complete:
-        finished = f"{len(manifest.shards):,} of {manifest.plan.num_shards:,}"
-        print(f"Task {args.task} is done. So far {args.output} has {finished} shards.")
+        finished = f"{len(manifest.shards):,} of {counted(manifest.plan.num_shards, 'shard')}"
+        print(f"Task {args.task} is done. So far {args.output} has {finished}.")
         return
-    counts = f"{manifest.documents:,} documents of {manifest.tokens:,} tokens ({manifest.plan.dtype})"
-    print(f"{args.output} is complete: {counts} in {len(manifest.paths):,} shards.")
+    counts = f"{counted(manifest.documents, 'document')} of {counted(manifest.tokens, 'token')} ({manifest.plan.dtype})"
+    print(f"{args.output} is complete: {counts} in {counted(len(manifest.paths), 'shard')}.")
     if what := describe_dropped(manifest.dropped):
         print(f"Left out {what}.")
     print("Train with", shlex.join(["--data", str(manifest.folder), "--tokenizer_path", str(manifest.tokenizer_path)]))

@@ -16,29 +16,30 @@ import numpy as np
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 from transformers import TrainingArguments
 
-from hf_pretrain.errors import collecting_notices
+from hf_pretrain.errors import collecting_notices, counted
 
 IGNORED_LABEL = -100
 LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")
 BOUNDARY_COLUMNS = ("position_ids", "seq_lengths")
 
-# The reasons for which data is dropped, and how a notice words each.
+_OMITTED = "that the chat template omits"
+# The reasons for which data is dropped, and how a notice words one and several of each.
 _WORDING = {
-    "broken_lines": "broken lines",
-    "damaged_files": "damaged files' ends",
-    "escaped_newlines": "literal backslash-n pairs in instructions",
-    "empty_documents": "empty documents",
-    "unpaired_messages": "dialogue messages without a partner",
-    "parts_without_text": "parts of messages that are not text",
-    "untemplated_messages": "messages that the chat template omits or rewrites",
-    "untemplated_tools": "tool definitions that the chat template omits",
-    "untemplated_tool_calls": "tool calls that the chat template omits",
-    "untemplated_reasoning": "passages of reasoning that the chat template omits",
-    "refused_chats": "chats that the chat template refuses",
-    "unanswered_chats": "chats without an assistant's turn",
-    "short_documents": "documents under min_tokens",
-    "short_document_tokens": "tokens in those short documents",
-    "cut_tokens": "tokens of documents longer than a row",
+    "broken_lines": ("broken line", "broken lines"),
+    "damaged_files": ("damaged file's end", "damaged files' ends"),
+    "escaped_newlines": ("literal backslash-n in an instruction", "literal backslash-n pairs in instructions"),
+    "empty_documents": ("empty document", "empty documents"),
+    "unpaired_messages": ("dialogue message without a partner", "dialogue messages without a partner"),
+    "parts_without_text": ("part of a message that is not text", "parts of messages that are not text"),
+    "untemplated_messages": (f"message {_OMITTED} or rewrites", f"messages {_OMITTED} or rewrites"),
+    "untemplated_tools": (f"tool definition {_OMITTED}", f"tool definitions {_OMITTED}"),
+    "untemplated_tool_calls": (f"tool call {_OMITTED}", f"tool calls {_OMITTED}"),
+    "untemplated_reasoning": (f"passage of reasoning {_OMITTED}", f"passages of reasoning {_OMITTED}"),
+    "refused_chats": ("chat that the chat template refuses", "chats that the chat template refuses"),
+    "unanswered_chats": ("chat without an assistant's turn", "chats without an assistant's turn"),
+    "short_documents": ("document under min_tokens", "documents under min_tokens"),
+    "short_document_tokens": ("token in short documents", "tokens in short documents"),
+    "cut_tokens": ("token of a document longer than a row", "tokens of documents longer than a row"),
 }
 REASONS = tuple(_WORDING)
 
@@ -184,8 +185,8 @@ def fingerprint(dataset: Any) -> str | None:
 
 
 def describe_dropped(counts: Mapping[str, float]) -> str:
-    """Return the counts of dropped data as a phrase, such as "3 broken lines, 1 empty documents"."""
-    return ", ".join(f"{counts[reason]:,.0f} {words}" for reason, words in _WORDING.items() if counts.get(reason))
+    """Return the counts of dropped data as a phrase, such as "3 broken lines, 1 empty document"."""
+    return ", ".join(counted(counts[reason], *words) for reason, words in _WORDING.items() if counts.get(reason))
 
 
 def data_seed(args: TrainingArguments) -> int:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.errors import InputError, counted, did_you_mean, notify_once
 
 PathLike = str | os.PathLike[str]
 
@@ -97,7 +97,8 @@ def list_files(pattern: Path) -> list[Path]:
 def notify_of_skipped(pattern: Path, skipped: list[Path]) -> None:
     if skipped:
         names = ", ".join(file.name for file in skipped[:3]) + (" and more" if len(skipped) > 3 else "")
-        notify_once(f"{pattern}: skipping {len(skipped):,} files that do not look like data: {names}.")
+        files = counted(len(skipped), "file that does", "files that do")
+        notify_once(f"{pattern}: skipping {files} not look like data: {names}.")
 
 
 def _text_files(pattern: Path) -> list[Path]:

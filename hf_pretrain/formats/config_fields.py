@@ -11,7 +11,7 @@ from typing import Any
 import transformers
 from transformers import PreTrainedConfig
 
-from hf_pretrain.errors import InputError, did_you_mean
+from hf_pretrain.errors import InputError, counted, did_you_mean
 
 Fields = dict[str, Any]
 
@@ -163,7 +163,7 @@ def _check_sizes(config: PreTrainedConfig) -> None:
     if _are_counts(width, heads) and _rope_keys(vars(config)) and (head_dim or width // heads) % 2:
         raise InputError(f"Rotary positions need an even head_dim, not {head_dim or width // heads}.")
     if _are_counts(experts, active) and active > experts:
-        raise InputError(f"num_experts_per_tok is {active}, but there are only {experts} experts.")
+        raise InputError(f"num_experts_per_tok is {active}, but a layer has only {counted(experts, 'expert')}.")
 
 
 def _are_counts(*sizes: Any) -> bool:

@@ -14,7 +14,7 @@ import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from hf_pretrain.errors import InputError
+from hf_pretrain.errors import InputError, counted
 
 OptionalTokenizer: TypeAlias = PreTrainedTokenizerBase | None
 ModelAndTokenizer = tuple[PreTrainedModel, OptionalTokenizer]
@@ -182,8 +182,7 @@ def plan_tensor_parallelism(model: nn.Module, section: dict[str, Any]) -> None:
         )
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     if heads % section["autotp_size"]:
-        raise InputError(
-            f"{section['autotp_size']} processes cannot share {heads} attention heads equally. Change autotp_size."
-        )
+        shared = counted(heads, "attention head")
+        raise InputError(f"{section['autotp_size']} processes cannot share {shared} equally. Change autotp_size.")
     if plan is not None:
         section["partition_config"] = {"use_default_specs": False, "layer_specs": plan(config)}

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, counted, notify_once
 from hf_pretrain.files.limits import LARGEST_DICTIONARY, check_file, parse_json
 from hf_pretrain.formats.families import ModelAndTokenizer
 from hf_pretrain.formats.reading import require_fit, save_tensors
@@ -152,8 +152,9 @@ def read_vocab_beside(path: Path, size: int) -> CharTokenizer | None:
         return None
     tokenizer = read_vocab(vocab_path)
     if len(tokenizer.characters) != size:
+        found = counted(len(tokenizer.characters), "character")
         raise InputError(
-            f"{vocab_path}: has {len(tokenizer.characters)} characters, but {path.name} was trained on {size}. "
+            f"{vocab_path}: has {found}, but {path.name} was trained on {size}. "
             f"Each run of the original overwrites {VOCAB_NAME}: use the one from this model's corpus."
         )
     return tokenizer
@@ -188,7 +189,8 @@ def read_vocab(path: Path) -> CharTokenizer:
     characters = {int(key): recompose(character) for key, character in entries}
     gaps = [index for index in range(len(entries)) if index not in characters]
     if gaps:
-        raise InputError(f"{path}: has {len(entries)} entries, but none with id {gaps[0]}. {_VOCAB_CURE}")
+        size = counted(len(entries), "entry", "entries")
+        raise InputError(f"{path}: has {size}, but none with id {gaps[0]}. {_VOCAB_CURE}")
     try:
         return CharTokenizer.from_characters([characters[index] for index in range(len(entries))])
     except ValueError as error:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, counted, notify_once
 from hf_pretrain.formats.families import ModelAndTokenizer
 from hf_pretrain.formats.reading import require_fit, save_tensors
 from hf_pretrain.formats.tokenizers import load_tokenizer
@@ -165,7 +165,7 @@ def _config_from_shapes(path: Path, tensors: dict[str, Tensor]) -> Rwkv7Config:
 
     (vocab_size, width), (heads, head_dim) = shape("emb.weight"), shape("blocks.0.att.r_k")
     if heads * head_dim != width:
-        raise InputError(f"{path}: has {heads} heads of {head_dim} channels, but a width of {width}. {CURE}")
+        raise InputError(f"{path}: has {counted(heads, 'head')} of {head_dim} channels, but a width of {width}. {CURE}")
     layers = len({key.split(".")[1] for key in tensors if key.startswith("blocks.")})
     ranks = {name: shape(f"blocks.0.att.{factor}")[1] for name, factor in _RANK_SOURCES.items()}
     if layers > 1 or _UNUSED[1] in tensors:

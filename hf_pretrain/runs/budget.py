@@ -17,7 +17,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 
 from hf_pretrain.data.rows import Rows
 from hf_pretrain.distributed.launching import global_batch_size
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, counted, notify_once
 from hf_pretrain.files.writing import read_json
 from hf_pretrain.runs.arguments import RecipeOptions
 from hf_pretrain.trainers.base import BaseTrainer
@@ -87,22 +87,21 @@ class Budget(NamedTuple):
         """
         args, loader = trainer.args, trainer.get_train_dataloader()
         rows_per_step = global_batch_size(args)
+        budget = counted(self.tokens, "token takes", "tokens take")
         rows = getattr(loader, "dataset", None)
         if not isinstance(rows, Rows):
             full_step = rows_per_step * loader.collator.max_length
             # Trainer takes a checkpoint of a one-step run for the start of an epoch, and would not load the stream.
             steps = max(2, math.ceil(self.tokens / full_step))
-            notify_once(f"{self.tokens:,} tokens take about {steps:,} steps, and more if rows are far from full.")
+            notify_once(f"{budget} about {steps:,} steps, and more if rows are far from full.")
             return self.start.step + steps, TokenClock(self, steps, loader)
 
         rows_per_epoch = min(len(rows), len(loader) * rows_per_step // args.gradient_accumulation_steps)
         left = self.start.tokens + self.tokens - now.tokens
         end = now.step + steps_for(left, rows, rows_per_epoch, rows_per_step, now.step - first_data_step)
         size = len(rows.tokens) if hasattr(rows, "tokens") else rows.token_counter(0)(len(rows))
-        notify_once(
-            f"{self.tokens:,} tokens take {end - self.start.step:,} steps, and are {self.tokens / size:,.3g} epochs "
-            f"of the data's {size:,} tokens."
-        )
+        epochs = counted(float(f"{self.tokens / size:.3g}"), "epoch")
+        notify_once(f"{budget} {counted(end - self.start.step, 'step')}, or {epochs} of the data's {size:,} tokens.")
         return end, None
 
 

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 from transformers.hf_argparser import HfArg
 from transformers.pytorch_utils import Conv1D
 
-from hf_pretrain.errors import InputError, check_range, notify_once
+from hf_pretrain.errors import InputError, check_range, counted, notify_once
 from hf_pretrain.runs.arguments import Names, RecipeOptions
 from hf_pretrain.runs.starting_point import added_token_ids
 from hf_pretrain.trainers.base.checks import as_input_error
@@ -95,5 +95,5 @@ def _added_rows(model: PreTrainedModel, targets: Sequence[str]) -> dict[str, lis
     names = [name for name, module in model.named_modules() if module in tables]
     rows = {name: list(ids) for name in names if not any(f".{name}".endswith(f".{target}") for target in targets)}
     if rows:
-        notify_once(f"The {len(ids):,} added rows of {' and '.join(rows)} train beside the adapters.")
+        notify_once(f"Training {counted(len(ids), 'added row')} of {' and '.join(rows)} beside the adapters.")
     return rows or None

@@ -17,7 +17,7 @@ from hf_pretrain.data.text import Corpus, LengthFilter, demo_text, notify_of_ove
 from hf_pretrain.data.text.columns import PAIRED_NOTICE
 from hf_pretrain.data.text.stores import DocumentStore
 from hf_pretrain.distributed.processes import first_process_first
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, counted, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.checkpoints import Manifest
 from hf_pretrain.files.limits import LARGEST_SETTINGS, check_file
@@ -172,7 +172,8 @@ def load_documents(
         _notify_of_cut_chats(train, options.max_length)
     evaluation = None if held_out is None else held_out.tokenize(tokenizer, **labeling)
     if evaluation is not None and not options.eval_data:
-        notify_once(f"{len(evaluation):,} documents of {evaluation.num_tokens:,} tokens are held out for evaluation.")
+        size = f"{counted(len(evaluation), 'document')} of {counted(evaluation.num_tokens, 'token')}"
+        notify_once(f"{size} {'is' if len(evaluation) == 1 else 'are'} held out for evaluation.")
     return TextData(train, evaluation, tokenizer)
 
 
@@ -182,8 +183,8 @@ def _notify_of_cut_chats(documents: DocumentStore, max_length: int) -> None:
         cut, longest = cut + int((lengths > max_length).sum()), max(longest, int(lengths.max()))
     if cut:
         notify_once(
-            f"{cut:,} documents are longer than a row, so their ends are trained on without what came before. "
-            f"The longest has {longest:,} tokens: raise --max_length."
+            f"{counted(cut, 'document is', 'documents are')} longer than a row, and what follows a cut is trained on "
+            f"without what came before. The longest has {longest:,} tokens: raise --max_length."
         )
 
 

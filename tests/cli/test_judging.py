@@ -111,7 +111,7 @@ def test_inspect_shows_the_batches_that_a_recipe_trains_on(run, monkeypatch):
 def test_inspect_marks_what_counts_and_escapes_control_characters(run):
     Path("odd.jsonl").write_text(json.dumps({"text": "a\x1b[2J\x9b\u202e\n\\né"}))
     assert run("inspect model --data odd.jsonl --max_length 20").splitlines()[1:] == [
-        "1 rows of 20 tokens: 16 count, 1 are only read, and 3 are padding.",
+        "1 row of 20 tokens: 16 count, 1 is only read, and 3 are padding.",
         "Text after + counts in the loss. Text after - is only read.",
         "",
         "row 1",

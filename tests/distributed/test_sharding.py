@@ -235,7 +235,7 @@ def refusals(folder):
 
     assert "no plan for tensor parallelism" in refusal("rwkv", "tensor_parallel")
     assert "adapters" in refusal("llama", "tensor_parallel", with_adapters)
-    assert "share 1 attention heads" in refusal("llama", "tensor_parallel", keywords={"num_key_value_heads": 1})
+    assert "share 1 attention head equally" in refusal("llama", "tensor_parallel", keywords={"num_key_value_heads": 1})
     assert "multiple of that many, not 2" in refusal("llama", {"tensor_parallel": {"autotp_size": 4}})
     both = {"tensor_parallel": {"autotp_size": 2}, "zero_optimization": {"stage": 3}}
     assert "does not go with ZeRO stage 3" in refusal("llama", both)

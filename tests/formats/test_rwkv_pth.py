@@ -149,7 +149,7 @@ def test_vocab_json_as_editors_save_it(pth, encoding, escaped):
         (b'{"0": "a", "0": "b"}', "none with id 1"),
         (b'{"0": "a", "1": "a"}', "twice"),
         (b'{"0": "ab"}', "'ab' is not a single"),
-        (b'{"0": "a"}', "has 1 characters, but trained-1.pth was trained on 7"),
+        (b'{"0": "a"}', "has 1 character, but trained-1.pth was trained on 7"),
     ],
 )
 def test_bad_vocab_json(pth, contents, message):

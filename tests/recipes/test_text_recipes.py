@@ -246,7 +246,7 @@ def test_mistakes_in_the_training_file(changes, message, refusal):
     ("flags", "message"),
     [
         ("--streaming --num_train_epochs 1", "Give --max_tokens or --max_steps"),
-        ("--data_weights 1 2", "for each of 1 sources"),
+        ("--data_weights 1 2", "for 1 source. Give one"),
         ("--num_attention_heads 3", "A model cannot be built"),
         ("--min_tokens 999", "holds no documents of min_tokens"),
     ],

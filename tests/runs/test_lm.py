@@ -137,7 +137,7 @@ def test_a_folder_brings_its_tokenizer(tokenizer):
         (LLAMA, "num_attention_heads=3", "hidden_size 32 is not a multiple of num_attention_heads 3"),
         (LLAMA, "num_key_value_heads=3", "not a multiple of num_key_value_heads 3"),
         (LLAMA, "hidden_size=12", "even"),
-        (LLAMA | {"model_type": "mixtral", "num_key_value_heads": 2}, "num_experts=1", "only 1 experts"),
+        (LLAMA | {"model_type": "mixtral", "num_key_value_heads": 2}, "num_experts=1", "only 1 expert"),
         ({"model_type": "gpt2"}, "head_dim=8", "head_dim is not a field of a gpt2 config"),
         ({"model_type": "llama", "num_layers": 2}, "", "Did you mean num_hidden_layers?"),
         ({"model_type": "lama"}, "", "Did you mean llama?"),

@@ -274,7 +274,7 @@ def test_a_broken_line_in_a_worker_is_one_line_or_a_logged_count(tmp_path, argum
     trainer = trainer_for(Corpus(path, skip_broken_lines=True).stream(TOKENIZER), args)
     trainer.train()
     assert logged(trainer, "dropped_broken_lines") == [1]
-    assert "The stream has left out 1 broken lines" in caplog.text
+    assert "The stream has left out 1 broken line" in caplog.text
 
 
 def test_an_empty_stream_is_refused(tmp_path, arguments):

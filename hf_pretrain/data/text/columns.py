@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from hf_pretrain.data.rows import BOUNDARY_COLUMNS, IGNORED_LABEL, LOSS_MASKS
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, counted, notify_once
 
 TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", *LOSS_MASKS, *BOUNDARY_COLUMNS)
 
@@ -156,7 +156,7 @@ def _per_token(example: Mapping[str, Any], name: str) -> np.ndarray | None:
     column, length = _numbers(example, name), len(example["input_ids"])
     if column.shape != (length,):
         raise InputError(
-            f"A document has {length} ids, but `{name}` of shape {column.shape}. Both must be of one length."
+            f"A document has {counted(length, 'id')}, but `{name}` of shape {column.shape}. Both must be of one length."
         )
     return column
 
@@ -208,8 +208,8 @@ def _document_numbers(lengths: np.ndarray, input_ids: np.ndarray, real: np.ndarr
         raise InputError(f"A row's `seq_lengths` is {lengths.tolist()!r:.40}, but must be a list of token counts.")
     if (total := lengths.sum()) not in (len(input_ids), len(input_ids[real])):
         raise InputError(
-            f"A row has {len(input_ids)} ids, but its `seq_lengths` add up to {total}. Give each document's length, "
-            "and mark any padding in `attention_mask`."
+            f"A row has {counted(len(input_ids), 'id')}, but its `seq_lengths` add up to {total}. Give each "
+            "document's length, and mark any padding in `attention_mask`."
         )
     documents = np.repeat(np.arange(len(lengths)), lengths.astype(np.int64))
     return documents[real] if total == len(input_ids) else documents

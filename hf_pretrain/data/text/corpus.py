@@ -24,7 +24,7 @@ from hf_pretrain.data.text.token_cache import digest_of
 from hf_pretrain.data.text.token_files.source import find_sources, open_sources, without_repeats
 from hf_pretrain.data.text.token_files.views import as_shards, filtered
 from hf_pretrain.data.text.tokenizing import Encoder, LengthFilter
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, counted, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.checksums import json_digest
 from hf_pretrain.files.finding import PathLike, as_list
@@ -57,7 +57,8 @@ class Corpus:
         if not paths:
             raise InputError("No data was given. Name at least one file or folder.")
         if weights is not None and (len(weights) != len(paths) or not all(0 < w < math.inf for w in weights)):
-            raise InputError(f"The weights are {list(weights)}. Give one above 0 for each of {len(paths)} sources.")
+            sources = counted(len(paths), "source")
+            raise InputError(f"The weights are {list(weights)}, for {sources}. Give one above 0 for each source.")
         self._names = [os.fspath(path) for path in paths]
         self._weights = weights
         self._options = ReadingOptions(**reading)

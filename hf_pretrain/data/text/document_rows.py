@@ -18,7 +18,7 @@ from hf_pretrain.data.text.packing import PackingCollator, PackingPlan, Pieces
 from hf_pretrain.data.text.stores import Document, DocumentStore
 from hf_pretrain.data.text.streams import as_stream
 from hf_pretrain.data.text.tokenizing import DEFAULT_LABELING, Labeling, as_documents
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, counted, notify_once
 
 # These decide the order of weighted data, so a run could not resume if they changed.
 _PIECES_IN_OPEN_BLOCKS = 1 << 19
@@ -161,8 +161,8 @@ class ExampleRows(Rows):
         self._firsts = np.append(documents.first_of_each_example(), len(documents))
         if longer := int((documents.lengths > collator.max_length).sum()):
             notify_once(
-                f"{longer:,} documents are longer than max_length, so predict reads each in pieces of "
-                f"{collator.max_length:,} tokens that do not see each other, and joins them in its row."
+                f"{counted(longer, 'document is', 'documents are')} longer than max_length, so predict reads each in "
+                f"pieces of {collator.max_length:,} tokens that do not see each other, and joins them in its row."
             )
 
     def __len__(self) -> int:
@@ -190,4 +190,4 @@ class ExampleRows(Rows):
 
 def _notify_of_empty_documents(stores: Sequence[DocumentStore], plans: Sequence[BlockPlan]) -> None:
     if empty := sum(plan.num_empty_documents for plan in plans):
-        notify_once(f"{empty:,} of the {sum(map(len, stores)):,} documents are empty.")
+        notify_once(f"{counted(empty, 'document is', 'documents are')} empty, out of {sum(map(len, stores)):,}.")

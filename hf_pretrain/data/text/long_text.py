@@ -22,7 +22,7 @@ from hf_pretrain.data.text.folders import find_text_files
 from hf_pretrain.data.text.stores import Document, DocumentStore, Joined
 from hf_pretrain.data.text.token_cache import cached_tokens, write_tokens
 from hf_pretrain.data.text.token_files.source import TokenSource, find_sources, open_sources, without_repeats
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, counted, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.finding import PathLike, as_list, data_suffix, find_files
 from hf_pretrain.files.guesswork import guess_encoding
@@ -50,8 +50,8 @@ class TokenSequence:
         size = min(len(self) // 100, _MAX_TOKENS_HELD_OUT)
         if size < 2:
             raise InputError(
-                f"{self.name}: too short. 1% of its {len(self)} tokens leaves nothing to evaluate on. Add text, "
-                "or pass --eval_data or --eval_strategy no."
+                f"{self.name}: too short. 1% of its {counted(len(self), 'token')} leaves nothing to evaluate on. "
+                "Add text, or pass --eval_data or --eval_strategy no."
             )
         notify_once(f"The last {size:,} of {len(self):,} tokens are held out for evaluation.")
         head, tail = copy.copy(self), copy.copy(self)
@@ -153,8 +153,8 @@ class _TextFiles:
         key = ["long text", self._key, cache.tokenizer_stamp(tokenizer)]
         documents, summary = cached_tokens(key, functools.partial(self._write, tokenizer))
         if unknown := summary["unknown"]:
-            share = unknown / documents.num_tokens
-            notify_once(f"{self}: {unknown:,} tokens are the tokenizer's unknown token ({share:.1%}).")
+            share, tokens = unknown / documents.num_tokens, counted(unknown, "token is", "tokens are")
+            notify_once(f"{self}: {tokens} the tokenizer's unknown token ({share:.1%}).")
         return documents
 
     def _write(self, tokenizer: PreTrainedTokenizerBase, entry: Path) -> cache.Summary:
@@ -213,8 +213,8 @@ class RandomWindows(_Windows):
     def __init__(self, tokens: TokenSequence, max_length: int, rows_per_epoch: int, seed: int = 0) -> None:
         if len(tokens) <= max_length:
             raise InputError(
-                f"{tokens.name}: too short. It gives {len(tokens):,} tokens to train on, and one window takes "
-                f"{max_length + 1:,}. Add text, or lower --max_length."
+                f"{tokens.name}: too short. It gives {counted(len(tokens), 'token')} to train on, and one window "
+                f"takes {max_length + 1:,}. Add text, or lower --max_length."
             )
         self.tokens, self.max_length, self.rows_per_epoch, self.seed = tokens, max_length, rows_per_epoch, seed
         self.digest = tokens.digest and f"{len(tokens):,} tokens ({tokens.digest}), window seed {seed}"

@@ -16,7 +16,7 @@ from typing import Any, Self
 from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.data.rows import describe_dropped
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, counted, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.checksums import json_digest, sha256_of
 from hf_pretrain.files.text import read_head
@@ -145,7 +145,7 @@ class Receipt:
             elif not path.is_file():
                 return f"{path}: is missing."
             elif (size := path.stat().st_size) != written["bytes"]:
-                return f"{path}: has {size:,} bytes, but was written with {written['bytes']:,}."
+                return f"{path}: has {counted(size, 'byte')}, but was written with {written['bytes']:,}."
             elif checksums and sha256_of(path) != written["sha256"]:
                 return f"{path}: has changed since it was written, as its checksum shows."
         return None
@@ -259,8 +259,8 @@ def read_manifest(folder: Path) -> Manifest | None:
     if not manifest.is_complete:
         missing = sorted(set(range(plan.num_shards)) - {shard.index for shard in manifest.shards})
         raise InputError(
-            f"{folder}: is incomplete: {len(missing):,} of {plan.num_shards:,} shards are missing, the first being "
-            f"{shard_name(missing[0])}.ds. Wait for every task of hf-pretrain tokenize, or run them again."
+            f"{folder}: is incomplete: it lacks {len(missing):,} of {counted(plan.num_shards, 'shard')}, the first "
+            f"being {shard_name(missing[0])}.ds. Wait for every task of hf-pretrain tokenize, or run them again."
         )
     _verify(manifest.shards, folder, checksums=False)
     if unsealed := [shard for shard in manifest.shards if not shard.is_sealed(folder)]:
@@ -280,7 +280,8 @@ def _verify_once(shards: list[Receipt], folder: Path) -> None:
     """Compare the shards' checksums, unless the cache says that these very files have passed."""
 
     def verify() -> cache.Summary:
-        notify_once(f"{folder}: {len(shards):,} shards were copied or touched, so their checksums are compared once.")
+        touched = counted(len(shards), "shard was", "shards were")
+        notify_once(f"{folder}: {touched} copied or touched, so checksums are compared once.")
         _verify(shards, folder, checksums=True)
         return {}
 

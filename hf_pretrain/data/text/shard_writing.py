@@ -43,7 +43,7 @@ from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, find_shards
 from hf_pretrain.data.text.stores import Document
 from hf_pretrain.data.text.token_files.source import find_sources
 from hf_pretrain.data.text.tokenizing import Encoder, Labeling, LengthFilter, encode_texts, map_in_order
-from hf_pretrain.errors import InputError, check_range, notify_once
+from hf_pretrain.errors import InputError, check_range, counted, notify_once
 from hf_pretrain.files.checksums import json_digest
 from hf_pretrain.files.finding import PathLike, as_list
 from hf_pretrain.files.writing import check_destination
@@ -132,8 +132,8 @@ class ShardingJob:
         check_range("workers", workers, int, at_least=0)
         if not (own := shares.share(self._inputs, task, num_tasks)):
             notify_once(
-                f"Task {task} has nothing to do: the data makes {len(self._inputs):,} shards. A smaller --shard_size "
-                "gives more, but a compressed file cannot be cut."
+                f"Task {task} has nothing to do: the data makes {counted(len(self._inputs), 'shard')}. A smaller "
+                "--shard_size gives more, but a compressed file cannot be cut."
             )
         with self._reporting_errors():
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -254,14 +254,14 @@ class _ShardWriter(contextlib.ExitStack):
         if not documents:
             return
         ids, labels = (np.concatenate(column) for column in zip(*documents, strict=True))
-        counted = labels != IGNORED_LABEL
+        in_loss = labels != IGNORED_LABEL
         self._write(".ds", ids.astype(self._dtype))
         ends = self.tokens + np.cumsum([len(document.input_ids) for document in documents])
         self._write(".ds.index", ends.astype("<u8"))
-        if self._sizes[".ds.loss"] or not counted.all():
+        if self._sizes[".ds.loss"] or not in_loss.all():
             while earlier := min(self.tokens - self._sizes[".ds.loss"], _BATCH_CHARACTERS):
                 self._write(".ds.loss", np.ones(earlier, dtype=bool))
-            self._write(".ds.loss", counted)
+            self._write(".ds.loss", in_loss)
         self.documents, self.tokens = self.documents + len(documents), int(ends[-1])
         self.first_ids.update(first for document in documents for first in document.input_ids[:1].tolist())
 

@@ -23,7 +23,7 @@ from hf_pretrain.data.text.documents import Documents, documents_in, notify_of_i
 from hf_pretrain.data.text.records import BrokenRecord, without_nested_nulls
 from hf_pretrain.data.text.shards import Raw, ReadingOptions
 from hf_pretrain.data.text.stores import Document, DocumentStore
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, counted, notify_once
 from hf_pretrain.formats.start_token import missing_start
 
 Tag = TypeVar("Tag")
@@ -263,7 +263,7 @@ def _tokenize_chats(dataset: Any, encoder: Encoder) -> list[dict[str, np.ndarray
         batch = [dataset[index] for index in range(start, min(start + _CHATS_AT_ONCE, len(dataset)))]
         examples += [document._asdict() for document in encode_examples(batch, encoder, dropped)]
     if what := describe_dropped(dropped):
-        notify_once(f"A dataset of {len(dataset):,} chats: left out {what}.")
+        notify_once(f"A dataset of {counted(len(dataset), 'chat')}: left out {what}.")
     return examples
 
 

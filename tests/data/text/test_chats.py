@@ -71,7 +71,7 @@ def test_a_template_that_rewrites_turns_is_masked_and_its_omissions_are_counted(
     text, labelled = first(Corpus(write(tmp_path, record)).tokenize(bpe, assistant_only=True), bpe)
     assert labelled == "<|endoftext|>[Found.]Soon<|endoftext|>"
     assert text.count("<|startoftext|>") == 1 and text.endswith("Soon<|endoftext|>\n")
-    for count in ("1 parts", "1 tool definitions", "1 tool calls", "1 passages of reasoning"):
+    for count in ("1 part of", "1 tool definition that", "1 tool call that", "1 passage of reasoning"):
         assert count in said[-1]
 
 
@@ -92,7 +92,7 @@ def test_a_refused_chat_stops_the_run_or_is_counted(tmp_path, bpe, said):
     with pytest.raises(InputError, match="refuses the chat that begins 'user:When"):
         Corpus(path).tokenize(bpe)
     assert len(Corpus(path, skip_broken_lines=True).tokenize(bpe)) == 1
-    assert "1 chats that the chat template refuses" in said[-1]
+    assert "1 chat that the chat template refuses" in said[-1]
 
 
 @pytest.mark.parametrize("streaming", [False, True])

@@ -77,7 +77,7 @@ def test_a_folder_mixes_layouts_and_ignores_strays(tmp_path, caplog):
         "user:Q\nassistant:A<eos>" * 2,
     ]
     assert "skipping 3 files" in caplog.text
-    assert "left out 1 empty documents" in caplog.text
+    assert "left out 1 empty document." in caplog.text
 
 
 def test_a_file_can_be_one_document(tmp_path):
@@ -128,7 +128,7 @@ def test_a_broken_line_is_named_or_counted(line, cause, tmp_path, caplog, monkey
         Corpus(path).tokenize(TOKENIZER)
     for _ in range(2):
         assert decoded(Corpus(path, skip_broken_lines=True).tokenize(TOKENIZER)) == ["a<eos>", "b<eos>"]
-    assert "left out 1 broken lines" in caplog.text
+    assert "left out 1 broken line." in caplog.text
 
 
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "a.jsonl.zst", "a.parquet"])
@@ -140,7 +140,7 @@ def test_a_truncated_file_is_named_or_counted(name, tmp_path, caplog):
     kept = list(Corpus(path, skip_broken_lines=True).texts())
     assert kept == [row["text"] for row in rows[: len(kept)]]
     assert f"{len(kept) + 1}: the file is damaged" in caplog.text
-    assert "left out 1 damaged files' ends" in caplog.text
+    assert "left out 1 damaged file's end" in caplog.text
     with pytest.raises(InputError, match=rf"{name}, (line|row) {len(kept) + 1}: the \w+ is cut short"):
         list(Corpus(path).texts())
 
@@ -156,7 +156,7 @@ def test_workers_fill_the_cache_as_one_process_does(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("length_filter", "kept", "report"),
     [
-        (LengthFilter(min_tokens=3), ["ab<eos>", "0123456789<eos>"], "1 documents under min_tokens, 2 tokens in"),
+        (LengthFilter(min_tokens=3), ["ab<eos>", "0123456789<eos>"], "1 document under min_tokens, 2 tokens in"),
         (LengthFilter(0, "truncate", 4), ["a<eos>", "ab<eos>", "012<eos>"], "7 tokens of documents longer"),
     ],
 )

@@ -191,7 +191,7 @@ def test_a_task_that_is_killed_at_any_write_can_be_repeated(letters):
         process.join()
         assert process.exitcode == 9
         if 0 < count < len(contents("out")) - 1:
-            with pytest.raises(InputError, match=r"incomplete: [12] of 2 shards"):
+            with pytest.raises(InputError, match=r"incomplete: it lacks [12] of 2 shards"):
                 Corpus(f"killed{count}")
         for task in range(2):
             tokenize(letters, output=f"killed{count}", shard_size=4000, task=task, num_tasks=2)
