@@ -26,7 +26,7 @@ PROMPTS = [
     "The oldest way to cross a river is",
     "def count_words(text):",
     "从前有一座山",
-    "user:What is a comet?\n{answerer}:",
+    "user:What is a comet?\nsystem:",
 ]
 
 
@@ -96,7 +96,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     if options.generate_samples:
         answerer = "system" if options.dialogue_format == "paired" else "assistant"
-        prompts = options.sample_prompts or [prompt.format(answerer=answerer) for prompt in PROMPTS]
+        prompts = options.sample_prompts or [prompt.replace("system:", f"{answerer}:") for prompt in PROMPTS]
         trainer.add_callback(SampleGeneration(prompts, max_new_tokens=256, repetition_penalty=2.0))
     run.train(trainer)
     run.show_sample(trainer.model, tokenizer, options.prompt)
