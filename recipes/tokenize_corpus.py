@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_pretrain.cli import Parser, tokenize
-from hf_pretrain.errors import InputError, check_range, exit_on_input_error
+from hf_pretrain.errors import InputError, check_range, exit_on_input_error, notify_once
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -25,13 +25,19 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--parallel", type=int, help="most tasks at once (default: 1 on this machine, and all on Slurm)")
     add("--logging_dir", metavar="DIR", type=Path, default="logs", help="for datatrove's logs (default: logs)")
     add = parser.add_argument_group("Slurm").add_argument
-    add("--partition", help="the partition to submit to")
-    add("--account", help="the account to charge")
-    add("--qos", help="the quality of service")
-    add("--time", default="4:00:00", help="time limit of each task (default: 4:00:00)")
-    add("--cpus_per_task", type=int, default=8, help="cores for each task (default: 8)")
-    add("--mem_per_cpu_gb", type=int, default=2, help="memory for each core (default: 2)")
-    return parser.parse_args(argv)
+    slurm = [
+        add("--partition", help="the partition to submit to"),
+        add("--account", help="the account to charge"),
+        add("--qos", help="the quality of service"),
+        add("--time", default="4:00:00", help="time limit of each task (default: 4:00:00)"),
+        add("--cpus_per_task", type=int, default=8, help="cores for each task (default: 8)"),
+        add("--mem_per_cpu_gb", type=int, default=2, help="memory for each core (default: 2)"),
+    ]
+    args = parser.parse_args(argv)
+    for flag in slurm:
+        if args.executor != "slurm" and getattr(args, flag.dest) != flag.default:
+            notify_once(f"{flag.dest} has no effect without --executor slurm. The tasks run on this machine.")
+    return args
 
 
 def step(args: argparse.Namespace, _documents: None, rank: int, world_size: int) -> None:

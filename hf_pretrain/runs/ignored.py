@@ -54,7 +54,7 @@ def _without_effect(given: Layer, options: "RecipeOptions", args: TrainingArgume
         if getattr(args, f"{name}_strategy") != "steps":
             yield (f"{name}_steps",), f"without --{name}_strategy steps"
     if args.save_strategy == "no" and not options.save_minutes:
-        yield ("save_total_limit", "save_only_model"), "with --save_strategy no"
+        yield ("save_total_limit", "save_only_model", "save_in_background"), "with --save_strategy no"
 
     if args.max_steps > 0:
         yield ("num_train_epochs",), "beside --max_steps"

@@ -28,6 +28,8 @@ _ROW_MULTIPLE = 64  # It gives the published 65,536 rows for the World vocabular
 _STATE_RATES = 1.0, 0.01  # RWKV-PEFT's first and last.
 # Choosing one of these says that plain text holds documents.
 _ABOUT_DOCUMENTS = ("data_weights", "text_unit", "text_field", "min_tokens", "long_documents", "isolate_documents")
+# These do not, although only documents have a use for them.
+_ONLY_FOR_DOCUMENTS = ("mode", "skip_broken_lines", "start_token", "assistant_only", "chat_template", "dialogue_format")
 
 
 def _size(what: str, default: str = "the original's") -> Any:
@@ -94,6 +96,9 @@ def load_rows(options: Rwkv7Options, args: TrainingArguments, tokenizer: PreTrai
         options.chosen -= {"vocab_size"}  # It is what the model gets, so no notice may call it ignored.
     if options.windows is not False and _is_one_text(options):
         options.windows = True
+        for name in _ONLY_FOR_DOCUMENTS:
+            if name in options.chosen and getattr(options, name):
+                notify_once(f"{name} has no effect on plain text that is read as one. --windows false reads documents.")
         train, held_out, tokenizer = _load_text(options, args, tokenizer)
     else:
         if options.windows and options.start_token is None:
@@ -102,6 +107,8 @@ def load_rows(options: Rwkv7Options, args: TrainingArguments, tokenizer: PreTrai
         if not options.windows:
             options.windows = False
             return TextData(train, held_out, tokenizer)
+        if "isolate_documents" in options.chosen and options.isolate_documents:
+            notify_once("isolate_documents has no effect with --windows, which are cut across documents.")
         train, held_out = TokenSequence(train), None if held_out is None else TokenSequence(held_out)
     evaluation = None if held_out is None else ConsecutiveWindows(held_out, options.max_length)
     return TextData(CubicWindows(train, options.max_length, args.data_seed), evaluation, tokenizer)

@@ -15,7 +15,7 @@ from hf_pretrain.formats.rwkv7_states import save_states
 from hf_pretrain.models.tokenization_world import write_vocabulary
 from hf_pretrain.recipes import pretrain_rwkv7
 from hf_pretrain.runs import parse_arguments
-from hf_pretrain.runs.rwkv7 import Rwkv7Options, new_rwkv7
+from hf_pretrain.runs.rwkv7 import Rwkv7Options, load_rows, new_rwkv7
 
 LINES = [f"Line {number}: the café is open." for number in range(300)]
 SMALL = (
@@ -93,6 +93,21 @@ def test_plain_text_is_one_text_and_records_are_documents(run):
     trainer = run(f"{WORLD} --data lines.jsonl --output_dir documents")
     assert trainer.isolate_documents and not settings("documents")["windows"]
     assert trainer.train_dataset.read([0], [0], [99])[0].input_ids.tolist() == [0, *tokenizer.encode(LINES[0]), 0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "ignored"),
+    [
+        ("--data text.txt --chat_template a.jinja --start_token true", ["start_token", "chat_template"]),
+        ("--data text.txt --windows false --start_token true --isolate_documents true", []),
+        ("--data lines.jsonl --windows --isolate_documents true", ["isolate_documents"]),
+    ],
+)
+def test_options_that_windows_ignore_say_so(flags, ignored, caplog):
+    argv = f"{SMALL} {WORLD} {flags}".split()
+    options, args = parse_arguments(Rwkv7Options, recipe="pretrain_rwkv7", default_config="rwkv7-tiny", argv=argv)
+    load_rows(options, args, WorldTokenizer("world.txt"))
+    assert [message.split()[0] for message in caplog.messages if "no effect" in message] == ignored
 
 
 def test_windows_of_jsonl_and_of_its_binidx_train_the_same_model(run, weights):

@@ -6,7 +6,7 @@ import dill
 import pytest
 
 from hf_pretrain import CharTokenizer, cli
-from hf_pretrain.recipes.tokenize_corpus import main
+from hf_pretrain.recipes.tokenize_corpus import main, parse
 from tests.data.text.test_shard_writing import contents
 
 DATA = "my $(text); 'a'.txt"
@@ -46,6 +46,12 @@ def test_slurm_tasks_get_the_flags_from_a_pickle_and_not_from_the_script(submitt
     for rank in range(3):
         executor.pipeline[0](None, rank, executor.world_size)
     assert contents("out") == contents("direct")
+
+
+def test_slurms_flags_say_so_when_nothing_goes_to_slurm(caplog):
+    parse(SLURM)
+    parse([*JOB, "--output", "out", "--time", "1:00:00"])
+    assert [message.split()[0] for message in caplog.messages if "no effect" in message] == ["time"]
 
 
 @pytest.mark.parametrize(

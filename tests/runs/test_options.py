@@ -60,8 +60,9 @@ def test_ignored_flags_say_so_and_a_presets_settings_do_not(caplog):
     assert "no effect" not in caplog.text
     ignored = {"do_eval": "", "do_predict": "", "eval_steps": 5, "eval_data": "x", "num_train_epochs": 2}
     ignored |= {"hub_model_id": "a/b", "length_column_name": "n", "lora_alpha": 4, "warmup_steps": 3, "run_name": "r"}
+    ignored |= {"save_in_background": ""}
     flags = " ".join(f"--{name} {value}" for name, value in ignored.items())
-    parse(f"--eval_strategy no --max_steps 4 --lr_scheduler_type constant {flags}")
+    parse(f"--eval_strategy no --save_strategy no --max_steps 4 --lr_scheduler_type constant {flags}")
     assert {line.split()[0] for line in caplog.messages if "no effect" in line} == ignored.keys()
 
 
