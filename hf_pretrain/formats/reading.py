@@ -72,6 +72,18 @@ def require_fit(
         raise InputError(f"{source}: {', and '.join(faults)}. {cure}")
 
 
+def require_shapes(path: Path, found: dict[str, torch.Tensor], needed: dict[str, torch.Tensor], cure: str) -> None:
+    """Raise `InputError` unless a file's tensors have exactly the names and shapes of `needed`."""
+    shapes = [(key, found[key].shape, needed[key].shape) for key in needed.keys() & found.keys()]
+    require_fit(
+        path,
+        missing=needed.keys() - found.keys(),
+        unexpected=found.keys() - needed.keys(),
+        misshapen=[each for each in shapes if each[1] != each[2]],
+        cure=cure,
+    )
+
+
 def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
     """Write a `.pth` file of named tensors."""
     try:

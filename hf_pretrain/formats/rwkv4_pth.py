@@ -19,7 +19,7 @@ from transformers import PreTrainedTokenizerBase
 from hf_pretrain.errors import InputError, counted, notify_once
 from hf_pretrain.files.limits import LARGEST_DICTIONARY, check_file, parse_json
 from hf_pretrain.formats.families import ModelAndTokenizer
-from hf_pretrain.formats.reading import require_fit, save_tensors
+from hf_pretrain.formats.reading import require_shapes, save_tensors
 from hf_pretrain.models.configuration_rwkv4 import Rwkv4Config
 from hf_pretrain.models.modeling_rwkv4 import Rwkv4ForCausalLM
 from hf_pretrain.models.tokenization_char import CharTokenizer
@@ -133,15 +133,8 @@ def empty_model(config: Rwkv4Config) -> Rwkv4ForCausalLM:
 
 def check_shapes(path: Path, tensors: dict[str, Tensor], config: Rwkv4Config) -> None:
     """Raise `InputError` unless the tensors are exactly those of a model with this config."""
-    needed = {original_key(key): tensor.shape for key, tensor in empty_model(config).state_dict().items()}
-    found = {key: tensor.shape for key, tensor in tensors.items()}
-    require_fit(
-        path,
-        missing=needed.keys() - found.keys(),
-        unexpected=found.keys() - needed.keys(),
-        misshapen=[(key, found[key], needed[key]) for key in needed.keys() & found.keys() if found[key] != needed[key]],
-        cure=CURE,
-    )
+    needed = {original_key(key): tensor for key, tensor in empty_model(config).state_dict().items()}
+    require_shapes(path, tensors, needed, CURE)
 
 
 def read_vocab_beside(path: Path, size: int) -> CharTokenizer | None:

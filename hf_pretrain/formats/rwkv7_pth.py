@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_pretrain.errors import InputError, counted, notify_once
 from hf_pretrain.formats.families import ModelAndTokenizer
-from hf_pretrain.formats.reading import require_fit, save_tensors
+from hf_pretrain.formats.reading import require_shapes, save_tensors
 from hf_pretrain.formats.tokenizers import load_tokenizer
 from hf_pretrain.models.configuration_rwkv7 import GROUP_NORM_EPS, Rwkv7Config
 from hf_pretrain.models.modeling_rwkv7 import Rwkv7ForCausalLM
@@ -116,18 +116,6 @@ def write_states(model: Rwkv7ForCausalLM, tokenizer: PreTrainedTokenizerBase | N
 
 def why_not_states(config: Rwkv7Config, tokenizer: PreTrainedTokenizerBase | None) -> str | None:
     return None if config.has_start_states else "it has no tuned states"
-
-
-def require_shapes(path: Path, found: dict[str, Tensor], needed: dict[str, Tensor], cure: str) -> None:
-    """Raise `InputError` unless a file's tensors have exactly the names and shapes of `needed`."""
-    shapes = [(key, found[key].shape, needed[key].shape) for key in needed.keys() & found.keys()]
-    require_fit(
-        path,
-        missing=needed.keys() - found.keys(),
-        unexpected=found.keys() - needed.keys(),
-        misshapen=[each for each in shapes if each[1] != each[2]],
-        cure=cure,
-    )
 
 
 def _adopt_vocabulary_beside(path: Path, model: Rwkv7ForCausalLM) -> PreTrainedTokenizerBase | None:

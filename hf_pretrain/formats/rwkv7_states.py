@@ -15,7 +15,8 @@ from hf_pretrain.distributed.shards import gathered, shard_like
 from hf_pretrain.errors import InputError
 from hf_pretrain.files.writing import move_into_place, staging_for
 from hf_pretrain.formats.loading import load_tensors
-from hf_pretrain.formats.rwkv7_pth import require_shapes, without_wrappers, write_states
+from hf_pretrain.formats.reading import require_shapes
+from hf_pretrain.formats.rwkv7_pth import without_wrappers, write_states
 from hf_pretrain.models.rwkv7_layers import TimeMix
 
 _CURE = "Give the states that were tuned for this model."

@@ -10,7 +10,9 @@ from hf_pretrain.files.run_files import FLAGS_NAME, TOKENIZER_FILES
 from hf_pretrain.files.writing import read_json, write_json
 
 FORMAT_VERSION = 1
-LENGTHS = ("max_tokens", "max_steps", "num_train_epochs")
+_COOLDOWN_LENGTHS = ("max_tokens", "max_steps")
+LENGTHS = (*_COOLDOWN_LENGTHS, "num_train_epochs")
+"""The settings that each give a run's length."""
 # These say where one run goes and how it starts, or are secret.
 _NOT_INHERITED = (
     *("output_dir", "overwrite_output_dir", "run_name", "push_to_hub", "hub_model_id", "hub_revision", "hub_token"),
@@ -37,12 +39,12 @@ def cooldown_layers(flags: dict[str, Any], known: Collection[str]) -> list[dict[
     checkpoint = Path(flags["cooldown_from"]).expanduser()
     if "output_dir" not in flags:
         raise InputError(f"A cooldown needs a folder of its own. Add --output_dir {checkpoint.parent}-cooldown.")
-    if not flags.keys() & LENGTHS[:2]:
-        length = " or ".join(f"--{name}" for name in LENGTHS[:2] if name in known)
+    if not flags.keys() & _COOLDOWN_LENGTHS:
+        length = " or ".join(f"--{name}" for name in _COOLDOWN_LENGTHS if name in known)
         raise InputError(f"A cooldown needs a length of its own. Add {length}.")
     # The parent's whole command may have been repeated, with its own length.
-    dropped = LENGTHS[1:] if "max_tokens" in flags else LENGTHS[2:]
-    flags = {name: value for name, value in flags.items() if name not in dropped}
+    own_length = "max_tokens" if "max_tokens" in flags else "max_steps"
+    flags = {name: value for name, value in flags.items() if name == own_length or name not in LENGTHS}
 
     source = Path(str(cooldown_source(flags)))
     fault = "it is a run's folder" if checkpoints_in(source) else fault_at_a_glance(source)

@@ -15,14 +15,14 @@ import torch
 
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.files.settings import Setting, read_settings
+from hf_pretrain.runs.flags import LENGTHS
 from hf_pretrain.runs.legacy import UNDECLARED_EXCLUSIVE_OPTIONS
 from hf_pretrain.runs.record import RunRecord
 
 Layer = dict[str, Any]
 OptionPairs = tuple[tuple[str, str], ...]
 
-_LENGTHS = ("max_tokens", "max_steps", "num_train_epochs")
-_EXCLUSIVE_ARGUMENTS = (*itertools.combinations(_LENGTHS, 2), ("fp16", "bf16"))
+_EXCLUSIVE_ARGUMENTS = (*itertools.combinations(LENGTHS, 2), ("fp16", "bf16"))
 _DETAILS = {"lr_scheduler_type": "lr_scheduler_kwargs", "optim": "optim_args"}  # Each suits only its own choice.
 _PRECISIONS = ("bf16", "fp16")
 

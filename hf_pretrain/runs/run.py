@@ -29,7 +29,7 @@ from hf_pretrain.generation import generate_text
 from hf_pretrain.runs.arguments import RecipeOptions
 from hf_pretrain.runs.budget import Budget, Progress, budget_of
 from hf_pretrain.runs.cooldown import Cooldown, cooldown_schedule
-from hf_pretrain.runs.flags import write_flags
+from hf_pretrain.runs.flags import LENGTHS, write_flags
 from hf_pretrain.runs.folder import (
     delete_replaced,
     has_saved_results,
@@ -47,7 +47,6 @@ from hf_pretrain.trainers.base.publisher import push_finished_run
 from hf_pretrain.trainers.base.resumption import how_to_keep_batch
 
 _SAMPLE_TOKENS = 400
-_LENGTHS = ("num_train_epochs", "max_steps", "max_tokens")
 _BEYOND_ARGUMENTS = ("global_batch_size", "final_learning_rate", "max_tokens", "vocabulary", "model_config")
 _TRAINER_OPTIONS = ("save_minutes", "save_in_background", "skip_nonfinite", "skip_spikes")
 _CURE = "Use another --output_dir, or pass --overwrite_output_dir to replace it."
@@ -308,7 +307,7 @@ class Run:
         else:
             longer = self.args.num_train_epochs > reached.get("epoch", 0)
         listed = "; ".join(changes.values())
-        if not (longer and changes.keys() & _LENGTHS):
+        if not (longer and changes.keys() & LENGTHS):
             raise InputError(f"{self.folder}: holds a finished run with other settings ({listed}). {_CURE}")
         if self.checkpoint is None:
             raise InputError(

@@ -20,7 +20,7 @@ from hf_pretrain.models.configuration_rwkv7 import RANK_FACTORS, Rwkv7Config
 from hf_pretrain.models.tokenization_char import CharTokenizer
 from hf_pretrain.runs.lora import LoraOptions
 from hf_pretrain.runs.starting_point import new_model
-from hf_pretrain.runs.text import DecoderOptions, TextData, load_documents, new_config
+from hf_pretrain.runs.text import DecoderOptions, TextData, load_documents, new_config, notify_of_ignored_vocab_size
 from hf_pretrain.runs.vocabulary import tokenizer_of_run
 
 _SIZES = ("num_hidden_layers", "hidden_size", "head_dim", "intermediate_size", *RANK_FACTORS)
@@ -135,8 +135,7 @@ def _load_text(options: Rwkv7Options, args: TrainingArguments, tokenizer: PreTra
         tokenizer = CharTokenizer.from_text(part.characters() for part in (text, eval_text) if part)
     tokenizer = tokenizer_of_run(options, args, tokenizer)
     assert tokenizer is not None
-    if "vocab_size" in options.chosen and options.vocab_size != len(tokenizer):
-        notify_once(f"vocab_size={options.vocab_size} is ignored: the tokenizer has {len(tokenizer)} tokens.")
+    notify_of_ignored_vocab_size(options, tokenizer)
     tokens = text.tokenize(tokenizer)
     if eval_text:
         notify_of_overlap(text.files, eval_text.files)

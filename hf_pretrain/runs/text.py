@@ -150,8 +150,8 @@ def load_documents(
         tokenizer = load_tokenizer(corpus.tokenizer_path)
     if tokenizer is None:
         tokenizer = _new_tokenizer(corpus, options.vocab_size, train_tokenizer)
-    elif "vocab_size" in options.chosen and options.vocab_size != len(tokenizer):
-        notify_once(f"vocab_size={options.vocab_size} is ignored: the tokenizer has {len(tokenizer)} tokens.")
+    else:
+        notify_of_ignored_vocab_size(options, tokenizer)
 
     if options.chat_template:
         tokenizer = with_template(tokenizer, Path(options.chat_template).expanduser())
@@ -177,6 +177,12 @@ def load_documents(
     return TextData(train, evaluation, tokenizer)
 
 
+def notify_of_ignored_vocab_size(options: DecoderOptions, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Give a notice if the user chose a `vocab_size`, and a tokenizer that is not trained here has another."""
+    if "vocab_size" in options.chosen and options.vocab_size != len(tokenizer):
+        notify_once(f"vocab_size={options.vocab_size} is ignored: the tokenizer has {len(tokenizer)} tokens.")
+
+
 def _notify_of_cut_chats(documents: DocumentStore, max_length: int) -> None:
     cut = longest = 0
     for lengths in documents.lengths_in_parts():
@@ -188,10 +194,15 @@ def _notify_of_cut_chats(documents: DocumentStore, max_length: int) -> None:
         )
 
 
+def _record_to_go_on_with(options: RecipeOptions, args: TrainingArguments) -> RunRecord | None:
+    """Return `earlier_record`, unless its run saved nothing, and so starts again as a new one."""
+    record = earlier_record(options, args)
+    return record if options.cooldown_from or has_saved_results(Path(args.output_dir)) else None
+
+
 def _earlier_settings(options: DecoderOptions, args: TrainingArguments) -> dict[str, Any] | None:
     """Return the recorded settings of the run that this command goes on with, or None for a new run."""
-    record = earlier_record(options, args)
-    if record and (options.cooldown_from or has_saved_results(Path(args.output_dir))):
+    if record := _record_to_go_on_with(options, args):
         return record.settings
     named = args.resume_from_checkpoint
     return Manifest.read(Path(named)).settings or None if named and Path(named).is_dir() else None
@@ -202,9 +213,9 @@ def began_with_legacy_files(options: RecipeOptions, args: TrainingArguments) -> 
 
     Give the answer to `Run` as the fingerprint "legacy_files". A record without one is from release 0.1.0.
     """
-    record, named = earlier_record(options, args), args.resume_from_checkpoint
-    if not (record and (options.cooldown_from or has_saved_results(Path(args.output_dir)))):
-        record = RunRecord.read(Path(named).parent) if named else None
+    record = _record_to_go_on_with(options, args)
+    if record is None and args.resume_from_checkpoint:
+        record = RunRecord.read(Path(args.resume_from_checkpoint).parent)
     return record is not None and record.settings.get("legacy_files", True)
 
 

@@ -23,13 +23,11 @@ from hf_pretrain.data.text.text_sources import TextSources, replay_notices
 from hf_pretrain.data.text.token_cache import digest_of
 from hf_pretrain.data.text.token_files.source import find_sources, open_sources, without_repeats
 from hf_pretrain.data.text.token_files.views import as_shards, filtered
-from hf_pretrain.data.text.tokenizing import Encoder, LengthFilter
+from hf_pretrain.data.text.tokenizing import KEEP_EVERYTHING, Encoder, LengthFilter
 from hf_pretrain.errors import InputError, counted, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.checksums import json_digest
 from hf_pretrain.files.finding import PathLike, as_list
-
-_KEEP_EVERYTHING = LengthFilter()
 
 
 class Corpus:
@@ -121,7 +119,7 @@ class Corpus:
     def tokenize(
         self,
         tokenizer: PreTrainedTokenizerBase,
-        length_filter: LengthFilter = _KEEP_EVERYTHING,
+        length_filter: LengthFilter = KEEP_EVERYTHING,
         workers: int = 0,
         *,
         start_token: bool = False,
@@ -149,7 +147,7 @@ class Corpus:
     def stream(
         self,
         tokenizer: PreTrainedTokenizerBase,
-        length_filter: LengthFilter = _KEEP_EVERYTHING,
+        length_filter: LengthFilter = KEEP_EVERYTHING,
         *,
         start_token: bool = False,
         assistant_only: bool = False,
@@ -284,6 +282,6 @@ def _without_repeats(sources: list[list[Shard]]) -> list[list[Shard]]:
     """Remove repeated files. A file that several sources name stays in the first."""
     owners: dict[Any, Shard] = {}
     for shard in itertools.chain(*sources):
-        owners.setdefault(shard.origin.resolve() if isinstance(shard.origin, Path) else shard.name, shard)
+        owners.setdefault(shard.real_name, shard)
     kept = set(map(id, owners.values()))
     return [[shard for shard in shards if id(shard) in kept] for shards in sources]

@@ -42,7 +42,14 @@ from hf_pretrain.data.text.manifest import (
 from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, find_shards, take_batch
 from hf_pretrain.data.text.stores import Document
 from hf_pretrain.data.text.token_files.source import find_sources
-from hf_pretrain.data.text.tokenizing import Encoder, Labeling, LengthFilter, encode_texts, map_in_order
+from hf_pretrain.data.text.tokenizing import (
+    KEEP_EVERYTHING,
+    Encoder,
+    Labeling,
+    LengthFilter,
+    encode_texts,
+    map_in_order,
+)
 from hf_pretrain.errors import InputError, check_range, counted, notify_once
 from hf_pretrain.files.checksums import json_digest
 from hf_pretrain.files.finding import PathLike, as_list
@@ -52,14 +59,13 @@ from hf_pretrain.formats.tokenizers import load_tokenizer
 
 _BATCH_CHARACTERS = 1 << 20
 _DRAFT = ".draft-"
-_KEEP_EVERYTHING = LengthFilter()
 
 
 def tokenize_to_shards(
     paths: PathLike | Sequence[PathLike],
     output: PathLike,
     tokenizer: PreTrainedTokenizerBase | PathLike,
-    length_filter: LengthFilter = _KEEP_EVERYTHING,
+    length_filter: LengthFilter = KEEP_EVERYTHING,
     *,
     task: int = 0,
     num_tasks: int = 1,
@@ -292,7 +298,7 @@ def _find_files(sources: list[str], folder: Path, options: ReadingOptions) -> li
         if any(find_sources([source], options.token_dtype, prefer_text=True)):
             raise InputError(f"{source}: is already tokenized. Train on it as it is, or name the text.")
         for file in find_shards(source, options):
-            found.setdefault(file.origin.resolve() if isinstance(file.origin, Path) else file.name, file)
+            found.setdefault(file.real_name, file)
     return list(found.values())
 
 

@@ -40,7 +40,7 @@ Raw = list[str] | Chat | Example
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?::([\w.-]+))?")
 
 # Under 1%, with room for documents that have more tokens per character than the rest.
-_HELD_OUT_SHARE = 0.009
+HELD_OUT_SHARE = 0.009
 _CHARACTERS_TO_SCAN = 1 << 25
 _DOCUMENTS_TO_SCAN = 1 << 17
 _SHARDS_TO_SCAN = 256
@@ -67,6 +67,11 @@ class Shard:
     form: Form | None = dataclasses.field(default=None, kw_only=True)
     legacy: bool = dataclasses.field(default=False, kw_only=True)
     """Take a binary file for broken lines, to resume a run that skipped them."""
+
+    @property
+    def real_name(self) -> Path | str:
+        """The same for every path that leads to this file, or to this part of a Hub dataset."""
+        return self.origin.resolve() if isinstance(self.origin, Path) else self.name
 
     def split(self, numbers: frozenset[int]) -> tuple[Self, Self]:
         """Return the shard without these entries, and the shard with only them."""
@@ -228,7 +233,7 @@ def choose_held_out(shards: list[Shard], options: ReadingOptions, at_least_one: 
                 break
 
     total = sum(size for _, _, size in candidates)
-    budget = _HELD_OUT_SHARE * total
+    budget = HELD_OUT_SHARE * total
     if at_least_one and candidates and (shortest := min(size for _, _, size in candidates)) <= total / 10:
         budget = max(budget, shortest)
     chosen: dict[str, list[int]] = {}

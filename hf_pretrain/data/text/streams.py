@@ -21,9 +21,9 @@ from hf_pretrain.data.text.shards import Raw, ReadingOptions, Shard, outside_voc
 from hf_pretrain.data.text.stores import Document
 from hf_pretrain.data.text.tokenizing import (
     DEFAULT_LABELING,
+    KEEP_EVERYTHING,
     Encoder,
     Labeling,
-    LengthFilter,
     encode_examples,
     is_raw_text,
 )
@@ -112,7 +112,7 @@ def as_stream(
 
     if isinstance(dataset, DocumentStream):
         return dataset.with_legacy_reading() if legacy else dataset
-    decode = functools.partial(_decode, Encoder(tokenizer, LengthFilter(), legacy, labeling), split)
+    decode = functools.partial(_decode, Encoder(tokenizer, KEEP_EVERYTHING, legacy, labeling), split)
     if isinstance(dataset, datasets.IterableDataset):
         if buffered := _has_shuffle_buffer(dataset._ex_iterable):
             notify_once(

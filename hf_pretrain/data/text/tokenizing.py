@@ -53,6 +53,9 @@ class LengthFilter:
     seed: int = 0
 
 
+KEEP_EVERYTHING = LengthFilter()
+
+
 class Labeling(NamedTuple):
     """Which tokens of a text or a chat become labels. By default, all but the first."""
 
@@ -234,7 +237,7 @@ def as_documents(
     if isinstance(dataset, DatasetDict):
         raise InputError(f"The dataset has the splits {list(dataset)}. Pass one of them.")
     if len(dataset) and is_raw_text(dataset[0], tokenizer):
-        encoder = Encoder(tokenizer, LengthFilter(), legacy, labeling)
+        encoder = Encoder(tokenizer, KEEP_EVERYTHING, legacy, labeling)
         has_chats = any(name in dataset[0] for name in _CHAT_COLUMNS)
         dataset = _tokenize_chats(dataset, encoder) if has_chats else _tokenize_texts(dataset, encoder)
     return Documents(dataset, split=split, legacy=legacy)

@@ -9,14 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from hf_pretrain.data.text.columns import Example
-from hf_pretrain.data.text.shards import Raw, Shard
+from hf_pretrain.data.text.shards import HELD_OUT_SHARE, Raw, Shard
 from hf_pretrain.data.text.stores import Document, DocumentStore, Joined, Span, joint_digest
 from hf_pretrain.data.text.token_files.arrays import ITEMS_AT_ONCE, FileArray
 from hf_pretrain.data.text.tokenizing import Encoder, LengthFilter
 from hf_pretrain.files import cache
 from hf_pretrain.files.reading_options import ReadingOptions
 
-_HELD_OUT_SHARE = 0.009
 _MOST_TOKENS_HELD_OUT = 1 << 17
 _HELD_OUT_SLICES = 64
 _MOST_DOCUMENTS_IN_A_SLICE = 1 << 12
@@ -30,7 +29,7 @@ _BYTES_OF_TEXT_IN_A_TOKEN = 4  # Without weights, a stream mixes its sources by 
 
 def tokens_to_hold_out(num_tokens: int, at_least_some: bool) -> int:
     """Return the most tokens to evaluate on: under 1%, or with `at_least_some` up to a tenth of very few."""
-    budget = min(int(_HELD_OUT_SHARE * num_tokens), _MOST_TOKENS_HELD_OUT)
+    budget = min(int(HELD_OUT_SHARE * num_tokens), _MOST_TOKENS_HELD_OUT)
     if at_least_some:
         budget = max(budget, min(num_tokens // 10, 2))
     return budget if budget >= 2 else 0  # It takes two tokens to predict one.
