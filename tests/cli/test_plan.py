@@ -159,6 +159,14 @@ def test_the_estimate_is_near_a_measured_run():
     assert planned == pytest.approx(measured, rel=0.2)
 
 
+def test_ppo_keeps_a_reference_only_for_a_kl_penalty():
+    assert [read_job("ppo-1.3b", 1, {"init_kl_coef": weight}).has_reference for weight in (0, 0.05)] == [False, True]
+
+
+def test_only_the_masked_genes_go_through_the_output_layer():
+    assert read_job("geneformer-tiny", 1, {"mlm_probability": 0.4}).scored_share == 0.4
+
+
 def test_grpo_keeps_a_reference_only_for_a_kl_term(tmp_path):
     config = LlamaConfig(
         vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2

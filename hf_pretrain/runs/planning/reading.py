@@ -64,7 +64,7 @@ def _recipe_and_settings(name: str, flags: Settings) -> tuple[str | None, Settin
     """Return the recipe and settings of a preset or config file. A saved model has no recipe, and only the flags."""
     is_settings = name in presets() or (Path(name).is_file() and not _is_model_config(Path(name)))
     recipe = _recipe_for(name) if is_settings else None
-    if "model_config" in flags and recipe not in ConfiguredJob.recipes:
+    if "model_config" in flags and job_class(recipe) is not ConfiguredJob:
         raise InputError(f"--model_config replaces the model of a preset such as lm-125m, which {name} is not.")
     return recipe, _preset_settings(name, recipe, flags) if recipe else {"model_name_or_path": name, **flags}
 

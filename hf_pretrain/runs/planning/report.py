@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
+from hf_pretrain.errors import counted
 from hf_pretrain.runs.planning.job import Job
 from hf_pretrain.runs.planning.memory import Strategy, estimate, strategies_for
 from hf_pretrain.trainers.base.flops import FlopCounter
@@ -29,7 +30,7 @@ def _work(job: Job) -> Iterator[str]:
         f"{job.max_length:,} tokens = {tokens:,} tokens, {flops:.3g} FLOPs"
     )
     if steps := _steps(job):
-        yield f"The run: {steps:,} steps, {steps * tokens:,} tokens, {steps * flops:.3g} FLOPs"
+        yield f"The run: {counted(steps, 'step')}, {steps * tokens:,} tokens, {steps * flops:.3g} FLOPs"
     else:
         yield "The run: its steps depend on the data. Give --tokens."
     yield from job.notes
