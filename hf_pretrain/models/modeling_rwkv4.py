@@ -15,7 +15,17 @@ from .configuration_rwkv4 import Rwkv4Config
 from .rwkv4_cache import Rwkv4Cache
 from .rwkv4_head_qk import SparseLogits, sparse_copy_logits
 from .rwkv4_layers import ChannelMix, Rwkv4Block, TimeMix
-from .rwkv_common import CACHE_FIELD, HEAD_INIT_SCALE, L2_WRAP_WEIGHT, StreamNorm, linear, rwkv_loss, select_positions
+from .rwkv_common import (
+    CACHE_FIELD,
+    HEAD_INIT_SCALE,
+    L2_WRAP_WEIGHT,
+    StreamNorm,
+    begin_pass,
+    linear,
+    rwkv_loss,
+    select_positions,
+    targets_of_logits,
+)
 from .token_layout import TokenLayout
 
 
@@ -76,14 +86,9 @@ class Rwkv4Model(Rwkv4PreTrainedModel):
             cache: The state that an earlier call returned. It is not changed: continue from the one in the output.
             use_cache: Return the state. By default it is returned in eval mode, or if one was given.
         """
-        if (input_ids is None) == (inputs_embeds is None):
-            raise ValueError("Give exactly one of input_ids and inputs_embeds.")
         cache = Rwkv4Cache.checked(kwargs.get("past_key_values", cache))
-        if use_cache is None:
-            use_cache = cache is not None or (self.config.use_cache and not self.training)
-
-        stream: Any = inputs_embeds if input_ids is None else self.embeddings(with_stand_ins(input_ids, self.config))
-        stream = stream.to(torch.promote_types(stream.dtype, torch.float32))  # It overflows fp16 in deep models.
+        input_ids = None if input_ids is None else with_stand_ins(input_ids, self.config)
+        stream, use_cache = begin_pass(self, input_ids, inputs_embeds, cache, use_cache)
         layout = TokenLayout.of(stream, attention_mask, position_ids)
         states = []
         for index, block in enumerate(self.blocks):
@@ -146,7 +151,7 @@ class Rwkv4ForCausalLM(Rwkv4PreTrainedModel, GenerationMixin):
                 because Trainer evaluates the loss only of batches that have every argument named like a label.
             num_items_in_batch: What the summed loss is divided by. Defaults to the number of targets.
         """
-        targets, num_items = kwargs.pop("shift_labels", None), kwargs.pop("num_items_in_batch", None)
+        shift_labels, num_items = kwargs.pop("shift_labels", None), kwargs.pop("num_items_in_batch", None)
         cache = kwargs.pop("past_key_values", cache)
         outputs = self.rwkv(
             input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, return_dict=True, **kwargs
@@ -173,12 +178,9 @@ class Rwkv4ForCausalLM(Rwkv4PreTrainedModel, GenerationMixin):
             if new_cache is not None:
                 new_cache.copy_window = window
 
-        if targets is None and labels is not None:
-            targets = TokenLayout.of(hidden, attention_mask, position_ids).next_labels(labels)
+        targets = targets_of_logits(hidden, labels, shift_labels, attention_mask, position_ids, logits_to_keep)
         loss = None
         if targets is not None:
-            if targets.shape == hidden.shape[:2]:
-                targets = select_positions(targets, logits_to_keep)
             loss = self.loss_function(
                 logits=logits,
                 labels=labels,

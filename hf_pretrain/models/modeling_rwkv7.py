@@ -19,8 +19,10 @@ from .rwkv_common import (
     L2_WRAP_WEIGHT,
     RecurrentCache,
     StreamNorm,
+    begin_pass,
     rwkv_loss,
     select_positions,
+    targets_of_logits,
 )
 from .token_layout import TokenLayout
 
@@ -89,14 +91,8 @@ class Rwkv7Model(Rwkv7PreTrainedModel):
             cache: The state that an earlier call returned. It is not changed: continue from the one in the output.
             use_cache: Return the state. By default it is returned in eval mode, or if one was given.
         """
-        if (input_ids is None) == (inputs_embeds is None):
-            raise ValueError("Give exactly one of input_ids and inputs_embeds.")
         cache = Rwkv7Cache.checked(kwargs.get("past_key_values", cache))
-        if use_cache is None:
-            use_cache = cache is not None or (self.config.use_cache and not self.training)
-
-        stream: Any = inputs_embeds if input_ids is None else self.embeddings(input_ids)
-        stream = stream.to(torch.promote_types(stream.dtype, torch.float32))
+        stream, use_cache = begin_pass(self, input_ids, inputs_embeds, cache, use_cache)
         layout = TokenLayout.of(stream, attention_mask, position_ids)
         first_value, states = None, []
         for index, block in enumerate(self.layers):
@@ -147,7 +143,7 @@ class Rwkv7ForCausalLM(Rwkv7PreTrainedModel, GenerationMixin):
             shift_labels: Targets that are already shifted, used in place of `labels`.
             num_items_in_batch: What the summed loss is divided by. Defaults to the number of targets.
         """
-        targets, num_items = kwargs.pop("shift_labels", None), kwargs.pop("num_items_in_batch", None)
+        shift_labels, num_items = kwargs.pop("shift_labels", None), kwargs.pop("num_items_in_batch", None)
         cache = kwargs.pop("past_key_values", cache)
         outputs = self.model(
             input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache, return_dict=True, **kwargs
@@ -155,17 +151,14 @@ class Rwkv7ForCausalLM(Rwkv7PreTrainedModel, GenerationMixin):
         hidden = outputs.last_hidden_state
         logits = self.lm_head(select_positions(hidden, logits_to_keep))
 
-        if targets is None and labels is not None:
-            targets = TokenLayout.of(hidden, attention_mask, position_ids).next_labels(labels)
+        targets = targets_of_logits(hidden, labels, shift_labels, attention_mask, position_ids, logits_to_keep)
         loss = None
         if targets is not None:
             loss = self.loss_function(
                 logits=logits,
                 labels=labels,
                 vocab_size=self.config.vocab_size,
-                shift_labels=select_positions(targets, logits_to_keep)
-                if targets.shape == hidden.shape[:2]
-                else targets,
+                shift_labels=targets,
                 num_items_in_batch=num_items,
                 z_loss_weight=L2_WRAP_WEIGHT if self.config.use_l2warp else 0.0,
                 report_z_loss=False,

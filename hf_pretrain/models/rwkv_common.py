@@ -1,4 +1,4 @@
-"""What RWKV-4 and RWKV-7 share: norms, the recurrent cache, and the loss with L2Wrap."""
+"""What RWKV-4 and RWKV-7 share: norms, the recurrent cache, both ends of a pass, and the loss with L2Wrap."""
 
 import copy
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from transformers import Cache, PreTrainedConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from .token_layout import IGNORE_INDEX
+from .token_layout import IGNORE_INDEX, TokenLayout
 
 # These files travel with saved models, and may meet a transformers that still has the older name.
 CACHE_FIELD = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -95,6 +95,34 @@ class RecurrentCache(Cache):
 
     def _apply(self, change: Callable[[Tensor], Tensor]) -> None:
         self.blocks = [tuple(None if part is None else change(part) for part in state) for state in self.blocks]
+
+
+def begin_pass(
+    model: Any, input_ids: Tensor | None, inputs_embeds: Tensor | None, cache: Cache | None, use_cache: bool | None
+) -> tuple[Tensor, bool]:
+    """Return the residual stream for the model's first block, and whether the pass should return a cache."""
+    if (input_ids is None) == (inputs_embeds is None):
+        raise ValueError("Give exactly one of input_ids and inputs_embeds.")
+    if use_cache is None:
+        use_cache = cache is not None or (model.config.use_cache and not model.training)
+    stream: Any = inputs_embeds if input_ids is None else model.embeddings(input_ids)
+    return stream.to(torch.promote_types(stream.dtype, torch.float32)), use_cache  # It overflows fp16 in deep models.
+
+
+def targets_of_logits(
+    hidden: Tensor,
+    labels: Tensor | None,
+    shift_labels: Tensor | None,
+    attention_mask: Tensor | None,
+    position_ids: Tensor | None,
+    logits_to_keep: int | Tensor,
+) -> Tensor | None:
+    """Return the target of each position that gets logits, or None if there are no labels."""
+    if shift_labels is None and labels is not None:
+        shift_labels = TokenLayout.of(hidden, attention_mask, position_ids).next_labels(labels)
+    if shift_labels is None or shift_labels.shape != hidden.shape[:2]:  # The caller may have selected them already.
+        return shift_labels
+    return select_positions(shift_labels, logits_to_keep)
 
 
 def rwkv_loss(
