@@ -11,7 +11,7 @@ from tests.test_imports import PACKAGE, ROOT, imports_of, python
 # From the top down. Each part may import only those after it.
 LAYERS = [
     *("cli", "runs", "trainers", "cells", "hub", "generation", "fastpaths", "optim"),
-    *("data", "formats", "distributed", "ops", "files", "errors", "models", "_moved"),
+    *("data", "formats", "distributed", "ops", "files", "all_processes", "errors", "models", "_moved"),
 ]
 
 
@@ -92,5 +92,6 @@ def test_shared_code_names_no_trainer_or_family():
     paths = [path for folder in shared for path in (PACKAGE / folder).glob("*.py")]
     paths += [PACKAGE / f"formats/{name}.py" for name in ("families", "loading", "conversion")]
     paths += [PACKAGE / f"runs/{name}.py" for name in ("arguments", "presets", "run", "record", "folder")]
+    paths += [PACKAGE / f"runs/planning/{name}.py" for name in ("reading", "memory", "report")]
     words = {(path.name, word) for path in paths for name in names_in(path) for word in re.split(r"[._]", name)}
     assert {(file, word) for file, word in words if named.match(word)} == set()

@@ -11,12 +11,12 @@ from hf_pretrain.errors import InputError, check_range, notify_once
 if TYPE_CHECKING:
     import numpy as np
 
+    from hf_pretrain.all_processes import Group
     from hf_pretrain.cells.encoder import CellEncoder
     from hf_pretrain.cells.perturbation import Experiment, Plan
     from hf_pretrain.cells.score_folder import ScoreFolder
     from hf_pretrain.cells.selection import NamedCells
     from hf_pretrain.data.cells.gene_names import GeneNames
-    from hf_pretrain.files.checksums import Group
 
 # The flags that the saved scores depend on, besides those that choose the model, the cells and the genes.
 _SETTINGS = ["perturbation", "emb_layer", "dtype", "start", "goal", "alternatives", "state_summary", "state_cells"]

@@ -13,13 +13,13 @@ from accelerate import Accelerator
 from accelerate.utils import gather, gather_object, recursively_apply, reduce
 from torch import Tensor
 
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.all_processes import from_each_process, raise_everywhere, raising_everywhere
+from hf_pretrain.errors import notify_once
 from hf_pretrain.ops.devices import upload
 
 T = TypeVar("T")
 
 _LONGEST_WAIT = timedelta(days=7)
-_EVERYWHERE = "_is_raised_everywhere"
 _TIMED_OUT = re.compile(r"Timed out waiting \d+ms|collective operation timeout")  # As gloo and NCCL say it.
 
 
@@ -101,12 +101,12 @@ class ProcessGroup:
     def _once_among(self, count: int, compute: Callable[[], T]) -> T:
         if self.size == 1:
             return compute()
+        if count == 1:  # Nothing is sent, so the result need not be picklable.
+            with raising_everywhere(dist.group.WORLD):
+                return compute()
         first = self.process - self.process % count
-        result: Any = None
-        with _raising_everywhere():
-            if self.process == first:
-                result = compute()
-        return result if count == 1 else gather_object([result])[first]
+        results: list[Any] = from_each_process(compute if self.process == first else lambda: None, dist.group.WORLD)
+        return results[first]
 
 
 @contextlib.contextmanager
@@ -121,44 +121,11 @@ def first_process_first() -> Iterator[None]:
     group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)  # The default one gives up after `ddp_timeout`.
     if dist.get_rank() > 0:
         raise_everywhere(None, group)  # Wait for the first process.
-    with _raising_everywhere(group):
+    with raising_everywhere(group):
         yield
     if dist.get_rank() == 0:
         raise_everywhere(None, group)  # Wait for the others.
     dist.destroy_process_group(group)
-
-
-@contextlib.contextmanager
-def _raising_everywhere(group: Any = None) -> Iterator[None]:
-    """Raise one process's error on all of them, where the others would hang in the next collective."""
-    try:
-        yield
-    except Exception as error:
-        raise_everywhere(error, group)
-    raise_everywhere(None, group)
-
-
-def raise_everywhere(error: Exception | None, group: Any = None) -> None:
-    """If any process has an error, raise it on all. On the others, all but an `InputError` is a `RuntimeError`."""
-    errors = [error]
-    if dist.is_initialized() and dist.get_world_size() > 1:
-        errors *= dist.get_world_size()
-        dist.all_gather_object(errors, None if error is None else _for_others(error), group)
-    if raised := next((each for each in [error, *errors] if each is not None), None):
-        vars(raised)[_EVERYWHERE] = True
-        raise raised
-
-
-def is_raised_everywhere(error: Exception) -> bool:
-    """Whether all processes are known to have raised at the same point, so that they can still act together."""
-    return _EVERYWHERE in vars(error)
-
-
-def _for_others(error: Exception) -> Exception:
-    """Return an error that says the same, and that can be pickled."""
-    if isinstance(error, InputError):
-        return InputError(str(error))
-    return RuntimeError(f"Process {dist.get_rank()} raised {type(error).__name__}: {error}")
 
 
 def limit_waits(seconds: float) -> None:

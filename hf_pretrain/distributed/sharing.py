@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from hf_pretrain.files.checksums import Group, from_each_process
+from hf_pretrain.all_processes import Group, from_each_process
 
 T = TypeVar("T")
 

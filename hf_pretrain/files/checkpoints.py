@@ -22,8 +22,9 @@ from safetensors import SafetensorError, safe_open
 from torch.distributed.checkpoint import CheckpointException
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
+from hf_pretrain.all_processes import Group, from_each_process
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.files.checksums import Group, checksum, from_each_process, own_share, remembered_checksum
+from hf_pretrain.files.checksums import checksum, own_share, remembered_checksum
 from hf_pretrain.files.writing import DISK_ERRORS, flush, nearest_existing, read_json, write_json
 
 FORMAT_VERSION = 2

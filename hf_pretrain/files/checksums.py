@@ -1,22 +1,15 @@
-"""Checksums of files, digests of values, and how the processes of a run share the reading of large files.
-
-A `group` is one of torch.distributed's, all of whose processes must make the call. None is this process alone.
-"""
+"""Checksums of files, digests of values, and how the processes of a run share the reading of large files."""
 
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import torch.distributed as dist
 import xxhash
 
-from hf_pretrain.errors import InputError
-
-T = TypeVar("T")
-Group = dist.ProcessGroup | None
+from hf_pretrain.all_processes import Group
 
 # A thread may wait milliseconds for the GIL after each block, so small blocks would crawl beside a training loop.
 _BLOCK_BYTES = 16 << 20
@@ -62,20 +55,3 @@ def own_share(sizes: Mapping[str, int], group: Group) -> list[str]:
     """Return this process's files, out of all that `sizes` names. They are dealt out in turn, largest first."""
     names = sorted(sizes, key=lambda name: (-sizes[name], name))
     return names if group is None else names[group.rank() :: group.size()]
-
-
-def from_each_process(work: Callable[[], T], group: Group) -> list[T]:
-    """Call `work` and return every process's result. If it fails on any, all raise, so that none is left waiting."""
-    if group is None:
-        return [work()]
-    result, error, shared_error = None, None, None
-    try:
-        result = work()
-    except Exception as caught:
-        error = caught  # Not every error can be pickled.
-        shared_error = error if isinstance(error, InputError) else RuntimeError(f"Process {group.rank()}: {error!r}")
-    outcomes: list = [None] * group.size()
-    dist.all_gather_object(outcomes, (result, shared_error), group)
-    if failure := error or next((each for _, each in outcomes if each), None):
-        raise failure
-    return [each for each, _ in outcomes]

@@ -11,8 +11,8 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
+from hf_pretrain.all_processes import Group, from_each_process
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.files.checksums import Group, from_each_process
 
 LOCK_NAME = ".lock"
 

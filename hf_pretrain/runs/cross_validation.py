@@ -13,13 +13,13 @@ import torch.distributed as dist
 from accelerate.utils import release_memory
 from transformers import EvalPrediction, TrainerCallback, TrainingArguments, set_seed
 
+from hf_pretrain.all_processes import from_each_process
 from hf_pretrain.cells.class_reports import PREDICTIONS_NAME, scores_of, summary_of, write_all_genes, write_report
 from hf_pretrain.cells.class_scores import Predictions
 from hf_pretrain.data.cells.tasks import Split, Task
 from hf_pretrain.errors import reporting
 from hf_pretrain.fastpaths.patching import swapped
 from hf_pretrain.files.checkpoints import explaining_a_failed_write
-from hf_pretrain.files.checksums import from_each_process
 from hf_pretrain.files.locking import locked
 from hf_pretrain.files.writing import write_json
 from hf_pretrain.hub.card import Card, tables

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerCallba
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.utils.logging import disable_progress_bar
 
+from hf_pretrain.all_processes import from_each_process
 from hf_pretrain.distributed.signals import StopRequest
 from hf_pretrain.errors import InputError, TrainingInterrupted, notify_once, reporting
 from hf_pretrain.files.checkpoints import (
@@ -19,7 +20,6 @@ from hf_pretrain.files.checkpoints import (
     newest_whole,
     require_resumable,
 )
-from hf_pretrain.files.checksums import from_each_process
 from hf_pretrain.files.locking import locked
 from hf_pretrain.files.resumable import ON_CHANGE, OnChange
 from hf_pretrain.files.run_files import ADAPTER_FOLDER, CURVES_NAME, outputs_in

@@ -1,10 +1,14 @@
+import functools
 import os
 
 import pytest
+import torch.distributed as dist
 
+from hf_pretrain.all_processes import from_each_process, is_raised_everywhere
 from hf_pretrain.distributed.launching import prepare_launch
-from hf_pretrain.distributed.processes import first_process_first
+from hf_pretrain.distributed.processes import ProcessGroup, first_process_first
 from hf_pretrain.errors import InputError
+from hf_pretrain.files.checkpoints import WriteFailed
 from tests.launch import launch, launched_arguments
 
 
@@ -27,6 +31,31 @@ def fail_on(rank, folder):
 @pytest.mark.parametrize("rank", "01")
 def test_a_mistake_in_any_process_is_raised_in_all(rank, tmp_path):
     assert launch(fail_on, rank, tmp_path) == [f"a mistake on {rank}"] * 2
+
+
+def share_results_and_errors(folder):
+    class UsersOwn(WriteFailed):  # A local class cannot be pickled.
+        pass
+
+    def fail_on_the_second(kind):
+        if processes.process == 1:
+            raise kind("no room")
+
+    args, raised = launched_arguments(folder), []
+    processes = ProcessGroup(args.device, args.process_index, size=2, replicas=2)
+    for kind in UsersOwn, KeyError:
+        with pytest.raises(Exception, match="no room") as error:
+            processes.once_in_replica(functools.partial(fail_on_the_second, kind))
+        raised.append((error.type.__name__, is_raised_everywhere(error.value)))
+    ranks = from_each_process(dist.get_rank, dist.group.WORLD)
+    return raised, processes.once(lambda: processes.process + 7), ranks
+
+
+def test_processes_share_results_and_the_kind_of_an_error(tmp_path):
+    assert launch(share_results_and_errors, tmp_path) == [
+        ([("WriteFailed", True), ("RuntimeError", True)], 7, [0, 1]),
+        ([("UsersOwn", True), ("KeyError", True)], 7, [0, 1]),
+    ]
 
 
 def through_accelerates_own_settings(folder):

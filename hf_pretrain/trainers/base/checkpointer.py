@@ -19,12 +19,12 @@ from torch.distributed.checkpoint import CheckpointException
 from transformers import PreTrainedModel, Trainer, TrainerControl, TrainerState, modeling_utils
 from transformers.trainer import OPTIMIZER_NAME
 
+from hf_pretrain.all_processes import Group, from_each_process
 from hf_pretrain.distributed.background import BackgroundWriter
 from hf_pretrain.distributed.engine import Engine, StateDict
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.fastpaths.patching import swapped
 from hf_pretrain.files import checkpoints
-from hf_pretrain.files.checksums import Group, from_each_process
 from hf_pretrain.files.locking import locked
 from hf_pretrain.files.side_files import restore_side_file, write_side_file
 from hf_pretrain.formats.adapters import has_adapter, restore_adapters, trained_outside_adapters

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
+from hf_pretrain.all_processes import is_raised_everywhere, raise_everywhere
 from hf_pretrain.data.rows import Batch
 from hf_pretrain.distributed.engine import Engine
-from hf_pretrain.distributed.processes import is_raised_everywhere, raise_everywhere
 from hf_pretrain.distributed.signals import WorkerDeaths
 from hf_pretrain.errors import InputError
 
@@ -90,7 +91,7 @@ class Fetcher:
         counts = dict.fromkeys(_COUNTS, 0.0) | counts | {"failures": error is not None}
         sums = self._engine.processes.sum_over_replicas(**counts)
         if sums["failures"]:
-            raise_everywhere(error)
+            raise_everywhere(error, dist.group.WORLD)
         self._in_collective = False
         return sums
 

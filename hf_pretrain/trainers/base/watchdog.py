@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from hf_pretrain.all_processes import is_raised_everywhere
 from hf_pretrain.distributed.engine import Engine
-from hf_pretrain.distributed.processes import is_raised_everywhere
 from hf_pretrain.distributed.shards import full_scalar, local_shard
 from hf_pretrain.distributed.signals import StopRequest
 from hf_pretrain.errors import InputError, TrainingDiverged, notify_once
