@@ -47,9 +47,9 @@ def load(wrapper: Any, checkpoint: Path, layout: Layout, output_dir: Path, stric
         return
 
     optimizer = _read_optimizer(shards[0, 0])
-    if obstacle := _obstacle(wrapper, optimizer, saved, layout):
+    if reason := _why_not_convertible(wrapper, optimizer, saved, layout):
         raise InputError(
-            f"{checkpoint}: cannot be cut up for other processes, since {obstacle}. Resume on {len(shards)} as before, "
+            f"{checkpoint}: cannot be cut up for other processes, since {reason}. Resume on {len(shards)} as before, "
             "or start a new run from its weights."
         )
     notify_once(f"{checkpoint} is converted to DeepSpeed's universal format, which takes a copy of it on the disk.")
@@ -93,7 +93,7 @@ def _read_optimizer(shard: Path) -> dict[str, Any]:
     return zero.get("base_optimizer_state") or zero.get("optimizer_state_dict") or {}
 
 
-def _obstacle(wrapper: Any, optimizer: dict[str, Any], saved: Layout, layout: Layout) -> str | None:
+def _why_not_convertible(wrapper: Any, optimizer: dict[str, Any], saved: Layout, layout: Layout) -> str | None:
     """Return why the universal format cannot carry this checkpoint, if it cannot."""
     if saved.replica_size != layout.replica_size:
         return f"its tensor-parallel groups had {saved.replica_size} processes, and now have {layout.replica_size}"

@@ -14,10 +14,8 @@ from hf_pretrain.distributed import deepspeed_checkpoints, deepspeed_config, dee
 from hf_pretrain.distributed.deepspeed_files import tensor_parallel_size
 from hf_pretrain.distributed.engine import Engine, StateDict, TensorParallelPlanner
 from hf_pretrain.distributed.shards import gathered, is_sharded
-from hf_pretrain.distributed.wrappers import is_peft_wrapper
+from hf_pretrain.distributed.wrappers import PEFT_PREFIX, is_peft_wrapper
 from hf_pretrain.errors import InputError, notify_once
-
-_PEFT_PREFIX = "base_model.model."
 
 
 class DeepSpeedEngine(Engine):
@@ -179,7 +177,7 @@ class DeepSpeedEngine(Engine):
         if not state_dict or self.wrapper is None:
             return state_dict
         if self.wrapper.module is not model:  # After a merge, DeepSpeed still names the weights as peft's wrapper did.
-            state_dict = {name.removeprefix(_PEFT_PREFIX): weight for name, weight in state_dict.items()}
+            state_dict = {name.removeprefix(PEFT_PREFIX): weight for name, weight in state_dict.items()}
         # DeepSpeed copies a tied weight once for each of its names, and every copy would be saved.
         first_copies: dict[int, Any] = {}
         for name, weight in self._weights():

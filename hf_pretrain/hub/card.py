@@ -86,7 +86,7 @@ class Card:
 
     def _metadata(self, folder: Path) -> dict[str, Any]:
         """Return the card's own metadata, with what follows from the model's files."""
-        _, data_tags = _example_input(folder)
+        data_tags = ["biology", "single-cell"] if _genes_of(folder) else []
         code_tags = [CUSTOM_CODE_TAG] if has_code(folder) else []
         tags = dict.fromkeys(["hf_pretrain", *self.metadata.get("tags", []), *code_tags, *data_tags])
         metadata = self.metadata | {"library_name": "transformers", "tags": list(tags)}
@@ -174,7 +174,7 @@ def usage_snippet(folder: Path, name: str, revision: str | None, trust_code: boo
     else:
         lines += [f"model = {auto_class}.from_pretrained({place}{trust})"]
 
-    inputs = _example_input(folder)[0] if has_tokenizer else ["input_ids = torch.tensor([[1, 2, 3]])"]
+    inputs = _example_input(folder) if has_tokenizer else ["input_ids = torch.tensor([[1, 2, 3]])"]
     return "\n".join([*lines, "", *inputs, *_run_model(folder, pipeline, has_tokenizer)])
 
 
@@ -223,22 +223,28 @@ def _load_base(adapter: Path, auto_class: str, trust: str) -> list[str]:
     return [line, f"base.resize_token_embeddings({rows})"] if rows else [line]
 
 
-def _example_input(folder: Path) -> tuple[list[str], list[str]]:
-    """Return the snippet's lines that set `input_ids`, and the Hub's tags for that kind of input unless it is text.
+def _genes_of(folder: Path) -> list[str]:
+    """Return the genes of the folder's tokenizer, or nothing if it reads text.
 
-    The input is chosen from the tokenizer's vocabulary alone, whatever the model is and however it was trained.
+    The files must tell, since a folder can be pushed that no trainer has described.
     """
     model = read_config(folder, "tokenizer.json").get("model", {})
     vocabulary = model.get("vocab")
     # A vocabulary of genes has an entry for each complete word and, unlike one for text, none for unknown words.
     if model.get("type") == "WordLevel" and "<mask>" in vocabulary and model["unk_token"] not in vocabulary:
-        genes = " ".join([token for token in vocabulary if not token.startswith("<")][:3])
-        cell = f"cell = {_literal(genes)}  # Its genes, by falling rank value."
-        return [cell, 'input_ids = tokenizer(cell, return_tensors="pt").input_ids'], ["biology", "single-cell"]
-    prompt = "The"
+        return [token for token in vocabulary if not token.startswith("<")]
+    return []
+
+
+def _example_input(folder: Path) -> list[str]:
+    """Return the snippet's lines that set `input_ids` to something that the folder's tokenizer can read."""
+    if genes := _genes_of(folder):
+        cell = f"cell = {_literal(' '.join(genes[:3]))}  # Its genes, by falling rank value."
+        return [cell, 'input_ids = tokenizer(cell, return_tensors="pt").input_ids']
+    prompt, vocabulary = "The", read_config(folder, "tokenizer.json").get("model", {}).get("vocab")
     if isinstance(vocabulary, dict) and prompt not in vocabulary and not set(prompt) <= vocabulary.keys():
         prompt = next((token for token in vocabulary if token.isalnum()), prompt)  # It cannot spell the word.
-    return [f'input_ids = tokenizer({_literal(prompt)}, return_tensors="pt").input_ids'], []
+    return [f'input_ids = tokenizer({_literal(prompt)}, return_tensors="pt").input_ids']
 
 
 def _run_model(folder: Path, pipeline: str, has_tokenizer: bool) -> list[str]:

@@ -12,6 +12,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from hf_pretrain.distributed.wrappers import without_adapter
+
 _ROUTER_CLASS = re.compile(r"Router|Gat(e|ing)$")
 _GATE_AND_UP = ("gate_up_proj", "input_linear")
 
@@ -63,7 +65,7 @@ def _blocks_under(parent: Any, config: Any) -> Iterator[tuple[Any, list[Block]]]
                 yield weight, _expert_blocks(parent, name, weight)
     for name, child in parent.named_children():
         # Of an adapted layer, take only the original. Orthogonal steps of two factors are none for their product.
-        layer = child.get_base_layer() if hasattr(child, "get_base_layer") else child
+        layer = without_adapter(child)
         if _is_router(parent, name, layer) or type(layer).__name__ == "LowRank":
             continue
         if not isinstance(layer, nn.Linear | Conv1D):

@@ -50,7 +50,7 @@ class CausalLMTrainer(BaseTrainer):
     Args:
         max_length: Tokens in a row. By default the model's context, up to 4,096.
         isolate_documents: Whether documents that share a row are kept from seeing each other.
-        final_learning_rate: Decay exponentially to this rate, in place of `lr_scheduler_type`.
+        final_learning_rate: Decay to this rate by `decay_type`, in place of `lr_scheduler_type`.
         start_token: Where the tokenizer adds no BOS, start each `text` with the token that generation starts from.
         assistant_only: In `messages`, train on the assistant's turns alone.
     """

@@ -31,13 +31,15 @@ def check_arguments(
     """Refuse a schedule that cannot work, and give a notice for each argument that has no effect."""
     if final_learning_rate is not None:
         if not (final_learning_rate > 0 and args.learning_rate > 0):
-            raise InputError("Exponential decay never reaches 0: set final_learning_rate and learning_rate above it.")
+            raise InputError(
+                "final_learning_rate and learning_rate must be above 0. To decay to 0, set lr_scheduler_type instead."
+            )
         if final_learning_rate > args.learning_rate:
             notify_once("final_learning_rate is above learning_rate, so the rate will rise.")
         if has_scheduler:
             notify_once("final_learning_rate is ignored, because a scheduler was passed in.")
         elif args.lr_scheduler_type != SchedulerType.LINEAR or args.lr_scheduler_kwargs:
-            notify_once("lr_scheduler_type is ignored, because final_learning_rate selects exponential decay.")
+            notify_once("lr_scheduler_type is ignored, because final_learning_rate selects a decay of its own.")
 
     sampling = args.train_sampling_strategy
     orders = ("random", "sequential", "group_by_length") if groups_by_length else ("random", "sequential")

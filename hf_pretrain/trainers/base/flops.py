@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from hf_pretrain.distributed.shards import full_shape
+from hf_pretrain.distributed.wrappers import without_adapter
 from hf_pretrain.errors import notify_once
 from hf_pretrain.formats.families import family_of
 
@@ -55,23 +56,19 @@ def _expert_shares(model: nn.Module) -> dict[nn.Parameter, float]:
     """For each weight of routed experts, the share of it that one token goes through."""
     shares: dict[nn.Parameter, float] = {}
     for block in model.modules():
-        if _without_adapter(block) is not block:
+        if without_adapter(block) is not block:
             continue
         for name, child in block.named_children():
-            experts = _without_adapter(child)
+            experts = without_adapter(child)
             if name == "experts" or (type(experts).__name__.endswith("Experts") and "shared" not in name):
                 share = min(_experts_per_token(block) / _number_of(experts), 1)
                 shares = dict.fromkeys(experts.parameters(), share) | shares  # The outermost has the router.
     return shares
 
 
-def _without_adapter(module: Any) -> Any:
-    return module.get_base_layer() if hasattr(module, "get_base_layer") else module
-
-
 def _experts_per_token(block: nn.Module) -> int:
     """Find how many experts a token takes: in the block, its router, or a config that one of them holds."""
-    owners: list[Any] = [block, *map(_without_adapter, block.children())]
+    owners: list[Any] = [block, *map(without_adapter, block.children())]
     owners += [owner.config for owner in owners if hasattr(owner, "config")]
     for owner in owners:
         for name in ("top_k", "num_experts_per_tok", "top_k_experts"):

@@ -18,7 +18,7 @@ from hf_pretrain.trainers.base.fetching import Fetcher
 
 
 def ends_an_epoch(state: TrainerState, loader: Any) -> bool:
-    """Whether Trainer will end an epoch after this step. To it a stream is one epoch, whatever PPO counts."""
+    """Whether Trainer will end an epoch after this step. To it a stream is one epoch, whatever `epoch` says."""
     return not isinstance(loader, RowStream) and float(state.epoch or 0).is_integer()
 
 

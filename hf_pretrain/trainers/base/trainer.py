@@ -362,20 +362,19 @@ class BaseTrainer(Trainer):
         return prepared
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
-        is_new = self.optimizer is None
-        if is_new and not any(weight.requires_grad for weight in self.model.parameters()):
+        if self.optimizer is not None:
+            return super().create_optimizer(*args, **kwargs)
+        if not any(weight.requires_grad for weight in self.model.parameters()):
             raise InputError("Every weight is frozen, as after merge_adapter(). Call model.requires_grad_() first.")
-        if is_new:
-            self._engine.place_model()
-        if is_new and self.muon:
+        self._engine.place_model()
+        if self.muon:
             decayed = self.get_decay_parameter_names(self.model)
             self.optimizer = Muon(self.model, self.args, self.muon, decayed, self._engine.processes)
         with checks.as_input_error(f"optim {self.args.optim.value}"):
             optimizer = super().create_optimizer(*args, **kwargs)
-        if is_new and (factor_of := family_of(self._bare_model).rate_factor):
+        if factor_of := family_of(self._bare_model).rate_factor:
             scale_rates(optimizer, self.model, factor_of)
-        if is_new:
-            self._optimizer_origin = id(optimizer), OptimizerSettings.in_arguments(self.args)
+        self._optimizer_origin = id(optimizer), OptimizerSettings.in_arguments(self.args)
         return optimizer
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:

@@ -50,7 +50,7 @@ def test_the_best_model_has_the_lowest_perplexity(arguments):
 
 
 def test_a_final_rate_of_zero_is_refused(arguments):
-    with pytest.raises(InputError, match="never reaches 0"):
+    with pytest.raises(InputError, match="To decay to 0"):
         train(arguments(), final_learning_rate=0)
 
 
