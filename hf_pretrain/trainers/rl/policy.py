@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,30 +10,31 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 from transformers.activations import NewGELUActivation
 
-from hf_pretrain.distributed.shards import full_shape, has_sharded_layers, is_sharded
+from hf_pretrain.distributed.shards import has_sharded_layers, is_sharded
+from hf_pretrain.distributed.wrappers import is_peft_wrapper
 from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.fastpaths.fused_loss import LogitTransform, check_fused_loss
 from hf_pretrain.fastpaths.internals import stop_rescaling
 from hf_pretrain.fastpaths.patching import faster_forward, run_inside, swapped
 from hf_pretrain.fastpaths.probe import Probe, attempt
-from hf_pretrain.ops.devices import host_copy, matmul_dtype, true_positions
+from hf_pretrain.ops.devices import host_copy, true_positions
 from hf_pretrain.trainers.rl import output_layer
 from hf_pretrain.trainers.rl.adapter_reference import AdapterReference
 from hf_pretrain.trainers.rl.distribution import Distribution
+from hf_pretrain.trainers.rl.language_model import LanguageModel
 from hf_pretrain.trainers.rl.layouts import Call, PaddedRows, choose_layout, in_order
 from hf_pretrain.trainers.rl.precision import accurate_head
 from hf_pretrain.trainers.rl.reference import freeze_lower_layers, frozen_copy, trunk_can_be_replayed
 from hf_pretrain.trainers.rl.rollouts import RolloutBatch
 
 
-class Policy:
+class Policy(LanguageModel):
     """A causal LM together with its value head and its reference model, both of which are optional.
 
     All logits come from the model's own forward pass, so that any capping, scaling or special output layer applies.
     Each pass takes a `wrapper`, which is the model itself or the engine's module around it.
 
     Args:
-        model: A causal LM, or a peft model around one. `base` is the causal LM in either case.
         num_layers_unfrozen: Train only this many top layers, or the full model if it is -1.
         make_value_head: Given the hidden size, builds a module from hidden states (rows, hidden) to values (rows,).
         needs_reference: Whether there is a KL term. Without one, no reference is built.
@@ -50,21 +50,10 @@ class Policy:
         needs_reference: bool = True,
         adapter_is_new: bool = False,
     ) -> None:
-        self.model, self.has_reference = model, needs_reference
-        has_adapter = hasattr(model, "disable_adapter")
-        self.base: PreTrainedModel = model.get_base_model() if has_adapter else model
-        self.name = type(self.base).__name__
-        head, generates = self.base.get_output_embeddings(), hasattr(self.base, "prepare_inputs_for_generation")
-        if head is None or not generates or self.base.config.is_encoder_decoder:
-            raise InputError(f"{self.name} is not a causal LM. Load it with AutoModelForCausalLM.")
-        self.vocab_size, width = full_shape(head.weight)
-        self.value_head = make_value_head(width) if make_value_head else None
+        super().__init__(model)
+        self.has_reference, has_adapter = needs_reference, is_peft_wrapper(model)
+        self.value_head = make_value_head(self.hidden_size) if make_value_head else None
         stop_rescaling(self.base)
-
-        keywords = inspect.signature(self.base.forward).parameters
-        # Remote code may be old, and then takes no mask as `logits_to_keep`.
-        self.is_maintained = type(self.base).forward.__module__.startswith(("transformers.", "hf_pretrain."))
-        self._selects_logits = self.is_maintained and "logits_to_keep" in keywords
         # With this setting, the model adds scores for copying earlier tokens to the output layer's logits.
         self._copies_tokens = bool(getattr(self.base.config, "head_qk_dim", 0))
 
@@ -78,7 +67,7 @@ class Policy:
             if hasattr(model, "peft_config"):  # Also where transformers has loaded the adapter, without a wrapper.
                 cure = "Load the adapter with PeftModel.from_pretrained(..., is_trainable=True)"
             raise InputError(f"None of the policy's weights can train. {cure}.")
-        can_run = not is_sharded(head.weight)  # A sharded model cannot run until its engine has started.
+        can_run = not is_sharded(self.base.get_output_embeddings().weight)  # Not until its engine has started.
         if self.trunk and can_run and not trunk_can_be_replayed(self.base, self.trunk, self.vocab_size):
             notify_once(f"{self.name}'s layers share more than hidden states, so the frozen ones run in every pass.")
             self.trunk = None
@@ -87,15 +76,6 @@ class Policy:
         self._layout = PaddedRows()  # As the two below, until `probe_passes` has run.
         self._transform: LogitTransform | None = None
         self._holds_logits_because: str | None = None
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The dtype of the model's matmuls under the current autocast."""
-        return matmul_dtype(self.base.get_input_embeddings().weight)
-
-    @property
-    def is_low_precision(self) -> bool:
-        return self.dtype.itemsize < 4
 
     @property
     def shares_prompts(self) -> bool:
@@ -181,7 +161,7 @@ class Policy:
         """
         seen: list[Tensor] = []
         # Indexing with a mask makes the host wait for a GPU, forward and backward. So there the hook uses indices.
-        model_selects = self._selects_logits and (wanted is None or wanted.is_cpu or self._copies_tokens)
+        model_selects = self.selects_logits and (wanted is None or wanted.is_cpu or self._copies_tokens)
 
         def select(head: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             hidden = arguments[0]

@@ -1,18 +1,16 @@
 """The forward pass of sampling, which computes logits for each row's last position only."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.generation.utils import ALL_CACHE_NAMES
 
-from hf_pretrain.distributed.shards import full_shape, has_sharded_layers, is_sharded
+from hf_pretrain.distributed.shards import has_sharded_layers, is_sharded
 from hf_pretrain.fastpaths.patching import faster_forward, run_inside
-from hf_pretrain.ops.devices import matmul_dtype
+from hf_pretrain.trainers.rl.language_model import LanguageModel
 from hf_pretrain.trainers.rl.precision import accurate_head
 from hf_pretrain.trainers.rl.reference import Trunk
 from hf_pretrain.trainers.rl.samplers.llama_blocks import LlamaBlocks
@@ -32,11 +30,10 @@ class Step(NamedTuple):
         return Step(self.logits[rows], *(None if part is None else part[rows] for part in self[1:]))
 
 
-class SamplingModel:
+class SamplingModel(LanguageModel):
     """A causal LM as sampling calls it. It serves one round, whose passes run inside `prepared`.
 
     Args:
-        model: A causal LM, or a peft model around one. `base` is the causal LM in either case.
         wrapper: The engine's module around the model, if it has one.
     """
 
@@ -48,31 +45,14 @@ class SamplingModel:
         value_head: nn.Module | None = None,
         trunk: Trunk | None = None,
     ) -> None:
-        self.model, self.device = model, device
+        super().__init__(model)
+        self.device = device
         self._wrapper, self._value_head, self._trunk = model if wrapper is None else wrapper, value_head, trunk
-        self.base: PreTrainedModel = model.get_base_model() if hasattr(model, "disable_adapter") else model
         self.body = self.base.base_model  # Without the output layer, and the reference, which may hang on `base`.
-        self.name = type(self.base).__name__
-        self.vocab_size = full_shape(self.base.get_output_embeddings().weight)[0]
         self.is_sharded = has_sharded_layers(self.base) or has_sharded_layers(model)
         self.is_sharded |= any(map(is_sharded, model.parameters()))
-
-        keywords = inspect.signature(self.base.forward).parameters
-        self.takes_positions = "position_ids" in keywords
-        # Remote code may be old, and then takes no `logits_to_keep` and needs a mask.
-        self.is_maintained = type(self.base).forward.__module__.startswith(("transformers.", "hf_pretrain."))
-        self._selects_logits = self.is_maintained and "logits_to_keep" in keywords
         self._hidden: list[Tensor] = []
         self._trunk_outputs: list[Tensor] = []
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The dtype of the model's matmuls under the current autocast."""
-        return matmul_dtype(self.base.get_input_embeddings().weight)
-
-    @property
-    def is_low_precision(self) -> bool:
-        return self.dtype.itemsize < 4
 
     @contextmanager
     def prepared(self, packs: bool) -> Iterator[None]:
@@ -104,7 +84,7 @@ class SamplingModel:
 
     def forward(self, inputs: dict[str, Any]) -> tuple[Step, dict[str, Any]]:
         """Run the model. Also return its cache, keyed by the model's own name for it, or {} if it has none."""
-        if self._selects_logits:
+        if self.selects_logits:
             inputs = inputs | {"logits_to_keep": 1}
         try:
             output = self.model.forward(**inputs, return_dict=True)  # Its hooks have run, in `inside_engine`.
@@ -117,6 +97,6 @@ class SamplingModel:
         return Step(output.logits.flatten(0, -2), values, trunk), caches
 
     def _select_last(self, head: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        hidden = arguments[0] if self._selects_logits else arguments[0][:, -1:]
+        hidden = arguments[0] if self.selects_logits else arguments[0][:, -1:]
         self._hidden.append(hidden.flatten(0, -2))
         return hidden, *arguments[1:]
