@@ -10,7 +10,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch.nn.utils import parameters_to_vector
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import GPTNeoConfig, GPTNeoForCausalLM
+from transformers import DogeConfig, DogeForCausalLM, GPTNeoConfig, GPTNeoForCausalLM
 
 from hf_pretrain import InputError
 from hf_pretrain.trainers.rl import drawing
@@ -154,6 +154,12 @@ def test_a_window_that_is_longer_than_the_trial_is_kept():
     config.window_size, config.initializer_range = 20, 0.3
     model = GPTNeoForCausalLM(config).eval()
     assert_sampled_plainly(model, sample(model, REQUESTS[:1], Distribution(20)), REQUESTS[:1], Distribution(20))
+
+
+def test_a_model_that_keeps_only_its_best_keys_keeps_its_own_cache(caplog):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sample(DogeForCausalLM(DogeConfig(vocab_size=50, keep_window_size=16, **sizes)), REQUESTS[:1], Distribution(2))
+    assert "no preallocated cache, which is slower: DogeForCausalLM keeps its best keys" in caplog.text
 
 
 def test_memory_that_was_never_written_is_never_read(monkeypatch):

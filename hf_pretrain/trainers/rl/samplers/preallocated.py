@@ -55,11 +55,6 @@ class PreallocatedDecoder:
         ((self._cache_name, own_cache),) = prefilled.caches.items()
         if not all(type(layer) in _KEY_VALUE_LAYERS and layer.is_initialized for layer in own_cache.layers):
             raise FallbackNeeded("caches something other than keys and values")
-        # Other attention may take the last key for the query's own, as GPT-Neo's does. Only a long text would show it.
-        if not model.base.is_backend_compatible():
-            raise FallbackNeeded("does not support transformers' attention back ends")
-        if getattr(model.base.config, "keep_window_size", None):  # Doge. Unused columns would change which keys win.
-            raise FallbackNeeded("keeps its best keys, and breaks ties by the cache's length")
         self._model, self._compiler, self._cuda_graphs = model, compiler, cuda_graphs
         self._shortcuts = prefilled.shortcuts
         device_shapes = _CPU_SHAPES if model.device.type == "cpu" else _GPU_SHAPES

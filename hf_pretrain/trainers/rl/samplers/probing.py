@@ -25,11 +25,8 @@ _LONGER = (6, 2, 5, 3, 7, 4, 2, 6, 3, 5)  # A third row, beside which those two 
 def find_shortcuts(model: SamplingModel) -> Shortcuts:
     """Try the shortcuts, and give a notice for each that the model cannot take. The cache has priority."""
     trial = _Trial(model)
-    config = model.base.config.get_text_config()
-    # Padding shifts the blocks of block-sparse attention, which shows only at greater lengths.
-    has_blocks = hasattr(config, "index_block_size") and "indexed_attention" in getattr(config, "layer_types", ())
     # Padded rows come with their positions, without which some caches are wrong. So both are tried together.
-    choices = itertools.starmap(Shortcuts, itertools.product([True, False], [False] if has_blocks else [True, False]))
+    choices = itertools.starmap(Shortcuts, itertools.product([True, False], repeat=2))
     found = next((each for each in choices if find_fallback_reason(trial.check, each) is None), Shortcuts())
     if not found.padding:
         notify_once(f"Padding affects {model.name}, so only prompts of one length are sampled together.")
@@ -83,6 +80,7 @@ class _Trial:
     def check(self, shortcuts: Shortcuts) -> None:
         """Raise `FallbackNeeded` if the shortcuts change the logits."""
         model = self._model
+        _check_known_limits(model, shortcuts)
         texts = _in_vocabulary(model, (*_TEXTS, _LONGER) if shortcuts.padding else _TEXTS)
         rows = [1, 0, 1, 0] if shortcuts.selecting_rows else list(range(len(texts)))
         plain = PlainDecoder(model, shortcuts)
@@ -99,6 +97,20 @@ class _Trial:
         expected = torch.stack([self._expected[row] for row in rows[:2]])
         if expected.isfinite().all() and not _logits_agree(logits[:2], expected, model.is_low_precision):
             raise FallbackNeeded("gives other logits with one")
+
+
+def _check_known_limits(model: SamplingModel, shortcuts: Shortcuts) -> None:
+    """Raise `FallbackNeeded` if the shortcuts would change the logits only in a text that is longer than the trial."""
+    config = model.base.config.get_text_config()
+    has_blocks = hasattr(config, "index_block_size") and "indexed_attention" in getattr(config, "layer_types", ())
+    if shortcuts.padding and has_blocks:
+        raise FallbackNeeded("has block-sparse attention, whose blocks padding would shift")
+    if shortcuts.preallocation:
+        # Other attention may take the last key for the query's own, as GPT-Neo's does.
+        if not model.base.is_backend_compatible():
+            raise FallbackNeeded("does not support transformers' attention back ends")
+        if getattr(config, "keep_window_size", None):  # Doge. Unused columns would change which keys win.
+            raise FallbackNeeded("keeps its best keys, and breaks ties by the cache's length")
 
 
 def _in_vocabulary(model: SamplingModel, texts: tuple[tuple[int, ...], ...]) -> list[list[int]]:
