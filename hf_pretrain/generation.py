@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
+from hf_pretrain.data.prompt_encoding import PromptEncoder, end_tokens
+from hf_pretrain.distributed.wrappers import without_peft_wrapper
 from hf_pretrain.errors import InputError, check_range, notify_once
 from hf_pretrain.formats.start_token import default_start, recorded_start
 from hf_pretrain.models.tokenization_char import CharTokenizer
@@ -27,6 +29,7 @@ def generate_text(
     repetition_penalty: float = 1.0,
     seed: int | None = None,
     stream: bool = False,
+    chat: bool = False,
 ) -> str:
     """Return the prompt and its continuation, up to an EOS token.
 
@@ -37,11 +40,14 @@ def generate_text(
         repetition_penalty: Above 1, tokens that the text already has become less likely.
         seed: Makes the text repeatable. With None, it is drawn from torch's global generator.
         stream: Also print the text as it is made.
+        chat: Send the prompt as a user's message through the chat template, and return only the assistant's turn.
     """
     check_sampling(
         max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, repetition_penalty=repetition_penalty
     )
-    ids = encode_prompt(tokenizer, prompt, recorded_start(model))
+    if any("\ud800" <= character <= "\udfff" for character in prompt):
+        raise InputError("The prompt has bytes that are not valid text. Set your terminal to UTF-8.")
+    ids = _encode_message(tokenizer, prompt) if chat else encode_prompt(tokenizer, prompt, recorded_start(model))
     rows = model.config.get_text_config().vocab_size
     if max(ids) >= rows:
         raise InputError(f"The prompt has token {max(ids)}, but the model has {rows}. Use the model's own tokenizer.")
@@ -58,12 +64,15 @@ def generate_text(
     }
     if temperature > 0:
         options |= {"temperature": float(temperature), "top_p": top_p, "top_k": 0}
+    if chat:
+        options["eos_token_id"] = list(end_tokens(model, tokenizer, rows, end_of_turn=True)) or None
     if isinstance(tokenizer, CharTokenizer):  # Special tokens that the model was not trained to write.
         options["suppress_tokens"] = [tokenizer.pad_token_id, tokenizer.unk_token_id]
-        if model.generation_config.eos_token_id is None:
+        if not chat and model.generation_config.eos_token_id is None:
             options["suppress_tokens"].append(tokenizer.eos_token_id)
+    echoed = "" if chat else prompt
     if stream:
-        options["streamer"] = ContinuationStreamer(tokenizer, prompt, ids)
+        options["streamer"] = ContinuationStreamer(tokenizer, echoed, ids)
 
     inputs, was_training = torch.tensor([ids], device=model.device), model.training
     devices = [] if inputs.is_cpu else [inputs.device]
@@ -76,13 +85,12 @@ def generate_text(
     finally:
         model.train(was_training)
     # Decoded in context, because some tokenizers drop a leading space.
-    return prompt + tokenizer.decode(output[0], **DECODING)[len(tokenizer.decode(ids, **DECODING)) :]
+    return echoed + tokenizer.decode(output[0], **DECODING)[len(tokenizer.decode(ids, **DECODING)) :]
 
 
 def _takes_a_cache(model: PreTrainedModel) -> bool:
     """Return whether `forward` has a cache. With `use_cache`, a model without one would see only the last token."""
-    bare = model.get_base_model() if hasattr(model, "get_base_model") else model
-    parameters = inspect.signature(bare.forward).parameters
+    parameters = inspect.signature(without_peft_wrapper(model).forward).parameters
     return any("cache" in name or name.startswith("past") or name in ("state", "mems") for name in parameters)
 
 
@@ -100,8 +108,6 @@ def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str, start: int | 
     Args:
         start: The token that was put before the model's training documents, if any.
     """
-    if any("\ud800" <= character <= "\udfff" for character in prompt):
-        raise InputError("The prompt has bytes that are not valid text. Set your terminal to UTF-8.")
     if isinstance(tokenizer, CharTokenizer):
         known = tokenizer.characters
         unknown = sorted(set(prompt) - set(known))
@@ -123,6 +129,15 @@ def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str, start: int | 
     if not ids and default_start(tokenizer) is None:
         raise InputError("This tokenizer has no token to start a text with. Give a prompt.")
     return ids or [default_start(tokenizer)]
+
+
+def _encode_message(tokenizer: PreTrainedTokenizerBase, message: str) -> list[int]:
+    """Return the ids of a chat with one message from the user, up to where the assistant goes on."""
+    if not tokenizer.chat_template:
+        raise InputError("The tokenizer has no chat template. Leave out --chat, and write the turns in the prompt.")
+    if not message:
+        raise InputError("A chat needs the user's message. Give it in --prompt.")
+    return PromptEncoder(tokenizer).encode([{"role": "user", "content": message}])
 
 
 def fit_positions(model: PreTrainedModel, prompt_length: int, wanted: int) -> int:

@@ -12,6 +12,7 @@ from hf_pretrain.formats import load_pretrained
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a model or adapter folder, a Hub name, or a .pth file")
     parser.add_argument("--prompt", default="", help="the text to continue (default: none)")
+    parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message, and print the reply")
     parser.add_argument("--max_new_tokens", type=int, default=500, help="most tokens to generate (default: 500)")
     parser.add_argument("--temperature", type=float, default=1.0, help="sampling temperature; 0 is greedy (default: 1)")
     parser.add_argument("--top_p", type=float, default=0.9, help="probability mass to sample from (default: 0.9)")
@@ -34,4 +35,4 @@ def run(args: argparse.Namespace) -> None:
     model, tokenizer = load_pretrained(args.model, dtype=dtype, allow_unmerged=True)
     if tokenizer is None:
         raise InputError(f"{args.model}: has no tokenizer. Save one in the folder, or put vocab.json beside the .pth.")
-    generate_text(model.to(device), tokenizer, args.prompt, seed=args.seed, stream=True, **sampling)
+    generate_text(model.to(device), tokenizer, args.prompt, seed=args.seed, stream=True, chat=args.chat, **sampling)

@@ -4,10 +4,12 @@ from peft import PromptTuningConfig, get_peft_model
 from tokenizers import SentencePieceBPETokenizer, Tokenizer
 from transformers import GPT2Config, GPT2LMHeadModel, TokenizersBackend
 
-from hf_pretrain import CharTokenizer, Rwkv4Config, Rwkv4ForCausalLM
+from hf_pretrain import CharTokenizer, InputError, Rwkv4Config, Rwkv4ForCausalLM
 from hf_pretrain.cli import main
 from hf_pretrain.formats import load_pretrained
 from hf_pretrain.generation import generate_text
+from tests.trainers.decoders import decoder
+from tests.trainers.test_columns import word_tokenizer
 
 
 @pytest.fixture(autouse=True)
@@ -80,6 +82,29 @@ def test_a_transformer_with_word_pieces_and_few_positions(run, caplog, prompt):
     assert "will write at most 3" in caplog.text
 
 
+def test_a_chat_goes_through_the_template_and_ends_with_the_assistants_turn(run):
+    tokenizer = word_tokenizer(extra_special_tokens=["w9"])
+    turns = "{% for turn in messages %}{{ 'w3' if turn.role == 'user' else 'w4' }} {{ turn.content }} w9 {% endfor %}"
+    tokenizer.chat_template = turns + "{% if add_generation_prompt %}w4{% endif %}"
+    model = decoder("gpt2", eos_token_id=2)
+    chat = torch.tensor([[1, 3, 5, 6, 9, 4, 7, 8, 9, 5, 5]])  # It goes on after the end of the turn, which is no EOS.
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    for _ in range(40):
+        optimizer.zero_grad()
+        model(chat, attention_mask=torch.ones_like(chat), labels=chat).loss.backward()
+        optimizer.step()
+    model.save_pretrained("chat")
+    tokenizer.save_pretrained("chat")
+
+    read = []
+    model.transformer.wte.register_forward_pre_hook(lambda _, inputs: read.extend(inputs[0][0].tolist()))
+    reply = generate_text(model, tokenizer, "w5 w6", max_new_tokens=5, temperature=0, chat=True)
+    assert reply.split() == ["w7", "w8"] and read == chat[0, :8].tolist()
+    assert run("generate", "chat", "--chat", "--prompt", "w5 w6", "--temperature", "0") == reply + "\n"
+    with pytest.raises(InputError, match="needs the user's message"):
+        generate_text(model, tokenizer, chat=True)
+
+
 def test_doctor(run):
     rows = dict(line.split(maxsplit=1) for line in run("doctor").splitlines())
     assert rows["torch"].startswith(torch.__version__.split("+")[0])
@@ -97,6 +122,7 @@ def test_doctor(run):
         ("generate model --top_p 2", "top_p must be"),
         ("generate model --temperature nan", "temperature must be"),
         ("generate model --max_new_tokens 0", "max_new_tokens must be"),
+        ("generate model --chat --prompt a", "has no chat template"),
         ("generate model --device abacus", "no such device"),
         ("generate model --prompt \udcff", "not valid text"),
         ("convert model bare", "already exists"),

@@ -1,4 +1,4 @@
-"""Tokenizes a dataset of prompts, sets their order, and finds the tokens that start and end a text."""
+"""Tokenizes a dataset of prompts, fits them to the model's context, and sets their order."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -10,10 +10,10 @@ from torch.utils.data import IterableDataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_pretrain.data.chat_prompts import Messages, is_messages
+from hf_pretrain.data.prompt_encoding import PromptEncoder
 from hf_pretrain.data.rows import Batch, Rows
 from hf_pretrain.errors import InputError, did_you_mean, notify_once
 from hf_pretrain.trainers.base.checks import context_length
-from hf_pretrain.trainers.rl.prompt_encoding import PromptEncoder, end_of_turn_token
 
 # What a user's function may be passed besides the columns, so that no column may have one of these names.
 TRL_KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -188,21 +188,6 @@ class PromptSet(Rows):
             notify_once(
                 f"{self._skipped:,} of {all_prompts} have more than {longest:,} tokens, and are skipped. {cure}"
             )
-
-
-def end_tokens(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, vocab_size: int, end_of_turn: bool = False
-) -> tuple[int, ...]:
-    """Return the tokens that end a response: the tokenizer's EOS, and those at which `generate` would stop.
-
-    Args:
-        end_of_turn: Add the token with which the chat template closes the assistant's turn.
-    """
-    listed = getattr(getattr(model, "generation_config", model.config), "eos_token_id", None)
-    tokens = {getattr(tokenizer, "eos_token_id", None), *(listed if isinstance(listed, list | tuple) else [listed])}
-    if end_of_turn and tokenizer is not None:
-        tokens.add(end_of_turn_token(tokenizer))
-    return tuple(sorted(token for token in tokens if token is not None and 0 <= token < vocab_size))
 
 
 def start_token(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, vocab_size: int) -> int | None:

@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
 
+from hf_pretrain.data.prompt_encoding import end_tokens
 from hf_pretrain.data.rows import Batch
 from hf_pretrain.errors import InputError, notify_once, reporting
 from hf_pretrain.fastpaths.kernels import liger_layers
@@ -32,7 +33,7 @@ from hf_pretrain.trainers.rl.config import INCIDENTAL, RLConfig
 from hf_pretrain.trainers.rl.distribution import Distribution
 from hf_pretrain.trainers.rl.metrics import Meters, Result, summarize, table
 from hf_pretrain.trainers.rl.policy import Policy
-from hf_pretrain.trainers.rl.prompts import PromptSet, end_tokens, longest_prompt, start_token
+from hf_pretrain.trainers.rl.prompts import PromptSet, longest_prompt, start_token
 from hf_pretrain.trainers.rl.rollouts import ResponseDecoder, RolloutBatch
 from hf_pretrain.trainers.rl.sample_log import SampleLog
 from hf_pretrain.trainers.rl.samplers import Sampler, engine_weights

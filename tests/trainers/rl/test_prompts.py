@@ -7,7 +7,8 @@ from datasets import Dataset
 from tokenizers import processors
 
 from hf_pretrain import CharTokenizer, InputError
-from hf_pretrain.trainers.rl.prompts import KEYWORDS, PromptSet, end_tokens
+from hf_pretrain.data.prompt_encoding import end_tokens
+from hf_pretrain.trainers.rl.prompts import KEYWORDS, PromptSet
 from tests.trainers.rl.plain import policy
 
 TEMPLATE = (

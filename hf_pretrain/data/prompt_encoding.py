@@ -1,11 +1,11 @@
-"""Turns a prompt, which is text or a list of messages, into the tokens that the policy reads."""
+"""Turns a prompt, which is text or a list of messages, into tokens, and finds the tokens that end a response."""
 
 import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_pretrain.data.chat_prompts import Messages, render_chat
 from hf_pretrain.errors import InputError
@@ -23,7 +23,10 @@ class PromptEncoder:
     """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any] | None, as_released: bool
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        template_kwargs: Mapping[str, Any] | None = None,
+        as_released: bool = False,
     ) -> None:
         self._tokenizer, self._template_kwargs, self._as_released = tokenizer, template_kwargs or {}, as_released
 
@@ -59,7 +62,22 @@ class PromptEncoder:
         return ""
 
 
-def end_of_turn_token(tokenizer: PreTrainedTokenizerBase) -> int | None:
+def end_tokens(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, vocab_size: int, end_of_turn: bool = False
+) -> tuple[int, ...]:
+    """Return the tokens that end a response: the tokenizer's EOS, and those at which `generate` would stop.
+
+    Args:
+        end_of_turn: Add the token with which the chat template closes the assistant's turn.
+    """
+    listed = getattr(getattr(model, "generation_config", model.config), "eos_token_id", None)
+    tokens = {getattr(tokenizer, "eos_token_id", None), *(listed if isinstance(listed, list | tuple) else [listed])}
+    if end_of_turn and tokenizer is not None:
+        tokens.add(_end_of_turn_token(tokenizer))
+    return tuple(sorted(token for token in tokens if token is not None and 0 <= token < vocab_size))
+
+
+def _end_of_turn_token(tokenizer: PreTrainedTokenizerBase) -> int | None:
     """Return the added token with which the chat template closes the assistant's turn, if there is one."""
     try:
         chat = render_chat(
