@@ -1,5 +1,6 @@
 """Prints a run's speed and its change in reward."""
 
+import math
 import re
 import statistics
 from typing import Any
@@ -33,7 +34,7 @@ def describe_reward(history: History) -> list[str]:
         before = f"{first[key]:.3f} {start}, " if key in first and first["step"] != last["step"] else ""
         return f"{before}{last[key]:.3f} at step {last['step']}"
 
-    kl = f", with a KL of {last['eval_kl']:.2f}" if "eval_kl" in last else ""
+    kl = f", with a KL of {last['eval_kl']:.2f}" if _has(last, "eval_kl") else ""
     parts = [found for key in last if (found := re.fullmatch("eval_rewards/(.*)/mean", key))]
     lines = [f"  {part[1]}: {change(part[0])}" for part in parts] if len(parts) > 1 else []
     return [f"Reward: {change('eval_reward')}{kl}", *lines]
@@ -41,7 +42,7 @@ def describe_reward(history: History) -> list[str]:
 
 def describe_speed(history: History) -> list[str]:
     """Return a line with each phase's median speed. The first log is left out, since it includes warming up."""
-    rates, has_reference = {}, any("kl" in entry for entry in history)
+    rates, has_reference = {}, any(_has(entry, "kl") for entry in history)
     for phase in PHASES:
         logged = [entry[f"{phase}_samples_per_second"] for entry in history if entry.get(f"{phase}_seconds")]
         if not logged:
@@ -51,3 +52,8 @@ def describe_speed(history: History) -> list[str]:
     if not has_reference:
         del rates["reference"]
     return [f"Samples per second: {', '.join(f'{phase} {rate:,.2f}' for phase, rate in rates.items())}"]
+
+
+def _has(entry: dict[str, float], name: str) -> bool:
+    """Whether a log has measured this figure. Without a reference, PPO logs its KL as NaN."""
+    return not math.isnan(entry.get(name, math.nan))

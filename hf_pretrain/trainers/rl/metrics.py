@@ -143,7 +143,7 @@ class Result:
 
     sample: Sample
     reward: float  # NaN if every function gave None.
-    kl: float | None  # None if there is no reference.
+    kl: float | None  # Without a reference, NaN, or None to leave it out.
     score: Score | None = None
 
 

@@ -7,6 +7,7 @@ and the prompts, evaluates, and keeps the reference in checkpoints. A method add
 import contextlib
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -54,6 +55,7 @@ class RLTrainer(BaseTrainer):
     _buffer_class: ClassVar[type[RolloutBuffer]]
     _reward_keyword: ClassVar[str]
     _follows_trlx = False  # Whether a keyword that both pass to a user's function has trlX's meaning, and not TRL's.
+    _always_reports_kl = False  # Whether a run without a reference reports a KL of NaN, or none.
     _compiles_itself = True  # Stops Trainer from compiling the model. These trainers ignore `torch_compile`.
     _samples_its_batches = True
     _keeps_unused_reference = False
@@ -345,7 +347,10 @@ class RLTrainer(BaseTrainer):
         super().log(logs, start_time)
 
     def _training_figures(self) -> dict[str, float]:
-        return self._meters.report(self._engine.processes)
+        figures = self._meters.report(self._engine.processes)
+        if self._always_reports_kl:
+            figures.setdefault("kl", math.nan)
+        return figures
 
     # Evaluation
 
@@ -364,7 +369,7 @@ class RLTrainer(BaseTrainer):
         experience, size = self._eval_experience, self._train_batch_size  # That size is known to fit in memory.
         rollouts, samples = experience.generate(inputs["prompts"])
         scores = experience.score(samples[: inputs["count"]])  # The rest only pad the last batch.
-        kls: list[float | None] = [None] * len(rollouts)
+        kls: list[float | None] = [math.nan if self._always_reports_kl else None] * len(rollouts)
         if experience.policy.has_reference:
             batches = [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
             experience.complete(batches, recompute=experience.rounds_differently)

@@ -10,6 +10,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, HfArgumentParser, TrainingArguments
 
 from hf_pretrain import GRPOConfig, InputError, PPOConfig
+from hf_pretrain.runs.rl.summary import describe_reward, describe_speed
+from hf_pretrain.trainers.callbacks.curves import draw_runs
 from hf_pretrain.trainers.rl.grpo import algorithm
 from hf_pretrain.trainers.rl.policy import Policy
 from hf_pretrain.trainers.rl.samplers import BuiltinSampler
@@ -138,9 +140,15 @@ def test_no_reference_is_built_or_run_without_a_kl_term(make, arguments, monkeyp
     trainer.train()
     assert trainer._policy.reference is None
     assert not list(tmp_path.glob("run/checkpoint-1/*reference*"))
-    assert not logged(trainer, "kl") and logged(trainer, "samples_per_second")
-    assert {"eval_reward", "eval_kl"} & trainer.evaluate().keys() == {"eval_reward"}
-    assert "kl" not in trainer.figures.large_plots
+    assert logged(trainer, "samples_per_second")
+    output = trainer.predict(["a"], metric_key_prefix="eval")
+    entries = [*trainer.state.log_history, output.metrics, output.predictions[0]]
+    kls = [entry[name] for entry in entries for name in ("kl", "eval_kl") if name in entry]
+    assert np.isnan(kls).tolist() == ([] if make is grpo_trainer else [True] * 3)  # PPO keeps its released keys.
+    trainer.evaluate()
+    history = trainer.state.log_history
+    assert not any("KL" in panel.get_title() for panel in draw_runs({"": history}, trainer.figures).axes)
+    assert not any("KL" in line or "reference" in line for line in describe_speed(history) + describe_reward(history))
     with pytest.raises(InputError, match="not measured while its weight is 0"):
         make(policy(), arguments(metric_for_best_model="kl"))
 

@@ -5,7 +5,6 @@
 3. `compute_loss` runs the policy (../policy.py) and applies the clipped losses (algorithm.py).
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +28,8 @@ from hf_pretrain.trainers.rl.samplers import Sampler
 from hf_pretrain.trainers.rl.sampling import kl_estimate
 from hf_pretrain.trainers.rl.trainer import RLTrainer
 
+_KL_PLOT = {"kl": "KL from the reference (nats a response)"}
+
 
 class PPOTrainer(RLTrainer):
     """Trains a causal LM to maximize a reward, with a KL penalty for moving away from the initial model.
@@ -49,6 +50,7 @@ class PPOTrainer(RLTrainer):
     _buffer_class = PPOBuffer
     _reward_keyword = "reward_fn"
     _follows_trlx = True
+    _always_reports_kl = True  # Programs written for release 0.1.0 read it from every log.
     _prompts_as_released = False
     figures = Figures(
         objective="reward",
@@ -59,13 +61,14 @@ class PPOTrainer(RLTrainer):
             "clip_fraction": "clipped {:.0%}",
             "samples_per_second": "{:,.1f} samples/s",
         },
-        large_plots={"reward": "Reward", "kl": "KL from the reference (nats a response)"},
+        large_plots={"reward": "Reward", **_KL_PLOT},
         small_plots={
             "clip_fraction": "Clip fraction",
             "value_loss": "Value loss",
             "response_length": "Tokens in a response",
             "samples_per_second": "Samples per second",
         },
+        optional_plots=_KL_PLOT,
         evaluation_label="evaluation",
     )
 
@@ -88,8 +91,7 @@ class PPOTrainer(RLTrainer):
         if self.ppo_config.target and not self.ppo_config.init_kl_coef:
             notify_once("target has no effect: the KL coefficient adapts by factors, and init_kl_coef is 0.")
         if not self.ppo_config.needs_reference:
-            plots = {name: title for name, title in self.figures.large_plots.items() if name != "kl"}
-            self.figures = dataclasses.replace(self.figures, large_plots=plots)  # type: ignore[misc]
+            notify_once("init_kl_coef is 0, so there is no reference to measure the KL from, and kl is logged as NaN.")
         super().__init__(
             model,
             args,
