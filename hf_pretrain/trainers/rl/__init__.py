@@ -1,8 +1,14 @@
 """What any on-policy reinforcement learning method needs. Each algorithm has a subfolder on top of this.
 
-A round takes `prompts`, continues them with the `policy` (`sampling`), has the user's functions score the responses
-(`scoring`), and compares them with the frozen `reference`. The results are `rollouts`. The `buffer` serves them to the
-`trainer`, and a method subclasses those two.
+The `trainer` takes its batches from the `buffer`, and a method subclasses those two and `config`. When the buffer is
+empty, it has `sampling` run a round. The modules, in the order of that round:
+
+- Prompts: `prompts` tokenizes and orders them.
+- Responses: `samplers/` generates them from a `distribution`, which calls `drawing`. They are kept as `rollouts`.
+- Rewards: `scoring` adds up those of `user_functions`. `rewards` makes such a function from a classifier.
+- Log-probabilities: `policy` makes the passes, with `layouts` for the rows and `output_layer` for a large vocabulary.
+  The KL is from `reference` or `adapter_reference`. Sampling shares `language_model` and `precision` with it.
+- Reports: `metrics` for the logs and evaluation, and `sample_log` for every sample.
 
 This module declares the files that a method saves. Every run and push reads them, so it imports nothing of the trainer.
 """

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainerState
 
-from hf_pretrain.errors import InputError, check_range, notify_once
+from hf_pretrain.errors import InputError, notify_once
 from hf_pretrain.trainers.rl.prompts import KEYWORDS
 from hf_pretrain.trainers.rl.rewards import reward_model_function
 from hf_pretrain.trainers.rl.user_functions import Call, Sample, UserFunction, parameters_of
@@ -60,8 +60,6 @@ class Rewards:
             raise InputError(f"{name} is empty. Give at least one reward function.")
         self.names = _numbered([_name_of(function) for function in given])
         self.weights = _one_each("reward_weights", weights, 1.0, self.names)
-        for weight in self.weights:
-            check_range("Each of reward_weights", weight, float)
         tokenizers = _one_each("reward_processing_classes", processing_classes, None, self.names)
 
         self._tokenizer = tokenizer

@@ -14,9 +14,8 @@ from hf_pretrain.trainers.rl.rollouts import RolloutBatch
 from hf_pretrain.trainers.rl.sampling import kl_estimate
 
 _EPSILON = 1e-4  # Added to a deviation that divides.
-_ROUNDING = (
-    1e-12  # Of the largest reward. Far more than the error of a mean in float64, and far less than fp32's steps.
-)
+# A share of the largest reward. Far more than the error of a mean in float64, and far less than fp32's steps.
+_ROUNDING = 1e-12
 
 
 def centered(rewards: np.ndarray) -> np.ndarray:

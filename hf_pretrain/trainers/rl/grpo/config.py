@@ -162,10 +162,8 @@ class GRPOConfig(RLConfig):
 
     def round_size(self, batch_size: int, accumulation_steps: int, replicas: int = 1) -> int:
         """Return the completions that each replica samples in a round. They fill whole steps and whole groups."""
-        step_size, asked = (
-            batch_size * accumulation_steps,
-            batch_size * (self.steps_per_generation or accumulation_steps),
-        )
+        step_size = batch_size * accumulation_steps
+        asked = batch_size * (self.steps_per_generation or accumulation_steps)
         total = self.generation_batch_size or asked * replicas
         unit = math.lcm(step_size * replicas, self.group_size())
         size = math.ceil(total / unit) * unit
