@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
 from hf_pretrain.distributed.shards import is_row_sharded, local_shard
+from hf_pretrain.distributed.wrappers import is_peft_wrapper
 from hf_pretrain.errors import InputError
 from hf_pretrain.files.run_files import ADAPTER_FOLDER
 from hf_pretrain.files.writing import read_json_object
@@ -102,11 +103,6 @@ def _saved_rows(folder: Path, *ends: str) -> int | None:
 def has_adapter(model: Any) -> bool:
     """Return whether the model has a peft adapter, which `save_pretrained` writes instead of the full model."""
     return is_peft_wrapper(model) or getattr(model, "_hf_peft_config_loaded", False)
-
-
-def is_peft_wrapper(model: Any) -> bool:
-    """Return whether the model came from `get_peft_model`, as opposed to `model.add_adapter`."""
-    return hasattr(model, "active_peft_config")
 
 
 def trained_outside_adapters(model: Any) -> dict[str, Tensor]:

@@ -14,14 +14,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_pretrain.distributed.shards import editing_whole, gathered, shard_like
+from hf_pretrain.distributed.wrappers import without_peft_wrapper
 from hf_pretrain.errors import InputError, notify_once
-from hf_pretrain.formats.adapters import (
-    CONFIG_NAME,
-    WEIGHTS_NAME,
-    is_peft_wrapper,
-    saved_embedding_rows,
-    without_spare_copies,
-)
+from hf_pretrain.formats.adapters import CONFIG_NAME, WEIGHTS_NAME, saved_embedding_rows, without_spare_copies
 from hf_pretrain.formats.families import family_of
 from hf_pretrain.formats.reading import explained, require_fit
 
@@ -55,7 +50,7 @@ def merge_in_place(adapted: Any) -> PreTrainedModel:
     reason = why_not_mergeable(adapted)
     if reason:
         raise InputError(f"The adapter cannot be merged: it {reason}. Save it as it is, and load it with peft.")
-    model = adapted.get_base_model() if is_peft_wrapper(adapted) else adapted
+    model = without_peft_wrapper(adapted)
     changing = {id(weight) for layer in _tuner_layers(model) for weight in layer.get_base_layer().parameters()}
     _unshare(model, changing)
     try:
