@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import os
 import re
 import shutil
@@ -148,6 +149,13 @@ def test_a_cooldown_equals_its_parents_own_decay(variant, weights, history, cras
     finished = contents("cool")
     run(command)
     assert contents("cool") == finished
+
+
+def test_a_cooldown_gets_no_warning_about_an_interval_that_is_a_share_of_the_run(monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    run(f"{SMALL} --lr_scheduler_type constant --logging_steps 0.5 --max_steps 2 --output_dir x")
+    run("--cooldown_from x/checkpoint-2 --max_steps 2 --output_dir cool")
+    assert read("cool/trainer_state.json")["logging_steps"] == 2 and "trainer_state.json" not in caplog.text
 
 
 @pytest.mark.parametrize("streaming", ["", "--streaming"])
