@@ -226,20 +226,6 @@ def padded_batches(
                 progress.update(len(taken))
 
 
-def principal_components(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Project `values` of shape (rows, features) onto their first `count` principal components.
-
-    Returns:
-        The coordinates as (rows, count), and each component's share of the variance as (count,).
-    """
-    centred = values - values.mean(0, dtype=np.float64).astype(values.dtype)
-    variances, axes = np.linalg.eigh((centred.T @ centred).astype(np.float64))
-    axes = axes[:, ::-1][:, :count]
-    # An eigenvector's sign is arbitrary. Fixing it gives the same picture on every machine.
-    axes = axes * np.sign(axes[np.abs(axes).argmax(0), range(axes.shape[1])])
-    return centred @ axes.astype(values.dtype), variances[::-1][:count].clip(min=0) / (variances.sum() or 1)
-
-
 def _joined(files: Sequence[Mapping[str, pa.Array]], sizes: Sequence[int]) -> dict[str, pa.Array]:
     """Concatenate the files' attributes, with nulls for the cells of a file that lacks one."""
     joined = {}

@@ -34,11 +34,11 @@ def run(args: argparse.Namespace) -> None:
     import numpy as np
     from transformers import BertForSequenceClassification, BertModel
 
-    from hf_pretrain.cells.embeddings import CountsSource, embed_cells, principal_components
+    from hf_pretrain.cells.embedding_plot import draw_cells, draws_umap, principal_components, require_umap, umap_points
+    from hf_pretrain.cells.embeddings import CountsSource, embed_cells
     from hf_pretrain.cells.label_scores import describe_scores, labels_to_score, score_cells
-    from hf_pretrain.cells.layouts import draws_umap, require_umap, umap_points
     from hf_pretrain.cells.models import load_cell_model
-    from hf_pretrain.cells.outputs import add_results, cell_table, draw_cells, require_anndata, write_embeddings
+    from hf_pretrain.cells.outputs import add_results, cell_table, require_anndata, write_embeddings
     from hf_pretrain.data.cells.class_files import class_names
     from hf_pretrain.data.cells.report import unknown_attribute
     from hf_pretrain.files.writing import check_destination, move_into_place, staging_for

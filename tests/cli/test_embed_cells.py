@@ -15,10 +15,9 @@ from datasets import ClassLabel, Dataset
 from transformers import BertForSequenceClassification
 
 from hf_pretrain import InputError
-from hf_pretrain.cells.embeddings import embed_cells, principal_components
+from hf_pretrain.cells.embedding_plot import draw_cells, draws_umap, principal_components
+from hf_pretrain.cells.embeddings import embed_cells
 from hf_pretrain.cells.label_scores import label_accuracies
-from hf_pretrain.cells.layouts import draws_umap
-from hf_pretrain.cells.outputs import draw_cells
 from hf_pretrain.cli import main
 from tests.cell_models import V2, bert, saved_bert
 from tests.data.cells.count_files import (
@@ -47,7 +46,7 @@ def drawn(tmp_path, monkeypatch):
         attributes[:] = [attribute]
         path.touch()
 
-    monkeypatch.setattr("hf_pretrain.cells.outputs.draw_cells", draw)
+    monkeypatch.setattr("hf_pretrain.cells.embedding_plot.draw_cells", draw)
     return attributes
 
 
@@ -310,9 +309,9 @@ def test_umap_is_drawn_where_two_components_show_too_little(monkeypatch, caplog,
     low, high = np.array([0.5, 0.3]), np.array([0.6, 0.35])
     assert draws_umap("auto", 1000, low) and not draws_umap("auto", 1000, high)
     assert draws_umap("umap", 16, high) and not draws_umap("umap", 15, low) and "more than 15 cells" in caplog.text
-    monkeypatch.setattr("hf_pretrain.cells.layouts._ENOUGH_VARIANCE", 2)
+    monkeypatch.setattr("hf_pretrain.cells.embedding_plot._ENOUGH_VARIANCE", 2)
     assert "X_umap" not in embed(typed_counts()).obsm
-    monkeypatch.setattr("hf_pretrain.cells.layouts._MIN_CELLS", 50)
+    monkeypatch.setattr("hf_pretrain.cells.embedding_plot._MIN_CELLS", 50)
     result = embed("typed.h5ad")
     np.testing.assert_array_equal(result.obsm["X_umap"], result.X[:, :2])
     assert "X_umap" not in embed("typed.h5ad", "--layout", "pca").obsm
