@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 
 from hf_pretrain.cells.drawing import add_legend, commonest, label_text, plain_text, save_figure
 from hf_pretrain.data.cells.splits import fixed_sample
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, counted, notify_once
 
 _INSTALL = "`pip install 'hf_pretrain[umap]'`"
 _ENOUGH_VARIANCE = 0.9
@@ -133,7 +133,7 @@ def _colour_categories(attribute: pd.Series) -> tuple[np.ndarray, list[tuple[str
         palette[code] = colour
         legend.append((f"{label_text(names[code])} ({counts[code]:,})", colour))
     if others := len(names) - len(coloured):
-        legend.append((f"{others:,} others ({counts.sum() - counts[coloured].sum():,})", _GREY))
+        legend.append((f"{counted(others, 'other')} ({counts.sum() - counts[coloured].sum():,})", _GREY))
     if missing := int((codes < 0).sum()):
         legend.append((f"no value ({missing:,})", _GREY))
     return palette[codes], legend

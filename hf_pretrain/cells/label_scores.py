@@ -16,7 +16,7 @@ from sklearn.preprocessing import StandardScaler
 from hf_pretrain.cells.components import fit_components
 from hf_pretrain.cells.embeddings import CountsSource, DatasetSource
 from hf_pretrain.data.cells.splits import fixed_sample, is_missing
-from hf_pretrain.errors import InputError
+from hf_pretrain.errors import InputError, counted
 
 NEIGHBOURS, FOLDS, COMPONENTS = 15, 5, 50
 MAX_SCORED_CELLS = 5000
@@ -33,8 +33,9 @@ def why_unscorable(labels: np.ndarray) -> str | None:
     classes = len(np.unique(labels))
     if len(labels) < max(_MIN_CELLS, _MIN_MEAN_CLASS_SIZE * classes) or classes < 2:
         return (
-            f"{len(labels):,} labelled cells are in {classes:,} classes. Scoring needs {_MIN_CELLS} cells and 2 "
-            f"classes, with an average of {_MIN_MEAN_CLASS_SIZE} cells in each"
+            f"{counted(len(labels), 'labelled cell is', 'labelled cells are')} in "
+            f"{counted(classes, 'class', 'classes')}. Scoring needs {_MIN_CELLS} cells and 2 classes, "
+            f"with an average of {_MIN_MEAN_CLASS_SIZE} cells in each"
         )
     return None
 

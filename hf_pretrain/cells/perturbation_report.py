@@ -15,7 +15,7 @@ from hf_pretrain.cells.drawing import label_text, plain_text, save_figure
 from hf_pretrain.cells.perturbation import CONTROL, SHIFT, Experiment
 from hf_pretrain.cells.score_folder import AFFECTED, CELLS, GENES, PLOT, SUMMARY, ScoreFolder
 from hf_pretrain.data.cells.gene_names import GeneNames
-from hf_pretrain.errors import notify_once, reporting
+from hf_pretrain.errors import counted, notify_once, reporting
 from hf_pretrain.files.tables import write_csv
 from hf_pretrain.files.writing import atomic_write
 
@@ -100,7 +100,7 @@ class Report:
 
     def _save(self, figure: Figure, subject: str, scores: pd.DataFrame) -> None:
         action = "Deleting" if self.experiment.editor.perturbation == "delete" else "Overexpressing"
-        figure.suptitle(f"{action} {label_text(subject)} in {scores['cell'].nunique():,} cells")
+        figure.suptitle(f"{action} {label_text(subject)} in {counted(scores['cell'].nunique(), 'cell')}")
         for panel in figure.axes:
             panel.spines[["top", "right"]].set_visible(False)
             panel.xaxis.set_major_locator(MaxNLocator(5))
@@ -128,7 +128,7 @@ class Report:
 
         table = statistics.pair_statistics(batches(), len(self._ids), min_cells=self.min_cells)
         if table.empty:
-            notify_once(f"{AFFECTED} is empty, as no pair of genes is in {self.min_cells} cells (--min_cells).")
+            notify_once(f"{AFFECTED} is empty, as no pair of genes is in enough cells (--min_cells {self.min_cells}).")
         for first in range(0, max(1, len(table)), _PAIRS_NAMED_AT_ONCE):
             yield self._named_pairs(table.iloc[first : first + _PAIRS_NAMED_AT_ONCE].reset_index(drop=True))
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hf_pretrain.cli._cells import add_input_arguments, open_inputs
 from hf_pretrain.cli._devices import find_device
-from hf_pretrain.errors import InputError, check_range, notify_once
+from hf_pretrain.errors import InputError, check_range, counted, notify_once
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,4 +50,5 @@ def run(args: argparse.Namespace) -> None:
         else:
             write_csv(genes.join(means).reset_index(), staged / output.name)
         move_into_place(staged, output.parent)
-    print(f"Wrote {output}: {len(means):,} genes by {means.shape[1]:,} dimensions, from {len(rows):,} cells.")
+    shape = f"{counted(len(means), 'gene')} by {means.shape[1]:,} dimensions"
+    print(f"Wrote {output}: {shape}, from {counted(len(rows), 'cell')}.")

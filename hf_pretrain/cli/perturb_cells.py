@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from hf_pretrain.cli._cells import add_input_arguments, open_inputs
 from hf_pretrain.cli._devices import find_device
-from hf_pretrain.errors import InputError, check_range, notify_once
+from hf_pretrain.errors import InputError, check_range, counted, notify_once
 
 if TYPE_CHECKING:
     import numpy as np
@@ -124,7 +124,7 @@ def _perturb(
         tables = Report(folder, experiment, cells.names, gene_names, args.goal, args.alternatives, null, args.min_cells)
         results = tables.write(with_pairs=args.gene_cosines)
         files = sorted(file.name for file in output.iterdir() if file.suffix in (".csv", ".png"))
-        print(f"{results}\nWrote {output}, for {len(plan.rows):,} cells: {', '.join(files)}".lstrip("\n"))
+        print(f"{results}\nWrote {output}, for {counted(len(plan.rows), 'cell')}: {', '.join(files)}".lstrip("\n"))
 
     output.mkdir(parents=True, exist_ok=True)
     with locked(output, group):

@@ -25,7 +25,7 @@ from hf_pretrain.data.cells.vocabulary import GeneVocabulary, require_medians
 from hf_pretrain.distributed.fsdp_building import built_in_shards
 from hf_pretrain.distributed.processes import first_process_first
 from hf_pretrain.distributed.shards import editing_whole
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, counted, notify_once
 from hf_pretrain.files import cache
 from hf_pretrain.files.count_options import CountOptions
 from hf_pretrain.runs.arguments import Names, RecipeOptions
@@ -255,7 +255,8 @@ def _cut(cells: TokenizedCells, folder: Path, max_length: int) -> TokenizedCells
         tokenized.write_dataset(tokenized.cut_batches(cells.dataset, max_length, cells.vocabulary.eos_id), entry)
         return {}
 
-    notify_once(f"{folder}: {longer:,} cells are cut to --max_length {max_length}, in a copy in the cache.")
+    count = counted(longer, "cell is", "cells are")
+    notify_once(f"{folder}: {count} cut to --max_length {max_length}, in a copy in the cache.")
     stamps = cache.file_stamps(sorted(folder.glob("data-*.arrow")))
     entry, _ = cache.cached(["cut cells", stamps, cells.digest, max_length, cells.vocabulary.eos_id], write)
     return open_tokenized(entry, cells.vocabulary)

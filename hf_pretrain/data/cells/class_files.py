@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 
 from hf_pretrain.data.cells.report import first_few
 from hf_pretrain.data.cells.vocabulary import is_pickle, read_dictionary
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, counted, notify_once
 from hf_pretrain.files.finding import PathLike, data_suffix
 from hf_pretrain.files.tables import read_rows
 from hf_pretrain.files.writing import read_json
@@ -36,7 +36,8 @@ def class_names(config: PreTrainedConfig, file: PathLike | None = None) -> list[
     path = Path(file).expanduser()
     by_number = _read_names(path)
     if len(by_number) != count:
-        raise InputError(f"{path}: names {len(by_number):,} classes, but the model has {count:,}. Give its own file.")
+        named = counted(len(by_number), "class", "classes")
+        raise InputError(f"{path}: names {named}, but the model has {count:,}. Give its own file.")
     if sorted(by_number) != list(range(count)):
         raise InputError(f"{path}: must number the classes from 0 to {count - 1}, as the model does.")
     names = [by_number[number] for number in range(count)]

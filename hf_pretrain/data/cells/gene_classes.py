@@ -17,7 +17,7 @@ from hf_pretrain.data.cells.gene_names import GeneNames, is_gene_heading
 from hf_pretrain.data.cells.report import first_few
 from hf_pretrain.data.cells.splits import is_missing
 from hf_pretrain.data.cells.vocabulary import is_pickle, read_dictionary
-from hf_pretrain.errors import InputError, did_you_mean, notify_once
+from hf_pretrain.errors import InputError, counted, did_you_mean, notify_once
 from hf_pretrain.files.finding import PathLike, data_suffix
 from hf_pretrain.files.tables import read_rows
 
@@ -42,7 +42,7 @@ def read_gene_classes(files: Sequence[PathLike], names: GeneNames, column: str |
     paths, place = [Path(file).expanduser() for file in files], ", ".join(map(str, files))
     pairs = [(label, name) for path in paths for label, name in _read(path, names, column) if not is_missing(label)]
     if unclassed := sum(is_missing(name) for _, name in pairs):
-        notify_once(f"{place}: {unclassed:,} genes have no class, and are left out.")
+        notify_once(f"{place}: {counted(unclassed, 'gene is', 'genes are')} without a class, and left out.")
     pairs = [
         (label, " ".join(unicodedata.normalize("NFC", name).split())) for label, name in pairs if not is_missing(name)
     ]
@@ -64,11 +64,12 @@ def read_gene_classes(files: Sequence[PathLike], names: GeneNames, column: str |
         raise _no_known_gene(place, [*unknown], names)
     if unknown:
         notify_once(
-            f"{place}: {len(unknown):,} genes are not in the vocabulary, and are left out: {first_few(unknown)}."
-            + names.advice([*unknown])
+            f"{place}: {counted(len(unknown), 'gene is', 'genes are')} not in the vocabulary, and left out: "
+            f"{first_few(unknown)}.{names.advice([*unknown])}"
         )
     if shared := [names.symbol(gene) or gene for gene, found in classes_of.items() if len(found) > 1]:
-        notify_once(f"{place}: {len(shared):,} genes are in several classes, and are left out: {first_few(shared)}.")
+        count = counted(len(shared), "gene is", "genes are")
+        notify_once(f"{place}: {count} in several classes, and left out: {first_few(shared)}.")
     if len(classes) < 2:
         raise InputError(
             f"{place}: the vocabulary has genes of {next(iter(classes))} only. List more of another class."

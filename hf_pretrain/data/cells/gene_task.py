@@ -18,7 +18,7 @@ from hf_pretrain.data.cells.report import first_few
 from hf_pretrain.data.cells.splits import assign_folds, fixed_sample, hold_out_by_class, sorted_classes
 from hf_pretrain.data.cells.tasks import Split, Task
 from hf_pretrain.data.cells.tokenized import TokenizedCells, subset
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, counted, notify_once
 
 _CELLS_AT_ONCE = 2048
 
@@ -64,8 +64,9 @@ def gene_task(
     tokens = np.intersect1d(training.tokens, scoring.tokens)
     if absent := [names.symbol(gene) or gene for gene in genes[np.setdiff1d(np.flatnonzero(labels >= 0), tokens)]]:
         notify_once(
-            f"{len(absent):,} listed genes are in no cell{' of --data or of --eval_data' if others else ''}, within "
-            f"--max_length, and are left out: {first_few(absent)}."
+            f"{counted(len(absent), 'listed gene is', 'listed genes are')} in no cell"
+            f"{' of --data or of --eval_data' if others else ''}, within --max_length, and left out: "
+            f"{first_few(absent)}."
         )
     sizes = np.bincount(labels[tokens], minlength=len(classes))
     _check_sizes(classes, sizes, num_folds)
@@ -124,6 +125,6 @@ def _check_sizes(classes: list[str], sizes: np.ndarray, num_folds: int) -> None:
     if sizes[smallest] < needed:
         cure = "or lower --folds" if num_folds and sizes[smallest] > 1 else "or leave the class out"
         raise InputError(
-            f"--gene_classes: the cells hold {sizes[smallest]} genes of the class {classes[smallest]}, and {needed} "
-            f"are needed. List more of its genes, raise --max_length, {cure}."
+            f"--gene_classes: the cells hold {counted(sizes[smallest], 'gene')} of the class {classes[smallest]}, and "
+            f"{needed} are needed. List more of its genes, raise --max_length, {cure}."
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tqdm.auto import tqdm
 
-from hf_pretrain.errors import InputError, did_you_mean
+from hf_pretrain.errors import InputError, counted, did_you_mean
 
 QUIET_SECONDS = 2
 """A progress bar appears only after this long, so that short runs show none."""
@@ -42,7 +42,7 @@ class TokenizingReport:
         genes = self.known_genes + self.unknown_genes
         dropped = self.unknown_counts / (self.counts or 1)
         lines = [
-            f"{self.cells:,} cells, {self.tokens:,} tokens, from {self.files:,} file{'s' * (self.files != 1)}.",
+            f"{counted(self.cells, 'cell')}, {counted(self.tokens, 'token')}, from {counted(self.files, 'file')}.",
             f"Genes in the vocabulary: {self.known_genes:,} of {genes:,} ({self.known_genes / (genes or 1):.1%}).",
         ]
         lost = f"lost their {self.truncated_tokens:,} lowest-ranked genes"

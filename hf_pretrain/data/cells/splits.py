@@ -15,7 +15,7 @@ from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, Stratified
 
 from hf_pretrain.data.cells.report import first_few, unknown_attribute
 from hf_pretrain.data.cells.tokenized import TokenizedCells, attribute_names, attribute_of, subset
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, counted, notify_once
 
 _MAX_HELD_OUT = 10_000
 _MAX_CLASSES = 10_000
@@ -97,11 +97,12 @@ def fold_cells(
     if group is not None:
         groups = categories(cells.dataset, group)[0][known]
         if without := np.count_nonzero(groups < 0):
-            notify_once(f"{without:,} cells have no {group}, and are held out together.")
+            notify_once(f"Cells without a {group} are held out together: {without:,}.")
         if (found := len(np.unique(groups))) < count:
-            raise InputError(f"--folds {count}: the labelled cells have {found} values of {group}. Give at most that.")
+            values = counted(found, "value")
+            raise InputError(f"--folds {count}: the labelled cells have {values} of {group}. Give at most that.")
     if (largest := np.bincount(codes[known]).max()) < count:
-        raise InputError(f"--folds {count}: the largest class has only {largest} cells. Give at most that.")
+        raise InputError(f"--folds {count}: the largest class has only {counted(largest, 'cell')}. Give at most that.")
     folds = np.full(len(codes), -1)
     folds[known] = assign_folds(codes[known], count, groups)
     if lone := [name for code, name in enumerate(classes) if len(np.unique(folds[codes == code])) == 1]:
@@ -178,7 +179,9 @@ def _label_with_classes(dataset: Dataset, label: str, classes: list[str]) -> Dat
     if (codes < 0).all():
         raise InputError(f"--eval_data: no cell's {label} is a class of --data, such as {classes[0]}.")
     if left_out := np.count_nonzero(codes < 0):
-        notify_once(f"{left_out:,} cells of --eval_data are not scored: their {label} is missing or not in --data.")
+        notify_once(
+            f"Not scoring {counted(left_out, 'cell')} of --eval_data, whose {label} is no class of --data."
+        )
     return subset(_with_labels(dataset, codes), codes >= 0)
 
 

@@ -5,7 +5,6 @@ Geneformer's dictionaries come as pickles or JSON. They are read without running
 
 import codecs
 import functools
-import hashlib
 import json
 import math
 import numbers
@@ -21,6 +20,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from hf_pretrain.errors import InputError
+from hf_pretrain.files.checksums import json_digest
 from hf_pretrain.files.guesswork import guess_gene_file_encoding
 from hf_pretrain.files.limits import LARGEST_DICTIONARY, check_file, check_nesting, parse_json
 from hf_pretrain.files.text import read_chunks
@@ -101,7 +101,7 @@ class GeneVocabulary:
     @functools.cached_property
     def digest(self) -> str:
         """A short hash of the token ids. It does not depend on the medians."""
-        return hashlib.sha256(json.dumps(self.token_ids, sort_keys=True).encode()).hexdigest()[:16]
+        return json_digest(self.token_ids)
 
     def tokenizer(self) -> PreTrainedTokenizerFast:
         """Return a stock tokenizer for gene ids separated by spaces, which loads without this package."""

@@ -73,8 +73,8 @@ def test_every_kind_of_file_gives_the_same_classes(name, caplog):
 def test_a_list_is_a_class_and_what_is_left_out_is_counted(caplog):
     files = [saved("\n".join([*genes, "CD14", "1-Mar"]), f"{name}.txt") for name, genes in CLASSES.items()]
     assert read_gene_classes(files, GENE_NAMES) == CLASSES
-    assert "1 genes are in several classes, and are left out: CD14" in caplog.text
-    assert "1 genes are not in the vocabulary, and are left out: 1-Mar. 1-Mar looks like" in caplog.text
+    assert "1 gene is in several classes, and left out: CD14" in caplog.text
+    assert "1 gene is not in the vocabulary, and left out: 1-Mar. 1-Mar looks like" in caplog.text
 
 
 def test_a_headed_column_names_the_classes_of_several_files_and_a_total_is_no_class(caplog):
@@ -82,7 +82,7 @@ def test_a_headed_column_names_the_classes_of_several_files_and_a_total_is_no_cl
     files = [saved("".join(["gene,class\n", *rows[:4]]), "a.csv"), saved("".join([",class\n", *rows[4:], "Total,7"]))]
     for column in None, "class":
         assert read_gene_classes(files, GENE_NAMES, column) == CLASSES
-    assert "1 genes are not in the vocabulary, and are left out: Total" in caplog.text
+    assert "1 gene is not in the vocabulary, and left out: Total" in caplog.text
 
 
 def test_one_of_several_columns_must_be_named():
