@@ -42,10 +42,13 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
         owner.add_argument(f"--{option.name}", action=action, default=option.default, **option.metadata)
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the model and its cells, for `read_config_and_vocabulary` and `open_source`."""
+def add_model_and_inputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="Folder or Hub name of a pretrained model or a classifier.")
     parser.add_argument("inputs", metavar="INPUT", nargs="+", help="Files of counts, or one tokenized dataset.")
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that say how to run a saved model, and how to tokenize counts for it."""
     parser.add_argument("--emb_layer", type=int, default=-1, help="Layer to read: 0 is the last. Default: -1.")
     add_device_argument(parser)
     add_vocabulary_arguments(parser, "Needed only for a model that was saved without its vocabulary.")
@@ -54,6 +57,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     """Add all that `open_inputs` reads."""
+    add_model_and_inputs(parser)
     group = parser.add_argument_group("choosing cells")
     where = "Use only the cells with these attributes. Several values of one attribute are alternatives."
     group.add_argument("--where", metavar="NAME=VALUE", nargs="+", action="extend", default=[], help=where)

@@ -4,7 +4,7 @@ import argparse
 import glob
 from pathlib import Path
 
-from hf_pretrain.cli._cells import add_model_arguments, open_source, read_config_and_vocabulary
+from hf_pretrain.cli._cells import add_model_and_inputs, add_model_arguments, open_source, read_config_and_vocabulary
 from hf_pretrain.cli._devices import find_device
 from hf_pretrain.errors import InputError, check_range, notify_once, reporting
 
@@ -12,6 +12,7 @@ _PREDICTIONS = ("predicted_label", "predicted_probability")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_and_inputs(parser)
     parser.add_argument("--output", metavar="FILE", type=Path, required=True, help="The .h5ad. A .png goes beside it.")
     parser.add_argument("--overwrite", action="store_true", help="Replace an existing .h5ad and .png.")
     parser.add_argument("--color_by", metavar="NAME", help="Cell attribute that colours the picture. Default: --label.")
