@@ -178,10 +178,8 @@ def _label_with_classes(dataset: Dataset, label: str, classes: list[str]) -> Dat
     codes = _renumbered(*categories(dataset, label), classes)
     if (codes < 0).all():
         raise InputError(f"--eval_data: no cell's {label} is a class of --data, such as {classes[0]}.")
-    if left_out := np.count_nonzero(codes < 0):
-        notify_once(
-            f"Not scoring {counted(left_out, 'cell')} of --eval_data, whose {label} is no class of --data."
-        )
+    if left_out := int(np.count_nonzero(codes < 0)):
+        notify_once(f"Not scoring {counted(left_out, 'cell')} of --eval_data, whose {label} is no class of --data.")
     return subset(_with_labels(dataset, codes), codes >= 0)
 
 
