@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 
 from hf_pretrain.distributed.shards import is_row_sharded, local_shard
-from hf_pretrain.distributed.wrappers import is_peft_wrapper
+from hf_pretrain.distributed.wrappers import PEFT_PREFIX, is_peft_wrapper
 from hf_pretrain.errors import InputError
 from hf_pretrain.files.run_files import ADAPTER_FOLDER
 from hf_pretrain.files.writing import read_json_object
@@ -18,7 +18,6 @@ from hf_pretrain.formats.reading import explained, is_hub_name, require_fit
 from hf_pretrain.formats.saved_weights import OTHER_MODEL, not_restored
 
 CONFIG_NAME, WEIGHTS_NAME = "adapter_config.json", "adapter_model.safetensors"
-PEFT_PREFIX = "base_model.model."  # What peft's wrapper puts before the names of the model's weights.
 _EMBEDDINGS = ("lm_head", "embed_tokens", "embed_in", "wte", "word_embeddings")
 # What peft puts between a layer's name and its weight: nothing, LoRA's wrapper, or that of trainable tokens.
 _WRAPPERS = ("", ".base_layer", ".token_adapter.base_layer")
