@@ -49,7 +49,7 @@ class FusedLoss:
     Args:
         shift_labels: The batch's own targets (rows, length), which not every model passes to its loss function.
         penalties: Whether to add the z-loss that the model asks for.
-        findings: What `check_fused_loss` returned for this model.
+        transform: What `check_fused_loss` returned for this model.
     """
 
     total: Tensor
@@ -61,11 +61,11 @@ class FusedLoss:
         shift_labels: Tensor | None = None,
         label_smoothing: float = 0.0,
         penalties: bool = True,
-        findings: LogitTransform | None = None,
+        transform: LogitTransform | None = None,
     ) -> None:
         self.model, self.head = model, model.get_output_embeddings()
         self.shift_labels, self.label_smoothing, self.penalties = shift_labels, label_smoothing, penalties
-        self.transform = findings or LogitTransform()
+        self.transform = transform or LogitTransform()
         self._hidden: Tensor | None = None
         self._added: tuple[Tensor, Tensor] | None = None
 
@@ -126,7 +126,7 @@ def check_fused_loss(probe: Probe) -> LogitTransform:
         _check_path_of_logits(probe, head, transform)
         with torch.no_grad():
             plain = probe(labels=probe.input_ids).loss
-            with FusedLoss(probe.bare, findings=transform).installed():
+            with FusedLoss(probe.bare, transform=transform).installed():
                 fused = probe(labels=probe.input_ids).loss
     if not probe.agree(fused, plain):
         raise FallbackNeeded("gives another loss when fused")

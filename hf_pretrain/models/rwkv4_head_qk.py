@@ -93,7 +93,7 @@ def sparse_copy_logits(
 
 
 def copy_logits(*inputs: Any, vocab_size: int, **options: Any) -> tuple[Tensor, CopyWindow | None]:
-    """Call `sparse_copy_logits`, and return its term as a (batch, tokens, vocab) tensor."""
+    """Call `sparse_copy_logits`, and return its term as a (batch, tokens, vocab) tensor, as release 0.1.0 did."""
     term, window = sparse_copy_logits(*inputs, vocab_size=vocab_size, **options)
     return term.dense(vocab_size), window
 

@@ -20,7 +20,6 @@ from hf_pretrain.runs.presets import default_preset, lineage, merge, presets, re
 _LONGEST_DEFAULT_ROW = 4096
 # A setting whose name ends in one of these must be a positive integer.
 _COUNTS = ("_size", "_length", "_heads", "hidden_layers", "accumulation_steps", "samples_per_epoch")
-_EXCLUSIVE_LENGTHS = (("max_tokens", "max_steps"), ("max_tokens", "num_train_epochs"))
 
 
 def read_job(name: str, devices: int, flags: Settings) -> Job:
@@ -100,7 +99,7 @@ def _preset_settings(name: str, recipe: str, flags: Settings) -> Settings:
         layers += [file.own] if flags.get("use_cpu") else [file.own, file.on_gpu]
     _refuse_misspellings(layers)
     values = [{key: _checked(key, setting) for key, setting in layer.items()} for layer in layers]
-    return merge([*values, dict(flags)], _EXCLUSIVE_LENGTHS)
+    return merge([*values, dict(flags)], ())
 
 
 def _refuse_misspellings(layers: list[dict[str, Setting]]) -> None:
