@@ -18,7 +18,6 @@ from hf_pretrain.fastpaths import unpadded_bert
 from hf_pretrain.fastpaths.compiling import Compiler
 from hf_pretrain.fastpaths.patching import swapped
 from hf_pretrain.ops import linear_cross_entropy
-from hf_pretrain.ops.cpu_runtime import release_freed_memory
 from hf_pretrain.ops.devices import host_copy, true_positions, upload
 from hf_pretrain.ops.linear_cross_entropy import summed_cross_entropy
 
@@ -29,7 +28,6 @@ _PARTS_OF_HEAD = {
 }
 _CPU_ROWS_PER_CHUNK = 256  # On a CPU, these logits fit in memory that the layers have just freed.
 _GPU_LOGITS_PER_CHUNK = 2**27
-_MIN_ACTIVATIONS_TO_TRIM = 2**22  # With fewer hidden values in all layers, trimming the heap gains too little.
 
 
 class MaskedLM:
@@ -78,13 +76,6 @@ class MaskedLM:
         if keep_outputs or not self.is_fast:
             outputs = self.outputs()
             return summed(_logits_of(outputs), self.labels), outputs
-
-        config = self.bare.config
-        if (
-            self.labels.is_cpu
-            and self.labels.numel() * config.hidden_size * config.num_hidden_layers >= _MIN_ACTIVATIONS_TO_TRIM
-        ):
-            release_freed_memory()
 
         def fused(head: nn.Linear, hidden: Tensor) -> Tensor:
             size = _CPU_ROWS_PER_CHUNK if hidden.is_cpu else None

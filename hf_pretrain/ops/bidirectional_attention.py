@@ -11,16 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hf_pretrain.errors import notify_once
-from hf_pretrain.ops.cpu_matmul import Matmul, choose_matmul
 from hf_pretrain.ops.cpu_runtime import run_in_parallel
 from hf_pretrain.ops.devices import matmul_dtype, true_positions, upload
 from hf_pretrain.ops.dropout import DropoutPattern, can_use_cpu_dropout
 from hf_pretrain.ops.varlen_attention import Offsets, varlen_attention, varlen_fallback_reason, without_cudnn_attention
 
 _MASK_ALIGNMENT = 16  # SDPA copies a mask unless its row length is a multiple of this.
-_SCORES_PER_BLOCK = 2**17
-_MIN_QUERIES_PER_BLOCK = 128  # With fewer, the matmuls spend most of their time reading the keys.
-_MATMULS_PER_BLOCK = 7
 
 Spans = Sequence[tuple[slice, slice]]
 
@@ -93,9 +89,8 @@ def bidirectional_attention(
         return query + key[:0] + value[:0]
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     query, key, value = (tensor.to(matmul_dtype(value)) for tensor in (query, key, value))
-    if can_use_cpu_dropout(
-        query, dropout
-    ):  # With dropout, PyTorch's CPU attention stores every score several times over.
+    # With dropout, PyTorch's CPU attention stores every score several times over.
+    if can_use_cpu_dropout(query, dropout):
         return blocked_attention(query, key, value, layout.spans, scale, _draw_pattern(query, key, dropout))
     if query.is_cuda:
         with without_cudnn_attention():
@@ -200,81 +195,44 @@ class _BlockedAttention(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float, pattern: DropoutPattern
     ) -> Tensor:
-        from hf_pretrain.ops.dropout_kernels import scores_to_weights
+        from hf_pretrain.ops.blocked_attention_kernels import attend
 
-        q, k, v = (tensor.detach().float() for tensor in (query, key, value))
-        output = q.new_empty(*q.shape[:2], v.shape[2])
-        peaks, totals = q.new_empty(2, q.shape[1], len(q))
-        row_seeds, column_seeds = pattern.row_seeds.numpy(), pattern.column_seeds.numpy()
-
-        def attend(head: int, keys: slice, blocks: list[slice], matmul: Matmul) -> None:
-            head_keys, head_values = (k[keys, head] * scale).contiguous(), v[keys, head].contiguous()
-            for rows in blocks:
-                scores = matmul(q[rows, head], head_keys.T)
-                seeds = row_seeds[head, rows], column_seeds[head, keys], pattern.threshold
-                scores_to_weights(scores.numpy(), *seeds, peaks[head, rows].numpy(), totals[head, rows].numpy())
-                output[rows, head] = matmul(scores, head_values)
-
-        _for_each_head(attend, spans, *q.shape[1:])
-        output /= totals.T[..., None] * (1 - pattern.rate)
+        output = torch.empty(*query.shape[:2], value.shape[2], dtype=torch.float32)
+        peaks, totals = output.new_empty(2, query.shape[1], len(query))
+        _for_each_head(attend, spans, scale, pattern, query, key, value, output, peaks, totals)
         ctx.save_for_backward(query, key, value, output, peaks, totals)
-        ctx.spans, ctx.scale, ctx.pattern = spans, scale, pattern
+        ctx.settings = spans, scale, pattern
         return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        from hf_pretrain.ops.dropout_kernels import scores_to_gradients
+        from hf_pretrain.ops.blocked_attention_kernels import attend_backward
 
-        q, k, v, output, peaks, totals = (tensor.detach().float() for tensor in ctx.saved_tensors)
-        scale, pattern = ctx.scale, ctx.pattern
-        # Dividing here instead of in the blocks saves a division for each score.
-        grad = grad_output / (totals.T[..., None] * (1 - pattern.rate))
-        means = ((grad_output * output).sum(-1).T / totals).contiguous()
-        grad_q, grad_k, grad_v = q.new_empty(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
-        row_seeds, column_seeds = pattern.row_seeds.numpy(), pattern.column_seeds.numpy()
-
-        def attend(head: int, keys: slice, blocks: list[slice], matmul: Matmul) -> None:
-            head_keys, head_values = (k[keys, head] * scale).contiguous(), v[keys, head].contiguous()
-            # These sums are kept transposed, so that no block of scores has to be transposed and copied.
-            grad_keys, grad_values = k.new_zeros(head_keys.T.shape), v.new_zeros(head_values.T.shape)
-            for rows in blocks:
-                block_queries, block_grad = q[rows, head], grad[rows, head]
-                scores, grad_scores = matmul(block_queries, head_keys.T), matmul(block_grad, head_values.T)
-                seeds = row_seeds[head, rows], column_seeds[head, keys], pattern.threshold
-                statistics = peaks[head, rows].numpy(), means[head, rows].numpy()
-                scores_to_gradients(scores.numpy(), grad_scores.numpy(), *seeds, *statistics)
-                grad_values += matmul(block_grad.T, scores)
-                grad_keys += matmul(block_queries.T, grad_scores)
-                grad_q[rows, head] = matmul(grad_scores, head_keys)
-            grad_k[keys, head], grad_v[keys, head] = grad_keys.T * scale, grad_values.T
-
-        _for_each_head(attend, ctx.spans, *q.shape[1:])
-        return grad_q, grad_k, grad_v, None, None, None
+        saved = ctx.saved_tensors
+        gradients = [torch.zeros(tensor.shape, dtype=torch.float32) for tensor in saved[:3]]
+        _for_each_head(attend_backward, *ctx.settings, *saved, grad_output, *gradients)
+        return *gradients, None, None, None
 
 
 def _for_each_head(
-    attend: Callable[[int, slice, list[slice], Matmul], None], spans: Spans, heads: int, head_size: int
+    kernel: Callable[..., None], spans: Spans, scale: float, pattern: DropoutPattern, *tensors: Tensor
 ) -> None:
-    """Call `attend(head, keys, query blocks, matmul)` for each head of each sequence, on threads, largest first."""
+    """Call a kernel for each head of each sequence, on threads, largest first. `tensors` are in the kernel's order."""
+    query, key, value, output, peaks, totals, *gradients = (t.detach().float().contiguous().numpy() for t in tensors)
+    row_seeds, column_seeds, heads = pattern.row_seeds.numpy(), pattern.column_seeds.numpy(), query.shape[1]
     largest_first = sorted(spans, key=lambda span: _size(span[0]) * _size(span[1]), reverse=True)
     pending = iter([(head, queries, keys) for queries, keys in largest_first for head in range(heads)])
 
     def work(_: int) -> None:
-        # Other threads do not inherit the caller's modes, so every thread sets the same ones.
-        with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-            for head, queries, keys in pending:
-                matmul = choose_matmul(_MATMULS_PER_BLOCK * heads * _size(queries) * _size(keys) * head_size)
-                attend(head, keys, _blocks(queries, keys), matmul)
+        for head, queries, keys in pending:
+            inputs = query[queries], key[keys], value[keys], head, scale
+            dropping = row_seeds[head, queries], column_seeds[head, keys], pattern.threshold, 1 / (1 - pattern.rate)
+            results = output[queries], peaks[head, queries], totals[head, queries]
+            grads = (each[span] for each, span in zip(gradients, (queries, queries, keys, keys), strict=False))
+            kernel(*inputs, *dropping, *results, *grads)
 
     run_in_parallel(work, min(torch.get_num_threads(), len(spans) * heads))
-
-
-def _blocks(queries: slice, keys: slice) -> list[slice]:
-    """Split the queries into blocks of nearly equal size, whose scores fit in the cache."""
-    max_queries = max(_SCORES_PER_BLOCK // _size(keys), _MIN_QUERIES_PER_BLOCK)
-    step = math.ceil(_size(queries) / math.ceil(_size(queries) / max_queries))
-    return [slice(start, min(start + step, queries.stop)) for start in range(queries.start, queries.stop, step)]
 
 
 def _size(span: slice) -> int:

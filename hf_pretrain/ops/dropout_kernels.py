@@ -26,7 +26,7 @@ def scores_to_weights(
 ) -> None:
     """Replace the scores with exp(score - the row's peak), or 0 where dropped. A row's total includes the dropped."""
     for row in range(len(scores)):
-        line, seed = scores[row], row_seeds[row]
+        line, seed = scores[row][: len(column_seeds)], row_seeds[row]
         peak, total = _largest(line), ZERO
         for column in range(len(line)):
             weight = exp_of_negative(line[column] - peak)
@@ -43,7 +43,7 @@ def scores_to_gradients(
     """Replace the scores with `scores_to_weights`' weights, and `grads` of the weights with those of the scores."""
     for row in range(len(scores)):
         line, grad, seed, peak, mean = scores[row], grads[row], row_seeds[row], peaks[row], means[row]
-        for column in range(len(line)):
+        for column in range(len(column_seeds)):
             weight = exp_of_negative(line[column] - peak)
             kept = weight if _is_kept(seed, column_seeds[column], threshold) else ZERO
             grad[column] = kept * grad[column] - weight * mean

@@ -29,12 +29,6 @@ def result_and_gradients(function, inputs, *arguments, **options):
     return output, *torch.autograd.grad(output, inputs, torch.randn(output.shape).to(output.dtype))
 
 
-@pytest.fixture(params=["torch", "onednn"])
-def cpu_product(request, monkeypatch):
-    if request.param == "onednn":
-        force_onednn(monkeypatch)
-
-
 @pytest.fixture
 def three_threads():
     before = torch.get_num_threads()
@@ -42,7 +36,6 @@ def three_threads():
     torch.set_num_threads(before)
 
 
-@pytest.mark.usefixtures("cpu_product")
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 @pytest.mark.parametrize(("rate", "spread"), [(0, 1), (0.02, 1), (0.5, 1), (0.1, 6)])
 def test_attention_equals_the_reference(layout, rate, spread):
@@ -53,7 +46,17 @@ def test_attention_equals_the_reference(layout, rate, spread):
         assert (ours - reference).norm() / reference.norm() < 1e-6 * spread**2
 
 
-@pytest.mark.usefixtures("cpu_product")
+@pytest.mark.parametrize(("head_size", "value_size"), [(16, 16), (64, 64), (21, 37)])
+def test_lengths_and_head_sizes_around_the_kernels_tiles(head_size, value_size):
+    layout = SequenceLayout([5, 6, 16, 17, 47, 48, 96, 97, 193])
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, sum(layout.keys), size).transpose(0, 1) for size in (head_size, head_size, value_size)]
+    actual = result_and_gradients(bidirectional_attention, inputs, layout, dropout=0.1)
+    expected = result_and_gradients(plain_bidirectional_attention, [t.double() for t in inputs], layout, dropout=0.1)
+    for ours, reference in zip(actual, expected, strict=True):
+        assert (ours - reference).norm() / reference.norm() < 1e-6
+
+
 def test_threads_change_nothing(three_threads):
     def run():
         attended = result_and_gradients(bidirectional_attention, problem(layout), layout, dropout=0.1)
