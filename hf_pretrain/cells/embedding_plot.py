@@ -67,6 +67,7 @@ def umap_points(embeddings: np.ndarray) -> np.ndarray:
     rows = fixed_sample(embedded, _MAX_CELLS)
     if len(rows) < len(embedded):
         notify_once(f"The UMAP shows {len(rows):,} of the {len(embedded):,} cells, chosen at random.")
+    notify_once(f"Laying out {len(rows):,} cells by UMAP, which can take minutes. --layout pca is quicker.")
     points = np.full((len(embeddings), 2), np.nan, np.float32)
     with warnings.catch_warnings(action="ignore"):  # About its own optional parts and its start, which it handles.
         from umap import UMAP

@@ -164,7 +164,7 @@ def _screen_figure(
     for chosen, colour, label in (~is_marked, _PLAIN, "others"), (is_marked, _MARKED, legend):
         everything.scatter(effects[chosen], counts[chosen], s=14, color=colour, linewidths=0, label=label)
     everything.axvline(no_effect, color="black", linewidth=0.6)
-    everything.set(title=f"All {len(effects):,} genes", xlabel=axis, ylabel="Cells")
+    everything.set(title=f"All {len(effects):,} tested genes", xlabel=axis, ylabel="Cells")
     everything.yaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(loc="outside lower right", frameon=False, ncols=2)
     return figure

@@ -314,6 +314,7 @@ def test_umap_is_drawn_where_two_components_show_too_little(monkeypatch, caplog,
     monkeypatch.setattr("hf_pretrain.cells.embedding_plot._MIN_CELLS", 50)
     result = embed("typed.h5ad")
     np.testing.assert_array_equal(result.obsm["X_umap"], result.X[:, :2])
+    assert "Laying out 58 cells by UMAP" in caplog.text
     assert "X_umap" not in embed("typed.h5ad", "--layout", "pca").obsm
 
     monkeypatch.setitem(sys.modules, "umap", None)
