@@ -51,11 +51,11 @@ def run(args: argparse.Namespace) -> None:
         finished = f"{len(manifest.shards):,} of {counted(manifest.plan.num_shards, 'shard')}"
         print(f"Task {args.task} is done. So far {args.output} has {finished}.")
         return
-    counts = f"{counted(manifest.documents, 'document')} of {counted(manifest.tokens, 'token')} ({manifest.plan.dtype})"
+    counts = f"{counted(manifest.documents, 'document')} ({counted(manifest.tokens, 'token')}, {manifest.plan.dtype})"
     print(f"{args.output} is complete: {counts} in {counted(len(manifest.paths), 'shard')}.")
     if what := describe_dropped(manifest.dropped):
         print(f"Left out {what}.")
-    print("Train with", shlex.join(["--data", str(manifest.folder), "--tokenizer_path", str(manifest.tokenizer_path)]))
+    print(f"Train with --data {shlex.quote(str(manifest.folder))}")
 
 
 def prepare(args: argparse.Namespace) -> "ShardingJob":

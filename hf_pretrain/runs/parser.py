@@ -52,7 +52,9 @@ class RecipeParser(HfArgumentParser):
         optim.choices = [MUON, *optim.choices]
 
     def format_help(self) -> str:
-        self.usage = f"%(prog)s [--config {{{','.join(presets.presets_of(self._recipe))}}} or FILE] [options]"
+        names = ",".join(presets.presets_of(self._recipe))
+        config = f"{{{names}}} or FILE" if names else "FILE"
+        self.usage = f"%(prog)s [--config {config}] [options]"
         return short_help(self, self._options_class)
 
     def error(self, message: str) -> NoReturn:

@@ -176,7 +176,10 @@ class Run:
                 print(f"Pushed: {commit.commit_url}")
         except KeyboardInterrupt as stop:
             command = "Without --overwrite_output_dir, the" if self._overwrites else "The"
-            self._say(f"Interrupted. {command} same command goes on from the last checkpoint, if there is one.")
+            if isinstance(stop, TrainingInterrupted) and not self.args.save_only_model:  # The trainer named its save.
+                self._say(f"{command} same command goes on from there.")
+            else:
+                self._say(f"Interrupted. {command} same command goes on from the last checkpoint, if there is one.")
             raise SystemExit(stop.code if isinstance(stop, TrainingInterrupted) else 130) from None
 
     def _fit_schedule(self, trainer: BaseTrainer) -> None:

@@ -172,7 +172,7 @@ def load_documents(
         _notify_of_cut_chats(train, options.max_length)
     evaluation = None if held_out is None else held_out.tokenize(tokenizer, **labeling)
     if evaluation is not None and not options.eval_data:
-        size = f"{counted(len(evaluation), 'document')} of {counted(evaluation.num_tokens, 'token')}"
+        size = f"{counted(len(evaluation), 'document')} ({counted(evaluation.num_tokens, 'token')})"
         notify_once(f"{size} {'is' if len(evaluation) == 1 else 'are'} held out for evaluation.")
     return TextData(train, evaluation, tokenizer)
 

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import shutil
+import signal
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -149,6 +150,17 @@ def test_a_cooldown_equals_its_parents_own_decay(variant, weights, history, cras
     finished = contents("cool")
     run(command)
     assert contents("cool") == finished
+
+
+def test_a_run_that_saved_at_a_signal_does_not_doubt_its_checkpoint(monkeypatch, capsys):
+    step = CausalLMTrainer.training_step
+    monkeypatch.setattr(
+        CausalLMTrainer, "training_step", lambda *args: signal.raise_signal(signal.SIGINT) or step(*args)
+    )
+    with pytest.raises(SystemExit, match="130"):
+        run(f"{SMALL} --max_steps 3 --output_dir x")
+    assert capsys.readouterr().out.endswith("The same command goes on from there.\n")
+    assert Path("x/checkpoint-1").is_dir()
 
 
 def test_a_cooldown_gets_no_warning_about_an_interval_that_is_a_share_of_the_run(monkeypatch, caplog):

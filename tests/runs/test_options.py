@@ -88,4 +88,5 @@ def test_help_explains_the_options_of_a_class_without_groups_and_help_all_everyt
     for flag, expected in ("--help", "Options:\n  --colour red"), ("--help-all", "--ddp_backend"):
         with pytest.raises(SystemExit):
             parse_arguments(Own, recipe="own", default_config=str(tmp_path / "own.yaml"), argv=[flag])
-        assert expected in capsys.readouterr().out
+        page = capsys.readouterr().out
+        assert expected in page and "[--config FILE]" in page

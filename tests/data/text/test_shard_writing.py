@@ -135,7 +135,7 @@ def test_the_manifest_has_counts_and_checksums_and_the_tokenizer_is_saved(capsys
     data = Path("out/00000.ds").read_bytes()
     assert len(data) == 2 * manifest["tokens"] == 2 * sum(len(ids) for ids, _ in expected)
     assert manifest["shards"][0]["files"][".ds"] == {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
-    assert "--data out --tokenizer_path out/tokenizer" in capsys.readouterr().out
+    assert "Train with --data out\n" in capsys.readouterr().out
     assert trained_on("out", load_tokenizer("out/tokenizer")) == expected
     with pytest.raises(InputError, match="already tokenized"):
         tokenize(pieces, "out", "again")
