@@ -70,9 +70,7 @@ def test_the_peer_is_the_fastest_stock_set_up_and_onednn_has_a_table_of_its_own(
     monkeypatch.setattr(race, "onednn_is_used", lambda settings: True)
     sides = {OURS: taking(4, 2), "plain": taking(9), "compiled": taking(6), "third": taking(7), LIMIT: taking(3.2, 1)}
 
-    _, peer, (table, slower, _, onednn) = race.race(
-        sides, ["plain", "compiled", "third"], Settings(tmp_path), seconds=0
-    )
+    _, peer, (table, slower, _, onednn) = race.race(sides, Settings(tmp_path), seconds=0)
 
     assert peer == "compiled" and "plain, 9.00 s" in slower and "plain" not in table
     assert [re.findall(r"\*\*([\d.]+)", each) for each in (table, onednn)] == [["1.5", "1.25"], ["3.0", "2.00"]]

@@ -106,10 +106,8 @@ def sides(settings: Settings) -> dict[str, Side]:
 
 
 def compare(settings: Settings) -> Report:
-    (results, peer, tables), sizes = (
-        race(sides(settings), [*setups(settings)], settings, seconds=70),
-        Sizes.of(settings),
-    )
+    results, peer, tables = race(sides(settings), settings, seconds=70)
+    sizes = Sizes.of(settings)
     model, batch = f"{sizes.layers} layers of width {sizes.width}", f"cells of about {sizes.genes:,} genes"
     data = f"real blood {batch} (Zheng et al. 2017)" if real_data(CELLS) else f"random {batch} (stand-ins)"
     headline = Headline("Geneformer", f"{model}, {BATCH} {batch}, {settings.precision}", [OURS, peer])

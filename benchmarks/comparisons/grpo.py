@@ -26,7 +26,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from benchmarks.harness.race import race
+from benchmarks.harness.race import Race, race
 from benchmarks.harness.report import Headline, Report
 from benchmarks.harness.settings import Settings, install_peer
 from benchmarks.harness.training import OURS, Training
@@ -136,7 +136,7 @@ def trl(task: Task, model: Any, reward: Reward, keywords: dict[str, Any], **meth
 # Speed
 
 
-def train(build: Callable[..., Trainer], task: Task, settings: Settings, clock: Clock) -> None:
+def train(build: Callable[..., Trainer], task: Task, settings: Settings, clock: Clock, compiled: bool = False) -> None:
     """Run one side, and note the mean length of its completions."""
     lengths: list[int] = []
 
@@ -145,12 +145,17 @@ def train(build: Callable[..., Trainer], task: Task, settings: Settings, clock: 
         clock.notes["length"] = sum(lengths) / len(lengths)
         return parity(completion_ids)
 
-    Training(partial(build, task, task.policy(settings.device), reward), settings)(clock)
+    Training(partial(build, task, task.policy(settings.device), reward), settings, is_compiled=compiled)(clock)
 
 
 def sides(settings: Settings, task: Task | None = None) -> dict[str, Side]:
     task = task or (TINY if settings.quick else Task())
     return {OURS: partial(train, ours, task, settings), TRL: partial(train, trl, task, settings)}
+
+
+def race_trl(task: Task, settings: Settings) -> Race:
+    compiled = {f"{TRL}, compiled": partial(train, trl, task, settings, compiled=True)}
+    return race(sides(settings, task) | compiled, settings, seconds=90)
 
 
 # Losses
@@ -215,23 +220,22 @@ def losses_table(scratch: Path) -> str:
 def compare(settings: Settings) -> Report:
     losses = losses_table(settings.scratch)
     task, long = (TINY, TINY._replace(prompt_tokens=2, new_tokens=20)) if settings.quick else (Task(), LONG)
-    first, second = (race(sides(settings, each), [TRL], settings, seconds=90) for each in (task, long))
+    first, second = (race_trl(each, settings) for each in (task, long))
 
-    def lengths(results: Any) -> str:
-        return "Their mean length was {:.0f}, and {:.0f} in TRL.".format(
-            *(results[n].notes["length"] for n in (OURS, TRL))
-        )
+    def lengths(run: Race) -> str:
+        own, peer = (run.results[name].notes["length"] for name in (OURS, run.peer))
+        return f"Their mean length was {own:.0f}, and {peer:.0f} in TRL."
 
     model = f"{task.layers} layers of width {task.width}"
     paragraphs = [
         f"A random Llama of {model} in {settings.precision}, with a vocabulary of {task.vocab:,}. A step samples, "
-        f"scores and trains on {task.about()}. {lengths(first.results)}",
+        f"scores and trains on {task.about()}. {lengths(first)}",
         *first.paragraphs,
-        f"Short prompts leave less to share. With {long.about()}. {lengths(second.results)}",
+        f"Short prompts leave less to share. With {long.about()}. {lengths(second)}",
         *second.paragraphs,
         "The largest differences from TRL over four steps in fp32, with a tiny Llama and the same completions:",
         losses,
     ]
     results = first.results | {f"{name}, long completions": side for name, side in second.results.items()}
     detail = f"{model}, {task.prompts} prompts x {GROUP} completions, {settings.precision}"
-    return Report(paragraphs, results, Headline("GRPO", detail, [OURS, TRL]))
+    return Report(paragraphs, results, Headline("GRPO", detail, [OURS, first.peer]))

@@ -133,10 +133,8 @@ def sides(settings: Settings) -> dict[str, Side]:
 
 
 def compare(settings: Settings) -> Report:
-    (results, peer, tables), sizes = (
-        race(sides(settings), [*setups(settings)], settings, seconds=90),
-        Sizes.of(settings),
-    )
+    results, peer, tables = race(sides(settings), settings, seconds=90)
+    sizes = Sizes.of(settings)
     model = f"{sizes.layers} layers of width {sizes.width}"
     data = "WikiText-2" if real_data(TEXT) and real_data(TOKENIZER) else "random tokens (stand-ins for text)"
     about = (

@@ -26,7 +26,7 @@ from benchmarks.harness.matmuls import LIMIT, Matmul, attention, multiply_alone,
 from benchmarks.harness.race import race
 from benchmarks.harness.report import Headline, Report
 from benchmarks.harness.settings import Settings, install_peer, real_data
-from benchmarks.harness.training import OURS, Training
+from benchmarks.harness.training import OURS, Training, plain_and_compiled
 from benchmarks.harness.turns import Side
 
 TRL_VERSION = "1.12.0"
@@ -99,8 +99,9 @@ def trl(task: Task, unfrozen: int | None, keywords: dict[str, Any]) -> Trainer:
     sys.path.insert(0, str(install_peer("trl", TRL_VERSION)))
     from trl.experimental import ppo
 
-    if keywords["bf16"]:  # It makes an Accelerator of its own, which the argument does not reach.
-        os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16"
+    # It makes an Accelerator of its own, which these arguments do not reach.
+    os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16" if keywords["bf16"] else "no"
+    os.environ["ACCELERATE_DYNAMO_BACKEND"] = keywords.get("torch_compile_backend", "no")
     tokenizer, policy, critic = task.tokenizer(), task.policy(), task.scorer()
     if unfrozen:  # TRL has no such option, but its users can do this.
         for trunk in policy.transformer, critic.transformer:
@@ -152,23 +153,22 @@ def sides(settings: Settings, task: Task | None = None, unfrozen: int | None = N
     task = task or Task.of(settings)
     return {
         OURS: Training(partial(ours, task, unfrozen), settings, steps_per_lap=EPOCHS),
-        TRL: Training(partial(trl, task, unfrozen), settings),
+        **plain_and_compiled({TRL: Training(partial(trl, task, unfrozen), settings)}),
         LIMIT: partial(multiply_alone, matmuls(task, unfrozen), settings),
     }
 
 
 def compare(settings: Settings) -> Report:
     task = Task.of(settings)
-    full, frozen = (
-        race(sides(settings, task, unfrozen), [TRL], settings, seconds=120, lap="iteration")
-        for unfrozen in (None, UNFROZEN)
-    )
+    full = race(sides(settings, task), settings, seconds=120, lap="iteration")
+    winners = {name: side for name, side in sides(settings, task, UNFROZEN).items() if name in full.results}
+    frozen = race(winners, settings, seconds=120, lap="iteration")
     results = full.results | {f"{name}, {UNFROZEN} layers": side for name, side in frozen.results.items()}
 
     policy = "a tiny random GPT-2" if settings.quick else "distilgpt2"
     work = f"{len(task.prompts)} responses of {task.new_tokens} tokens, {EPOCHS} epochs, {settings.precision}"
     data = "the first words of film reviews (Pang and Lee 2004)" if real_data(PROMPTS) else "made-up stand-ins"
-    against_default = full.results[TRL].median / frozen.results[OURS].median
+    against_default = full.results[full.peer].median / frozen.results[OURS].median
     paragraphs = [
         f"The policy is {policy}: {work}. The prompts are {data}. With all layers training:",
         *full.paragraphs,
@@ -176,5 +176,5 @@ def compare(settings: Settings) -> Report:
         "has no such option. With the same layers frozen by hand in TRL's policy and critic:",
         *frozen.paragraphs,
     ]
-    headline = Headline("PPO", f"{policy}, {work}", [OURS, TRL], "TRL also trains a separate critic.")
+    headline = Headline("PPO", f"{policy}, {work}", [OURS, full.peer], "TRL also trains a separate critic.")
     return Report(paragraphs, results, headline)

@@ -78,10 +78,8 @@ def describe(settings: Settings) -> str:
 
 
 def compare(settings: Settings) -> Report:
-    (results, peer, tables), sizes = (
-        race(sides(settings), [*setups(settings)], settings, seconds=90),
-        Sizes.of(settings),
-    )
+    results, peer, tables = race(sides(settings), settings, seconds=90)
+    sizes = Sizes.of(settings)
     about = f"{describe(settings)}, in {BATCH} rows of {sizes.length:,}."
     detail = f"{sizes.layers} layers of width {sizes.width}, {BATCH} rows of {sizes.length:,}, {settings.precision}"
     return Report([about, *tables], results, Headline("RWKV-4", detail, [OURS, peer]), ["numba"])

@@ -59,6 +59,6 @@ def sides(settings: Settings) -> dict[str, Side]:
 
 
 def compare(settings: Settings) -> Report:
-    results, _, tables = race(sides(settings), [*setups(settings)], settings, seconds=70)
+    results, _, tables = race(sides(settings), settings, seconds=70)
     about = f"{describe(settings)}, in {BATCH} rows of {Sizes.of(settings).length:,}."
     return Report([about, *tables], results, None, ["numba"])

@@ -13,6 +13,7 @@ from benchmarks.harness.turns import Clock, Side
 from benchmarks.timing import markdown_table
 
 _ROWS = 25
+_RESERVED = 2**32
 
 
 def profile_lap(side: Side, device: str) -> str:
@@ -62,7 +63,7 @@ class _ProfilingClock(Clock):
         self.profiler = profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device == "cuda")])
 
     def start(self, warm: bool = False) -> None:
-        reuse_freed_memory()
+        reuse_freed_memory(_RESERVED)
 
     def lap(self, seconds: float | None = None) -> None:
         self._laps += 1

@@ -1,6 +1,6 @@
 """A trainer's step against the best stock set-up that runs on this machine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -22,15 +22,16 @@ class Race(NamedTuple):
     paragraphs: list[str]
 
 
-def race(
-    sides: Mapping[str, Side], setups: Sequence[str], settings: Settings, *, seconds: float, lap: str = "step"
-) -> Race:
-    """Try each of `setups` alone, and then let the fastest take turns with all the other `sides`.
+def race(sides: Mapping[str, Side], settings: Settings, *, seconds: float, lap: str = "step") -> Race:
+    """Try each stock set-up alone, and then let the fastest take turns with hf_pretrain and the limit.
 
     They are tried apart because each keeps its memory, and together they would not fit.
     """
-    trials = {name: take_turns({name: sides[name]}, settings, seconds=0, laps=2)[name] for name in setups if setups[1:]}
-    peer = min(trials, key=lambda name: min(trials[name].seconds), default=setups[0])
+    setups = [name for name in sides if name not in (OURS, LIMIT)]
+    peer, trials = setups[0], {}
+    if len(setups) > 1:
+        trials = {name: take_turns({name: sides[name]}, settings, seconds=0, laps=2)[name] for name in setups}
+        peer = min(trials, key=lambda name: min(trials[name].seconds))
     chosen = {name: side for name, side in sides.items() if name == peer or name not in setups}
     with_onednn = {name: sides[name] for name in (OURS, LIMIT) if name in sides and onednn_is_used(settings)}
     if with_onednn:

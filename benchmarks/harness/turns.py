@@ -21,6 +21,7 @@ from benchmarks.harness.settings import Settings
 FEWEST_LAPS, MOST_LAPS = 3, 9
 # On a CPU, two laps give a side's memory, since the blocks that it keeps for reuse afterwards would inflate that.
 WARM_UP_LAPS = {"cpu": 3, "cuda": 1}
+_MOST_RESERVED = 6 * 2**30
 # Forking from a process that has imported these saves each side several seconds. CUDA does not survive a fork.
 _PRELOADED = ["torch", "datasets", "transformers.trainer", "deepspeed"]
 
@@ -70,7 +71,7 @@ class Clock:
             measurement.added_bytes = measurement.peak_bytes - self._bytes_before
         if self._warm_ups_left == 1:
             self._measures_memory = False
-            reuse_freed_memory()
+            reuse_freed_memory(min(2 * measurement.added_bytes, _MOST_RESERVED))
         if not self._warm_ups_left:
             self._hand_over(self._measurement)
         self._started = self.now()
