@@ -15,8 +15,9 @@ from hf_pretrain.ops.cpu_matmul import Matmul
 from hf_pretrain.ops.cpu_runtime import on_huge_pages
 from hf_pretrain.ops.devices import can_use_triton
 
-_ROW_ALIGNMENT = 16  # A GPU's fastest loads and matmuls need aligned rows, which many vocabularies do not give.
+_ROW_ALIGNMENT = 16
 _ELEMENTS_PER_BLOCK = 2**22
+_ELEMENTS_PER_SOFTMAX = 2**20
 
 
 class LossOptions(NamedTuple):
@@ -39,16 +40,15 @@ def chunked_cross_entropy(
     `added` and `added_ids` are (rows, entries). On a CPU, no target may be -100.
     """
     narrow, wide = rows.dtype, torch.promote_types(rows.dtype, torch.float32)  # For matmuls, and for sums.
-    vocab_size = stride = len(weight)
     step, logits_dtype = plain_losses_and_gradient, wide
     if narrow != torch.float64 and can_use_triton(rows.device, "the fused loss"):
         from hf_pretrain.ops.cross_entropy_triton import losses_and_gradient
 
-        step, stride = losses_and_gradient, vocab_size + -vocab_size % _ROW_ALIGNMENT
+        step = losses_and_gradient
         logits_dtype = narrow if added is None else wide  # Many entries may add to one logit.
 
     def buffer(dtype: torch.dtype) -> Tensor:
-        return on_huge_pages(rows.new_empty(min(chunk_size, len(rows)), stride, dtype=dtype))[:, :vocab_size]
+        return aligned_rows(min(chunk_size, len(rows)), len(weight), dtype, rows.device)
 
     matmul_buffer = buffer(narrow)
     logits_buffer = matmul_buffer if logits_dtype == narrow else buffer(logits_dtype)
@@ -106,7 +106,7 @@ def plain_losses_and_gradient(
     peak, peak_at = logits.max(1) if z_weight else (logits.amax(1), None)
 
     # One fused softmax is faster than its steps, and its largest value, which cannot underflow, gives the normalizer.
-    grad_logits = torch.softmax(logits, 1, out=logits)
+    grad_logits = _softmax_in_place(logits)
     torch.sub(peak - target_logit, grad_logits.amax(1).log(), out=losses)
     if z_weight and report_z_loss:
         losses += z_weight * peak.square()
@@ -127,6 +127,20 @@ def plain_losses_and_gradient(
         grad_logits.masked_fill_(ignored[:, None], 0)
     if gradient.dtype != grad_logits.dtype:
         gradient.copy_(grad_logits)
+
+
+def _softmax_in_place(logits: Tensor) -> Tensor:
+    if logits.is_contiguous():
+        return torch.softmax(logits, 1, out=logits)
+    for block in logits.split(max(_ELEMENTS_PER_SOFTMAX // logits.shape[1], torch.get_num_threads())):
+        block.copy_(block.softmax(1))  # Its kernels need a contiguous copy, so that is kept small.
+    return logits
+
+
+def aligned_rows(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return an unwritten matrix whose rows are aligned, as the fastest matmuls need. Many vocabularies' are not."""
+    padded = torch.empty(rows, columns + -columns % _ROW_ALIGNMENT, dtype=dtype, device=device)
+    return on_huge_pages(padded)[:, :columns]
 
 
 def matmul_into(out: Tensor, left: Tensor, right: Tensor, matmul: Matmul, accumulate: bool = False) -> None:

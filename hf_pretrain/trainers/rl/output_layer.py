@@ -1,7 +1,8 @@
-"""The output layer and the tokens' log-probabilities in one step, for batches whose logits are too many to hold.
+"""The output layer and the tokens' log-probabilities in one step, for a large vocabulary.
 
-Logits exist for one chunk of tokens at a time, and the backward pass computes them again. It cannot be done ahead, as
-in the fused loss, because each token's weight in the loss depends on the log-probabilities.
+If a batch's logits are too many to hold, they exist for one chunk of tokens at a time, and the backward pass computes
+them again. It cannot be done ahead, as in the fused loss, because each token's weight in the loss depends on the
+log-probabilities.
 """
 
 import contextlib
@@ -14,8 +15,9 @@ from torch import Tensor, nn
 
 from hf_pretrain.fastpaths.fused_loss import LogitTransform
 from hf_pretrain.fastpaths.patching import swapped
-from hf_pretrain.ops.chunked_cross_entropy import matmul_into
+from hf_pretrain.ops.chunked_cross_entropy import aligned_rows, matmul_into
 from hf_pretrain.ops.cpu_matmul import choose_matmul
+from hf_pretrain.ops.cpu_runtime import on_huge_pages
 from hf_pretrain.ops.devices import matmul_dtype
 from hf_pretrain.ops.linear_cross_entropy import adjusted_logits, rows_per_chunk
 from hf_pretrain.trainers.rl.distribution import Distribution
@@ -38,9 +40,9 @@ def logprobs_for_logits(
     results: list[Tensor] = []
 
     def forward(hidden: Tensor) -> Tensor:
-        # As a view, the weight gets its gradient after the bias, as in a plain layer. ZeRO-2 needs one order.
-        weight = head.effective_weight() if hasattr(head, "effective_weight") else head.weight.view_as(head.weight)
-        layer = _ChunkedLayer(transform, distribution, targets, offsets, matmul_dtype(weight))
+        weight = head.effective_weight() if hasattr(head, "effective_weight") else head.weight
+        holds = torch.is_grad_enabled() and len(targets) * len(weight) <= MOST_LOGITS
+        layer = _ChunkedLayer(transform, distribution, targets, offsets, matmul_dtype(weight), holds)
         return _ChunkedLogprobs.apply(hidden.flatten(0, -2), weight, head.bias, layer)
 
     def keep(head: nn.Module, inputs: tuple[Tensor, ...], logprobs: Tensor) -> Tensor:
@@ -60,6 +62,7 @@ class _ChunkedLayer:
     targets: Tensor
     offsets: Tensor
     dtype: torch.dtype  # Of the matmuls' factors.
+    holds_logits: bool  # As one chunk, from the forward pass to the backward pass.
 
     @property
     def wide(self) -> torch.dtype:
@@ -73,9 +76,10 @@ class _ChunkedLayer:
 
     def chunks(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
         """Yield each chunk's rows and its logits, which the next chunk overwrites."""
-        size = rows_per_chunk(len(weight), weight.is_cpu, weight.shape[1])
-        buffer = hidden.new_empty(min(size, len(hidden)), len(weight), dtype=self.wide)
-        for start in range(0, len(hidden), size):
+        count = max(len(hidden), 1)  # Without tokens there is one empty chunk, which gives gradients of zero.
+        size = count if self.holds_logits else rows_per_chunk(len(weight), weight.is_cpu, weight.shape[1])
+        buffer = aligned_rows(min(size, len(hidden)), len(weight), self.wide, hidden.device)
+        for start in range(0, count, size):
             span = slice(start, start + size)
             logits = buffer[: len(hidden[span])]
             self.multiply(logits, hidden[span], weight.T)
@@ -91,15 +95,27 @@ class _ChunkedLayer:
         logits = adjusted_logits(logits, None, self.transform.scale, self.transform.cap)
         return self.distribution.logprobs(logits, self.targets[span], self.offsets[span])
 
+    def graphs(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Yield each chunk's rows, its logits as a leaf, and log-probabilities whose graph ends at that leaf."""
+        for span, logits in self.chunks(hidden, weight, bias):
+            with torch.enable_grad():
+                leaf = logits.detach().requires_grad_()
+                logprobs = self.logprobs(span, leaf)
+            yield span, leaf, logprobs
+
 
 class _ChunkedLogprobs(torch.autograd.Function):
-    """Maps hidden states (tokens, width) to log-probabilities (tokens,), and keeps no logits."""
+    """Maps hidden states (tokens, width) to log-probabilities (tokens,)."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, layer: _ChunkedLayer) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias)
         ctx.layer = layer
-        return torch.cat([layer.logprobs(*chunk) for chunk in layer.chunks(*layer.factors(hidden, weight), bias)])
+        inputs = *layer.factors(hidden, weight), bias
+        if layer.holds_logits:
+            ctx.held = next(layer.graphs(*inputs))
+            return ctx.held[2].detach().clone()
+        return torch.cat([layer.logprobs(*chunk) for chunk in layer.chunks(*inputs)])
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -107,18 +123,17 @@ class _ChunkedLogprobs(torch.autograd.Function):
         layer, inputs = ctx.layer, ctx.saved_tensors
         hidden, weight = layer.factors(*inputs[:2])
         grad_hidden, grad_weight, grad_bias = gradients = [
-            tensor.new_zeros(tensor.shape, dtype=layer.wide) if wanted else None
+            on_huge_pages(tensor.new_empty(tensor.shape, dtype=layer.wide)) if wanted else None
             for tensor, wanted in zip(inputs, ctx.needs_input_grad, strict=False)
         ]
-        for span, logits in layer.chunks(hidden, weight, inputs[2]):
-            with torch.enable_grad():
-                leaf = logits.detach().requires_grad_()
-                (gradient,) = torch.autograd.grad(layer.logprobs(span, leaf), leaf, upstream[span])
+        graphs = [vars(ctx).pop("held")] if layer.holds_logits else layer.graphs(hidden, weight, inputs[2])
+        for span, logits, logprobs in graphs:
+            (gradient,) = torch.autograd.grad(logprobs, logits, upstream[span])
             if grad_bias is not None:
-                grad_bias += gradient.sum(0)
+                torch.add(gradient.sum(0), grad_bias if span.start else 0, out=grad_bias)
             gradient = gradient.to(weight.dtype)
             if grad_hidden is not None:
                 layer.multiply(grad_hidden[span], gradient, weight)
             if grad_weight is not None:
-                layer.multiply(grad_weight, gradient.T, hidden[span], accumulate=True)
+                layer.multiply(grad_weight, gradient.T, hidden[span], accumulate=span.start > 0)
         return *gradients, None

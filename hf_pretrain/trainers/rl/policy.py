@@ -136,7 +136,7 @@ class Policy(LanguageModel):
 
         def score(call: Call) -> tuple[Tensor, Tensor]:
             tokens = batch.targets[call.tokens], batch.offsets[call.tokens]
-            if are_many and self._transform is not None:
+            if self._transform is not None:
                 head = base.get_output_embeddings()
                 with output_layer.logprobs_for_logits(head, self._transform, distribution, *tokens) as logprobs:
                     hidden = run(call)[1]

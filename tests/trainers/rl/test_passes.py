@@ -1,6 +1,7 @@
 """The training and reference passes against one plain forward pass for each rollout."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -124,6 +125,17 @@ def test_many_logits_are_computed_in_chunks(name, few_logits):
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: widths.add(saved.shape[-2:]), lambda _: None):
         policy.logprobs_and_values(policy.model, batch, DISTRIBUTION)
     assert (len(batch.targets), 50) not in widths
+
+
+@pytest.mark.parametrize("name", ["qwen2", "phi", "gemma2"])
+def test_fewer_logits_are_held_and_computed_once(name, few_logits, monkeypatch):
+    monkeypatch.setattr(output_layer, "MOST_LOGITS", 2**20)
+    policy = probed(decoder(name, **{"final_logit_softcapping": 2.0} if name == "gemma2" else {}))
+    assert_equals_plain(policy)
+    monkeypatch.setattr(output_layer, "matmul_into", matmuls := mock.Mock(wraps=output_layer.matmul_into))
+    batch = RolloutBatch.of(rollouts_for(), torch.device("cpu"))
+    policy.logprobs_and_values(policy.model, batch, DISTRIBUTION)[0].sum().backward()
+    assert matmuls.call_count == 3
 
 
 def test_the_probe_of_the_output_layer_says_nothing_of_a_loss(few_logits, monkeypatch):

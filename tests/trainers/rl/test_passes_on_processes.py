@@ -45,7 +45,8 @@ def train(folder, run, case, checkpoint=None, **settings):
 
 
 def train_and_resume(folder, engine):
-    output_layer.LARGE_VOCABULARY, output_layer.MOST_LOGITS, output_layer.rows_per_chunk = 1, 0, lambda *_: 4
+    output_layer.LARGE_VOCABULARY, output_layer.rows_per_chunk = 1, lambda *_: 4
+    output_layer.MOST_LOGITS = 2**20 * int(os.environ["RANK"])  # One process holds its logits, and one does not.
     settings, figures = ENGINES[engine] | {"per_device_train_batch_size": 4}, {}
     for case in CASES:
         figures[case] = train(folder, "two", case, **settings)
