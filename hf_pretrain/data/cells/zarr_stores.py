@@ -31,7 +31,7 @@ def open_zarr(path: Path, layer: str | None, fractional_counts: bool) -> Iterato
     try:
         import zarr
     except ImportError:
-        raise InputError(f"{path}: reading it needs zarr. Run `pip install 'zarr>=3.1'`.") from None
+        raise InputError(f"{path}: reading it needs zarr. Run `pip install 'zarr>=3.1.3'`.") from None
     with reading(path):
         # The consolidated copy of the metadata goes stale when a part of the store is written again.
         root = _Group(zarr.open_group(path, mode="r", use_consolidated=False))
