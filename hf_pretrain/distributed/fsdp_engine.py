@@ -142,12 +142,22 @@ class FSDPEngine(Engine):
     def _reshard(self) -> None:
         """Free the weights that a pass without a backward pass has left gathered."""
         while self._open_passes:  # It has raised, as a probe's may, and FSDP would hold on to its weights.
-            root = self._open_passes.pop()
-            if hasattr(root, "reset_iter_state"):  # Older versions of torch recover only in the next pass.
-                root.reset_iter_state()
+            self._abandon_pass(self._open_passes.pop())
         for module in self._trainer.model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
+
+    def _abandon_pass(self, root: Any) -> None:
+        if hasattr(root, "reset_iter_state"):
+            root.reset_iter_state()
+            return
+        # Older versions of torch stay inside the pass until the next one. There `reshard` obeys this setting.
+        root.set_reshard_after_forward(True)
+        for module in root.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+        root.set_reshard_after_forward(self._settings.reshard_after_forward)
+        root.set_reshard_after_forward(False, recurse=False)
 
     def reset(self) -> None:
         """The model is sharded in place, so it stays prepared."""

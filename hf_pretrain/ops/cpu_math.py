@@ -4,7 +4,7 @@ Importing this loads numba, so only the kernel modules do, and they are imported
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numba
 import numpy as np
@@ -12,6 +12,8 @@ from numba.extending import intrinsic
 from numpy import float32
 
 from hf_pretrain.errors import notify_once
+
+T = TypeVar("T")
 
 # Fused multiply-adds only: the rest of fastmath would lose NaNs and reorder sums whose order matters.
 _OPTIONS = {"fastmath": {"contract"}, "error_model": "numpy", "nogil": True}
@@ -26,7 +28,7 @@ _NEGLIGIBLE = float32(-60)  # flushing here keeps products of weights and gradie
 inline = numba.njit(forceinline=True, **_OPTIONS)
 
 
-def kernel(function: Callable[..., None]) -> Callable[..., None]:
+def kernel(function: Callable[..., T]) -> Callable[..., T]:
     """Decorate a numba kernel. It compiles on first call, and is cached beside the source or in the user's cache."""
     try:
         return numba.njit(cache=True, **_OPTIONS)(function)
