@@ -76,9 +76,10 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def table(results: dict[str, Any]) -> str:
-    """Lay out a row for each source, and one for the total."""
+    """Lay out a row for each source, and one for the total of several."""
     rows = [["source", *(name.replace("_", " ") for name in _COLUMNS)]]
-    for source, figures in [*results["sources"].items(), ("total", results["total"])]:
+    total = [("total", results["total"])] if len(results["sources"]) > 1 else []
+    for source, figures in [*results["sources"].items(), *total]:
         cells = ("-" if figures[name] is None else format(figures[name], spec) for name, spec in _COLUMNS.items())
         rows.append([printable(source), *cells])
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))

@@ -65,6 +65,7 @@ def test_evaluate_scores_every_token_once_as_a_plain_loop_does(run):
     table = run("evaluate model --data a.txt b.txt --max_length 32").splitlines()
     assert [line.split()[0] for line in table] == ["source", "a.txt", "b.txt", "total"]
     assert f"{results['total']['loss']:.4f}" in table[-1]
+    assert [line.split()[0] for line in run("evaluate model --data b.txt").splitlines()] == ["source", "b.txt"]
 
 
 def test_evaluate_agrees_with_the_trainer_which_logs_each_source_in_one_entry(run):
