@@ -259,7 +259,8 @@ def _run_model(folder: Path, pipeline: str, has_tokenizer: bool) -> list[str]:
     if pipeline == "token-classification":
         classes = "print([model.config.id2label[number] for number in output.logits[0].argmax(-1).tolist()])"
         return ["output = model(input_ids=input_ids)", f"{classes}  # One for each token."]
-    embed = "print(output.hidden_states[-1].mean(dim=1))  # One embedding for each input."
+    layer = -2 if _genes_of(folder) else -1  # Geneformer embeds with the layer before the last.
+    embed = f"print(output.hidden_states[{layer}].mean(dim=1))  # One embedding for each input."
     return ["output = model(input_ids=input_ids, output_hidden_states=True)", embed]
 
 

@@ -11,11 +11,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from hf_pretrain.errors import notify_once
-from hf_pretrain.files.run_files import SAVED_MODEL, published_files
+from hf_pretrain.files.run_files import FLAGS_NAME, SAVED_MODEL, published_files
 from hf_pretrain.formats.model_folder import code_files
 
 # Nobody expects these on the Hub, so leaving them out needs no notice.
-_SILENTLY_LEFT_OUT = re.compile(r"[._].*|checkpoint-\d+|global_step\d+|training_args\.bin|zero_to_fp32\.py")
+_SILENTLY_LEFT_OUT = re.compile(
+    rf"[._].*|checkpoint-\d+|global_step\d+|training_args\.bin|zero_to_fp32\.py|{re.escape(FLAGS_NAME)}"
+)
 _LARGE_SUFFIXES = (".safetensors", ".bin", ".pt", ".distcp")
 
 

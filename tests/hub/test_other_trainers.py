@@ -41,7 +41,7 @@ def test_a_cell_model_is_published_with_its_genes_and_medians(hub, tmp_path):
     assert GeneVocabulary.from_folder(snapshot_download(NAME, ignore_patterns="*/*")) == trainer.vocabulary
     assert_same_logits(follow_the_card(hub), trainer.model)
     card = hub.files(NAME)["README.md"].decode()
-    assert GENES[0] in card and "| mlm_probability | 0.4 |" in card
+    assert GENES[0] in card and "hidden_states[-2]" in card and "| mlm_probability | 0.4 |" in card
     assert "pipeline_tag" not in card and "trust_remote_code" not in card
 
     resumed = geneformer(tmp_path / "resumed", push_to_hub=False, max_steps=2)

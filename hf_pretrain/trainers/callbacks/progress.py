@@ -10,7 +10,7 @@ from transformers import ProgressCallback, TrainerControl, TrainerState, Trainin
 from hf_pretrain.errors import reporting
 from hf_pretrain.trainers.callbacks.figures import DEFAULT_FIGURES, Figures
 
-_TIMINGS = ("_runtime", "_per_second", "_preparation_time")
+_DETAILS = ("_runtime", "_per_second", "_preparation_time", "/std")
 _BOOKKEEPING = {"epoch", "num_input_tokens_seen", "total_flos"}
 
 
@@ -59,7 +59,7 @@ class ProgressBar(ProgressCallback):
         results = [
             f"{name} {value:.4g}"
             for name, value in logs.items()
-            if isinstance(value, int | float) and name not in _BOOKKEEPING and not name.endswith(_TIMINGS)
+            if isinstance(value, int | float) and name not in _BOOKKEEPING and not name.endswith(_DETAILS)
         ]
         self.training_bar.write(f"step {state.global_step}: {', '.join(results)}")
         sys.stdout.flush()  # A file would otherwise get it long after the lines on stderr.

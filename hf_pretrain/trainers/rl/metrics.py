@@ -198,7 +198,7 @@ def table_rows(samples: Sequence[Sample], columns: Mapping[str, Sequence[float]]
 
 def table(rows: Sequence[Row], count: int = _ROWS_SHOWN) -> str:
     """Format `count` rows as a text table. Rows of different prompts come first, and show where these differ."""
-    prompts = [str(row["prompt"]) for row in rows]
+    prompts = [str(row["prompt"]).strip() for row in rows]  # A chat template leaves line breaks around them.
     seen: dict[str, Iterator[int]] = defaultdict(itertools.count)
     repeats = [next(seen[prompt]) for prompt in prompts]
     chosen = sorted(sorted(range(len(rows)), key=repeats.__getitem__)[:count])

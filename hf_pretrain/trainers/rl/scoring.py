@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainerState
 
-from hf_pretrain.errors import InputError, notify_once
+from hf_pretrain.errors import InputError, counted, notify_once
 from hf_pretrain.trainers.rl.prompts import KEYWORDS
 from hf_pretrain.trainers.rl.rewards import reward_model_function
 from hf_pretrain.trainers.rl.user_functions import Call, Sample, UserFunction, parameters_of
@@ -141,7 +141,7 @@ def _keep_logged(function: UserFunction, call: Call, scores: Sequence[Score]) ->
         scores[0].metrics.setdefault(name, []).extend(values)
     for column, values in call.extra.items():
         if len(values) != len(scores):
-            counts = f"{len(values)} values of {column} for {len(scores)} samples"
+            counts = f"{counted(len(values), 'value')} of {column} for {counted(len(scores), 'sample')}"
             raise InputError(f"{function.name} gave log_extra {counts}. Give one for each.")
         for score, value in zip(scores, values, strict=True):
             score.extra[column] = value
@@ -179,7 +179,8 @@ def _one_each(option: str, values: Any, default: Any, names: Sequence[str]) -> l
     """Return an option's value for each function."""
     values = [default] * len(names) if values is None else _as_list(values)
     if len(values) != len(names):
-        raise InputError(f"{option} has {len(values)} entries. Give one for each of {', '.join(names)}.")
+        entries = counted(len(values), "entry", "entries")
+        raise InputError(f"{option} has {entries}. Give one for each of {', '.join(names)}.")
     return values
 
 

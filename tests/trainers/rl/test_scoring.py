@@ -185,14 +185,14 @@ async def fails_on_b(completions):
     ("functions", "options", "message"),
     [
         ([], {}, "is empty"),
-        ([length, only_b], {"weights": [1]}, "reward_weights has 1 entries. Give one for each of length, only_b"),
+        ([length, only_b], {"weights": [1]}, "reward_weights has 1 entry. Give one for each of length, only_b"),
         ([length, 3], {}, "must be a function"),
         ([length, fails_on_b], {}, r"fails_on_b, in reward_funcs, raised ZeroDiv.*test_scoring.py.* of prompt 1"),
         (lambda completions: [0, math.inf], {}, "gave inf for the sample of prompt 1"),
         (lambda completions: [0, "1"], {}, "gave '1' for the sample of prompt 1"),
         (lambda completions: [[math.nan, 0], [0, 0]], {}, "gave nan for the sample of prompt 0"),
         (lambda completions: [0], {}, "gave 1 rewards for 2 samples"),
-        (lambda log_extra: log_extra("x", [1]) or [0, 0], {}, "log_extra 1 values of x for 2 samples"),
+        (lambda log_extra: log_extra("x", [1]) or [0, 0], {}, "log_extra 1 value of x for 2 samples"),
     ],
 )
 def test_mistakes(functions, options, message):
