@@ -45,7 +45,8 @@ def contents(folder):
 def test_only_the_model_is_pushed_and_its_folder_stays_as_it_was(hub, model, tmp_path, capsys, caplog):
     model.config.corpus = str(tmp_path / "data" / "books.txt")
     model.config.save_pretrained("saved")
-    for name in ("training_args.bin", "train.py", ".env", "tokens.arrow", "checkpoint-3/model.safetensors"):
+    of_a_run = "training_args.bin", "run_flags.json", "checkpoint-3/model.safetensors"
+    for name in *of_a_run, "train.py", ".env", "tokens.arrow":
         Path("saved", name).parent.mkdir(exist_ok=True)
         Path("saved", name).write_text(TOKEN)
     before = contents("saved")
