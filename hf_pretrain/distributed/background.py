@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.staging import StateDictStager
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ class BackgroundWriter:
         self.is_abandoned = False
         """Set when training ends without waiting for the thread, which must then begin no further write."""
         self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-        self._stagers: list[DefaultStager] = []
+        self._stagers: list[StateDictStager] = []
         self._copies = 0
         self._writes: list[Callable[[], object]] = []
         self._thread: threading.Thread | None = None
@@ -37,15 +37,15 @@ class BackgroundWriter:
         """Return a copy of `state` with its tensors in host memory. The next checkpoint reuses that memory."""
         # Each call has its own buffers, since a weight may be copied twice with different values: a schedule-free
         # optimizer's are saved for evaluation and for training.
+        on_gpu = self._gpu is not None
         if self._copies == len(self._stagers):
-            on_gpu = self._gpu is not None
-            options = StagingOptions(
-                use_pinned_memory=on_gpu, use_non_blocking_copy=on_gpu, use_shared_memory=False, use_async_staging=False
-            )
-            self._stagers.append(DefaultStager(options))
-        stager: Any = self._stagers[self._copies]
+            # The `DefaultStager` around it would be simpler, but in torch 2.11 it fails at its second use.
+            self._stagers.append(StateDictStager(pin_memory=on_gpu))
+        copied = self._stagers[self._copies].stage(state, non_blocking=on_gpu)
         self._copies += 1
-        return stager.stage(state)
+        if on_gpu:
+            torch.cuda.synchronize()
+        return copied
 
     def later(self, write: Callable[[], object]) -> None:
         """Have the thread call `write`, after those that were added before it."""
