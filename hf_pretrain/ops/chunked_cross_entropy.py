@@ -17,7 +17,7 @@ from hf_pretrain.ops.devices import can_use_triton
 
 _ROW_ALIGNMENT = 16
 _ELEMENTS_PER_BLOCK = 2**22
-_ELEMENTS_PER_SOFTMAX = 2**20
+_CPU_LOGITS_PER_STEP, _GPU_LOGITS_PER_STEP = 2**20, 2**25
 
 
 class LossOptions(NamedTuple):
@@ -40,7 +40,7 @@ def chunked_cross_entropy(
     `added` and `added_ids` are (rows, entries). On a CPU, no target may be -100.
     """
     narrow, wide = rows.dtype, torch.promote_types(rows.dtype, torch.float32)  # For matmuls, and for sums.
-    step, logits_dtype = plain_losses_and_gradient, wide
+    step, logits_dtype = _blockwise_losses_and_gradient, wide
     if narrow != torch.float64 and can_use_triton(rows.device, "the fused loss"):
         from hf_pretrain.ops.cross_entropy_triton import losses_and_gradient
 
@@ -106,7 +106,7 @@ def plain_losses_and_gradient(
     peak, peak_at = logits.max(1) if z_weight else (logits.amax(1), None)
 
     # One fused softmax is faster than its steps, and its largest value, which cannot underflow, gives the normalizer.
-    grad_logits = _softmax_in_place(logits)
+    grad_logits = torch.softmax(logits, 1, out=logits) if logits.is_contiguous() else logits.copy_(logits.softmax(1))
     torch.sub(peak - target_logit, grad_logits.amax(1).log(), out=losses)
     if z_weight and report_z_loss:
         losses += z_weight * peak.square()
@@ -129,12 +129,16 @@ def plain_losses_and_gradient(
         gradient.copy_(grad_logits)
 
 
-def _softmax_in_place(logits: Tensor) -> Tensor:
-    if logits.is_contiguous():
-        return torch.softmax(logits, 1, out=logits)
-    for block in logits.split(max(_ELEMENTS_PER_SOFTMAX // logits.shape[1], torch.get_num_threads())):
-        block.copy_(block.softmax(1))  # Its kernels need a contiguous copy, so that is kept small.
-    return logits
+def _blockwise_losses_and_gradient(
+    logits: Tensor, targets: Tensor, options: LossOptions, gain: float, losses: Tensor, gradient: Tensor | None
+) -> None:
+    """Run the plain step on a few rows at a time, so that its passes stay in a CPU's cache and its copies are small."""
+    elements = _CPU_LOGITS_PER_STEP if logits.is_cpu else _GPU_LOGITS_PER_STEP
+    size = max(elements // logits.shape[1], torch.get_num_threads())
+    for start in range(0, len(logits), size):
+        span = slice(start, start + size)
+        block = None if gradient is None else gradient[span]
+        plain_losses_and_gradient(logits[span], targets[span], options, gain, losses[span], block)
 
 
 def aligned_rows(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:

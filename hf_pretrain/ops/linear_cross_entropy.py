@@ -20,7 +20,7 @@ from hf_pretrain.ops.cpu_runtime import on_huge_pages
 from hf_pretrain.ops.devices import host_copy, is_on_host, matmul_dtype, true_positions, upload
 from hf_pretrain.ops.tiled_cross_entropy import TiledCrossEntropy
 
-_CPU_LOGITS_PER_CHUNK = 2**24
+_CPU_LOGITS_PER_CHUNK = 2**25
 _GPU_LOGITS_PER_CHUNK = 2**27
 _ROW_MULTIPLE = 128
 _MIN_IGNORED_FRACTION = 1 / 16  # With fewer ignored rows, skipping them costs a GPU more than it saves.

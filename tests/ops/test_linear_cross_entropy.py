@@ -52,6 +52,15 @@ def test_equals_the_reference(chunk_size, with_bias, options):
     )
 
 
+@pytest.mark.parametrize("vocab", [37, 48])  # With rows that need padding, and rows that are aligned already.
+def test_blocks_of_a_chunk_equal_the_reference(vocab, monkeypatch):
+    monkeypatch.setattr(chunked_cross_entropy, "_CPU_LOGITS_PER_STEP", 3 * vocab)
+    torch.testing.assert_close(
+        results(linear_cross_entropy, problem(vocab), chunk_size=14, **OPTIONS[5]),
+        results(plain_linear_cross_entropy, problem(vocab), **OPTIONS[5]),
+    )
+
+
 def with_added_logits(function, ids):
     """`function` with the values of a sparse term as a fifth input. Ids repeat within a position."""
     return lambda *inputs, **options: function(*inputs[:4], added_logits=(ids, inputs[4]), **options)
