@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch._functorch.config
 from transformers import Trainer, TrainingArguments
 
 from benchmarks.comparisons.rwkv import BATCH, VOCAB, Sizes, describe, rows_of_text
@@ -27,6 +28,8 @@ def build(ours: bool, sizes: Sizes, keywords: dict[str, Any]) -> Trainer:
     if not ours:
         from benchmarks.comparisons.rwkv7_peer import PlainRwkv7
 
+        # torch 2.13 crashes on this model's graphs when it reads them back from that cache.
+        torch._functorch.config.enable_autograd_cache = False
         peer = PlainRwkv7(VOCAB, sizes.layers, sizes.width, head_size(sizes), list(RANKS.values()))
         return Trainer(model=peer, args=args, train_dataset=dataset)
     from hf_pretrain import CausalLMTrainer, Rwkv7Config, Rwkv7ForCausalLM
