@@ -46,7 +46,7 @@ def race(sides: Mapping[str, Side], settings: Settings, *, seconds: float, lap: 
         if name != peer
     ]
     if slower:
-        paragraphs.append(f"Slower when tried alone: {'; '.join(slower)}.")
+        paragraphs.append(f"Also tried, at the best step: {'; '.join(slower)}.")
     if with_onednn:
         ours, *limit = ((name, results[_WITH_ONEDNN.format(name)]) for name in with_onednn)
         paragraphs.append("With oneDNN, which hf_pretrain chooses on this processor:")
