@@ -7,7 +7,7 @@ each call would need the GIL. Queries, keys, values and their gradients are cont
 import numpy as np
 from numpy import float32, ndarray
 
-from hf_pretrain.ops.cpu_math import ONE, ZERO, inline, kernel
+from hf_pretrain.ops.cpu_math import ONE, dot, inline, kernel
 from hf_pretrain.ops.cpu_vectors import LANES, load, splat, store, zeros
 from hf_pretrain.ops.dropout_kernels import scores_to_gradients, scores_to_weights
 
@@ -53,7 +53,7 @@ def attend_backward(
         count = _gather(query[rows], head, queries)
         for row in range(count):  # Dividing these by the softmax's denominator saves a division for each score.
             grad, total = grad_output[start + row, head], totals[start + row]
-            means[row] = _dot(grad, output[start + row, head]) / total
+            means[row] = dot(grad, output[start + row, head]) / total
             _scale(grad, float32(gain) / total, grads[row])
         _multiply(queries, count, size, keys_across, scores, False)
         _multiply(grads, count, value_size, values_across, grad_scores, False)
@@ -142,11 +142,3 @@ def _gather(states: ndarray, head: int, out: ndarray) -> int:
 def _scale(values: ndarray, factor: float32, out: ndarray) -> None:
     for column in range(len(out)):
         out[column] = factor * values[column]
-
-
-@inline
-def _dot(left: ndarray, right: ndarray) -> float32:
-    total = ZERO
-    for column in range(len(left)):
-        total += left[column] * right[column]
-    return total

@@ -1,4 +1,4 @@
-"""Shared parts of the numba kernels: the compiler's settings, and an exponential that vectorizes.
+"""Shared parts of the numba kernels: the compiler's settings, and a vectorized dot product and exponential.
 
 Importing this loads numba, so only the kernel modules do, and they are imported on first use.
 """
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numba
 import numpy as np
 from numba.extending import intrinsic
-from numpy import float32
+from numpy import float32, ndarray
 
 from hf_pretrain.errors import notify_once
 
@@ -26,6 +26,7 @@ _C1, _C2, _C3, _C4, _C5 = map(float32, (0.693147, 0.24022242, 0.055507336, 0.009
 _NEGLIGIBLE = float32(-60)  # flushing here keeps products of weights and gradients clear of slow subnormals
 
 inline = numba.njit(forceinline=True, **_OPTIONS)
+reordering = numba.njit(forceinline=True, fastmath={"contract", "reassoc"}, error_model="numpy")  # Vectorizes a sum.
 
 
 def kernel(function: Callable[..., T]) -> Callable[..., T]:
@@ -35,6 +36,14 @@ def kernel(function: Callable[..., T]) -> Callable[..., T]:
     except RuntimeError:  # neither is writable
         notify_once("The CPU kernels compile on every run. Set NUMBA_CACHE_DIR to a writable folder to keep them.")
         return numba.njit(**_OPTIONS)(function)
+
+
+@reordering
+def dot(x: ndarray, y: ndarray) -> float32:
+    total = ZERO
+    for n in range(len(x)):
+        total += x[n] * y[n]
+    return total
 
 
 @intrinsic

@@ -6,30 +6,20 @@ has such a stack for each `TOKENS_PER_SUM` tokens. Each loop writes one array, s
 arrays it can cheaply check for overlap.
 """
 
-import numba
 from numpy import empty, float32, ndarray, sqrt
 
 from hf_pretrain.models.plain_rwkv7_heads import SMALLEST_NORM
-from hf_pretrain.ops.cpu_math import ONE, ZERO, inline, kernel
+from hf_pretrain.ops.cpu_math import ONE, ZERO, dot, inline, kernel, reordering
 from hf_pretrain.ops.rwkv_elementwise import TOKENS_PER_SUM
 
 _SMALLEST_NORM = float32(SMALLEST_NORM)
-_reordering = numba.njit(forceinline=True, fastmath={"contract", "reassoc"}, error_model="numpy")  # Vectorizes a sum.
 
 
-@_reordering
+@reordering
 def _sum(x: ndarray) -> float32:
     total = ZERO
     for n in range(len(x)):
         total += x[n]
-    return total
-
-
-@_reordering
-def _dot(x: ndarray, y: ndarray) -> float32:
-    total = ZERO
-    for n in range(len(x)):
-        total += x[n] * y[n]
     return total
 
 
@@ -45,7 +35,7 @@ def _standardize(x: ndarray, eps: float, result: ndarray) -> float32:
     mean = _sum(x) / float32(len(x))
     for n in range(len(x)):
         result[n] = x[n] - mean
-    scale = ONE / sqrt(_dot(result, result) / float32(len(x)) + float32(eps))
+    scale = ONE / sqrt(dot(result, result) / float32(len(x)) + float32(eps))
     for n in range(len(x)):
         result[n] *= scale
     return scale
@@ -61,7 +51,7 @@ def split_key_forward(
     for t in range(start, stop):
         for h in range(heads):
             _multiply(key[t, h], weights[0, h], removal)
-            scale = ONE / max(sqrt(_dot(removal, removal)), _SMALLEST_NORM)
+            scale = ONE / max(sqrt(dot(removal, removal)), _SMALLEST_NORM)
             for n in range(size):
                 written[t, h, n] = key[t, h, n] * (ONE + (rate[t, h, n] - ONE) * weights[1, h, n])
             for n in range(size):
@@ -82,13 +72,13 @@ def split_key_backward(
         row = t // TOKENS_PER_SUM * len(weights)
         for h in range(heads):
             _multiply(key[t, h], weights[0, h], removal)
-            norm = sqrt(_dot(removal, removal))
+            norm = sqrt(dot(removal, removal))
             scale = ONE / max(norm, _SMALLEST_NORM)
             for n in range(size):
                 removal[n] *= scale
             for n in range(size):
                 grad[n] = grad_beta[t, h, n] * rate[t, h, n] - grad_alpha[t, h, n]
-            along = ZERO if norm < _SMALLEST_NORM else _dot(grad, removal)
+            along = ZERO if norm < _SMALLEST_NORM else dot(grad, removal)
             for n in range(size):
                 grad[n] = scale * (grad[n] - along * removal[n])  # Now that of the vector before it was normalized.
 
@@ -115,7 +105,7 @@ def read_out_forward(
         for h in range(heads):
             _standardize(output[t, h], eps, normal)
             _multiply(receptance[t, h], key[t, h], pairs)
-            match = _dot(pairs, weights[2, h])
+            match = dot(pairs, weights[2, h])
             for n in range(size):
                 ungated = normal[n] * weights[0, h, n] + weights[1, h, n] + match * value[t, h, n]
                 result[t, h, n] = ungated * gate[t, h, n]
@@ -134,13 +124,13 @@ def read_out_backward(
         for h in range(heads):
             scale = _standardize(output[t, h], eps, normal)
             _multiply(receptance[t, h], key[t, h], pairs)
-            match = _dot(pairs, weights[2, h])
+            match = dot(pairs, weights[2, h])
             for n in range(size):
                 ungated = normal[n] * weights[0, h, n] + weights[1, h, n] + match * value[t, h, n]
                 grad_gate[t, h, n] = ungated * grad_result[t, h, n]
 
             _multiply(grad_result[t, h], gate[t, h], grad)
-            grad_match = _dot(grad, value[t, h])
+            grad_match = dot(grad, value[t, h])
             for n in range(size):
                 grad_value[t, h, n] = match * grad[n]
             for n in range(size):
@@ -156,6 +146,6 @@ def read_out_backward(
 
             for n in range(size):
                 grad[n] *= weights[0, h, n]
-            mean, along = _sum(grad) / float32(size), _dot(grad, normal) / float32(size)
+            mean, along = _sum(grad) / float32(size), dot(grad, normal) / float32(size)
             for n in range(size):
                 grad_output[t, h, n] = scale * (grad[n] - mean - along * normal[n])
